@@ -1,0 +1,5 @@
+# What the library links. The installed package reads this file too.
+find_package(Threads REQUIRED)
+find_package(absl CONFIG REQUIRED)
+find_package(PkgConfig REQUIRED)
+pkg_check_modules(towline_libuv REQUIRED QUIET IMPORTED_TARGET libuv)

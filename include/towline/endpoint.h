@@ -1,0 +1,92 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+
+#include "towline/callback.h"
+#include "towline/handle.h"
+#include "towline/message.h"
+#include "towline/request.h"
+#include "towline/status.h"
+#include "towline/types.h"
+
+namespace towline {
+
+struct SendOptions {
+  std::uint32_t immediate = 0;  // Arrives in the Envelope.
+  bool synchronous = false;     // Complete only once a receive has taken every byte.
+};
+
+// The relation with one other worker. Operations may be started at once; they queue until the
+// connection is up. Every failure is reported by the returned Request.
+//
+// Destroying the last handle aborts the endpoint, unless Close was called or the peer has closed.
+// Use it on its worker's thread only.
+class Endpoint {
+ public:
+  Endpoint() = default;
+
+  explicit operator bool() const { return core_ != nullptr; }
+
+  // Sends a tagged message. Success means that the buffer is free and the bytes have left the
+  // library; only a synchronous send, Flush or Close confirms that they arrived. A message above
+  // the eager limit waits for its receive. Lists of buffers are copied, their bytes are not.
+  Request Send(Tag tag, Bytes data, const SendOptions& options = {});
+  Request Send(Tag tag, std::span<const Bytes> data, const SendOptions& options = {});
+
+  // Sends an active message to the peer's handler (see Worker::OnMessage), which sees `header` and
+  // the segments' sizes before it places them. `header` is copied. Completes like Send.
+  Request SendMessage(HandlerId handler, Bytes header, std::span<const Bytes> segments = {},
+                      const SendOptions& options = {});
+
+  // Like the Worker's methods, for messages from this peer alone. Once no match can arrive any
+  // more, they fail with the reason: Code::kPeerClosed after a clean end.
+  Request Receive(TagMatch match, MutableBytes buffer);
+  Request Receive(TagMatch match, std::span<const MutableBytes> buffers);
+  Result<Envelope> Probe(TagMatch match);
+  Result<Message> Claim(TagMatch match);
+
+  // Succeeds when the peer's library holds everything sent so far. With nothing sent, this waits
+  // for the connection.
+  Request Flush();
+
+  // Tells the peer that no more messages follow, then flushes. Receiving goes on.
+  Request ShutdownSend();
+
+  // Ends the endpoint in order. Succeeds only if the peer's library holds everything sent before.
+  // Receives already posted still match; large messages that match none are refused. If `timeout`
+  // (by default the worker's close_timeout) passes or the request is cancelled, the endpoint is
+  // aborted and delivery is unconfirmed.
+  Request Close(std::optional<Duration> timeout = std::nullopt);
+
+  // Ends the endpoint now: its operations fail with Code::kAborted and its unreceived messages are
+  // dropped.
+  void Abort();
+
+  // The error handler. Progress calls it once when the endpoint has ended, after the callbacks of
+  // its operations, with status(). It is dropped, uncalled, with the last handle.
+  void OnEnd(Callback<const Status&> handler);
+
+  // OK while connecting or open. Code::kClosed or Code::kPeerClosed once a clean end has begun.
+  // Any other code is a failure, and final.
+  Status status() const;
+
+  EndpointId id() const;
+  // WorkerId::kNone until known.
+  WorkerId peer() const;
+  // Where the peer is, for people.
+  std::string peer_name() const;
+  // Empty until connected.
+  std::string_view transport() const;
+  Counters counters() const;
+
+ private:
+  friend core::Handles;
+
+  core::Handle<core::EndpointCore> core_;
+};
+
+}  // namespace towline

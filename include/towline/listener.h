@@ -1,0 +1,55 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+#include <string_view>
+
+#include "towline/endpoint.h"
+#include "towline/handle.h"
+#include "towline/types.h"
+
+namespace towline {
+
+// Somebody who asks to connect. Answer now or later; destroying it unanswered rejects it. Use it on
+// its worker's thread only.
+class ConnectionRequest {
+ public:
+  ConnectionRequest() = default;
+
+  explicit operator bool() const { return caller_ != nullptr; }
+
+  WorkerId peer() const;
+  std::string peer_name() const;
+  // From the caller's ConnectOptions. Valid until the request is answered.
+  Bytes private_data() const;
+
+  // Both empty the handle. If the caller has gone, the endpoint's status says so.
+  [[nodiscard]] Endpoint Accept();
+  // The caller fails with Code::kRejected and the first 1,024 bytes of `reason`.
+  void Reject(std::string_view reason = {});
+
+ private:
+  friend core::Handles;
+
+  core::Handle<core::Caller> caller_;
+};
+
+// Listens until destroyed. Endpoints and requests that it has handed out carry on. Use it on its
+// worker's thread only.
+class Listener {
+ public:
+  Listener() = default;
+
+  explicit operator bool() const { return core_ != nullptr; }
+
+  // The numeric "host:port" that was bound, with the port that the system chose for port 0.
+  std::string address() const;
+  std::uint16_t port() const;
+
+ private:
+  friend core::Handles;
+
+  core::Handle<core::ListenerCore> core_;
+};
+
+}  // namespace towline

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "towline/handle.h"
+#include "towline/request.h"
+#include "towline/types.h"
+
+namespace towline {
+
+// A message that waits to be told where its bytes go: a claimed tagged message, or an active
+// message. Receive it now or later. Until the handle is destroyed it counts against the worker's
+// budget; destroying it unreceived declines it. Use it on its worker's thread only.
+class Message {
+ public:
+  Message() = default;
+
+  explicit operator bool() const { return arrival_ != nullptr; }
+
+  Envelope envelope() const;
+  // Empty for a tagged message. Both stay valid as long as the handle.
+  Bytes header() const;
+  std::span<const std::uint64_t> segment_sizes() const;
+
+  // Puts all bytes, back to back, into `buffer`. A message can be received once.
+  Request Receive(MutableBytes buffer);
+  // A tagged message is scattered over `buffers`. An active message takes one buffer for each
+  // segment, at least as large; otherwise this fails with Code::kInvalidArgument and may be called
+  // again. The list is copied.
+  Request Receive(std::span<const MutableBytes> buffers);
+
+  // Drops the message and empties the handle. A send still waiting fails with Code::kDeclined.
+  void Decline() { arrival_.reset(); }
+
+ private:
+  friend core::Handles;
+
+  core::Handle<core::Arrival> arrival_;
+};
+
+}  // namespace towline

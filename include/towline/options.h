@@ -1,0 +1,81 @@
+// Settings, and what this host offers. Any thread may call these functions.
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "towline/status.h"
+#include "towline/types.h"
+
+namespace towline {
+
+enum class LogLevel : std::uint8_t { kOff, kWarning, kInfo, kDebug };
+
+// A field left unset takes its value from the variable named beside it, or else the default.
+struct WorkerOptions {
+  // Names the worker in the log. Default: its id.
+  std::string name{};
+  // TOWLINE_TRANSPORTS: comma-separated. Default: all that work.
+  std::optional<std::string> transports{};
+  // TOWLINE_DEVICES: the interfaces that the worker's Address offers, comma-separated and in order
+  // of preference. Default: all that are up.
+  std::optional<std::string> devices{};
+  // TOWLINE_LOG. Default: warning.
+  std::optional<LogLevel> log{};
+  // Receives each line in place of standard error. It must not call into the library.
+  std::function<void(LogLevel, std::string_view line)> log_sink{};
+  // TOWLINE_UNEXPECTED_BUDGET: memory for messages that await their receive. Default: 64 MiB.
+  std::optional<std::uint64_t> unexpected_budget{};
+  // TOWLINE_EAGER_LIMIT: longer messages wait for their receive. Default: 256 KiB.
+  std::optional<std::uint64_t> eager_limit{};
+  // TOWLINE_PEER_TIMEOUT: a link silent for this long is lost. Default: 20 s.
+  std::optional<Duration> peer_timeout{};
+  // TOWLINE_CONNECT_TIMEOUT. Default: 30 s.
+  std::optional<Duration> connect_timeout{};
+  // TOWLINE_CLOSE_TIMEOUT. Default: 30 s.
+  std::optional<Duration> close_timeout{};
+  // TOWLINE_SPIN: how long a wait polls before it sleeps. Default: 100 us.
+  std::optional<Duration> spin{};
+};
+
+struct ConnectOptions {
+  // Shown to the listener before it accepts; copied. Not for connecting by Address.
+  Bytes private_data{};
+  // Default: the worker's connect_timeout. With kForever it waits as long as the peer shows life.
+  std::optional<Duration> timeout{};
+};
+
+// What a worker made with some options would find.
+struct HostInfo {
+  struct Device {
+    std::string transport;
+    std::string name;
+    std::string address;
+    std::string problem;  // Empty if usable.
+  };
+  struct Setting {
+    std::string variable;
+    std::string value;
+    std::string origin;  // "default", "environment" or "option".
+  };
+
+  std::vector<Device> devices;
+  std::vector<Setting> settings;
+};
+
+// Fails only on a bad setting.
+Result<HostInfo> InspectHost(const WorkerOptions& options = {});
+
+// Reads a size as the settings do: "4096", "64k", "1.5 MiB". K, M, G and T are powers of 1024.
+Result<std::uint64_t> ParseSize(std::string_view text);
+// The shortest exact form that ParseSize reads back: "64 KiB".
+std::string FormatSize(std::uint64_t bytes);
+
+// The library's version: "major.minor.patch".
+std::string_view Version();
+
+}  // namespace towline

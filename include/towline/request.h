@@ -1,0 +1,89 @@
+#pragma once
+
+#include <coroutine>
+#include <utility>
+
+#include "towline/callback.h"
+#include "towline/handle.h"
+#include "towline/status.h"
+#include "towline/types.h"
+
+namespace towline {
+
+// How an operation ended.
+struct [[nodiscard]] Completion {
+  bool ok() const { return status.ok(); }
+
+  Status status;
+  // For a receive, the message that it took. If a failed receive names a source here, it has used
+  // that message up.
+  Envelope message;
+};
+
+// One operation, which completes exactly once. Poll it, wait for it, `co_await` it, or give it a
+// callback. The operation's buffers belong to the library until it completes; from then on nothing
+// touches them.
+//
+// Destroying a pending Request cancels it, unless it has a callback. An empty Request counts as
+// done, with Code::kStaleHandle. Use it on its worker's thread only.
+class [[nodiscard]] Request {
+ public:
+  class Awaiter;
+
+  Request() = default;
+
+  explicit operator bool() const { return operation_ != nullptr; }
+
+  // Makes no progress itself.
+  bool done() const;
+
+  // Drives the worker until the operation completes. Returns at once if it has. Inside a callback
+  // it moves data but runs no other callback.
+  Completion Wait();
+
+  // Hands the operation over to the worker, which calls `callback` from Progress once it is
+  // complete. The Request may then be dropped, or kept for Cancel. A second callback replaces the
+  // first. With no worker left to call it, `callback` runs at once.
+  void OnComplete(Callback<const Completion&> callback);
+
+  // Completes a pending operation now, without waiting for the peer: with Code::kCancelled, or
+  // with success if it turns out to have finished.
+  void Cancel();
+
+  // Like Cancel once `timeout` has passed, but with Code::kDeadline. Replaces an earlier timeout.
+  void SetTimeout(Duration timeout);
+  Request WithTimeout(Duration timeout) && {
+    SetTimeout(timeout);
+    return std::move(*this);
+  }
+
+  // Yields the Completion, resuming the coroutine from Progress. Destroying a suspended coroutine
+  // is safe.
+  Awaiter operator co_await();
+
+ private:
+  friend core::Handles;
+
+  core::Handle<core::Operation> operation_;
+};
+
+class Request::Awaiter {
+ public:
+  explicit Awaiter(Request& request);
+
+  bool await_ready() const;
+  void await_suspend(std::coroutine_handle<> coroutine);
+  Completion await_resume();
+
+  Awaiter(const Awaiter&) = delete;
+  Awaiter& operator=(const Awaiter&) = delete;
+  ~Awaiter();
+
+ private:
+  Request request_;  // A second handle, so that the first may be moved or destroyed meanwhile.
+  bool suspended_ = false;
+};
+
+inline Request::Awaiter Request::operator co_await() { return Awaiter(*this); }
+
+}  // namespace towline

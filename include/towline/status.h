@@ -1,0 +1,103 @@
+// Errors as values.
+#pragma once
+
+#include <cstdint>
+#include <iosfwd>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <utility>
+
+namespace towline {
+
+enum class Code : std::uint8_t {
+  kOk,
+  // One operation failed. Its endpoint carries on.
+  kCancelled,  // The caller cancelled the request or destroyed it.
+  kDeadline,   // Its time ran out.
+  kTruncated,  // The message was longer than the receive buffer.
+  kDeclined,   // The receiver turned the message down.
+  kWithdrawn,  // The sender cancelled a message that this receive had matched.
+  kNoMessage,  // Probe or Claim found nothing yet.
+  // The endpoint ended, or never came up.
+  kClosed,       // This side closed it, or shut down sending.
+  kAborted,      // This side aborted it, or shut the worker down.
+  kPeerClosed,   // The peer ended cleanly.
+  kPeerAborted,  // The peer aborted, or dropped its endpoint without closing it.
+  kPeerLost,     // The peer died or the link fell silent.
+  kRefused,      // Nobody who could accept answered at that address.
+  kRejected,     // The listener's application said no.
+  kProtocol,     // The peer broke the protocol or speaks another version of it.
+  // The call itself could not be made.
+  kInvalidArgument,
+  kStaleHandle,  // The handle is empty, moved from or used up.
+  kLimit,        // A documented limit was passed.
+  kUnavailable,  // The system refused: a port in use, an unknown name, no descriptors.
+};
+
+// What a failed send, flush or close says about the peer's side.
+enum class Delivery : std::uint8_t {
+  kNotApplicable,
+  kNotDelivered,  // No receive has completed or will complete with it: safe to send again.
+  kUnknown,       // The peer may have it.
+};
+
+std::string_view ToString(Code code);
+
+// Success, or the cause of a failure. Cheap to copy; any thread may use its own copy.
+class [[nodiscard]] Status {
+ public:
+  Status() = default;
+  explicit Status(Code code) : code_(code) {}
+  Status(Code code, std::string message, int system_error = 0);
+
+  bool ok() const { return code_ == Code::kOk; }
+  Code code() const { return code_; }
+  Delivery delivery() const { return delivery_; }
+  // The errno behind the failure, or 0.
+  int system_error() const;
+  // These are empty where they do not apply, and live as long as this Status.
+  std::string_view message() const;
+  std::string_view peer() const;
+  std::string_view transport() const;
+
+  // All of the above on one line.
+  std::string ToString() const;
+
+  Status WithDelivery(Delivery delivery) const;
+  Status WithPeer(std::string_view peer, std::string_view transport) const;
+
+ private:
+  struct Detail;
+
+  Code code_ = Code::kOk;
+  Delivery delivery_ = Delivery::kNotApplicable;
+  std::shared_ptr<const Detail> detail_;
+};
+
+std::ostream& operator<<(std::ostream& out, Code code);
+std::ostream& operator<<(std::ostream& out, const Status& status);
+
+// A value, or the reason why there is none. After a failure the value is a default-constructed T,
+// so a missed check yields an empty handle and further errors, never undefined behaviour.
+template <typename T>
+class [[nodiscard]] Result {
+ public:
+  Result(T value) : value_(std::move(value)) {}            // NOLINT(*-explicit-*)
+  Result(Status failure) : status_(std::move(failure)) {}  // NOLINT(*-explicit-*)
+
+  bool ok() const { return status_.ok(); }
+  const Status& status() const { return status_; }
+
+  T& operator*() & { return value_; }
+  const T& operator*() const& { return value_; }
+  T operator*() && { return std::move(value_); }
+  T* operator->() { return &value_; }
+  const T* operator->() const { return &value_; }
+
+ private:
+  Status status_;
+  T value_{};
+};
+
+}  // namespace towline

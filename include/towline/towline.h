@@ -1,0 +1,13 @@
+// The whole public API.
+#pragma once
+
+#include "towline/address.h"   // IWYU pragma: export
+#include "towline/callback.h"  // IWYU pragma: export
+#include "towline/endpoint.h"  // IWYU pragma: export
+#include "towline/listener.h"  // IWYU pragma: export
+#include "towline/message.h"   // IWYU pragma: export
+#include "towline/options.h"   // IWYU pragma: export
+#include "towline/request.h"   // IWYU pragma: export
+#include "towline/status.h"    // IWYU pragma: export
+#include "towline/types.h"     // IWYU pragma: export
+#include "towline/worker.h"    // IWYU pragma: export

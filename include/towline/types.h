@@ -1,0 +1,68 @@
+// The plain values that the API passes around, and its limits.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+
+namespace towline {
+
+using Bytes = std::span<const std::byte>;
+using MutableBytes = std::span<std::byte>;
+
+using Duration = std::chrono::nanoseconds;
+inline constexpr Duration kForever = Duration::max();
+
+using Tag = std::uint64_t;
+using HandlerId = std::uint32_t;
+
+// Drawn at random for each worker, so a restarted process is a different peer.
+enum class WorkerId : std::uint64_t { kNone = 0 };
+// Names an endpoint within its worker. Never reused.
+enum class EndpointId : std::uint64_t { kNone = 0 };
+
+// A call that passes one of these fails at once with Code::kLimit.
+inline constexpr std::size_t kMaxSegments = std::size_t{1} << 17;  // Of an active message.
+inline constexpr std::size_t kMaxHeaderBytes = std::size_t{64} << 10;
+inline constexpr std::size_t kMaxPrivateDataBytes = std::size_t{16} << 10;
+
+// Selects the messages whose tag equals `tag` in every bit that is set in `mask`.
+struct TagMatch {
+  // NOLINTNEXTLINE(*-explicit-*)
+  constexpr TagMatch(Tag tag, Tag mask = ~Tag{0}) : tag(tag), mask(mask) {}
+
+  Tag tag;
+  Tag mask;
+};
+inline constexpr TagMatch kAnyTag{0, 0};
+
+// What a receiver knows about a message, apart from its bytes.
+struct Envelope {
+  Tag tag = 0;               // For an active message, its handler id.
+  std::uint64_t length = 0;  // As sent, even if the receive truncated it.
+  std::uint32_t immediate = 0;
+  EndpointId source = EndpointId::kNone;
+  WorkerId sender = WorkerId::kNone;
+};
+
+// Totals since an endpoint or worker was made.
+struct Counters {
+  std::uint64_t messages_sent = 0;
+  std::uint64_t bytes_sent = 0;
+  std::uint64_t messages_received = 0;
+  std::uint64_t bytes_received = 0;
+  std::uint64_t rendezvous_sends = 0;     // Sends that waited for the receiver's buffer.
+  std::uint64_t unexpected_messages = 0;  // Tagged messages that came before their receive.
+  std::uint64_t credit_waits = 0;         // Times that sending paused to ask for credit.
+};
+
+struct WorkerCounters {
+  Counters traffic;                      // Over all endpoints, ended ones too.
+  std::uint64_t strangers_dropped = 0;   // Connections that never gave a valid hello.
+  std::uint64_t endpoints = 0;           // Now: not yet ended.
+  std::uint64_t pending_operations = 0;  // Now: accepted and not complete.
+  std::uint64_t held_bytes = 0;          // Now: budget used by messages not yet received.
+};
+
+}  // namespace towline

@@ -1,0 +1,103 @@
+#pragma once
+
+#include <span>
+#include <string_view>
+
+#include "towline/address.h"
+#include "towline/callback.h"
+#include "towline/endpoint.h"
+#include "towline/handle.h"
+#include "towline/listener.h"
+#include "towline/message.h"
+#include "towline/options.h"
+#include "towline/request.h"
+#include "towline/status.h"
+#include "towline/types.h"
+
+namespace towline {
+
+// Owns endpoints and moves their data. One thread at a time uses a worker and the handles that came
+// from it; only Post and Wake are for any thread. To use more cores, make more workers.
+//
+// Callbacks run only inside Progress and the waits, never nested, and may call anything.
+//
+// The destructor does what Shutdown does, waits for nobody and runs no callback: it destroys those
+// still owed. Other handles may outlive the worker; their operations fail.
+class Worker {
+ public:
+  Worker() = default;
+
+  // Fails on a bad setting, or a transport that was asked for and cannot work.
+  static Result<Worker> Create(const WorkerOptions& options = {});
+
+  explicit operator bool() const { return core_ != nullptr; }
+
+  // Listens on "host:port": a name, an IPv4 address, "[IPv6]", or "*" for every interface. Port 0
+  // picks a free one. Blocks only to resolve a name.
+  Result<Listener> Listen(std::string_view host_port, Callback<ConnectionRequest> on_request);
+
+  // Starts a new connection to a listener. Blocks only to resolve a name. Fails here for bad input;
+  // an unreachable peer fails the endpoint later.
+  Result<Endpoint> Connect(std::string_view host_port, const ConnectOptions& options = {});
+
+  // This worker's address. The first call starts accepting whoever presents it.
+  Result<Address> address();
+
+  // Returns the endpoint to the worker at `address`, which may be this one, connecting if there is
+  // none. Two workers share one such endpoint pair, whoever connects and when. Never blocks.
+  Result<Endpoint> Connect(const Address& address, const ConnectOptions& options = {});
+
+  // `handler` is given each endpoint that a peer opens by this worker's address. With no handler,
+  // the worker keeps such an endpoint until it ends or Connect asks for it.
+  void OnEndpoint(Callback<Endpoint> handler);
+
+  // Another handle to an endpoint, such as a message's source. Code::kStaleHandle once it has
+  // ended.
+  Result<Endpoint> FindEndpoint(EndpointId id);
+
+  // Receives the oldest matching tagged message from any peer. A longer message fills the buffer
+  // and fails with Code::kTruncated. Lists of buffers are copied.
+  Request Receive(TagMatch match, MutableBytes buffer);
+  Request Receive(TagMatch match, std::span<const MutableBytes> buffers);
+
+  // Looks at the message that Receive would take now, or fails with Code::kNoMessage. Claim also
+  // takes it out of matching. Neither makes progress.
+  Result<Envelope> Probe(TagMatch match);
+  Result<Message> Claim(TagMatch match);
+
+  // `handler` is given the active messages sent to `id`, in order. Messages wait while their id has
+  // no handler. An empty callback removes the handler.
+  void OnMessage(HandlerId id, Callback<Message> handler);
+
+  // Does a bounded amount of work and runs callbacks, without blocking. Returns whether anything
+  // happened.
+  bool Progress();
+
+  // Makes progress until something happens or Wake is called: spins briefly, then sleeps. Returns
+  // false if `timeout` passed first, or the worker is shut down and has nothing left to do.
+  bool Wait(Duration timeout = kForever);
+
+  // For a foreign event loop. If Arm returns true, fd() becomes readable when there is work, timers
+  // included; make no other call before sleeping on it. Otherwise call Progress and try again.
+  int fd() const;
+  [[nodiscard]] bool Arm();
+
+  // From any thread, while the Worker exists. Post has Progress run `task`; Wake ends the current
+  // or next Wait.
+  void Post(Callback<> task);
+  void Wake();
+
+  // Aborts every endpoint, stops listening, and fails all operations, later ones too, with
+  // Code::kAborted. Their callbacks run in the next Progress.
+  void Shutdown();
+
+  WorkerId id() const;
+  WorkerCounters counters() const;
+
+ private:
+  friend core::Handles;
+
+  core::Handle<core::WorkerCore> core_;
+};
+
+}  // namespace towline

@@ -1,0 +1,50 @@
+#include "cli/info.h"
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "cli/output.h"
+#include "towline/towline.h"
+
+namespace towline::cli {
+namespace {
+
+std::string AsJson(const HostInfo& info) {
+  const auto device = [](std::string* out, const HostInfo::Device& d) {
+    absl::StrAppendFormat(
+        out, R"({"transport":%s,"device":%s,"address":%s,"usable":%s,"problem":%s})",
+        JsonString(d.transport), JsonString(d.name), JsonString(d.address),
+        d.problem.empty() ? "true" : "false", d.problem.empty() ? "null" : JsonString(d.problem));
+  };
+  const auto setting = [](std::string* out, const HostInfo::Setting& s) {
+    absl::StrAppendFormat(out, R"(%s:{"value":%s,"origin":%s})", JsonString(s.variable),
+                          JsonString(s.value), JsonString(s.origin));
+  };
+  return absl::StrFormat(R"({"version":%s,"devices":[%s],"settings":{%s}})", JsonString(Version()),
+                         absl::StrJoin(info.devices, ",", device),
+                         absl::StrJoin(info.settings, ",", setting));
+}
+
+std::string AsTables(const HostInfo& info) {
+  std::vector<std::vector<std::string>> devices{{"Transport", "Device", "Address", "Usable"}};
+  for (const auto& [transport, name, address, problem] : info.devices) {
+    devices.push_back({transport, name, address, problem.empty() ? "yes" : "no: " + problem});
+  }
+  std::vector<std::vector<std::string>> settings{{"Setting", "Value", "From"}};
+  for (const auto& [variable, value, origin] : info.settings) {
+    settings.push_back({variable, value, origin});
+  }
+  return absl::StrFormat("Towline %s\n\n%s\n\n%s", Version(), FormatTable(devices),
+                         FormatTable(settings));
+}
+
+}  // namespace
+
+Status Info(bool json) {
+  const Result<HostInfo> info = InspectHost();
+  if (!info.ok()) return info.status();
+  if (Status status = PrintLine(json ? AsJson(*info) : AsTables(*info)); !status.ok())
+    return status;
+  return Worker::Create().status();
+}
+
+}  // namespace towline::cli

@@ -1,0 +1,150 @@
+// The towline program's command line.
+#include <sched.h>
+
+#include <CLI/CLI.hpp>
+#include <cstdio>
+#include <exception>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "cli/info.h"
+#include "cli/output.h"
+#include "cli/perf.h"
+
+namespace towline::cli {
+namespace {
+
+constexpr int kExitFailure = 1;
+constexpr int kExitUsage = 2;
+
+int Fail(std::string_view why, int exit_code) {
+  absl::FPrintF(stderr, "towline: %s\n", Printable(why));
+  return exit_code;
+}
+
+// CLI11's own conversions read "010" as octal and "-1" as a huge count, and mind white space.
+template <typename T>
+CLI::Option* AddCount(CLI::App& app, const std::string& name, T& value, std::uint64_t min,
+                      std::uint64_t max, const std::string& help) {
+  const auto parse = [&value, name, min, max](const std::string& text) {
+    std::uint64_t count = 0;
+    if (!absl::SimpleAtoi(text, &count) || count < min || count > max) {
+      throw CLI::ValidationError(
+          name, absl::StrFormat("\"%s\" is not a whole number from %d to %d", text, min, max));
+    }
+    value = count;
+  };
+  return app.add_option_function<std::string>(name, parse, help)->type_name("N");
+}
+
+// `choices` names the enumerators in order.
+template <typename Enum>
+CLI::Option* AddChoice(CLI::App& app, const std::string& name, Enum& value,
+                       const std::vector<std::string>& choices, const std::string& help) {
+  const std::string all = absl::StrJoin(choices, "|");
+  const auto parse = [&value, name, choices, all](const std::string& text) {
+    const auto found =
+        std::ranges::find(choices, absl::AsciiStrToLower(absl::StripAsciiWhitespace(text)));
+    if (found == choices.end()) {
+      throw CLI::ValidationError(name, absl::StrFormat("\"%s\" is not one of %s", text, all));
+    }
+    value = static_cast<Enum>(found - choices.begin());
+  };
+  return app.add_option_function<std::string>(name, parse, help)->type_name(all);
+}
+
+CLI::Option* AddSizes(CLI::App& app, std::vector<std::uint64_t>& sizes) {
+  const auto parse = [&sizes](const std::string& text) {
+    for (const std::string& item : std::vector<std::string>(absl::StrSplit(text, ','))) {
+      if (item.size() > 1 && item.front() == '0' &&
+          absl::ascii_isdigit(static_cast<unsigned char>(item[1]))) {
+        throw CLI::ValidationError("--size", '"' + text + "\" is ambiguous: commas separate sizes");
+      }
+      const Result<std::uint64_t> size = ParseSize(item);
+      if (!size.ok()) throw CLI::ValidationError("--size", std::string(size.status().message()));
+      sizes.push_back(*size);
+    }
+  };
+  return app
+      .add_option_function<std::string>("--size", parse,
+                                        "Message sizes, such as 8 or 64K,1M (default: a sweep)")
+      ->type_name("SIZE[,SIZE...]");
+}
+
+struct PerfCommand {
+  explicit PerfCommand(CLI::App& app) {
+    CLI::App& perf =
+        *app.add_subcommand("perf", "Measure latency or bandwidth between two processes");
+    CLI::Option* listen_flag =
+        perf.add_option("--listen", listen, "Serve clients, one after another")
+            ->type_name("HOST:PORT");
+    perf.add_flag("--once", options.once, "Exit after the first client")->needs(listen_flag);
+    perf.add_option("--transport", options.transport, "Use only this transport")->type_name("NAME");
+    AddCount(perf, "--cpu", options.cpu, 0, CPU_SETSIZE - 1,
+             "Run on this CPU; a local peer takes the next");
+
+    const std::vector<CLI::Option*> client_options = {
+        perf.add_option("address", server, "The server (default: a local peer, on loopback)")
+            ->type_name("HOST:PORT"),
+        AddChoice(perf, "--test", options.test, {"latency", "bandwidth"}, "Default: latency"),
+        AddChoice(perf, "--op", options.op, {"tag", "message"},
+                  "Tagged (default) or active messages"),
+        AddSizes(perf, options.sizes),
+        AddCount(perf, "--iterations", options.iterations, 1, Plan::kMaxIterations,
+                 "Timed messages of each size (default: by size)"),
+        AddCount(perf, "--window", options.window, 1, Plan::kMaxWindow,
+                 "Outstanding sends in a bandwidth test (default: 32)"),
+        perf.add_flag("--verify", options.verify, "Check every byte; this is timed too"),
+        perf.add_flag("--json", options.json, "One object a line")};
+    for (CLI::Option* option : client_options) option->excludes(listen_flag);
+  }
+
+  Status Run() const {
+    if (!listen) return Measure(server, options);
+    return Serve(*listen, options,
+                 [](const std::string& address) { return PrintLine("listening on " + address); });
+  }
+
+  std::optional<std::string> listen;
+  std::optional<std::string> server;
+  PerfOptions options;
+};
+
+int Main(int argc, char** argv) {
+  CLI::App app("Inspects and measures Towline's transports.", "towline");
+  app.set_version_flag("--version", "towline " + std::string(Version()));
+  app.require_subcommand(0, 1);
+  bool json = false;
+  CLI::App* info = app.add_subcommand("info", "Show transports, devices and settings");
+  info->add_flag("--json", json, "One JSON object");
+  PerfCommand perf(app);  // NOLINT(misc-const-correctness): parsing fills it in.
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::Success& done) {
+    return app.exit(done);
+  } catch (const CLI::ParseError& error) {
+    return Fail(std::string(error.what()) + " (see --help)", kExitUsage);
+  }
+  if (app.get_subcommands().empty())
+    return Fail("name a command: info or perf (see --help)", kExitUsage);
+
+  const Status status = info->parsed() ? Info(json) : perf.Run();
+  return status.ok() ? 0 : Fail(status.ToString(), kExitFailure);
+}
+
+}  // namespace
+}  // namespace towline::cli
+
+int main(int argc, char** argv) {
+  try {
+    return towline::cli::Main(argc, argv);
+  } catch (const std::bad_alloc&) {
+    return towline::cli::Fail("out of memory", towline::cli::kExitFailure);
+  } catch (const std::exception& error) {
+    return towline::cli::Fail(error.what(), towline::cli::kExitFailure);
+  }
+}

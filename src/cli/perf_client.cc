@@ -1,0 +1,135 @@
+#include <sched.h>
+#include <sys/prctl.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <csignal>
+
+#include "absl/cleanup/cleanup.h"
+#include "absl/strings/str_format.h"
+#include "cli/output.h"
+#include "cli/perf.h"
+
+namespace towline::cli {
+namespace {
+
+constexpr auto kSweep = std::to_array<std::uint64_t>(
+    {8, 64, 512, 4 << 10, 16 << 10, 64 << 10, 256 << 10, 1 << 20, 4 << 20});
+
+std::vector<Plan> MakePlans(const PerfOptions& options) {
+  const bool latency = options.test == Test::kLatency;
+  std::vector<Plan> plans;
+  for (const std::uint64_t size :
+       options.sizes.empty() ? std::span<const std::uint64_t>(kSweep) : std::span(options.sizes)) {
+    // A fraction of a second each.
+    const std::uint64_t usual = std::clamp<std::uint64_t>(
+        (latency ? 512 << 20 : 1024 << 20) / (size + 1), 2, latency ? 20'000 : 1'000'000);
+    plans.push_back({options.test, options.op, size, options.iterations.value_or(usual),
+                     latency ? 1 : options.window, options.verify});
+  }
+  return plans;
+}
+
+std::string FormatRow(const Plan& plan, const Measurement& result, std::string_view transport,
+                      bool json, bool first) {
+  const char* test = plan.test == Test::kLatency ? "latency" : "bandwidth";
+  const char* op = plan.op == Op::kTag ? "tag" : "message";
+  const double rate = 1e6 / result.mean_us;
+  const double mib_per_s = rate * static_cast<double>(plan.size) / (1 << 20);
+  if (json) {
+    return absl::StrFormat(
+        R"({"test":"%s","op":"%s","transport":%s,"size":%d,"iterations":%d,"latency_us":%.4f,)"
+        R"("p50_us":%.4f,"p99_us":%.4f,"messages_per_s":%.1f,"mib_per_s":%.3f})",
+        test, op, JsonString(transport), plan.size, plan.iterations, result.mean_us, result.p50_us,
+        result.p99_us, rate, mib_per_s);
+  }
+  std::string text;
+  if (first) {
+    text = absl::StrFormat(
+        "%s of op %s over %s%s%s\n%10s %11s %10s %10s %10s %12s %10s\n", test, op, transport,
+        plan.test == Test::kLatency ? ", one way" : absl::StrFormat(", window %d", plan.window),
+        plan.verify ? ", every byte checked" : "", "size", "iterations", "mean us", "p50 us",
+        "p99 us", "messages/s", "MiB/s");
+  }
+  return text + absl::StrFormat("%10s %11d %10.2f %10.2f %10.2f %12.0f %10.1f",
+                                FormatSize(plan.size), plan.iterations, result.mean_us,
+                                result.p50_us, result.p99_us, rate, mib_per_s);
+}
+
+Status MeasureAgainst(const std::string& host_port, const std::vector<Plan>& plans,
+                      const PerfOptions& options) {
+  Result<Worker> worker = StartWorker(options);
+  if (!worker.ok()) return worker.status();
+  Result<Endpoint> server =
+      worker->Connect(host_port, {.private_data = std::as_bytes(std::span(kPerfProtocol))});
+  if (!server.ok()) return server.status();
+  if (!server->Flush().Wait().ok()) return server->status();
+
+  for (const Plan& plan : plans) {
+    const Result<Measurement> result = RunAsClient(*worker, *server, plan);
+    if (!result.ok()) return result.status();
+    const bool first = &plan == &plans.front();
+    Status status = PrintLine(FormatRow(plan, *result, server->transport(), options.json, first));
+    if (!status.ok()) return status;
+  }
+  return server->Close().Wait().status;
+}
+
+// The next CPU that we may use, so that the two sides do not share one unless they must.
+std::size_t CpuAfter(std::size_t cpu) {
+  cpu_set_t allowed{};
+  sched_getaffinity(0, sizeof allowed, &allowed);
+  for (std::size_t step = 1; step < CPU_SETSIZE; ++step) {
+    if (const std::size_t next = (cpu + step) % CPU_SETSIZE; CPU_ISSET(next, &allowed)) return next;
+  }
+  return cpu;
+}
+
+// Writes its address to `pipe`. It prints nothing: the client meets the same errors and tells.
+[[noreturn]] void BecomeLocalPeer(int pipe, PerfOptions options) {
+  prctl(PR_SET_PDEATHSIG, SIGKILL);
+  options.once = true;
+  if (options.cpu) options.cpu = CpuAfter(*options.cpu);
+  const Status status = Serve("127.0.0.1:0", options, [pipe](const std::string& address) {
+    return write(pipe, address.data(), address.size()) < 0 ? Status(Code::kUnavailable) : Status();
+  });
+  _exit(status.ok() ? 0 : 1);
+}
+
+Status MeasureLocally(const std::vector<Plan>& plans, const PerfOptions& options) {
+  std::array<int, 2> ends{};
+  const pid_t peer = pipe(ends.data()) == 0 ? fork() : -1;
+  if (peer < 0) {
+    const int error = errno;
+    return {Code::kUnavailable, "cannot start the local peer", error};
+  }
+  if (peer == 0) BecomeLocalPeer(ends[1], options);
+  const absl::Cleanup reap = [peer] {
+    kill(peer, SIGKILL);
+    waitpid(peer, nullptr, 0);
+  };
+
+  close(ends[1]);
+  std::array<char, 128> address{};
+  const ssize_t size = read(ends[0], address.data(), address.size() - 1);
+  close(ends[0]);
+  if (size > 0) return MeasureAgainst(address.data(), plans, options);
+  const Status cause = StartWorker(options).status();
+  return cause.ok() ? Status(Code::kUnavailable, "the local peer cannot listen on 127.0.0.1")
+                    : cause;
+}
+
+}  // namespace
+
+Status Measure(const std::optional<std::string>& host_port, const PerfOptions& options) {
+  const std::vector<Plan> plans = MakePlans(options);
+  for (const Plan& plan : plans) {
+    if (Status status = plan.Check(); !status.ok()) return status;
+  }
+  return host_port ? MeasureAgainst(*host_port, plans, options) : MeasureLocally(plans, options);
+}
+
+}  // namespace towline::cli

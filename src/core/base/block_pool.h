@@ -1,0 +1,106 @@
+#pragma once
+
+#include <sanitizer/asan_interface.h>
+
+#include <algorithm>
+#include <array>
+#include <bit>
+#include <cstddef>
+#include <new>
+#include <span>
+#include <utility>
+
+namespace towline::core {
+
+// A worker's free lists, one for each power of two, so that steady traffic never calls malloc.
+class BlockPool {
+ public:
+  // Beyond this, freed blocks go back to the system: a burst does not pin its peak.
+  static constexpr std::size_t kMaxIdleBytes = std::size_t{32} << 20;
+
+  // What a request for `bytes` really takes.
+  static constexpr std::size_t Footprint(std::size_t bytes) {
+    return std::size_t{1} << SizeClass(bytes);
+  }
+
+  BlockPool() = default;
+  BlockPool(const BlockPool&) = delete;
+  BlockPool& operator=(const BlockPool&) = delete;
+  ~BlockPool() {
+    for (unsigned size_class = 0; size_class < free_.size(); ++size_class) {
+      while (free_[size_class] != nullptr)
+        ::operator delete(Allocate(std::size_t{1} << size_class));
+    }
+  }
+
+  void* Allocate(std::size_t bytes) {
+    FreeBlock*& head = free_[SizeClass(bytes)];
+    if (head == nullptr) [[unlikely]]
+      return ::operator new(Footprint(bytes));
+    ASAN_UNPOISON_MEMORY_REGION(head, bytes < sizeof(FreeBlock) ? sizeof(FreeBlock) : bytes);
+    idle_bytes_ -= Footprint(bytes);
+    return std::exchange(head, head->next);
+  }
+
+  void Free(void* block, std::size_t bytes) {
+    if (idle_bytes_ + Footprint(bytes) > kMaxIdleBytes) [[unlikely]] {
+      ::operator delete(block);
+      return;
+    }
+    FreeBlock*& head = free_[SizeClass(bytes)];
+    head = ::new (block) FreeBlock{head};
+    idle_bytes_ += Footprint(bytes);
+    ASAN_POISON_MEMORY_REGION(block, Footprint(bytes));
+  }
+
+  template <typename T, typename... Args>
+  T& New(Args&&... args) {
+    return *::new (Allocate(sizeof(T))) T(std::forward<Args>(args)...);
+  }
+
+  template <typename T>
+  void Delete(T& object) {
+    object.~T();
+    Free(&object, sizeof(T));
+  }
+
+ private:
+  struct FreeBlock {
+    FreeBlock* next;
+  };
+
+  static constexpr unsigned SizeClass(std::size_t bytes) {
+    return static_cast<unsigned>(std::bit_width(std::max<std::size_t>(bytes, 64) - 1));
+  }
+
+  std::array<FreeBlock*, 64> free_{};
+  std::size_t idle_bytes_ = 0;
+};
+
+// Uninitialised room for `size` trivial values, borrowed from a pool.
+template <typename T>
+class PooledArray {
+ public:
+  PooledArray() = default;
+  PooledArray(BlockPool& pool, std::size_t size) : pool_(&pool) {
+    if (size != 0) items_ = {static_cast<T*>(pool.Allocate(size * sizeof(T))), size};
+  }
+  PooledArray(PooledArray&& other) noexcept
+      : pool_(other.pool_), items_(std::exchange(other.items_, {})) {}
+  PooledArray& operator=(PooledArray&& other) noexcept {
+    std::swap(pool_, other.pool_);
+    std::swap(items_, other.items_);
+    return *this;
+  }
+  ~PooledArray() {
+    if (!items_.empty()) pool_->Free(items_.data(), items_.size_bytes());
+  }
+
+  std::span<T> span() const { return items_; }
+
+ private:
+  BlockPool* pool_ = nullptr;
+  std::span<T> items_;
+};
+
+}  // namespace towline::core

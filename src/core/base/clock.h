@@ -1,0 +1,25 @@
+#pragma once
+
+#include <algorithm>
+#include <chrono>
+
+#include "towline/types.h"
+
+namespace towline::core {
+
+using Instant = std::chrono::time_point<std::chrono::steady_clock, Duration>;
+inline constexpr Instant kNever = Instant::max();
+
+// Saturates, so that kForever stays for ever.
+inline Instant After(Instant start, Duration delay) {
+  return delay >= kNever - start ? kNever : start + std::max(delay, Duration::zero());
+}
+
+// The only source of time in a worker. Tests override it.
+class Clock {
+ public:
+  virtual ~Clock() = default;
+  virtual Instant Now() const { return std::chrono::steady_clock::now(); }
+};
+
+}  // namespace towline::core

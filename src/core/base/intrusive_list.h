@@ -1,0 +1,97 @@
+#pragma once
+
+#include <utility>
+
+namespace towline::core {
+
+// Derive from ListLink<Role> once for each list that an object can be in at the same time. An
+// object leaves its lists when it is destroyed.
+template <typename Role>
+class ListLink {
+ public:
+  ListLink() = default;
+  ListLink(const ListLink&) = delete;
+  ListLink& operator=(const ListLink&) = delete;
+  ~ListLink() { Unlink(); }
+
+  bool linked() const { return next_ != this; }
+
+  void Unlink() {
+    next_->previous_ = previous_;
+    previous_->next_ = next_;
+    next_ = previous_ = this;
+  }
+
+ private:
+  template <typename, typename>
+  friend class IntrusiveList;
+
+  void LinkBefore(ListLink& position) {
+    next_ = &position;
+    previous_ = std::exchange(position.previous_, this);
+    previous_->next_ = this;
+  }
+
+  ListLink* next_ = this;
+  ListLink* previous_ = this;
+};
+
+// A queue that owns nothing and never allocates, from which any member can leave in constant time.
+template <typename T, typename Role>
+class IntrusiveList {
+  using Link = ListLink<Role>;
+
+ public:
+  class Iterator {
+   public:
+    explicit Iterator(Link* link) : link_(link), next_(link->next_) {}
+    T& operator*() const { return static_cast<T&>(*link_); }
+    Iterator& operator++() { return *this = Iterator(next_); }
+    bool operator==(const Iterator& other) const { return link_ == other.link_; }
+
+   private:
+    Link* link_;
+    Link* next_;  // Read ahead, so that a loop's body may remove the current member.
+  };
+
+  IntrusiveList() = default;
+  IntrusiveList(IntrusiveList&& other) noexcept {
+    head_.LinkBefore(other.head_);
+    other.head_.Unlink();
+  }
+  IntrusiveList& operator=(IntrusiveList&&) = delete;
+  ~IntrusiveList() = default;
+
+  bool empty() const { return !head_.linked(); }
+  T* front() const { return empty() ? nullptr : static_cast<T*>(head_.next_); }
+
+  // Takes `item` out of the list of this role that it was in, if any.
+  void PushBack(T& item) {
+    Link& link = item;
+    link.Unlink();
+    link.LinkBefore(head_);
+  }
+
+  // Moves all of `earlier` to the front, in order.
+  void Prepend(IntrusiveList& earlier) {
+    Link& first = *head_.next_;
+    while (Link* link = earlier.PopFront()) link->LinkBefore(first);
+  }
+
+  T* PopFront() {
+    T* item = front();
+    if (item != nullptr) Remove(*item);
+    return item;
+  }
+
+  static void Remove(T& item) { static_cast<Link&>(item).Unlink(); }
+  static bool Linked(const T& item) { return static_cast<const Link&>(item).linked(); }
+
+  Iterator begin() { return Iterator(head_.next_); }
+  Iterator end() { return Iterator(&head_); }
+
+ private:
+  Link head_;
+};
+
+}  // namespace towline::core

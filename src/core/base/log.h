@@ -1,0 +1,43 @@
+#pragma once
+
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "absl/strings/str_format.h"
+#include "towline/options.h"
+
+namespace towline::core {
+
+std::string FormatLogLevel(LogLevel level);
+
+// Lines read "towline LEVEL worker=NAME text". Pass a peer's text through Quote.
+class Log {
+ public:
+  using Sink = std::function<void(LogLevel, std::string_view)>;
+
+  Log(LogLevel level, std::string_view worker_name, Sink sink);
+
+  bool enabled(LogLevel level) const { return level <= level_; }
+
+  template <typename... Args>
+  void operator()(LogLevel level, const absl::FormatSpec<Args...>& format,
+                  const Args&... args) const {
+    if (enabled(level)) Write(level, absl::StrFormat(format, args...));
+  }
+
+  // The sink may refer to things that end with the Worker handle.
+  void Silence() {
+    level_ = LogLevel::kOff;
+    sink_ = nullptr;
+  }
+
+ private:
+  void Write(LogLevel level, std::string_view text) const;
+
+  LogLevel level_;
+  std::string worker_name_;
+  Sink sink_;
+};
+
+}  // namespace towline::core

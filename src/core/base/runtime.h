@@ -1,0 +1,25 @@
+#pragma once
+
+#include <memory>
+
+#include "core/base/block_pool.h"
+#include "core/base/clock.h"
+#include "core/base/log.h"
+#include "core/base/settings.h"
+#include "core/base/timer.h"
+
+namespace towline::core {
+
+// What every part of one worker shares, transports included. None of it does I/O.
+struct Runtime {
+  Runtime(Settings settings, Log log, std::shared_ptr<const Clock> clock)
+      : settings(std::move(settings)), log(std::move(log)), clock(std::move(clock)) {}
+
+  const Settings settings;
+  Log log;
+  const std::shared_ptr<const Clock> clock;
+  TimerQueue timers{*clock};
+  BlockPool pool;
+};
+
+}  // namespace towline::core

@@ -1,0 +1,121 @@
+#include "core/base/settings.h"
+
+#include <cstdlib>
+#include <optional>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "core/base/log.h"
+#include "core/base/text.h"
+
+namespace towline::core {
+namespace {
+
+using namespace std::chrono_literals;
+using List = std::vector<std::string>;
+
+// Each kind of setting says how it is read, shown and bounded.
+template <typename T, Result<T> (*kParse)(std::string_view), std::string (*kFormat)(T)>
+struct Range {
+  static Result<T> Parse(std::string_view text) { return kParse(text); }
+  static std::string Format(T value) { return kFormat(value); }
+  bool Admits(T value) const { return value >= min && value <= max; }
+  std::string Bounds() const { return absl::StrFormat("%s to %s", kFormat(min), kFormat(max)); }
+
+  T min;
+  T max;
+};
+
+Result<LogLevel> ParseLogLevel(std::string_view text) {
+  const std::string name = absl::AsciiStrToLower(absl::StripAsciiWhitespace(View(text)));
+  if (name == "warn") return LogLevel::kWarning;
+  for (const LogLevel level :
+       {LogLevel::kOff, LogLevel::kWarning, LogLevel::kInfo, LogLevel::kDebug}) {
+    if (name == FormatLogLevel(level)) return level;
+  }
+  return Status(Code::kInvalidArgument, Quote(text) + " is not one of off, warning, info, debug");
+}
+
+using SizeRange = Range<std::uint64_t, ParseSize, FormatSize>;
+using TimeRange = Range<Duration, ParseDuration, FormatDuration>;
+using LevelRange = Range<LogLevel, ParseLogLevel, FormatLogLevel>;
+
+struct AnyList {
+  static Result<List> Parse(std::string_view text) {
+    List items = SplitList(text);
+    if (items.size() == 1 && absl::AsciiStrToLower(items[0]) == "all") items.clear();
+    return items;
+  }
+  static std::string Format(const List& items) {
+    return items.empty() ? "all" : absl::StrJoin(items, ",");
+  }
+  static bool Admits(const List&) { return true; }
+  static std::string Bounds() { return {}; }
+};
+
+std::optional<List> ParseListOption(const std::optional<std::string>& text) {
+  return text ? std::optional(*AnyList::Parse(*text)) : std::nullopt;
+}
+
+// Resolves one setting after another, and keeps the first failure.
+class Resolver {
+ public:
+  template <typename T, typename Kind>
+  void Resolve(const std::string& field, const std::optional<T>& option, Kind kind, T& value) {
+    const std::string variable = "TOWLINE_" + absl::AsciiStrToUpper(field);
+    const char* text = std::getenv(variable.c_str());  // NOLINT(concurrency-mt-unsafe)
+    const char* origin = "default";
+    if (option) {
+      origin = "option";
+      value = *option;
+    } else if (text != nullptr && !absl::StripAsciiWhitespace(text).empty()) {
+      origin = "environment";
+      Result<T> parsed = kind.Parse(text);
+      if (!parsed.ok()) return Fail(variable, parsed.status().message());
+      value = *std::move(parsed);
+    }
+    if (!kind.Admits(value)) {
+      return Fail(option ? "WorkerOptions::" + field : variable,
+                  absl::StrFormat("%s is outside %s", kind.Format(value), kind.Bounds()));
+    }
+    report.push_back({variable, kind.Format(value), origin});
+  }
+
+  Status status;
+  std::vector<HostInfo::Setting> report;
+
+ private:
+  void Fail(const std::string& name, std::string_view why) {
+    if (status.ok()) status = Status(Code::kInvalidArgument, absl::StrFormat("%s: %s", name, why));
+  }
+};
+
+}  // namespace
+
+Result<Settings> Settings::Resolve(const WorkerOptions& options) {
+  Settings settings;
+  Resolver resolver;
+  resolver.Resolve("transports", ParseListOption(options.transports), AnyList{},
+                   settings.transports);
+  resolver.Resolve("devices", ParseListOption(options.devices), AnyList{}, settings.devices);
+  resolver.Resolve("log", options.log, LevelRange{LogLevel::kOff, LogLevel::kDebug}, settings.log);
+  resolver.Resolve("unexpected_budget", options.unexpected_budget, SizeRange{64 << 10, 1ULL << 40},
+                   settings.unexpected_budget);
+  resolver.Resolve("eager_limit", options.eager_limit, SizeRange{0, kMaxEagerLimit},
+                   settings.eager_limit);
+  // The kernel counts keepalive in whole seconds, up to about nine hours.
+  resolver.Resolve("peer_timeout", options.peer_timeout, TimeRange{3s, 8h}, settings.peer_timeout);
+  resolver.Resolve("connect_timeout", options.connect_timeout, TimeRange{1ms, kForever},
+                   settings.connect_timeout);
+  resolver.Resolve("close_timeout", options.close_timeout, TimeRange{1ms, kForever},
+                   settings.close_timeout);
+  resolver.Resolve("spin", options.spin, TimeRange{0s, kForever}, settings.spin);
+  if (!resolver.status.ok()) return resolver.status;
+
+  for (std::string& name : settings.transports) absl::AsciiStrToLower(&name);
+  settings.report = std::move(resolver.report);
+  return settings;
+}
+
+}  // namespace towline::core

@@ -1,0 +1,86 @@
+#pragma once
+
+#include <cstddef>
+#include <vector>
+
+#include "absl/functional/any_invocable.h"
+#include "core/base/clock.h"
+
+namespace towline::core {
+
+class Timer;
+
+// A worker's running timers, in a binary heap. A timer that is not running costs nothing.
+class TimerQueue {
+ public:
+  explicit TimerQueue(const Clock& clock) : clock_(clock) {}
+
+  Instant next_expiry() const { return heap_.empty() ? kNever : heap_.front().expiry; }
+
+  // Fires those that are due. Timers that they start can wait for the next call.
+  void Fire(Instant now);
+
+ private:
+  friend Timer;
+
+  struct Entry {
+    Instant expiry;
+    Timer* timer;
+  };
+
+  void Insert(Timer& timer, Instant expiry);
+  void Erase(Timer& timer);
+  void Settle(std::size_t hole, Entry entry);
+
+  const Clock& clock_;
+  std::vector<Entry> heap_;
+};
+
+// Fires once for each Start. Its action may restart or destroy it.
+class Timer {
+ public:
+  Timer(TimerQueue& queue, absl::AnyInvocable<void()> action)
+      : queue_(queue), action_(std::move(action)) {}
+  Timer(const Timer&) = delete;
+  Timer& operator=(const Timer&) = delete;
+  ~Timer() { Stop(); }
+
+  bool running() const { return index_ != kStopped; }
+
+  void Start(Duration delay);
+  void Stop() {
+    if (running()) queue_.Erase(*this);
+  }
+
+ private:
+  friend TimerQueue;
+  static constexpr std::size_t kStopped = SIZE_MAX;
+
+  TimerQueue& queue_;
+  absl::AnyInvocable<void()> action_;
+  std::size_t index_ = kStopped;
+};
+
+// A timeout that judges a peer, and so must not count time in which we ourselves were not
+// listening (G6). It runs in slices; a stall of any length uses up only one.
+class PatientTimer {
+ public:
+  PatientTimer(TimerQueue& queue, const Clock& clock, absl::AnyInvocable<void()> action)
+      : clock_(clock), timer_(queue, [this] { OnSlice(); }), action_(std::move(action)) {}
+
+  void Start(Duration timeout);
+  void Stop() { timer_.Stop(); }
+
+ private:
+  void StartSlice();
+  void OnSlice();
+
+  const Clock& clock_;
+  Timer timer_;
+  absl::AnyInvocable<void()> action_;
+  Duration slice_{};
+  Duration remaining_{};
+  Instant slice_start_{};
+};
+
+}  // namespace towline::core

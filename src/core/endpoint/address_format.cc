@@ -1,0 +1,71 @@
+#include "core/endpoint/address_format.h"
+
+#include "absl/strings/str_format.h"
+#include "core/base/wire.h"
+#include "towline/address.h"
+
+namespace towline::core {
+namespace {
+
+using Checksum = std::uint32_t;
+
+constexpr std::uint8_t kFormatVersion = 1;
+constexpr std::uint8_t kHostOnly = 0x80;  // In a contact's first byte, beside its transport.
+constexpr std::size_t kFixedBytes = 1 + 8 + 16 + 8 + 1 + sizeof(Checksum);
+static_assert(kFixedBytes + 2 + Contact::kMaxBytes == Address::kCompactBytes);
+
+Status Bad(std::string_view why) {
+  return {Code::kInvalidArgument, absl::StrFormat("bad worker address: %s", why)};
+}
+
+}  // namespace
+
+std::vector<std::byte> WorkerAddress::Encode() const {
+  WireWriter out;
+  out.Put(kFormatVersion);
+  out.Put(ticket.worker);
+  for (const std::uint64_t word : ticket.token) out.Put(word);
+  out.Put(host);
+  out.Put(static_cast<std::uint8_t>(contacts.size()));
+  for (const Contact& contact : contacts) {
+    out.Put<std::uint8_t>(static_cast<std::uint8_t>(contact.transport) |
+                          (contact.host_only ? kHostOnly : 0));
+    out.Put(static_cast<std::uint8_t>(contact.bytes.size()));
+    out.PutBytes(contact.bytes);
+  }
+  while (out.bytes().size() + sizeof(Checksum) < Address::kCompactBytes) out.Put(std::uint8_t{0});
+  out.Put(static_cast<Checksum>(Digest(out.bytes())));
+  return std::move(out).Finish();
+}
+
+Result<WorkerAddress> WorkerAddress::Decode(Bytes bytes) {
+  if (bytes.empty()) return Bad("it is empty");
+  if (bytes.size() < Address::kCompactBytes) return Bad("it is cut short");
+  const Bytes body = bytes.first(bytes.size() - sizeof(Checksum));
+  if (Load<Checksum>(&bytes[body.size()]) != static_cast<Checksum>(Digest(body))) {
+    return Bad("its checksum is wrong, so it is damaged or cut short");
+  }
+
+  WireReader in(body);
+  if (const auto version = in.Get<std::uint8_t>(); version != kFormatVersion) {
+    return Bad(
+        absl::StrFormat("it has format %d, and this library reads %d", version, kFormatVersion));
+  }
+  WorkerAddress address;
+  address.ticket = {in.Get<WorkerId>(), {in.Get<std::uint64_t>(), in.Get<std::uint64_t>()}};
+  address.host = in.Get<HostId>();
+  const std::size_t count = in.Get<std::uint8_t>();
+  if (count == 0 || count > kMaxContacts) return Bad("it has no contacts, or too many");
+  for (std::size_t i = 0; i < count; ++i) {
+    const auto kind = in.Get<std::uint8_t>();
+    const Bytes contact = in.GetBytes(in.Get<std::uint8_t>());
+    if (!in.ok() || contact.size() > Contact::kMaxBytes) return Bad("a contact is malformed");
+    address.contacts.push_back({.transport = static_cast<TransportId>(kind & ~kHostOnly),
+                                .host_only = (kind & kHostOnly) != 0,
+                                .bytes = {contact.begin(), contact.end()}});
+  }
+  if (address.ticket.worker == WorkerId::kNone) return Bad("it names no worker");
+  return address;
+}
+
+}  // namespace towline::core

@@ -1,0 +1,28 @@
+// What is inside a towline::Address. docs/wire-format.md describes the bytes.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "core/endpoint/greeting.h"
+#include "core/lane/transport.h"
+#include "towline/status.h"
+
+namespace towline::core {
+
+// Equal for two processes exactly when they share a loopback interface.
+enum class HostId : std::uint64_t {};
+
+struct WorkerAddress {
+  static constexpr std::size_t kMaxContacts = 32;
+
+  // Never shorter than Address::kCompactBytes, and with one contact never longer.
+  std::vector<std::byte> Encode() const;
+  static Result<WorkerAddress> Decode(Bytes bytes);
+
+  Ticket ticket;
+  HostId host{};
+  std::vector<Contact> contacts;  // Best first.
+};
+
+}  // namespace towline::core

@@ -1,0 +1,192 @@
+#include "core/endpoint/channel.h"
+
+#include <utility>
+
+namespace towline::core {
+
+using Step = CloseState::Step;
+
+Channel::Channel(Runtime& runtime, CreditBudget& budget, Sides sides, EndpointId id, WorkerId peer,
+                 std::string peer_name)
+    : runtime_(runtime),
+      sides_(sides),
+      credit_(runtime, *this, counters_),
+      window_(runtime, budget, *this, id),
+      id_(id),
+      peer_(peer),
+      peer_name_(std::move(peer_name)) {}
+
+Greeting Channel::Introduce(FrameType type, WorkerId self) const {
+  return {.type = type,
+          .worker = self,
+          .incarnation = static_cast<std::uint64_t>(id_),
+          .credit = window_.granted()};
+}
+
+void Channel::Open(LanePtr lane, const Greeting& peer) {
+  lane_ = std::move(lane);
+  lane_->Bind(*this);
+  peer_ = peer.worker;
+  peer_incarnation_ = peer.incarnation;
+  peer_name_ = lane_->peer_name();
+  transport_ = lane_->transport();
+  credit_.Open(peer.credit);
+  Log(LogLevel::kInfo, "op=connect open to worker %s at %s over %s", FormatWorkerId(peer_),
+      peer_name_, transport_);
+  sides_.outbound.OnSendable();
+}
+
+void Channel::SendControl(const Control& control) {
+  if (!open()) return;
+  if (!controls_.empty() ||
+      lane_->Send(control.Encode().bytes(), {}, nullptr) == Lane::SendResult::kBusy) {
+    controls_.Push(control);
+  }
+}
+
+void Channel::SendEnd() {
+  if (!close_.AdvanceOutbound(Step::kEnd)) return;
+  credit_.Finish();
+  SendControl({.type = FrameType::kEnd});
+}
+
+void Channel::SendFin() {
+  if (close_.AdvanceOutbound(Step::kFin)) SendControl({.type = FrameType::kFin});
+}
+
+void Channel::BeginClosing() {
+  if (!status_.ok()) return;
+  status_ = Attribute({Code::kClosed, "the endpoint was closed"});
+  window_.BeginClosing();
+}
+
+void Channel::Abort(const Status& cause) {
+  if (ended_) return;
+  // The peer's Close must not fail only because we did not stay for its last acknowledgement.
+  if (close_.peer_satisfied() && controls_.empty()) return End(Attribute(cause));
+  if (open()) lane_->Send(Control{.type = FrameType::kAbort}.Encode().bytes(), {}, nullptr);
+  Fail(cause);
+}
+
+void Channel::Fail(const Status& cause) {
+  if (ended_) return;
+  status_ = cause.peer().empty() ? Attribute(cause) : cause;
+  End(status_);
+}
+
+void Channel::Violation(std::string_view what) {
+  Abort({Code::kProtocol, absl::StrFormat("the peer sent %s", what)});
+}
+
+Scatter Channel::OnFrame(Bytes header, std::size_t payload_size) {
+  if (Load<FrameType>(header.data()) == FrameType::kMessage) [[likely]] {
+    return OnMessageFrame(header, payload_size);
+  }
+  const std::optional<Control> control = Control::Decode(header);
+  if (control && control->type == FrameType::kChunk) {
+    return sides_.inbound.OnChunk(control->id, control->value, payload_size);
+  }
+  if (!control || payload_size != 0 || !OnControl(*control)) {
+    Violation(absl::StrFormat("a malformed or untimely frame of type %d",
+                              Load<std::uint8_t>(header.data())));
+  }
+  return {};
+}
+
+Scatter Channel::OnMessageFrame(Bytes header, std::size_t payload_size) {
+  const std::optional<MessageHeader> message = MessageHeader::Decode(header, payload_size);
+  if (!message) {
+    Violation("a malformed message header");
+  } else if (!window_.Charge(CreditCost(payload_size))) {
+    Violation("a message without credit");  // After its kEnd it has none.
+  } else {
+    return sides_.inbound.OnMessage(*message);
+  }
+  return {};
+}
+
+bool Channel::OnControl(const Control& control) {
+  switch (control.type) {
+    case FrameType::kWithdraw: sides_.inbound.OnWithdraw(control.id); return true;
+    case FrameType::kFlush:
+      SendControl({.type = FrameType::kFlushed, .id = control.id});
+      return true;
+    case FrameType::kAccept:
+    case FrameType::kDecline:
+    case FrameType::kReceived:
+    case FrameType::kFlushed:
+    case FrameType::kDenied: sides_.outbound.OnAnswer(control); return true;
+    case FrameType::kCredit:
+      if (close_.outbound() != Step::kOpen) return true;
+      if (!credit_.OnCredit(control.value, control.detail != 0)) return false;
+      sides_.outbound.OnSendable();
+      return true;
+    case FrameType::kWant:
+      return close_.inbound() == Step::kOpen && window_.OnWant(control.value, control.id);
+    case FrameType::kReturn: return window_.OnReturn(control.value);
+    case FrameType::kEnd: return OnEnd();
+    case FrameType::kFin: return OnFin();
+    case FrameType::kFinAck:
+      if (!close_.AdvanceOutbound(Step::kFinAck)) return false;
+      EndIfClosed();
+      return true;
+    case FrameType::kAbort:
+      OnLaneFailed({Code::kPeerAborted, "it dropped the endpoint without closing it"});
+      return true;
+    case FrameType::kHello:
+    case FrameType::kWelcome:
+    case FrameType::kRefusal:
+    case FrameType::kMessage:
+    case FrameType::kChunk: break;
+  }
+  return false;
+}
+
+bool Channel::OnEnd() {
+  if (!close_.AdvanceInbound(Step::kEnd)) return false;
+  window_.Finish();
+  sides_.inbound.OnLastMessage();
+  return true;
+}
+
+bool Channel::OnFin() {
+  if (!close_.AdvanceInbound(Step::kFin) || !close_.AdvanceInbound(Step::kFinAck)) return false;
+  if (status_.ok()) status_ = Attribute({Code::kPeerClosed, "the peer closed the endpoint"});
+  SendControl({.type = FrameType::kFinAck});
+  sides_.owner.OnPeerClosing();
+  EndIfClosed();
+  return true;
+}
+
+void Channel::OnWritable() {
+  while (!controls_.empty()) {
+    const EncodedHeader header = controls_.front().Encode();
+    if (lane_->Send(header.bytes(), {}, nullptr) == Lane::SendResult::kBusy) return;
+    controls_.Pop();
+  }
+  sides_.outbound.OnSendable();
+  EndIfClosed();
+}
+
+void Channel::OnLaneFailed(const Status& cause) {
+  // A peer that has said goodbye may leave. What it has not confirmed is still unconfirmed.
+  if (close_.inbound() == Step::kFinAck) return End(Attribute(cause));
+  Fail(cause);
+}
+
+void Channel::EndIfClosed() {
+  if (close_.complete() && controls_.empty()) End(status_);
+}
+
+void Channel::End(const Status& cause) {
+  if (std::exchange(ended_, true)) return;
+  cause_ = cause;
+  lane_.reset();
+  controls_ = {};
+  credit_.Finish();
+  window_.Finish();
+  Log(LogLevel::kInfo, "op=close ended: %s", status_.ToString());
+  sides_.owner.OnEnded();
+}
+
+}  // namespace towline::core

@@ -1,0 +1,153 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+
+#include "core/base/runtime.h"
+#include "core/endpoint/close_state.h"
+#include "core/endpoint/control_queue.h"
+#include "core/endpoint/credits.h"
+#include "core/endpoint/frames.h"
+#include "core/endpoint/greeting.h"
+#include "core/lane/lane.h"
+
+namespace towline::core {
+
+// The relation between two workers, below any message protocol: identity, the lane, credits and the
+// close handshake. It checks each frame and passes it to the side that it concerns.
+class Channel final : public ControlSink, private LaneEvents {
+ public:
+  class Outbound {
+   public:
+    // kAccept, kDecline, kReceived, kFlushed or kDenied.
+    virtual void OnAnswer(const Control& answer) = 0;
+    virtual void OnSent(SendToken& token) = 0;
+    // The channel has opened, or has gained room or credit.
+    virtual void OnSendable() = 0;
+
+   protected:
+    ~Outbound() = default;
+  };
+
+  class Inbound {
+   public:
+    // The message's credit has been charged. OnPayloadEnd follows each of these two.
+    virtual Scatter OnMessage(const MessageHeader& header) = 0;
+    virtual Scatter OnChunk(std::uint64_t id, std::uint64_t offset, std::size_t size) = 0;
+    virtual void OnPayloadEnd() = 0;
+    virtual void OnWithdraw(std::uint64_t id) = 0;
+    virtual void OnLastMessage() = 0;
+
+   protected:
+    ~Inbound() = default;
+  };
+
+  class Owner {
+   public:
+    virtual void OnPeerClosing() = 0;
+    // The last call. The lane is quiesced, and status() is final.
+    virtual void OnEnded() = 0;
+
+   protected:
+    ~Owner() = default;
+  };
+
+  struct Sides {
+    Outbound& outbound;
+    Inbound& inbound;
+    Owner& owner;
+  };
+
+  Channel(Runtime& runtime, CreditBudget& budget, Sides sides, EndpointId id, WorkerId peer,
+          std::string peer_name);
+
+  // Our half of the handshake.
+  Greeting Introduce(FrameType type, WorkerId self) const;
+  void Open(LanePtr lane, const Greeting& peer);
+
+  bool open() const { return lane_ != nullptr; }
+  bool ended() const { return ended_; }
+  // As Endpoint::status.
+  const Status& status() const { return status_; }
+  // Once ended: what cut it off. The same as status(), unless the peer had closed cleanly first.
+  const Status& cause() const { return cause_; }
+  // Ended other than by a close.
+  bool failed() const { return ended_ && !closing(); }
+  bool closing() const {
+    return status_.code() == Code::kClosed || status_.code() == Code::kPeerClosed;
+  }
+  const CloseState& close_state() const { return close_; }
+
+  // For data frames, while open. Waiting control frames go first.
+  Lane::SendResult Send(const EncodedHeader& header, Gather payload, SendToken& token) {
+    if (!controls_.empty()) return Lane::SendResult::kBusy;
+    return lane_->Send(header.bytes(), payload, &token);
+  }
+  // Does nothing unless open.
+  void SendControl(const Control& control) override;
+  // These two also do nothing if repeated.
+  void SendEnd();
+  void SendFin();
+
+  // The application has asked to close.
+  void BeginClosing();
+  // Ends now, telling the peer if that needs no wait.
+  void Abort(const Status& cause);
+  void Fail(const Status& cause);
+  void Violation(std::string_view what);
+
+  // Adds the peer and the transport.
+  Status Attribute(const Status& status) const { return status.WithPeer(peer_name_, transport_); }
+
+  Lane& lane() { return *lane_; }
+  SendCredit& credit() { return credit_; }
+  ReceiveWindow& window() { return window_; }
+  Counters& counters() { return counters_; }
+
+  EndpointId id() const { return id_; }
+  WorkerId peer() const { return peer_; }
+  std::uint64_t peer_incarnation() const { return peer_incarnation_; }
+  const std::string& peer_name() const { return peer_name_; }
+  std::string_view transport() const { return transport_; }
+
+  template <typename... Args>
+  void Log(LogLevel level, const absl::FormatSpec<Args...>& format, const Args&... args) const {
+    if (!runtime_.log.enabled(level)) return;
+    runtime_.log(level, "endpoint=%d %s", static_cast<std::uint64_t>(id_),
+                 absl::StrFormat(format, args...));
+  }
+
+ private:
+  Scatter OnFrame(Bytes header, std::size_t payload_size) override;
+  void OnFrameEnd() override { sides_.inbound.OnPayloadEnd(); }
+  void OnSent(SendToken& token) override { sides_.outbound.OnSent(token); }
+  void OnWritable() override;
+  void OnLaneFailed(const Status& cause) override;
+
+  Scatter OnMessageFrame(Bytes header, std::size_t payload_size);
+  [[nodiscard]] bool OnControl(const Control& control);
+  [[nodiscard]] bool OnEnd();
+  [[nodiscard]] bool OnFin();
+  void EndIfClosed();
+  void End(const Status& cause);
+
+  Runtime& runtime_;
+  const Sides sides_;
+  LanePtr lane_;
+  ControlQueue controls_;
+  Counters counters_;
+  SendCredit credit_;
+  ReceiveWindow window_;
+  CloseState close_;
+  Status status_;
+  Status cause_;
+  bool ended_ = false;
+
+  const EndpointId id_;  // Also our incarnation: it tells this endpoint from earlier ones.
+  WorkerId peer_;
+  std::uint64_t peer_incarnation_ = 0;
+  std::string peer_name_;
+  std::string_view transport_;
+};
+
+}  // namespace towline::core

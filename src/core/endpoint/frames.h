@@ -1,0 +1,155 @@
+// The frames of an open endpoint. docs/wire-format.md describes them.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "core/base/block_pool.h"
+#include "core/base/wire.h"
+#include "core/lane/lane.h"
+#include "towline/types.h"
+
+namespace towline::core {
+
+// The first byte of every header.
+enum class FrameType : std::uint8_t {
+  // Handshake.
+  kHello = 1,
+  kWelcome = 2,
+  kRefusal = 3,
+  // From a message's sender.
+  kMessage = 4,
+  kChunk = 5,     // Bytes of message `id`, from offset `value`.
+  kWithdraw = 6,  // Forget message `id`.
+  kFlush = 7,     // Answer when you hold all before this.
+  // From its receiver.
+  kAccept = 8,     // Send the chunks of offer `id`.
+  kDecline = 9,    // Message `id` will not be received; `detail` is a DeclineReason.
+  kReceived = 10,  // Synchronous message `id` has been received.
+  kFlushed = 11,   // Answers every flush up to `id`.
+  // Credits.
+  kCredit = 12,  // Grants `value`. If `detail` is set, no more is to be had for now.
+  kWant = 13,    // The next message costs `value` if sent eagerly, and `id` at the least.
+  kReturn = 14,  // Gives back `value`, unused.
+  kDenied = 15,  // The receiver is closing and full: no credit will come.
+  // Ending.
+  kEnd = 16,     // No more messages follow.
+  kFin = 17,     // All my sends are settled, and I am closing.
+  kFinAck = 18,  // I hold everything before your kFin.
+  kAbort = 19,
+};
+
+enum class DeclineReason : std::uint32_t { kDeclined = 0, kClosing = 1, kTruncated = 2 };
+
+class EncodedHeader {
+ public:
+  template <WireScalar... Fields>
+  explicit EncodedHeader(Fields... fields) {
+    static_assert((sizeof(Fields) + ...) <= kMaxFrameHeader);
+    ((Store(&bytes_[size_], fields), size_ += sizeof(Fields)), ...);
+  }
+
+  Bytes bytes() const { return {bytes_.data(), size_}; }
+
+ private:
+  std::array<std::byte, kMaxFrameHeader> bytes_;
+  std::size_t size_ = 0;
+};
+
+// The header of every frame after the handshake, except kMessage. Only kChunk has a payload.
+struct Control {
+  EncodedHeader Encode() const {
+    return EncodedHeader(type, std::uint8_t{0}, std::uint16_t{0}, detail, id, value);
+  }
+  static std::optional<Control> Decode(Bytes header) {
+    if (header.size() != 24) return std::nullopt;
+    return Control{.type = Load<FrameType>(header.data()),
+                   .detail = Load<std::uint32_t>(&header[4]),
+                   .id = Load<std::uint64_t>(&header[8]),
+                   .value = Load<std::uint64_t>(&header[16])};
+  }
+
+  FrameType type{};
+  std::uint32_t detail = 0;
+  std::uint64_t id = 0;
+  std::uint64_t value = 0;
+};
+
+// Announces a message. Its payload is an active message's descriptor (the segments' sizes, then the
+// user's header), followed by the data unless it is an offer.
+struct MessageHeader {
+  static constexpr std::uint8_t kActive = 1;
+  static constexpr std::uint8_t kSynchronous = 2;
+  static constexpr std::uint8_t kOffer = 4;
+
+  bool active() const { return (flags & kActive) != 0; }
+  bool synchronous() const { return (flags & kSynchronous) != 0; }
+  bool offer() const { return (flags & kOffer) != 0; }
+  bool awaits_answer() const { return synchronous() || offer(); }
+
+  std::size_t sizes_bytes() const { return std::size_t{segments} * sizeof(std::uint64_t); }
+  std::size_t descriptor_bytes() const { return sizes_bytes() + header_bytes; }
+  std::size_t payload_bytes() const { return descriptor_bytes() + (offer() ? 0 : length); }
+
+  // The common message, with no flags, has a short header.
+  EncodedHeader Encode() const {
+    constexpr FrameType kType = FrameType::kMessage;
+    constexpr std::uint16_t kReserved = 0;
+    if (flags == 0) return EncodedHeader(kType, flags, kReserved, immediate, tag);
+    return EncodedHeader(kType, flags, kReserved, immediate, tag, id, length, segments,
+                         header_bytes);
+  }
+
+  // Succeeds only if the header keeps the limits and agrees with the size of its payload.
+  static std::optional<MessageHeader> Decode(Bytes header, std::size_t payload_size) {
+    if (header.size() < 16) return std::nullopt;
+    MessageHeader message{.flags = Load<std::uint8_t>(&header[1]),
+                          .immediate = Load<std::uint32_t>(&header[4]),
+                          .tag = Load<Tag>(&header[8]),
+                          .length = payload_size};
+    if (message.flags == 0) return header.size() == 16 ? std::optional(message) : std::nullopt;
+
+    if (header.size() != 40 || message.flags > (kActive | kSynchronous | kOffer))
+      return std::nullopt;
+    message.id = Load<std::uint64_t>(&header[16]);
+    message.length = Load<std::uint64_t>(&header[24]);
+    message.segments = Load<std::uint32_t>(&header[32]);
+    message.header_bytes = Load<std::uint32_t>(&header[36]);
+    const bool descriptor_ok = message.active() ? message.segments <= kMaxSegments &&
+                                                      message.header_bytes <= kMaxHeaderBytes &&
+                                                      message.tag <= UINT32_MAX
+                                                : message.descriptor_bytes() == 0;
+    const bool length_ok = message.offer() ? message.length != 0 : message.length <= payload_size;
+    if (!descriptor_ok || !length_ok || message.payload_bytes() != payload_size)
+      return std::nullopt;
+    return message;
+  }
+
+  std::uint8_t flags = 0;
+  std::uint32_t immediate = 0;
+  Tag tag = 0;
+  std::uint64_t id = 0;  // Counts up on each endpoint, so a late frame cannot name a newer send.
+  std::uint64_t length = 0;
+  std::uint32_t segments = 0;
+  std::uint32_t header_bytes = 0;
+};
+
+// The credit that a kMessage frame takes: the memory in which a receiver would hold it.
+inline constexpr std::uint64_t kMessageOverhead = 256;
+constexpr std::uint64_t CreditCost(std::size_t payload_bytes) {
+  return kMessageOverhead + (payload_bytes == 0 ? 0 : BlockPool::Footprint(payload_bytes));
+}
+inline constexpr std::uint64_t kMaxOfferCost =
+    CreditCost((kMaxSegments * sizeof(std::uint64_t)) + kMaxHeaderBytes);
+
+class ControlSink {
+ public:
+  virtual void SendControl(const Control& control) = 0;
+
+ protected:
+  ~ControlSink() = default;
+};
+
+}  // namespace towline::core

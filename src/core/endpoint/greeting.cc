@@ -1,0 +1,84 @@
+#include "core/endpoint/greeting.h"
+
+#include "absl/strings/str_format.h"
+#include "core/base/wire.h"
+
+namespace towline::core {
+namespace {
+
+constexpr std::uint8_t kMagicFirst = 'T';
+constexpr std::uint16_t kMagicRest = 'W' | ('L' << 8);
+
+// A reader skips the fields that it does not know, unless this bit is set in their number.
+constexpr std::uint16_t kRequired = 0x8000;
+enum class Field : std::uint16_t { kTicket = kRequired | 1, kData = 2, kRefusal = 3 };
+
+void PutField(WireWriter& out, Field field, Bytes value) {
+  out.Put(field);
+  out.Put(static_cast<std::uint16_t>(value.size()));
+  out.PutBytes(value);
+}
+
+bool DecodeField(Field field, WireReader value, Greeting& greeting) {
+  switch (field) {
+    case Field::kTicket:
+      greeting.ticket =
+          Ticket{value.Get<WorkerId>(), {value.Get<std::uint64_t>(), value.Get<std::uint64_t>()}};
+      return value.ok();
+    case Field::kData:
+      greeting.data.assign(value.rest().begin(), value.rest().end());
+      return greeting.data.size() <= kMaxPrivateDataBytes;
+    case Field::kRefusal: greeting.refusal = value.Get<Refusal>(); return value.ok();
+  }
+  return (static_cast<std::uint16_t>(field) & kRequired) == 0;
+}
+
+}  // namespace
+
+std::string FormatWorkerId(WorkerId id) {
+  return absl::StrFormat("%016x", static_cast<std::uint64_t>(id));
+}
+
+EncodedHeader Greeting::EncodeHeader() const {
+  return EncodedHeader(type, kMagicFirst, kMagicRest, version.major, version.minor);
+}
+
+std::vector<std::byte> Greeting::EncodePayload() const {
+  WireWriter out;
+  out.Put(features);
+  out.Put(worker);
+  out.Put(incarnation);
+  out.Put(credit);
+  if (ticket) {
+    PutField(out, Field::kTicket,
+             EncodedHeader(ticket->worker, ticket->token[0], ticket->token[1]).bytes());
+  }
+  if (!data.empty()) PutField(out, Field::kData, data);
+  if (type == FrameType::kRefusal) PutField(out, Field::kRefusal, EncodedHeader(refusal).bytes());
+  return std::move(out).Finish();
+}
+
+std::optional<Greeting> Greeting::DecodeHeader(Bytes header) {
+  WireReader in(header);
+  Greeting greeting{.type = in.Get<FrameType>()};
+  const bool magic = in.Get<std::uint8_t>() == kMagicFirst && in.Get<std::uint16_t>() == kMagicRest;
+  greeting.version = {in.Get<std::uint16_t>(), in.Get<std::uint16_t>()};
+  const bool handshake = greeting.type >= FrameType::kHello && greeting.type <= FrameType::kRefusal;
+  return in.ok() && magic && handshake ? std::optional(greeting) : std::nullopt;
+}
+
+bool Greeting::DecodePayload(Bytes payload) {
+  WireReader in(payload);
+  features = in.Get<std::uint64_t>();
+  worker = in.Get<WorkerId>();
+  incarnation = in.Get<std::uint64_t>();
+  credit = in.Get<std::uint64_t>();
+  while (!in.rest().empty()) {
+    const auto field = in.Get<Field>();
+    const Bytes value = in.GetBytes(in.Get<std::uint16_t>());
+    if (!DecodeField(field, WireReader(value), *this)) return false;
+  }
+  return in.ok() && (type == FrameType::kRefusal || worker != WorkerId::kNone);
+}
+
+}  // namespace towline::core

@@ -1,0 +1,66 @@
+// The frames of the handshake: a hello, answered by a welcome or a refusal.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "core/endpoint/frames.h"
+#include "towline/types.h"
+
+namespace towline::core {
+
+std::string FormatWorkerId(WorkerId id);
+
+// Peers of one major version can talk.
+struct ProtocolVersion {
+  std::uint16_t major;
+  std::uint16_t minor;
+};
+inline constexpr ProtocolVersion kProtocolVersion{1, 0};
+
+// What a worker address admits its bearer with (G9).
+struct Ticket {
+  // In constant time, so that a caller cannot learn the token piece by piece.
+  bool operator==(const Ticket& other) const {
+    return worker == other.worker &&
+           ((token[0] ^ other.token[0]) | (token[1] ^ other.token[1])) == 0;
+  }
+
+  WorkerId worker = WorkerId::kNone;
+  std::array<std::uint64_t, 2> token{};
+};
+
+enum class Refusal : std::uint8_t {
+  kRejected = 0,     // By the application.
+  kWrongWorker = 1,  // The ticket is missing, unexpected or not ours.
+  kTryAgain = 2,     // Too many callers wait, or this pair has a connection already.
+  kVersion = 3,
+};
+
+struct Greeting {
+  static constexpr std::size_t kMaxPayload = 2 * kMaxPrivateDataBytes;
+
+  bool compatible() const { return version.major == kProtocolVersion.major; }
+
+  EncodedHeader EncodeHeader() const;
+  std::vector<std::byte> EncodePayload() const;
+
+  // The header is the same in every version; only a compatible one's payload can be read.
+  static std::optional<Greeting> DecodeHeader(Bytes header);
+  [[nodiscard]] bool DecodePayload(Bytes payload);
+
+  FrameType type{};
+  ProtocolVersion version = kProtocolVersion;
+  std::uint64_t features = 0;  // None is defined yet; unknown bits are ignored.
+  WorkerId worker = WorkerId::kNone;
+  std::uint64_t incarnation = 0;
+  std::uint64_t credit = 0;
+  std::optional<Ticket> ticket{};  // A hello by worker address.
+  Refusal refusal{};
+  std::vector<std::byte> data{};  // A hello's private data, or a rejection's reason.
+};
+
+}  // namespace towline::core

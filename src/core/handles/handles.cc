@@ -1,0 +1,71 @@
+#include "core/handles/handles.h"
+
+namespace towline::core {
+namespace {
+
+// Ends a handle's hold on its worker, after `let_go` has ended its hold on the object.
+template <typename LetGo>
+void ReleaseHandle(Context& context, LetGo let_go) {
+  WorkerCore& worker = WorkerCore::Of(context);
+  if (worker.inherited()) return;
+  let_go();
+  worker.Release();
+}
+
+}  // namespace
+
+void Release::operator()(Operation* operation) const {
+  ReleaseHandle(operation->context(), [operation] { operation->DropHandle(); });
+}
+
+void Release::operator()(Arrival* arrival) const {
+  ReleaseHandle(arrival->receiver.context(), [arrival] { arrival->receiver.Discard(*arrival); });
+}
+
+void Release::operator()(EndpointCore* endpoint) const {
+  ReleaseHandle(endpoint->context(), [endpoint] {
+    endpoint->DropHandle();
+    endpoint->Release();
+  });
+}
+
+void Release::operator()(Caller* caller) const {
+  ReleaseHandle(caller->context(), [caller] {
+    caller->Refuse(Refusal::kRejected);
+    delete caller;
+  });
+}
+
+void Release::operator()(ListenerCore* listener) const {
+  ReleaseHandle(listener->context(), [listener] { delete listener; });
+}
+
+void Release::operator()(WorkerCore* worker) const {
+  ReleaseHandle(*worker, [worker] { worker->Retire(); });
+}
+
+Result<Worker> Handles::MakeWorker(const WorkerOptions& options, const Platform& platform) {
+  const Result<WorkerCore*> core = WorkerCore::Create(options, platform);
+  if (!core.ok()) return core.status();
+  Worker worker;
+  worker.core_.reset(*core);
+  return worker;
+}
+
+Status EmptyHandle(std::string_view type) {
+  return {Code::kStaleHandle, absl::StrFormat("the %s is empty or has been moved from", type)};
+}
+
+Result<Envelope> ProbeEnvelope(Context& context, const Receiver* source, TagMatch match) {
+  const Result<Arrival*> found = Probe(context, source, match);
+  if (!found.ok()) return found.status();
+  return (*found)->receiver.EnvelopeOf((*found)->header);
+}
+
+Result<Message> ClaimMessage(Context& context, const Receiver* source, TagMatch match) {
+  const Result<Arrival*> found = Claim(context, source, match);
+  if (!found.ok()) return found.status();
+  return Handles::Wrap(**found);
+}
+
+}  // namespace towline::core

@@ -1,0 +1,58 @@
+// The bridge between the public handles and the core.
+#pragma once
+
+#include <memory>
+#include <utility>
+
+#include "core/worker/worker_core.h"
+#include "towline/towline.h"
+
+namespace towline::core {
+
+// Each Wrap takes over what its argument comes with, and adds a reference to the worker.
+struct Handles {
+  static Request Wrap(Operation& operation) {
+    return Hold(&Request::operation_, operation, operation.context());
+  }
+  static Message Wrap(Arrival& claimed) {
+    return Hold(&Message::arrival_, claimed, claimed.receiver.context());
+  }
+  // The handle must have been counted.
+  static Endpoint Wrap(EndpointCore& endpoint) {
+    endpoint.Retain();
+    return Hold(&Endpoint::core_, endpoint, endpoint.context());
+  }
+  static Listener Wrap(std::unique_ptr<ListenerCore> listener) {
+    Context& context = listener->context();
+    return Hold(&Listener::core_, *listener.release(), context);
+  }
+  static ConnectionRequest Wrap(std::unique_ptr<Caller> caller) {
+    Context& context = caller->context();
+    return Hold(&ConnectionRequest::caller_, *caller.release(), context);
+  }
+  static Address Wrap(const WorkerAddress& contents) {
+    Address address;
+    address.bytes_ = contents.Encode();
+    return address;
+  }
+
+  static Result<Worker> MakeWorker(const WorkerOptions& options, const Platform& platform);
+
+ private:
+  template <typename Public, typename Core>
+  static Public Hold(Handle<Core> Public::* member, Core& core, Context& context) {
+    WorkerCore::Of(context).Retain();
+    Public handle;
+    (handle.*member).reset(&core);
+    return handle;
+  }
+};
+
+// What the methods of an empty handle return.
+Status EmptyHandle(std::string_view type);
+
+// Probe and Claim, for a worker or (with a `source`) an endpoint.
+Result<Envelope> ProbeEnvelope(Context& context, const Receiver* source, TagMatch match);
+Result<Message> ClaimMessage(Context& context, const Receiver* source, TagMatch match);
+
+}  // namespace towline::core

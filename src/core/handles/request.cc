@@ -1,0 +1,57 @@
+#include "core/handles/handles.h"
+
+namespace towline {
+
+using core::WorkerCore;
+
+bool Request::done() const { return !operation_ || operation_->done(); }
+
+Completion Request::Wait() {
+  if (!operation_) {
+    return {.status = {Code::kStaleHandle, "the Request is empty, or came from an empty handle"},
+            .message = {}};
+  }
+  if (operation_->done()) return operation_->completion();
+  // A callback may destroy this Request.
+  operation_->AddHandle();
+  const Request self = core::Handles::Wrap(*operation_);
+  WorkerCore::Of(self.operation_->context()).engine().WaitFor(*self.operation_);
+  return self.operation_->completion();
+}
+
+void Request::OnComplete(Callback<const Completion&> callback) {
+  if (!operation_ || WorkerCore::Of(operation_->context()).retired()) return callback(Wait());
+  operation_->SetCallback(std::move(callback));
+}
+
+void Request::Cancel() {
+  if (operation_) operation_->Cancel(Code::kCancelled);
+}
+
+void Request::SetTimeout(Duration timeout) {
+  if (operation_) operation_->SetTimeout(timeout);
+}
+
+Request::Awaiter::Awaiter(Request& request) {
+  if (!request.operation_) return;
+  request.operation_->AddHandle();
+  request_ = core::Handles::Wrap(*request.operation_);
+}
+
+Request::Awaiter::~Awaiter() {
+  if (suspended_) request_.operation_->SetCallback({});
+}
+
+bool Request::Awaiter::await_ready() const { return request_.done(); }
+
+void Request::Awaiter::await_suspend(std::coroutine_handle<> coroutine) {
+  suspended_ = true;
+  request_.OnComplete([this, coroutine](const Completion&) {
+    suspended_ = false;
+    coroutine.resume();
+  });
+}
+
+Completion Request::Awaiter::await_resume() { return request_.Wait(); }
+
+}  // namespace towline

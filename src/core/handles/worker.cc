@@ -1,0 +1,144 @@
+#include "core/handles/handles.h"
+
+namespace towline {
+namespace {
+
+using core::Handles;
+using core::WorkerCore;
+
+// Turns a user's handler into one that takes the core's object, or null if it is empty.
+template <typename Argument, typename Public>
+core::SharedHandler<Argument> Adapt(Callback<Public> handler) {
+  if (!handler) return nullptr;
+  return std::make_shared<absl::AnyInvocable<void(Argument)>>(
+      [handler = std::move(handler)](Argument argument) mutable {
+        handler(Handles::Wrap(std::forward<Argument>(argument)));
+      });
+}
+
+Status StatusOf(const core::Handle<WorkerCore>& worker) {
+  return worker ? worker->status() : core::EmptyHandle("Worker");
+}
+
+Result<Endpoint> WrapEndpoint(const Result<core::Ref<core::EndpointCore>>& endpoint) {
+  if (!endpoint.ok()) return endpoint.status();
+  return Handles::Wrap(**endpoint);
+}
+
+}  // namespace
+
+Result<Worker> Worker::Create(const WorkerOptions& options) {
+  return Handles::MakeWorker(options, {});
+}
+
+Result<Listener> Worker::Listen(std::string_view host_port,
+                                Callback<ConnectionRequest> on_request) {
+  if (Status status = StatusOf(core_); !status.ok()) return status;
+  if (!on_request) return Status(Code::kInvalidArgument, "a listener needs a callback");
+  auto listener =
+      core_->Listen(host_port, Adapt<std::unique_ptr<core::Caller>>(std::move(on_request)));
+  if (!listener.ok()) return listener.status();
+  return Handles::Wrap(*std::move(listener));
+}
+
+Result<Endpoint> Worker::Connect(std::string_view host_port, const ConnectOptions& options) {
+  if (Status status = StatusOf(core_); !status.ok()) return status;
+  return WrapEndpoint(core_->Connect(host_port, options));
+}
+
+Result<Address> Worker::address() {
+  if (Status status = StatusOf(core_); !status.ok()) return status;
+  const Result<core::WorkerAddress> contents = core_->Advertise();
+  if (!contents.ok()) return contents.status();
+  return Handles::Wrap(*contents);
+}
+
+Result<Endpoint> Worker::Connect(const Address& address, const ConnectOptions& options) {
+  if (Status status = StatusOf(core_); !status.ok()) return status;
+  const Result<core::WorkerAddress> contents = core::WorkerAddress::Decode(address.bytes());
+  if (!contents.ok()) return contents.status();
+  return WrapEndpoint(core_->Connect(*contents, options));
+}
+
+void Worker::OnEndpoint(Callback<Endpoint> handler) {
+  if (core_) core_->directory().SetNewcomerHandler(Adapt<core::EndpointCore&>(std::move(handler)));
+}
+
+Result<Endpoint> Worker::FindEndpoint(EndpointId id) {
+  if (Status status = StatusOf(core_); !status.ok()) return status;
+  core::EndpointCore* endpoint = core_->directory().Find(id);
+  if (endpoint == nullptr) {
+    return Status(Code::kStaleHandle, absl::StrFormat("endpoint %d has ended or never existed",
+                                                      static_cast<std::uint64_t>(id)));
+  }
+  endpoint->AddHandle();
+  return Handles::Wrap(*endpoint);
+}
+
+Request Worker::Receive(TagMatch match, MutableBytes buffer) {
+  return Receive(match, std::span(&buffer, 1));
+}
+
+Request Worker::Receive(TagMatch match, std::span<const MutableBytes> buffers) {
+  if (!core_) return {};
+  return Handles::Wrap(core_->status().ok() ? core::PostReceive(*core_, nullptr, match, buffers)
+                                            : core::Operation::Completed(*core_, core_->status()));
+}
+
+Result<Envelope> Worker::Probe(TagMatch match) {
+  if (Status status = StatusOf(core_); !status.ok()) return status;
+  return core::ProbeEnvelope(*core_, nullptr, match);
+}
+
+Result<Message> Worker::Claim(TagMatch match) {
+  if (Status status = StatusOf(core_); !status.ok()) return status;
+  return core::ClaimMessage(*core_, nullptr, match);
+}
+
+void Worker::OnMessage(HandlerId id, Callback<Message> handler) {
+  if (core_) core_->SetMessageHandler(id, Adapt<core::Arrival&>(std::move(handler)));
+}
+
+// Each of these holds a reference, because a callback may destroy this Worker.
+bool Worker::Progress() { return core_ && core::Ref(*core_)->engine().Progress(); }
+
+bool Worker::Wait(Duration timeout) {
+  if (!core_) return false;
+  return core::Ref(*core_)->engine().Wait(core_->status().ok() ? timeout : Duration::zero());
+}
+
+void Worker::Shutdown() {
+  if (core_) core::Ref(*core_)->Shutdown();
+}
+
+int Worker::fd() const { return core_ ? core_->engine().fd() : -1; }
+bool Worker::Arm() { return core_ && core_->engine().Arm(); }
+
+void Worker::Post(Callback<> task) {
+  if (core_) core_->engine().mailbox().Post(std::move(task));
+}
+
+void Worker::Wake() {
+  if (core_) core_->engine().mailbox().Wake();
+}
+
+WorkerId Worker::id() const { return core_ ? core_->id() : WorkerId::kNone; }
+WorkerCounters Worker::counters() const { return core_ ? core_->counters() : WorkerCounters{}; }
+
+Result<HostInfo> InspectHost(const WorkerOptions& options) {
+  const core::Platform platform;
+  const Result<core::Settings> settings = core::ResolveSettings(options, platform);
+  if (!settings.ok()) return settings.status();
+  HostInfo info{.devices = {}, .settings = settings->report};
+  for (const core::TransportDriver& driver : platform.drivers) {
+    for (HostInfo::Device& device : driver.inspect(*settings)) {
+      if (!settings->Enables(driver.name)) device.problem = "not in TOWLINE_TRANSPORTS";
+      info.devices.push_back(std::move(device));
+    }
+  }
+  return info;
+}
+
+std::string_view Version() { return TOWLINE_VERSION; }
+
+}  // namespace towline

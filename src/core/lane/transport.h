@@ -1,0 +1,90 @@
+// The contract between the core and a source of lanes.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/functional/any_invocable.h"
+#include "core/base/event_loop.h"
+#include "core/base/runtime.h"
+#include "core/lane/lane.h"
+#include "towline/options.h"
+#include "towline/status.h"
+
+namespace towline::core {
+
+// Part of the address format: a number is never reused.
+enum class TransportId : std::uint8_t { kTcp = 1, kTest = 127 };
+
+// One way to reach a worker or a listener.
+struct Contact {
+  // So that any one contact fits in a compact address.
+  static constexpr std::size_t kMaxBytes = 24;
+
+  TransportId transport{};
+  bool host_only = false;        // Usable only within one host and network namespace.
+  std::vector<std::byte> bytes;  // The transport's own; untrusted when it gets them back.
+};
+
+// Accepts lanes until it is destroyed.
+class Acceptor {
+ public:
+  // Called while the worker polls. It must not destroy the acceptor.
+  using Handler = absl::AnyInvocable<void(LanePtr)>;
+
+  virtual ~Acceptor() = default;
+
+  virtual std::vector<Contact> contacts() const = 0;
+  // The first contact, as "host:port".
+  virtual std::string address() const = 0;
+  virtual std::uint16_t port() const = 0;
+};
+
+// One per worker. It outlives its acceptors and lanes.
+class Transport {
+ public:
+  struct Polled {
+    bool progressed = false;
+    // It reads its busy lanes itself, so the event loop need not run on every Progress.
+    bool bypasses_loop = false;
+  };
+
+  virtual ~Transport() = default;
+
+  virtual TransportId id() const = 0;
+
+  // Only these two may block, and only to resolve a name.
+  virtual Result<std::vector<Contact>> Resolve(std::string_view host_port) = 0;
+  virtual Result<std::unique_ptr<Acceptor>> Listen(std::string_view host_port,
+                                                   Acceptor::Handler handler) = 0;
+
+  // Accepts on the worker's devices, for its address.
+  virtual Result<std::unique_ptr<Acceptor>> Advertise(Acceptor::Handler handler) = 0;
+
+  // The lane reports OnWritable when it is up. If it never comes up, it fails with Code::kRefused,
+  // or with Code::kPeerLost after peer_timeout of silence.
+  virtual Result<LanePtr> Dial(const Contact& contact) = 0;
+
+  // The start of Progress: work that needs no readiness event.
+  virtual Polled Poll(Instant now) = 0;
+  // The end of Progress: send what was gathered meanwhile.
+  virtual void Flush() = 0;
+  // Before a sleep: returns true once any further work will make the event loop ready.
+  virtual bool Arm() = 0;
+};
+
+// How the core learns of a transport without naming it.
+struct TransportDriver {
+  std::string_view name;
+  // Every device that it sees, usable or not.
+  std::vector<HostInfo::Device> (*inspect)(const Settings& settings);
+  absl::AnyInvocable<Result<std::unique_ptr<Transport>>(Runtime&, EventLoop&) const> open;
+};
+
+// The transports of this build, best first.
+std::vector<TransportDriver> BuiltInTransports();
+
+}  // namespace towline::core

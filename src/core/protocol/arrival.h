@@ -1,0 +1,67 @@
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "core/base/ref.h"
+#include "core/base/task.h"
+#include "core/endpoint/frames.h"
+#include "core/protocol/context.h"
+
+namespace towline::core {
+
+class Receiver;
+
+// A message that has been announced and not yet given to a receive. It occupies its credit until it
+// is destroyed. As a task, it is an active message on the way to its handler.
+class Arrival final : public Task, public HeldEntry, public ListLink<Receiver> {
+ public:
+  enum class Place : std::uint8_t {
+    kLanding,    // Its frame is still coming in.
+    kHeld,       // Among the worker's unexpected messages.
+    kQueued,     // For its handler.
+    kUnhandled,  // Waiting for a handler to be set.
+    kClaimed,    // Owned by a Message handle.
+  };
+
+  Arrival(Receiver& receiver, RefCounted& endpoint, BlockPool& pool, const MessageHeader& header)
+      : receiver(receiver),
+        header(header),
+        payload(pool, header.payload_bytes()),
+        endpoint_(endpoint) {}
+
+  // Turns the segments' sizes to host order. Returns whether they add up to the length.
+  [[nodiscard]] bool DecodeSizes() const {
+    std::uint64_t missing = header.length;
+    for (std::uint64_t& size : sizes()) {
+      size = Load<std::uint64_t>(reinterpret_cast<const std::byte*>(&size));
+      if (size > missing) return false;
+      missing -= size;
+    }
+    return missing == 0;
+  }
+
+  std::span<std::uint64_t> sizes() const {
+    return {reinterpret_cast<std::uint64_t*>(payload.span().data()), header.segments};
+  }
+  Bytes user_header() const {
+    return payload.span().subspan(header.sizes_bytes(), header.header_bytes);
+  }
+  Bytes data() const { return payload.span().subspan(header.descriptor_bytes()); }
+
+  Receiver& receiver;
+  const MessageHeader header;
+  const PooledArray<std::byte> payload;
+  Place place = Place::kLanding;
+  Status fate;  // Why a claimed message can no longer be received.
+
+ private:
+  void Run() override;
+  void Discard() override;
+
+  Ref<RefCounted> endpoint_;  // Messages can be received after their endpoint has ended.
+};
+
+static_assert(sizeof(Arrival) <= kMessageOverhead, "a credit must cover the memory it stands for");
+
+}  // namespace towline::core

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <cstdint>
+
+#include "absl/container/flat_hash_map.h"
+#include "core/base/runtime.h"
+#include "core/base/task.h"
+#include "core/endpoint/credits.h"
+#include "core/protocol/matching.h"
+
+namespace towline::core {
+
+class Arrival;
+
+// What the endpoints of one worker share.
+struct Context : Runtime {
+  using Runtime::Runtime;
+
+  CreditBudget budget{.total = settings.unexpected_budget};
+  PostedReceives posted;
+  HeldMessages held;
+  absl::flat_hash_map<HandlerId, SharedHandler<Arrival&>> message_handlers;
+  TaskQueue unhandled_messages;  // Active messages whose id has no handler.
+  TaskQueue tasks;
+  std::uint64_t pending_operations = 0;
+};
+
+}  // namespace towline::core

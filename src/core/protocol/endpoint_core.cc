@@ -1,0 +1,82 @@
+#include "core/protocol/endpoint_core.h"
+
+#include "absl/cleanup/cleanup.h"
+
+namespace towline::core {
+
+EndpointCore::EndpointCore(Context& context, Registry& registry, EndpointId id, WorkerId peer,
+                           std::string peer_name)
+    : context_(context),
+      registry_(registry),
+      channel_(context, context.budget, {sender_, receiver_, *this}, id, peer,
+               std::move(peer_name)) {}
+
+void EndpointCore::DropHandle() {
+  if (--handles_ != 0) return;
+  const Callback<const Status&> dropped = std::move(end_handler_);
+  if (channel_.ended()) {
+    DropOrphanedMessages();
+  } else if (!sender_.close_awaited()) {
+    channel_.Abort({Code::kAborted, "the endpoint's last handle was dropped"});
+  }
+}
+
+// After a clean end they stay, because the peer has been promised that we hold them.
+void EndpointCore::DropOrphanedMessages() {
+  if (handles_ == 0 && channel_.failed()) receiver_.DropUnclaimed();
+}
+
+Operation& EndpointCore::ShutdownSend() {
+  sender_.Shutdown(channel_.Attribute({Code::kClosed, "sending was shut down"}));
+  return sender_.Flush();
+}
+
+Operation& EndpointCore::Close(Duration timeout) {
+  Operation& close = sender_.AwaitClose();
+  if (channel_.ended()) return close;
+  close.SetTimeout(timeout);
+  channel_.BeginClosing();
+  receiver_.RefuseUnmatched();
+  sender_.Shutdown(channel_.status());
+  return close;
+}
+
+void EndpointCore::Abort(const Status& cause) {
+  channel_.Abort(cause);
+  receiver_.DropUnclaimed();
+}
+
+void EndpointCore::SetEndHandler(Callback<const Status&> handler) {
+  std::swap(end_handler_, handler);
+  if (channel_.ended()) QueueEndNotice();
+}
+
+void EndpointCore::OnEnded() {
+  const Ref keep_alive(*this);
+  receiver_.Abandon();
+  sender_.Abandon();
+  DropOrphanedMessages();
+  // Behind the callbacks of those operations (G5). Its reference also keeps us alive until our
+  // callers have returned.
+  QueueEndNotice();
+  registry_.OnEndpointEnded(*this);
+}
+
+void EndpointCore::QueueEndNotice() {
+  if (TaskQueue::Linked(*this)) return;
+  Retain();
+  context_.tasks.PushBack(*this);
+}
+
+void EndpointCore::Run() {
+  const absl::Cleanup release = [this] { Release(); };
+  Callback<const Status&> handler = std::move(end_handler_);
+  handler(channel_.status());
+}
+
+void EndpointCore::Discard() {
+  end_handler_ = {};
+  Release();
+}
+
+}  // namespace towline::core

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <cstdint>
+#include <string>
+
+#include "core/base/ref.h"
+#include "core/endpoint/channel.h"
+#include "core/protocol/receiver.h"
+#include "core/protocol/sender.h"
+#include "towline/callback.h"
+
+namespace towline::core {
+
+// What an Endpoint handle refers to: a channel with its two halves, and its ending. It lives until
+// it has ended and neither a handle nor an unreceived message is left.
+class EndpointCore final : public RefCounted, public Task, private Channel::Owner {
+ public:
+  class Registry {
+   public:
+    virtual void OnEndpointEnded(EndpointCore& endpoint) = 0;
+
+   protected:
+    ~Registry() = default;
+  };
+
+  EndpointCore(Context& context, Registry& registry, EndpointId id, WorkerId peer,
+               std::string peer_name);
+
+  Context& context() const { return context_; }
+  Channel& channel() { return channel_; }
+  Sender& sender() { return sender_; }
+  Receiver& receiver() { return receiver_; }
+
+  // These count the application's interest; a handle also holds a reference.
+  void AddHandle() { ++handles_; }
+  void DropHandle();
+
+  Operation& ShutdownSend();
+  Operation& Close(Duration timeout);
+  void Abort(const Status& cause);
+  void SetEndHandler(Callback<const Status&> handler);
+
+ private:
+  ~EndpointCore() override = default;
+
+  void OnPeerClosing() override { sender_.Shutdown(channel_.status()); }
+  void OnEnded() override;
+  void DropOrphanedMessages();
+
+  // As a task, it calls the end handler.
+  void QueueEndNotice();
+  void Run() override;
+  void Discard() override;
+
+  Context& context_;
+  Registry& registry_;
+  Sender sender_{context_, channel_};
+  Receiver receiver_{context_, channel_, *this};
+  Channel channel_;
+  Callback<const Status&> end_handler_;
+  std::uint32_t handles_ = 0;
+};
+
+}  // namespace towline::core

@@ -1,0 +1,75 @@
+#include "core/protocol/matching.h"
+
+namespace towline::core {
+namespace {
+
+template <typename Map>
+auto* Oldest(Map& buckets, const typename Map::key_type& key) {
+  const auto bucket = buckets.find(key);
+  return bucket == buckets.end() ? nullptr : bucket->second.front();
+}
+
+template <typename Map, typename Entry>
+void RemoveFrom(Map& buckets, const typename Map::key_type& key, Entry& entry) {
+  const auto bucket = buckets.find(key);
+  bucket->second.Remove(entry);
+  if (bucket->second.empty()) buckets.erase(bucket);
+}
+
+}  // namespace
+
+PostedReceives::Key PostedReceives::KeyOf(const Filter& filter) {
+  return {filter.match.mask, filter.match.tag & filter.match.mask, filter.source};
+}
+
+PostedReceives::Shape PostedReceives::ShapeOf(const Filter& filter) {
+  return {filter.match.mask, filter.source != EndpointId::kNone};
+}
+
+PostedEntry* PostedReceives::Search(Tag tag, EndpointId source) {
+  for (PostedEntry& entry : recent_) {
+    entry.age = next_age_++;
+    indexed_.PushBack(entry);
+    buckets_[KeyOf(entry.filter)].PushBack(entry);
+    ++shapes_[ShapeOf(entry.filter)];
+  }
+  PostedEntry* best = nullptr;
+  for (const auto& [shape, users] : shapes_) {
+    const auto [mask, directed] = shape;
+    PostedEntry* candidate =
+        Oldest(buckets_, {mask, tag & mask, directed ? source : EndpointId::kNone});
+    if (candidate != nullptr && (best == nullptr || candidate->age < best->age)) best = candidate;
+  }
+  return best;
+}
+
+void PostedReceives::Unindex(PostedEntry& entry) {
+  RemoveFrom(buckets_, KeyOf(entry.filter), entry);
+  const auto shape = shapes_.find(ShapeOf(entry.filter));
+  if (--shape->second == 0) shapes_.erase(shape);
+}
+
+HeldEntry* HeldMessages::Search(const Filter& filter) {
+  if (filter.match.mask != ~Tag{0}) {
+    for (Order* order : {&indexed_, &recent_}) {
+      for (HeldEntry& entry : *order) {
+        if (filter.Admits(entry.tag, entry.source)) return &entry;
+      }
+    }
+    return nullptr;
+  }
+  for (HeldEntry& entry : recent_) {
+    indexed_.PushBack(entry);
+    by_tag_[entry.tag].PushBack(entry);
+    by_source_[{entry.tag, entry.source}].PushBack(entry);
+  }
+  return filter.source == EndpointId::kNone ? Oldest(by_tag_, filter.match.tag)
+                                            : Oldest(by_source_, {filter.match.tag, filter.source});
+}
+
+void HeldMessages::Unindex(HeldEntry& entry) {
+  RemoveFrom(by_tag_, entry.tag, entry);
+  RemoveFrom(by_source_, {entry.tag, entry.source}, entry);
+}
+
+}  // namespace towline::core

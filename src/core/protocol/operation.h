@@ -1,0 +1,68 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "core/base/task.h"
+#include "core/base/timer.h"
+#include "core/protocol/context.h"
+#include "towline/callback.h"
+#include "towline/request.h"
+
+namespace towline::core {
+
+// What a Request refers to. It is born with one handle, completes once, and returns to the pool
+// when it is complete, its callback has run and no handle is left.
+class Operation : public Task {
+ public:
+  // One that was over before it began.
+  static Operation& Completed(Context& context, Status status);
+
+  Context& context() const { return context_; }
+  bool done() const { return done_; }
+  const Completion& completion() const { return completion_; }
+
+  void AddHandle() { ++handles_; }
+  void DropHandle();
+
+  void SetCallback(Callback<const Completion&> callback);
+  void SetTimeout(Duration timeout);
+  void Cancel(Code why) {
+    if (!done_) Interrupt(why);
+  }
+
+  // The operation must have left every queue and lane, and may be gone when this returns.
+  void Complete() {
+    done_ = true;
+    --context_.pending_operations;
+    timeout_.reset();
+    if (callback_) return context_.tasks.PushBack(*this);
+    if (handles_ == 0) Recycle();
+  }
+  void Complete(Status status) {
+    completion_.status = std::move(status);
+    Complete();
+  }
+
+ protected:
+  explicit Operation(Context& context) : context_(context) { ++context_.pending_operations; }
+  ~Operation() = default;
+
+  Completion completion_;
+
+ private:
+  // Completes now, without waiting for the peer (G2). `why` is kCancelled or kDeadline.
+  virtual void Interrupt(Code why) = 0;
+  virtual void Recycle() = 0;
+
+  void Run() final;
+  void Discard() final;
+
+  Context& context_;
+  std::uint32_t handles_ = 1;
+  bool done_ = false;
+  Callback<const Completion&> callback_;
+  std::optional<Timer> timeout_;
+};
+
+}  // namespace towline::core

@@ -1,0 +1,59 @@
+// Receive operations, and the calls that start with a look at the worker's unexpected messages.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "core/base/cursor.h"
+#include "core/protocol/arrival.h"
+#include "core/protocol/operation.h"
+
+namespace towline::core {
+
+class ReceiveOperation final : public Operation, public PostedEntry, public ListLink<Receiver> {
+ public:
+  ReceiveOperation(Context& context, BufferList<MutableBytes> buffers)
+      : Operation(context), buffers(std::move(buffers)) {}
+
+  // Takes it out of matching, if it was posted.
+  void Unpost() {
+    context().posted.Remove(*this);
+    ListLink<Receiver>::Unlink();
+  }
+
+  // Commits it to one message of `owner`'s.
+  void Bind(Receiver& owner, const Envelope& message) {
+    receiver = &owner;
+    completion_.message = message;
+  }
+  void Unbind() { completion_.message = {}; }
+
+  std::uint64_t length() const { return completion_.message.length; }
+  bool truncates() const { return length() > buffers.all().size(); }
+
+  const BufferList<MutableBytes> buffers;
+  Receiver* receiver = nullptr;  // Set once it is matched.
+
+  // For a message that comes in chunks.
+  struct Transfer {
+    std::uint64_t id = 0;
+    bool synchronous = false;
+    std::uint64_t received = 0;
+    Scatter unfilled{};
+  } transfer;
+
+ private:
+  void Interrupt(Code why) override;
+  void Recycle() override { context().pool.Delete(*this); }
+};
+
+// `source` is null for any. These three fail with its final status once it can send no match.
+Operation& PostReceive(Context& context, Receiver* source, TagMatch match,
+                       std::span<const MutableBytes> buffers);
+Result<Arrival*> Probe(Context& context, const Receiver* source, TagMatch match);
+Result<Arrival*> Claim(Context& context, const Receiver* source, TagMatch match);
+
+// For a claimed message. `by_segment`: the buffers pair up with an active message's segments.
+Operation& ReceiveClaimed(Arrival& arrival, std::span<const MutableBytes> buffers, bool by_segment);
+
+}  // namespace towline::core

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <span>
+
+#include "absl/container/flat_hash_map.h"
+#include "core/endpoint/channel.h"
+#include "core/protocol/operation.h"
+#include "towline/endpoint.h"
+
+namespace towline::core {
+
+// The sending half of an endpoint.
+//
+//   kWaiting --eager--------------------------------> kSent --left the lane, and if
+//      \--offer--> kOffered --accept--> kStreaming --/        synchronous, received--> complete
+//
+// Messages are announced strictly in order (G3). Accepted offers then stream in chunks.
+class Sender final : public Channel::Outbound {
+ public:
+  Sender(Context& context, Channel& channel) : context_(context), channel_(channel) {}
+
+  Operation& SendTagged(Tag tag, std::span<const Bytes> data, const SendOptions& options);
+  Operation& SendActive(HandlerId handler, Bytes header, std::span<const Bytes> segments,
+                        const SendOptions& options);
+  Operation& Flush();
+  // Completes when the channel ends; interrupting it aborts the channel.
+  Operation& AwaitClose();
+
+  // Takes no more sends, failing them with `refusal`, and tells the peer after the last.
+  void Shutdown(const Status& refusal);
+  // Once the channel is closing, also says when all sends are settled.
+  void Settle();
+  // The channel has ended.
+  void Abandon();
+
+  bool close_awaited() const { return !closes_.empty(); }
+
+ private:
+  struct Send;
+  struct Confirmation;
+  struct InQueue;
+
+  void OnAnswer(const Control& answer) override;
+  void OnSent(SendToken& token) override;
+  void OnSendable() override;
+
+  Operation& Start(Send& send, const SendOptions& options);
+  bool Announce(Send& send);
+  void AnnounceWaiting();
+  void StreamChunks();
+  bool Transmit(Send& send, const EncodedHeader& header, Gather payload);
+  void OnDecline(Send& send, DeclineReason reason);
+  void OnDenied();
+  void Withdraw(Send& send, Code why);
+  void FinishIfSent(Send& send);
+  bool Reclaim(Send& send);
+  void Finish(Send& send);
+  void Fail(Send& send, const Status& cause, Delivery delivery);
+  void Retire(Send& send);
+
+  void OnFlushed(std::uint64_t id);
+  Status Verdict(std::uint64_t id, bool confirmed) const;
+  Status FinalVerdict(std::uint64_t id) const;
+
+  Context& context_;
+  Channel& channel_;
+  std::uint64_t next_id_ = 1;
+  IntrusiveList<Send, Sender> unsettled_;  // Every pending send, by id.
+  IntrusiveList<Send, InQueue> waiting_;
+  IntrusiveList<Send, InQueue> streaming_;
+  absl::flat_hash_map<std::uint64_t, Send*> awaiting_answer_;
+  bool chunks_first_ = false;
+  bool announced_any_ = false;
+  Status refusal_;
+
+  IntrusiveList<Confirmation, Sender> unsent_flushes_;  // Behind unsettled sends.
+  IntrusiveList<Confirmation, Sender> sent_flushes_;
+  IntrusiveList<Confirmation, Sender> closes_;
+  // The first send lost to the peer's closing. No later flush or close may claim success.
+  std::optional<std::uint64_t> first_loss_;
+};
+
+}  // namespace towline::core

@@ -1,0 +1,79 @@
+#include "core/worker/caller.h"
+
+#include <utility>
+
+namespace towline::core {
+
+Caller::Caller(Lobby& lobby, Doorway& doorway, std::uint64_t serial, LanePtr lane)
+    : lobby_(lobby),
+      doorway_(&doorway),
+      serial_(serial),
+      peer_name_(lane->peer_name()),
+      silence_(lobby.context.timers, *lobby.context.clock,
+               [this] { doorway_->Eject(serial_, "it sent no hello in time"); }) {
+  handshake_.emplace(std::move(lane), static_cast<Observer&>(*this));
+  silence_.Start(lobby.context.settings.connect_timeout);
+  lobby.callers.PushBack(*this);
+  ++lobby.size;
+}
+
+LanePtr Caller::Welcome(const Greeting& welcome) {
+  handshake_->Send(welcome);
+  LanePtr lane = handshake_->TakeLane();
+  HangUp(Status(Code::kStaleHandle));
+  return lane;
+}
+
+void Caller::Refuse(Refusal refusal, std::string_view reason) {
+  constexpr std::size_t kMaxReasonBytes = 1024;
+  if (!handshake_) return;
+  const Bytes text = AsBytes(reason.substr(0, kMaxReasonBytes));
+  handshake_->Send(
+      {.type = FrameType::kRefusal, .refusal = refusal, .data = {text.begin(), text.end()}});
+  HangUp(Status(Code::kRejected));
+}
+
+void Caller::HangUp(const Status& cause) {
+  if (failure_.ok()) failure_ = cause;
+  handshake_.reset();
+}
+
+void Caller::OnGreeting(Greeting greeting) {
+  if (greeting.type != FrameType::kHello) return doorway_->Eject(serial_, "it sent no hello");
+  if (!greeting.compatible()) {
+    Refuse(Refusal::kVersion);
+    return doorway_->Eject(
+        serial_,
+        absl::StrFormat("it speaks protocol %d.%d, and this library %d.%d", greeting.version.major,
+                        greeting.version.minor, kProtocolVersion.major, kProtocolVersion.minor));
+  }
+  hello_ = std::move(greeting);
+  silence_.Stop();
+  std::exchange(doorway_, nullptr)->Pass(serial_);
+}
+
+void Caller::OnHandshakeFailed(const Status& cause) {
+  if (doorway_ != nullptr) return doorway_->Eject(serial_, cause.ToString());
+  HangUp(cause);
+}
+
+void Doorway::Enter(LanePtr lane) {
+  if (silent_.size() == kMaxSilent) Eject(silent_.begin()->first, "too many callers are silent");
+  const std::uint64_t serial = next_serial_++;
+  silent_.emplace(serial, std::make_unique<Caller>(lobby_, *this, serial, std::move(lane)));
+}
+
+void Doorway::Pass(std::uint64_t serial) {
+  std::unique_ptr<Caller> caller = std::move(silent_.extract(serial).mapped());
+  if (lobby_.size - silent_.size() > Lobby::kMaxCallers) return caller->Refuse(Refusal::kTryAgain);
+  on_hello_(std::move(caller));
+}
+
+void Doorway::Eject(std::uint64_t serial, std::string_view why) {
+  const auto stranger = silent_.extract(serial);
+  ++lobby_.strangers_dropped;
+  lobby_.context.log(LogLevel::kInfo, "op=accept dropped %s: %s", stranger.mapped()->peer_name(),
+                     why);
+}
+
+}  // namespace towline::core

@@ -1,0 +1,179 @@
+#include "core/worker/directory.h"
+
+#include "core/endpoint/self_lane.h"
+
+namespace towline::core {
+namespace {
+
+void Accumulate(Counters& total, const Counters& part) {
+  total.messages_sent += part.messages_sent;
+  total.bytes_sent += part.bytes_sent;
+  total.messages_received += part.messages_received;
+  total.bytes_received += part.bytes_received;
+  total.rendezvous_sends += part.rendezvous_sends;
+  total.unexpected_messages += part.unexpected_messages;
+  total.credit_waits += part.credit_waits;
+}
+
+}  // namespace
+
+Ref<EndpointCore> Directory::ConnectToListener(std::vector<Dialer::Route> routes, std::string name,
+                                               Bytes private_data, Duration timeout) {
+  Entry& entry = Add(WorkerId::kNone, std::move(name));
+  Ref endpoint(*entry.endpoint);
+  Greeting hello = endpoint->channel().Introduce(FrameType::kHello, self_);
+  hello.data.assign(private_data.begin(), private_data.end());
+  Dial(entry, std::move(routes), std::move(hello), timeout);
+  return endpoint;
+}
+
+Ref<EndpointCore> Directory::ConnectToWorker(const Ticket& ticket,
+                                             std::vector<Dialer::Route> routes, Duration timeout) {
+  if (Entry* paired = FindPaired(ticket.worker);
+      paired != nullptr && paired->endpoint->channel().status().ok()) {
+    Ref endpoint(*paired->endpoint);
+    if (newcomers_.erase(endpoint->channel().id()) == 0) endpoint->AddHandle();
+    return endpoint;
+  }
+
+  Entry& entry = Add(ticket.worker, "worker " + FormatWorkerId(ticket.worker));
+  paired_[ticket.worker] = &entry;
+  Ref endpoint(*entry.endpoint);
+  Greeting hello = endpoint->channel().Introduce(FrameType::kHello, self_);
+  hello.ticket = ticket;
+  if (ticket.worker == self_) {
+    endpoint->channel().Open(MakeSelfLane(context_), hello);
+  } else {
+    Dial(entry, std::move(routes), std::move(hello), timeout);
+  }
+  return endpoint;
+}
+
+Ref<EndpointCore> Directory::Accept(Caller& caller) {
+  Entry& entry = Add(caller.hello().worker, caller.peer_name());
+  Ref endpoint(*entry.endpoint);
+  if (caller.failure().ok()) {
+    Open(entry, caller);
+  } else {
+    endpoint->channel().Fail(caller.failure());
+  }
+  return endpoint;
+}
+
+void Directory::Admit(std::unique_ptr<Caller> caller) {
+  if (!caller->failure().ok()) return;
+  const Greeting& hello = caller->hello();
+  if (hello.worker == self_) return caller->Refuse(Refusal::kWrongWorker);
+
+  Entry* paired = FindPaired(hello.worker);
+  if (paired != nullptr && paired->dialer != nullptr) {
+    if (hello.worker < self_) return Open(*paired, *caller);
+    if (paired->rival == nullptr || !paired->rival->failure().ok() ||
+        paired->rival->hello().incarnation < hello.incarnation) {
+      paired->rival = std::move(caller);
+    }
+    return;
+  }
+  // A late or repeated hello must not disturb the connection that it helped to make.
+  if (paired != nullptr && hello.incarnation <= paired->endpoint->channel().peer_incarnation()) {
+    return caller->Refuse(Refusal::kTryAgain);
+  }
+
+  // The peer has moved on from any earlier endpoint, which ends when its own lane says so.
+  Ref endpoint = Accept(*caller);
+  const EndpointId id = endpoint->channel().id();
+  paired_[hello.worker] = &entries_.at(id);
+  context_.tasks.PushBack(newcomers_.try_emplace(id, *this, std::move(endpoint)).first->second);
+}
+
+void Directory::SetNewcomerHandler(SharedHandler<EndpointCore&> handler) {
+  std::swap(newcomer_handler_, handler);
+  for (Task& task : parked_newcomers_) static_cast<Newcomer&>(task).parked = false;
+  context_.tasks.Prepend(parked_newcomers_);
+}
+
+void Directory::Announce(Newcomer& newcomer) {
+  const Ref endpoint(*newcomer.endpoint);
+  const auto handler = newcomer_handler_;
+  if (handler == nullptr && !endpoint->channel().ended()) {
+    newcomer.parked = true;
+    return parked_newcomers_.PushBack(newcomer);
+  }
+  newcomers_.erase(endpoint->channel().id());
+  if (handler != nullptr) (*handler)(*endpoint);
+}
+
+EndpointCore* Directory::Find(EndpointId id) {
+  const auto found = entries_.find(id);
+  return found == entries_.end() ? nullptr : &*found->second.endpoint;
+}
+
+void Directory::AbortAll(const Status& cause) {
+  std::vector<Ref<EndpointCore>> endpoints;
+  for (auto& [id, entry] : entries_) {
+    entry.rival.reset();
+    endpoints.emplace_back(*entry.endpoint);
+  }
+  for (const Ref<EndpointCore>& endpoint : endpoints) endpoint->Abort(cause);
+}
+
+Counters Directory::traffic() const {
+  Counters total = ended_traffic_;
+  for (const auto& [id, entry] : entries_) Accumulate(total, entry.endpoint->channel().counters());
+  return total;
+}
+
+void Directory::OnEndpointEnded(EndpointCore& endpoint) {
+  Channel& channel = endpoint.channel();
+  Accumulate(ended_traffic_, channel.counters());
+  if (const auto newcomer = newcomers_.find(channel.id());
+      newcomer != newcomers_.end() && newcomer->second.parked) {
+    newcomers_.erase(newcomer);
+  }
+  const auto node = entries_.extract(channel.id());
+  if (FindPaired(channel.peer()) == &node.mapped()) paired_.erase(channel.peer());
+  // We have given up our dial, but the peer still wants its own.
+  if (node.mapped().rival != nullptr) Admit(std::move(node.mapped().rival));
+}
+
+Directory::Entry& Directory::Add(WorkerId peer, std::string name) {
+  const EndpointId id{++last_id_};
+  Ref endpoint(*new EndpointCore(context_, *this, id, peer, std::move(name)));
+  endpoint->AddHandle();
+  return entries_.emplace(id, Entry{std::move(endpoint)}).first->second;
+}
+
+Directory::Entry* Directory::FindPaired(WorkerId peer) {
+  const auto found = paired_.find(peer);
+  return found == paired_.end() ? nullptr : found->second;
+}
+
+void Directory::Dial(Entry& entry, std::vector<Dialer::Route> routes, Greeting hello,
+                     Duration timeout) {
+  entry.dialer = std::make_unique<Dialer>(
+      context_, std::move(routes), std::move(hello),
+      [this, &entry](Result<Dialer::Connected> result) { OnDialed(entry, std::move(result)); });
+  entry.dialer->Start(timeout);
+}
+
+void Directory::OnDialed(Entry& entry, Result<Dialer::Connected> result) {
+  entry.dialer.reset();
+  std::unique_ptr<Caller> rival = std::move(entry.rival);
+  Channel& channel = entry.endpoint->channel();
+  if (result.ok()) {
+    channel.Open(std::move(result->lane), result->welcome);
+    if (rival != nullptr) Admit(std::move(rival));
+  } else if (rival != nullptr && rival->failure().ok()) {
+    Open(entry, *rival);
+  } else {
+    channel.Fail(result.status());
+  }
+}
+
+void Directory::Open(Entry& entry, Caller& caller) {
+  entry.dialer.reset();
+  Channel& channel = entry.endpoint->channel();
+  channel.Open(caller.Welcome(channel.Introduce(FrameType::kWelcome, self_)), caller.hello());
+}
+
+}  // namespace towline::core

@@ -1,0 +1,85 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/container/node_hash_map.h"
+#include "core/endpoint/dialer.h"
+#include "core/protocol/endpoint_core.h"
+#include "core/worker/caller.h"
+
+namespace towline::core {
+
+// Makes a worker's endpoints and knows those that have not ended.
+//
+// By worker address, two workers share one endpoint pair. If both dial at once, the lower id's lane
+// wins: the higher id takes it and drops its own, and the lower id leaves the other's hello
+// unanswered until its own dial has an outcome. So neither is ever refused, and if only one
+// direction can connect, that one is used.
+//
+// An endpoint is returned with one handle counted and a reference to go with it.
+class Directory final : private EndpointCore::Registry {
+ public:
+  Directory(Context& context, WorkerId self) : context_(context), self_(self) {}
+
+  Ref<EndpointCore> ConnectToListener(std::vector<Dialer::Route> routes, std::string name,
+                                      Bytes private_data, Duration timeout);
+  Ref<EndpointCore> ConnectToWorker(const Ticket& ticket, std::vector<Dialer::Route> routes,
+                                    Duration timeout);
+  Ref<EndpointCore> Accept(Caller& caller);
+
+  // For a caller who has shown this worker's ticket.
+  void Admit(std::unique_ptr<Caller> caller);
+  // The handler takes over a counted handle.
+  void SetNewcomerHandler(SharedHandler<EndpointCore&> handler);
+
+  EndpointCore* Find(EndpointId id);
+  void AbortAll(const Status& cause);
+
+  std::size_t size() const { return entries_.size(); }
+  Counters traffic() const;
+
+ private:
+  struct Entry {
+    Ref<EndpointCore> endpoint;
+    std::unique_ptr<Dialer> dialer{};
+    std::unique_ptr<Caller> rival{};  // The peer's own dial, while ours may still win.
+  };
+
+  // An endpoint that a peer opened and the application has not taken yet. It holds a handle count.
+  struct Newcomer final : Task {
+    Newcomer(Directory& directory, Ref<EndpointCore> endpoint)
+        : directory(directory), endpoint(std::move(endpoint)) {}
+
+    void Run() override { directory.Announce(*this); }
+    void Discard() override { directory.newcomers_.erase(endpoint->channel().id()); }
+
+    Directory& directory;
+    Ref<EndpointCore> endpoint;
+    bool parked = false;
+  };
+
+  void OnEndpointEnded(EndpointCore& endpoint) override;
+
+  Entry& Add(WorkerId peer, std::string name);
+  Entry* FindPaired(WorkerId peer);
+  void Dial(Entry& entry, std::vector<Dialer::Route> routes, Greeting hello, Duration timeout);
+  void OnDialed(Entry& entry, Result<Dialer::Connected> result);
+  void Open(Entry& entry, Caller& caller);
+  void Announce(Newcomer& newcomer);
+
+  Context& context_;
+  const WorkerId self_;
+  std::uint64_t last_id_ = 0;
+  absl::node_hash_map<EndpointId, Entry> entries_;
+  absl::flat_hash_map<WorkerId, Entry*> paired_;  // The latest endpoint by address, for each peer.
+  absl::node_hash_map<EndpointId, Newcomer> newcomers_;
+  TaskQueue parked_newcomers_;  // For want of a handler.
+  SharedHandler<EndpointCore&> newcomer_handler_;
+  Counters ended_traffic_;
+};
+
+}  // namespace towline::core

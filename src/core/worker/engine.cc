@@ -1,0 +1,145 @@
+#include "core/worker/engine.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "absl/cleanup/cleanup.h"
+
+namespace towline::core {
+namespace {
+
+// While busy lanes are read directly, the quiet ones wait at most this long to be noticed.
+constexpr Duration kLoopInterval = std::chrono::microseconds(30);
+
+struct EndOfRound final : Task {
+  void Run() override {}
+  void Discard() override {}
+};
+
+}  // namespace
+
+Status Engine::Start(std::span<const TransportDriver> drivers) {
+  Result<std::unique_ptr<EventLoop>> loop = EventLoop::Create();
+  if (!loop.ok()) return loop.status();
+  loop_ = *std::move(loop);
+  mailbox_.Attach(loop_.get());
+
+  const Settings& settings = context_.settings;
+  Status last_failure;
+  for (const TransportDriver& driver : drivers) {
+    if (!settings.Enables(driver.name)) continue;
+    Result<std::unique_ptr<Transport>> transport = driver.open(context_, *loop_);
+    if (transport.ok()) {
+      transports_.push_back(*std::move(transport));
+      continue;
+    }
+    last_failure = transport.status();
+    if (!settings.transports.empty()) return last_failure;  // It was asked for by name.
+    context_.log(LogLevel::kInfo, "op=start skipped %s: %s", driver.name, last_failure.ToString());
+  }
+  return transports_.empty() ? last_failure : Status();
+}
+
+void Engine::Stop() {
+  mailbox_.Attach(nullptr);
+  transports_.clear();
+  loop_.reset();
+  context_.tasks.PushBack(mailbox_);
+  while (Task* task = context_.tasks.PopFront()) task->Discard();
+}
+
+bool Engine::Progress() {
+  now_ = context_.clock->Now();
+  bool progressed = std::exchange(unreported_progress_, false);
+  progressed |= PollTransports();
+  if (context_.timers.next_expiry() <= now_) {
+    context_.timers.Fire(now_);
+    progressed = true;
+  }
+  progressed |= RunTasks();
+  if (progressed) {
+    for (const auto& transport : transports_) transport->Flush();
+  }
+  return progressed;
+}
+
+bool Engine::PollTransports() {
+  bool progressed = false;
+  bool bypass_loop = false;
+  for (const auto& transport : transports_) {
+    const Transport::Polled polled = transport->Poll(now_);
+    progressed |= polled.progressed;
+    bypass_loop |= polled.bypasses_loop;
+  }
+  // No timeout may fire while the answer that it waits for lies unread.
+  if (bypass_loop && now_ < std::min(next_loop_poll_, context_.timers.next_expiry())) {
+    return progressed;
+  }
+  const bool loop_was_busy = loop_->Poll();
+  next_loop_poll_ = loop_was_busy ? now_ : now_ + kLoopInterval;
+  return progressed || loop_was_busy;
+}
+
+bool Engine::RunTasks() {
+  if (in_callback_) return false;
+  TaskQueue& tasks = context_.tasks;
+  if (mailbox_.has_mail()) tasks.PushBack(mailbox_);
+  if (tasks.empty()) return false;
+
+  in_callback_ = true;
+  const absl::Cleanup leave = [this] { in_callback_ = false; };
+  // What these tasks queue waits for the next round, so that they cannot starve I/O.
+  EndOfRound end;
+  tasks.PushBack(end);
+  while (TaskQueue::Linked(end)) tasks.PopFront()->Run();
+  return true;
+}
+
+bool Engine::PrepareToSleep() {
+  if (unreported_progress_) return false;
+  if (!in_callback_ && (mailbox_.has_mail() || !context_.tasks.empty())) return false;
+  next_loop_poll_ = {};
+  for (const auto& transport : transports_) {
+    if (!transport->Arm()) return false;
+  }
+  unreported_progress_ = loop_->Poll();
+  return !unreported_progress_;
+}
+
+bool Engine::Arm() {
+  if (!PrepareToSleep() || mailbox_.TakeWake()) return false;
+  const Instant now = context_.clock->Now();
+  const Instant alarm = context_.timers.next_expiry();
+  if (alarm <= now) return false;
+  loop_->SetAlarm(alarm, now);
+  return true;
+}
+
+template <typename Done>
+bool Engine::ProgressUntil(Duration timeout, Done done) {
+  const Instant start = context_.clock->Now();
+  const Instant deadline = After(start, timeout);
+  Instant sleep_after = After(start, context_.settings.spin);
+  while (true) {
+    const bool progressed = Progress();
+    if (done(progressed) || stopped()) return true;
+    if (now_ >= deadline) return false;
+    if (progressed) {
+      sleep_after = After(context_.clock->Now(), context_.settings.spin);
+    } else if (now_ >= sleep_after && PrepareToSleep()) {
+      const Instant wake = std::min(deadline, context_.timers.next_expiry());
+      loop_->Sleep(wake == kNever ? kForever : std::max(wake - context_.clock->Now(), Duration(0)));
+    }
+  }
+}
+
+bool Engine::Wait(Duration timeout) {
+  return ProgressUntil(timeout,
+                       [this](bool progressed) { return mailbox_.TakeWake() || progressed; });
+}
+
+void Engine::WaitFor(const Operation& operation) {
+  ProgressUntil(kForever, [&operation](bool) { return operation.done(); });
+}
+
+}  // namespace towline::core

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "core/base/event_loop.h"
+#include "core/lane/transport.h"
+#include "core/protocol/operation.h"
+#include "core/worker/mailbox.h"
+
+namespace towline::core {
+
+// A worker's progress loop: I/O, then timers, then the application's callbacks.
+class Engine {
+ public:
+  explicit Engine(Context& context) : context_(context) {}
+
+  Status Start(std::span<const TransportDriver> drivers);
+  // Frees the transports and the loop, and discards the queued tasks. No lane may be left.
+  void Stop();
+  bool stopped() const { return loop_ == nullptr; }
+
+  // Never empty while running.
+  std::span<const std::unique_ptr<Transport>> transports() const { return transports_; }
+  Mailbox& mailbox() { return mailbox_; }
+  int fd() const { return loop_->fd(); }
+
+  // A callback may call Stop, after which these return.
+  bool Progress();
+  bool Wait(Duration timeout);
+  void WaitFor(const Operation& operation);
+  bool Arm();
+
+ private:
+  template <typename Done>
+  bool ProgressUntil(Duration timeout, Done done);
+  bool PollTransports();
+  bool RunTasks();
+  bool PrepareToSleep();
+
+  Context& context_;
+  std::unique_ptr<EventLoop> loop_;
+  std::vector<std::unique_ptr<Transport>> transports_;
+  Mailbox mailbox_;
+  Instant now_{};  // When the latest Progress began.
+  Instant next_loop_poll_{};
+  bool unreported_progress_ = false;
+  bool in_callback_ = false;
+};
+
+}  // namespace towline::core

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <atomic>
+#include <mutex>
+#include <vector>
+
+#include "core/base/event_loop.h"
+#include "core/base/task.h"
+#include "towline/callback.h"
+
+namespace towline::core {
+
+// The only part of a worker that other threads touch. As a task, it runs what they have posted.
+class Mailbox final : public Task {
+ public:
+  // Attach null before destroying the loop: a thread whose task has run may still be in Post.
+  void Attach(EventLoop* loop) {
+    const std::lock_guard lock(mutex_);
+    loop_ = loop;
+  }
+
+  void Post(Callback<> task) {
+    const std::lock_guard lock(mutex_);
+    if (loop_ == nullptr) return;
+    incoming_.push_back(std::move(task));
+    has_mail_ = true;
+    loop_->Interrupt();
+  }
+
+  void Wake() {
+    const std::lock_guard lock(mutex_);
+    if (loop_ == nullptr) return;
+    woken_ = true;
+    loop_->Interrupt();
+  }
+
+  bool has_mail() const { return has_mail_ || next_ < batch_.size(); }
+  bool TakeWake() { return woken_ && woken_.exchange(false); }
+
+  void Run() override {
+    if (next_ == batch_.size()) Collect();
+    while (next_ < batch_.size()) {
+      Callback<> task = std::move(batch_[next_++]);
+      task();
+    }
+  }
+
+  void Discard() override {
+    Collect();
+    batch_.clear();
+  }
+
+ private:
+  // Replaces the batch with what has come in.
+  void Collect() {
+    batch_.clear();
+    next_ = 0;
+    const std::lock_guard lock(mutex_);
+    std::swap(batch_, incoming_);
+    has_mail_ = false;
+  }
+
+  std::mutex mutex_;
+  EventLoop* loop_ = nullptr;
+  std::vector<Callback<>> incoming_;
+  std::atomic<bool> has_mail_ = false;
+  std::atomic<bool> woken_ = false;
+
+  // The worker's own.
+  std::vector<Callback<>> batch_;
+  std::size_t next_ = 0;
+};
+
+}  // namespace towline::core

@@ -1,0 +1,187 @@
+#include "core/worker/worker_core.h"
+
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <fstream>
+
+#include "absl/strings/str_join.h"
+#include "core/base/text.h"
+
+namespace towline::core {
+namespace {
+
+// Host names prove nothing: containers share them. The boot and the network namespace do.
+HostId ThisHost() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  struct stat network{};
+  stat("/proc/thread-self/ns/net", &network);
+  return HostId{Digest(AsBytes(absl::StrFormat("%s/%d", boot, network.st_ino)))};
+}
+
+}  // namespace
+
+Result<Settings> ResolveSettings(const WorkerOptions& options, const Platform& platform) {
+  Result<Settings> settings = Settings::Resolve(options);
+  std::vector<std::string> known;
+  for (const TransportDriver& driver : platform.drivers) known.emplace_back(driver.name);
+  for (const std::string& name : settings->transports) {
+    if (std::ranges::count(known, name) != 0) continue;
+    return Status(Code::kInvalidArgument,
+                  absl::StrFormat("%s: no transport is called %s; this build has %s",
+                                  options.transports ? "transports" : "TOWLINE_TRANSPORTS",
+                                  Quote(name), absl::StrJoin(known, ", ")));
+  }
+  return settings;
+}
+
+Result<WorkerCore*> WorkerCore::Create(const WorkerOptions& options, const Platform& platform) {
+  Result<Settings> settings = ResolveSettings(options, platform);
+  if (!settings.ok()) return settings.status();
+
+  Result<ForkMarker> fork_marker = ForkMarker::Create();
+  if (!fork_marker.ok()) return fork_marker.status();
+
+  Ticket ticket;
+  while (ticket.worker == WorkerId::kNone) {
+    if (getentropy(&ticket, sizeof ticket) != 0) {
+      return Status(Code::kUnavailable, "cannot draw random numbers", errno);
+    }
+  }
+  Log log(settings->log, options.name.empty() ? FormatWorkerId(ticket.worker) : options.name,
+          options.log_sink);
+  const Ref worker(*new WorkerCore(*std::move(settings), std::move(log), platform, ticket,
+                                   *std::move(fork_marker)));
+  if (Status status = worker->engine_.Start(platform.drivers); !status.ok()) return status;
+  worker->Retain();
+  return &*worker;
+}
+
+WorkerCore::WorkerCore(Settings settings, Log log, const Platform& platform, const Ticket& ticket,
+                       ForkMarker fork_marker)
+    : Context(std::move(settings), std::move(log), platform.clock),
+      ticket_(ticket),
+      host_(ThisHost()),
+      fork_marker_(std::move(fork_marker)) {
+  doorway_.emplace(lobby_, [this](std::unique_ptr<Caller> caller) { Admit(std::move(caller)); });
+}
+
+WorkerCounters WorkerCore::counters() const {
+  return {.traffic = directory_.traffic(),
+          .strangers_dropped = lobby_.strangers_dropped,
+          .endpoints = directory_.size(),
+          .pending_operations = pending_operations,
+          .held_bytes = budget.held};
+}
+
+Result<std::unique_ptr<ListenerCore>> WorkerCore::Listen(
+    std::string_view host_port, SharedHandler<std::unique_ptr<Caller>> handler) {
+  auto listener = std::make_unique<ListenerCore>(lobby_, std::move(handler));
+  if (Status status = listener->Listen(*engine_.transports().front(), host_port); !status.ok()) {
+    return status;
+  }
+  listeners_.PushBack(*listener);
+  return listener;
+}
+
+Result<WorkerAddress> WorkerCore::Advertise() {
+  if (acceptors_.empty()) {
+    std::vector<std::unique_ptr<Acceptor>> acceptors;
+    for (const auto& transport : engine_.transports()) {
+      Result<std::unique_ptr<Acceptor>> acceptor = transport->Advertise(doorway_->handler());
+      if (!acceptor.ok()) return acceptor.status();
+      acceptors.push_back(*std::move(acceptor));
+    }
+    acceptors_ = std::move(acceptors);
+  }
+  WorkerAddress address{.ticket = ticket_, .host = host_, .contacts = {}};
+  for (const auto& acceptor : acceptors_) {
+    std::ranges::move(acceptor->contacts(), std::back_inserter(address.contacts));
+  }
+  address.contacts.resize(std::min(address.contacts.size(), WorkerAddress::kMaxContacts));
+  return address;
+}
+
+Result<Ref<EndpointCore>> WorkerCore::Connect(std::string_view host_port,
+                                              const ConnectOptions& options) {
+  if (options.private_data.size() > kMaxPrivateDataBytes) {
+    return Status(Code::kLimit, absl::StrFormat("private data takes up to %d bytes, not %d",
+                                                kMaxPrivateDataBytes, options.private_data.size()));
+  }
+  Transport& transport = *engine_.transports().front();
+  Result<std::vector<Contact>> contacts = transport.Resolve(host_port);
+  if (!contacts.ok()) return contacts.status();
+  std::vector<Dialer::Route> routes;
+  for (Contact& contact : *contacts) routes.push_back({&transport, std::move(contact)});
+  return directory_.ConnectToListener(std::move(routes), absl::StrJoin(SplitList(host_port), ""),
+                                      options.private_data,
+                                      options.timeout.value_or(settings.connect_timeout));
+}
+
+Result<Ref<EndpointCore>> WorkerCore::Connect(const WorkerAddress& address,
+                                              const ConnectOptions& options) {
+  if (!options.private_data.empty()) {
+    return Status(Code::kInvalidArgument, "private data is for listeners, not worker addresses");
+  }
+  std::vector<Dialer::Route> routes;
+  for (const Contact& contact : address.contacts) {
+    if (contact.host_only && address.host != host_) continue;
+    for (const auto& transport : engine_.transports()) {
+      if (transport->id() == contact.transport) routes.push_back({transport.get(), contact});
+    }
+  }
+  if (routes.empty()) {
+    return Status(Code::kUnavailable,
+                  absl::StrFormat("worker %s offers only another host's loopback, or transports "
+                                  "that are not enabled here; check TOWLINE_DEVICES on its side",
+                                  FormatWorkerId(address.ticket.worker)));
+  }
+  std::ranges::stable_partition(routes, [](const auto& route) { return route.contact.host_only; });
+  return directory_.ConnectToWorker(address.ticket, std::move(routes),
+                                    options.timeout.value_or(settings.connect_timeout));
+}
+
+void WorkerCore::Admit(std::unique_ptr<Caller> caller) {
+  if (caller->hello().ticket == ticket_) return directory_.Admit(std::move(caller));
+  ++lobby_.strangers_dropped;
+  log(LogLevel::kInfo, "op=accept dropped %s: it lacks this worker's token", caller->peer_name());
+  caller->Refuse(Refusal::kWrongWorker);
+}
+
+void WorkerCore::SetMessageHandler(HandlerId id, SharedHandler<Arrival&> handler) {
+  // The old handler dies last: it may own handles.
+  const auto old = message_handlers.extract(id);
+  if (handler == nullptr) return;
+  message_handlers.emplace(id, std::move(handler));
+  tasks.Prepend(unhandled_messages);
+}
+
+void WorkerCore::Shutdown() {
+  if (!status_.ok()) return;
+  status_ = Status(Code::kAborted, "the worker was shut down");
+  acceptors_.clear();
+  doorway_.reset();
+  directory_.AbortAll(status_);
+  for (Caller& caller : lobby_.callers) caller.HangUp(status_);
+  while (auto* receive = static_cast<ReceiveOperation*>(posted.oldest())) {
+    receive->Unpost();
+    receive->Complete(status_);
+  }
+  while (auto* arrival = static_cast<Arrival*>(held.oldest())) arrival->receiver.Discard(*arrival);
+  while (Task* message = unhandled_messages.PopFront()) message->Discard();
+  while (ListenerCore* listener = listeners_.front()) listener->Stop();
+}
+
+void WorkerCore::Retire() {
+  Shutdown();
+  engine_.Stop();
+  log.Silence();
+  // Handlers may own handles, which would keep this object alive for ever.
+  const auto handlers = std::exchange(message_handlers, {});
+  directory_.SetNewcomerHandler(nullptr);
+}
+
+}  // namespace towline::core

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "core/base/fork_marker.h"
+#include "core/base/ref.h"
+#include "core/endpoint/address_format.h"
+#include "core/protocol/context.h"
+#include "core/worker/directory.h"
+#include "core/worker/engine.h"
+#include "core/worker/listener_core.h"
+#include "towline/options.h"
+
+namespace towline::core {
+
+// What a worker runs on. Tests replace the parts.
+struct Platform {
+  std::vector<TransportDriver> drivers = BuiltInTransports();
+  std::shared_ptr<const Clock> clock = std::make_shared<Clock>();
+};
+
+// Checks the options against the environment and the transports on offer.
+Result<Settings> ResolveSettings(const WorkerOptions& options, const Platform& platform);
+
+// What a Worker handle refers to. Every public handle holds a reference, so its memory lasts as
+// long as any of them; Retire frees everything else.
+class WorkerCore final : public RefCounted, public Context {
+ public:
+  // Returned with one reference.
+  static Result<WorkerCore*> Create(const WorkerOptions& options, const Platform& platform);
+
+  static WorkerCore& Of(Context& context) { return static_cast<WorkerCore&>(context); }
+
+  Engine& engine() { return engine_; }
+  Directory& directory() { return directory_; }
+  WorkerId id() const { return ticket_.worker; }
+  WorkerCounters counters() const;
+
+  // Not OK after Shutdown. Check it before calling any of the five below.
+  const Status& status() const { return status_; }
+
+  Result<std::unique_ptr<ListenerCore>> Listen(std::string_view host_port,
+                                               SharedHandler<std::unique_ptr<Caller>> handler);
+  Result<WorkerAddress> Advertise();
+  Result<Ref<EndpointCore>> Connect(std::string_view host_port, const ConnectOptions& options);
+  Result<Ref<EndpointCore>> Connect(const WorkerAddress& address, const ConnectOptions& options);
+  void SetMessageHandler(HandlerId id, SharedHandler<Arrival&> handler);
+
+  void Shutdown();
+  void Retire();
+  bool retired() const { return engine_.stopped(); }
+
+  // Whether this is a copy in a forked child. Its descriptors are the parent's too, so the child's
+  // destructors must leave them alone.
+  bool inherited() const { return fork_marker_.forked(); }
+
+ private:
+  WorkerCore(Settings settings, Log log, const Platform& platform, const Ticket& ticket,
+             ForkMarker fork_marker);
+  ~WorkerCore() override = default;
+
+  void Admit(std::unique_ptr<Caller> caller);
+
+  const Ticket ticket_;
+  const HostId host_;
+  const ForkMarker fork_marker_;
+  Status status_;
+  Engine engine_{*this};
+  Lobby lobby_{*this};
+  Directory directory_{*this, ticket_.worker};
+  IntrusiveList<ListenerCore, ListenerCore> listeners_;
+  std::optional<Doorway> doorway_;  // For callers by address.
+  std::vector<std::unique_ptr<Acceptor>> acceptors_;
+};
+
+}  // namespace towline::core

@@ -1,0 +1,114 @@
+#include "transport/tcp/frame_writer.h"
+
+#include <algorithm>
+#include <cstring>
+
+#include "core/base/wire.h"
+
+namespace towline::tcp {
+
+void FrameWriter::Append(Bytes header, core::Gather payload, core::SendToken* token) {
+  std::byte* preamble = &staging_[staged_];
+  core::Store(preamble, MakePrefix(header.size(), payload.size()));
+  std::memcpy(preamble + sizeof(Prefix), header.data(), header.size());
+  staged_ += sizeof(Prefix) + header.size();
+  Push(preamble, sizeof(Prefix) + header.size());
+
+  bool borrowed = false;
+  while (!payload.empty()) {
+    const Bytes piece = payload.Next();
+    if (piece.size() <= kMaxCopiedPiece && piece.size() <= staging_.size() - staged_) {
+      std::memcpy(&staging_[staged_], piece.data(), piece.size());
+      Push(&staging_[staged_], piece.size());
+      staged_ += piece.size();
+    } else {
+      Push(piece.data(), piece.size());
+      borrowed = borrows_ = true;
+    }
+  }
+
+  if (token != nullptr) {
+    receipts_.push_back({token, appended_});
+  } else if (borrowed) {
+    CopyBorrowed();
+  }
+}
+
+void FrameWriter::Push(const std::byte* data, std::size_t size) {
+  appended_ += size;
+  if (!vectors_.empty()) {
+    iovec& last = vectors_.back();
+    if (static_cast<const std::byte*>(last.iov_base) + last.iov_len == data) {
+      last.iov_len += size;
+      return;
+    }
+  }
+  // iovec has no const, but a write only reads.
+  vectors_.push_back({const_cast<std::byte*>(data), size});
+}
+
+void FrameWriter::MarkWritten(std::size_t bytes) {
+  written_ += bytes;
+  if (!has_unwritten()) return Restart();
+  while (bytes >= vectors_[next_vector_].iov_len) bytes -= vectors_[next_vector_++].iov_len;
+  iovec& partial = vectors_[next_vector_];
+  partial = {static_cast<std::byte*>(partial.iov_base) + bytes, partial.iov_len - bytes};
+}
+
+core::SendToken* FrameWriter::PopSent() {
+  while (next_receipt_ < receipts_.size() && receipts_[next_receipt_].end <= written_) {
+    if (core::SendToken* token = receipts_[next_receipt_++].token) return token;
+  }
+  receipts_.erase(receipts_.begin(),
+                  receipts_.begin() + static_cast<std::ptrdiff_t>(next_receipt_));
+  next_receipt_ = 0;
+  return nullptr;
+}
+
+bool FrameWriter::TakeSoleReceipt() {
+  if (has_unwritten() || next_receipt_ + 1 != receipts_.size()) return false;
+  receipts_.pop_back();
+  return true;
+}
+
+bool FrameWriter::Abandon(const core::SendToken& token) {
+  bool all_written = true;
+  for (Receipt& receipt : std::span(receipts_).subspan(next_receipt_)) {
+    if (receipt.token != &token) continue;
+    receipt.token = nullptr;
+    all_written = receipt.end <= written_;
+  }
+  if (!all_written && borrows_) CopyBorrowed();
+  return all_written;
+}
+
+// A frame cannot be cut short on a stream, so its bytes must live on. The batch bounds the cost.
+void FrameWriter::CopyBorrowed() {
+  std::vector<std::byte> copy;
+  copy.reserve(appended_ - written_);
+  for (const iovec& piece : unwritten()) {
+    const auto* data = static_cast<const std::byte*>(piece.iov_base);
+    copy.insert(copy.end(), data, data + piece.iov_len);
+  }
+  spill_ = std::move(copy);
+  vectors_.assign(1, {spill_.data(), spill_.size()});
+  next_vector_ = 0;
+  borrows_ = false;
+}
+
+void FrameWriter::Restart() {
+  batch_start_ = written_ = appended_;
+  vectors_.clear();
+  next_vector_ = 0;
+  staged_ = 0;
+  borrows_ = false;
+  spill_ = std::vector<std::byte>();
+}
+
+void FrameWriter::Clear() {
+  Restart();
+  receipts_.clear();
+  next_receipt_ = 0;
+}
+
+}  // namespace towline::tcp

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <sys/uio.h>
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <span>
+#include <vector>
+
+#include "core/lane/lane.h"
+#include "transport/tcp/framing.h"
+
+namespace towline::tcp {
+
+// A batch of frames on their way into a byte stream. It does no I/O. Headers and small pieces are
+// copied side by side, so that many frames leave in one write; large pieces are borrowed.
+class FrameWriter {
+ public:
+  static constexpr std::size_t kMaxBatchBytes = std::size_t{256} << 10;
+
+  // A full batch takes nothing more until it has been written.
+  bool full() const {
+    return appended_ - batch_start_ >= kMaxBatchBytes ||
+           staged_ + kMaxPreamble + kMaxCopiedPiece > staging_.size();
+  }
+  bool has_unwritten() const { return written_ < appended_; }
+  // Nothing to write and nothing to report.
+  bool idle() const { return !has_unwritten() && next_receipt_ == receipts_.size(); }
+
+  // As Lane::Send. The batch must not be full.
+  void Append(Bytes header, core::Gather payload, core::SendToken* token);
+
+  std::span<const iovec> unwritten() const { return std::span(vectors_).subspan(next_vector_); }
+  void MarkWritten(std::size_t bytes);
+
+  // The token of the oldest frame that has been written and not yet reported, or null.
+  core::SendToken* PopSent();
+  // If the only frame to report is the newest, and written, forgets it and returns true.
+  bool TakeSoleReceipt();
+
+  // As Lane::Abandon.
+  bool Abandon(const core::SendToken& token);
+
+  // Forgets everything, for another lane's use.
+  void Clear();
+
+ private:
+  // Below this, a copy costs less than the kernel's walk over another vector.
+  static constexpr std::size_t kMaxCopiedPiece = 1024;
+
+  struct Receipt {
+    core::SendToken* token;  // Null once abandoned.
+    std::uint64_t end;       // Offset in the stream.
+  };
+
+  void Push(const std::byte* data, std::size_t size);
+  void CopyBorrowed();
+  void Restart();
+
+  std::uint64_t batch_start_ = 0;
+  std::uint64_t appended_ = 0;
+  std::uint64_t written_ = 0;
+  std::vector<iovec> vectors_;
+  std::size_t next_vector_ = 0;
+  std::vector<Receipt> receipts_;
+  std::size_t next_receipt_ = 0;
+  bool borrows_ = false;
+  std::vector<std::byte> spill_;  // Stands in for borrowed bytes whose owner wanted them back.
+  std::size_t staged_ = 0;
+  std::array<std::byte, std::size_t{64} << 10> staging_;
+};
+
+}  // namespace towline::tcp

@@ -1,0 +1,80 @@
+#include "transport/tcp/lane_set.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "transport/tcp/tcp_lane.h"
+
+namespace towline::tcp {
+namespace {
+
+constexpr Duration kCoolingTime = std::chrono::milliseconds(1);
+constexpr std::size_t kMaxSpareWriters = 256;
+
+}  // namespace
+
+std::unique_ptr<FrameWriter> LaneSet::BorrowWriter() {
+  if (spare_writers_.empty()) return std::make_unique_for_overwrite<FrameWriter>();
+  std::unique_ptr<FrameWriter> writer = std::move(spare_writers_.back());
+  spare_writers_.pop_back();
+  return writer;
+}
+
+void LaneSet::ReturnWriter(std::unique_ptr<FrameWriter> writer) {
+  writer->Clear();
+  if (spare_writers_.size() < kMaxSpareWriters) spare_writers_.push_back(std::move(writer));
+}
+
+void LaneSet::Schedule(TcpLane& lane) {
+  if (!due_.Linked(lane)) due_.PushBack(lane);
+}
+
+void LaneSet::MarkHot(TcpLane& lane) {
+  auto* slot = std::ranges::find(hot_, &lane, &HotLane::lane);
+  if (slot == hot_.end()) slot = std::ranges::find(hot_, nullptr, &HotLane::lane);
+  if (slot != hot_.end()) *slot = {&lane, now_};
+}
+
+void LaneSet::Bury(TcpLane& lane) {
+  for (HotLane& hot : hot_) {
+    if (hot.lane == &lane) hot.lane = nullptr;
+  }
+  closed_.PushBack(lane);
+}
+
+core::Transport::Polled LaneSet::Poll(core::Instant now) {
+  now_ = now;
+  FreeClosed();
+  core::Transport::Polled polled{.progressed = ServiceDue()};
+  for (HotLane& hot : hot_) {
+    if (hot.lane == nullptr) continue;
+    if (now - hot.last_data > kCoolingTime) {
+      hot.lane = nullptr;
+      continue;
+    }
+    polled.progressed |= hot.lane->Read();
+    polled.bypasses_loop = true;
+  }
+  return polled;
+}
+
+bool LaneSet::ServiceDue() {
+  if (due_.empty()) return false;
+  // Lanes that schedule themselves again wait for the next round.
+  core::IntrusiveList<TcpLane, Due> round(std::move(due_));
+  bool progressed = false;
+  while (TcpLane* lane = round.PopFront()) progressed |= lane->Service();
+  return progressed;
+}
+
+bool LaneSet::Arm() {
+  FreeClosed();
+  hot_ = {};
+  return due_.empty();
+}
+
+void LaneSet::FreeClosed() {
+  while (const TcpLane* lane = closed_.PopFront()) delete lane;
+}
+
+}  // namespace towline::tcp

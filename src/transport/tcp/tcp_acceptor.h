@@ -1,0 +1,51 @@
+#pragma once
+
+#include <deque>
+#include <memory>
+#include <span>
+
+#include "core/lane/transport.h"
+#include "transport/tcp/lane_set.h"
+#include "transport/tcp/socket_address.h"
+
+namespace towline::tcp {
+
+// Listening sockets, one for each address.
+class TcpAcceptor final : public core::Acceptor {
+ public:
+  enum class Ports : std::uint8_t {
+    kShared,    // All get the port that the first got.
+    kSeparate,  // Each asks for its own.
+  };
+
+  // Skips addresses that this host cannot bind at all, such as IPv6 where it is off, as long as
+  // one remains.
+  static Result<std::unique_ptr<core::Acceptor>> Open(LaneSet& lanes,
+                                                      std::span<const SocketAddress> addresses,
+                                                      Ports ports, Handler handler);
+
+  TcpAcceptor(LaneSet& lanes, Handler handler);
+
+  std::vector<core::Contact> contacts() const override;
+  std::string address() const override { return sockets_.front().address.ToString(); }
+  std::uint16_t port() const override { return sockets_.front().address.port(); }
+
+ private:
+  struct Socket {
+    SocketAddress address;
+    core::UniqueFd fd;
+    core::FdWatcher watcher;
+  };
+
+  Status Bind(const SocketAddress& address, bool alone);
+  void Watch(bool readable);
+  void AcceptSome(int fd);
+
+  LaneSet& lanes_;
+  Handler handler_;
+  std::deque<Socket> sockets_;
+  core::Timer resume_;
+  bool warned_ = false;
+};
+
+}  // namespace towline::tcp

@@ -1,0 +1,262 @@
+#include "transport/tcp/tcp_lane.h"
+
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <chrono>
+#include <climits>
+
+#include "core/base/text.h"
+#include "transport/tcp/socket.h"
+
+namespace towline::tcp {
+namespace {
+
+constexpr std::size_t kChunkBytes = std::size_t{256} << 10;
+
+// One lane's turn ends after this much, so that Progress stays short and fair.
+constexpr std::size_t kWriteQuota = std::size_t{1} << 20;
+constexpr std::size_t kReadQuota = std::size_t{1} << 20;
+constexpr int kReadsPerTurn = 16;
+
+// A frame that comes this long after the last write is not part of a burst.
+constexpr Duration kBurstGap = std::chrono::microseconds(20);
+
+msghdr MessageOf(std::span<const iovec> vectors) {
+  msghdr message{};
+  message.msg_iov = const_cast<iovec*>(vectors.data());
+  message.msg_iovlen = std::min<std::size_t>(vectors.size(), IOV_MAX);
+  return message;
+}
+
+// The plain calls spare the kernel a copy of the vectors.
+ssize_t SendVectors(int fd, std::span<const iovec> vectors) {
+  if (vectors.size() == 1) return send(fd, vectors[0].iov_base, vectors[0].iov_len, MSG_NOSIGNAL);
+  const msghdr message = MessageOf(vectors);
+  return sendmsg(fd, &message, MSG_NOSIGNAL);
+}
+
+ssize_t ReceiveVectors(int fd, std::span<const iovec> vectors) {
+  if (vectors.size() == 1) return recv(fd, vectors[0].iov_base, vectors[0].iov_len, 0);
+  msghdr message = MessageOf(vectors);
+  return recvmsg(fd, &message, 0);
+}
+
+Status ConnectFailure(int error) {
+  // A reset means that the connection was made, and then dropped.
+  const bool lost = error == ECONNRESET || error == EPIPE || error == ETIMEDOUT;
+  return {lost ? Code::kPeerLost : Code::kRefused, "cannot connect", error};
+}
+
+}  // namespace
+
+Result<core::LanePtr> TcpLane::Dial(LaneSet& lanes, const SocketAddress& peer) {
+  Result<core::UniqueFd> socket = OpenSocket(peer.family());
+  if (!socket.ok()) return socket.status();
+  Tune(socket->get(), peer, lanes.runtime().settings.peer_timeout);
+  if (connect(socket->get(), peer.get(), peer.size()) != 0 && errno != EINPROGRESS) {
+    const Status failure = ConnectFailure(errno);
+    return failure.WithPeer(peer.ToString(), "tcp");
+  }
+  return Start(lanes, *std::move(socket), peer, Output::kConnecting);
+}
+
+Result<core::LanePtr> TcpLane::Adopt(LaneSet& lanes, core::UniqueFd socket,
+                                     const SocketAddress& peer) {
+  Tune(socket.get(), peer, lanes.runtime().settings.peer_timeout);
+  return Start(lanes, std::move(socket), peer, Output::kReady);
+}
+
+TcpLane::TcpLane(LaneSet& lanes, core::UniqueFd socket, const SocketAddress& peer, Output output)
+    : lanes_(lanes),
+      peer_(peer),
+      socket_(std::move(socket)),
+      liveness_(lanes.runtime().timers, [this] { OnLivenessCheck(); }),
+      output_(output) {}
+
+Result<core::LanePtr> TcpLane::Start(LaneSet& lanes, core::UniqueFd socket,
+                                     const SocketAddress& peer, Output output) {
+  std::unique_ptr<TcpLane> lane(new TcpLane(lanes, std::move(socket), peer, output));
+  Result<core::FdWatcher> watcher = core::FdWatcher::Create(
+      lanes.loop(), lane->socket_.get(),
+      [self = lane.get()](core::FdWatcher::Ready ready) { self->OnReady(ready); });
+  if (!watcher.ok()) return watcher.status();
+  lane->watcher_ = *std::move(watcher);
+  lane->SetOutput(output);
+  if (output == Output::kConnecting) lane->liveness_.Start(lanes.runtime().settings.peer_timeout);
+  return core::LanePtr(lane.release());
+}
+
+std::size_t TcpLane::chunk_bytes() const { return kChunkBytes; }
+
+core::Lane::SendResult TcpLane::Send(Bytes header, core::Gather payload, core::SendToken* token) {
+  // Control frames may join a blocked batch, as an abort must; data would only lose its chance to
+  // be withdrawn cleanly.
+  const bool takes = output_ == Output::kReady ? bytes_written_ < kWriteQuota || token == nullptr
+                                               : output_ == Output::kBlocked && token == nullptr;
+  if (!takes || (writer_ && writer_->full())) {
+    owes_writable_ = true;
+    return SendResult::kBusy;
+  }
+  const bool gather = ShouldGather();
+  if (!writer_) writer_ = lanes_.BorrowWriter();
+  writer_->Append(header, payload, token);
+  if (!gather || writer_->full()) {
+    Write();
+    last_write_ = lanes_.runtime().clock->Now();
+  }
+  lanes_.Schedule(*this);
+  return token == nullptr || writer_->TakeSoleReceipt() ? SendResult::kDone : SendResult::kPending;
+}
+
+bool TcpLane::ShouldGather() {
+  if (reading_ || (writer_ && writer_->has_unwritten())) return true;
+  return bytes_written_ != 0 && lanes_.runtime().clock->Now() - last_write_ < kBurstGap;
+}
+
+bool TcpLane::Write() {
+  bool wrote = false;
+  while (output_ == Output::kReady && writer_ && writer_->has_unwritten()) {
+    const ssize_t size = SendVectors(socket_.get(), writer_->unwritten());
+    if (size >= 0) {
+      writer_->MarkWritten(static_cast<std::size_t>(size));
+      bytes_written_ += static_cast<std::size_t>(size);
+      wrote = true;
+    } else if (errno == EAGAIN) {
+      SetOutput(Output::kBlocked);
+    } else if (errno != EINTR) {
+      write_error_ = errno;
+      SetOutput(Output::kBroken);
+    }
+  }
+  if (wrote && !liveness_.running()) {
+    liveness_.Start(LivenessInterval(lanes_.runtime().settings.peer_timeout));
+  }
+  return wrote;
+}
+
+bool TcpLane::Service() {
+  bytes_written_ = 0;
+  bool progressed = Write();
+  progressed |= ReportSent();
+  if (!closed() && owes_writable_ && output_ == Output::kReady) {
+    owes_writable_ = false;
+    events_->OnWritable();
+    Write();
+    ReportSent();
+    progressed = true;
+  }
+  if (closed()) return true;
+  if (output_ == Output::kBroken) {
+    // Whatever broke the socket need not make it readable.
+    if (!Read() && !closed()) FailRead(0);
+    if (!closed()) lanes_.Schedule(*this);
+    return true;
+  }
+  if (writer_ && writer_->idle()) lanes_.ReturnWriter(std::move(writer_));
+  if (owes_writable_ && output_ == Output::kReady) lanes_.Schedule(*this);
+  bytes_written_ = 0;
+  return progressed;
+}
+
+bool TcpLane::ReportSent() {
+  bool reported = false;
+  while (core::SendToken* token = writer_ ? writer_->PopSent() : nullptr) {
+    events_->OnSent(*token);
+    reported = true;
+  }
+  return reported;
+}
+
+bool TcpLane::Read() {
+  ReadSpace& space = lanes_.read_space();
+  std::size_t total = 0;
+  for (int turn = 0; turn < kReadsPerTurn && total < kReadQuota; ++turn) {
+    const FrameReader::ReadPlan plan = reader_.Plan(space);
+    const ssize_t result = ReceiveVectors(socket_.get(), plan.vectors);
+    if (result < 0 && (errno == EAGAIN || errno == EINTR)) break;
+    if (result <= 0) {
+      FailRead(result == 0 ? 0 : errno);
+      return true;
+    }
+    const auto size = static_cast<std::size_t>(result);
+    reading_ = true;
+    const bool framed = reader_.Consume(plan, size, space, events_);
+    reading_ = false;
+    if (!framed) Fail({Code::kProtocol, "the other side does not speak Towline"});
+    if (closed()) return true;
+    total += size;
+    // After a bufferful of small frames the application must get its turn to post receives.
+    if (size < plan.total || size - plan.direct > space.bytes.size() / 2) break;
+  }
+  if (total != 0) lanes_.MarkHot(*this);
+  return total != 0;
+}
+
+void TcpLane::OnReady(core::FdWatcher::Ready ready) {
+  if (output_ == Output::kConnecting) return OnConnectOutcome();
+  if (ready.writable && output_ == Output::kBlocked) {
+    SetOutput(Output::kReady);
+    lanes_.Schedule(*this);
+  }
+  if (ready.readable) Read();
+}
+
+void TcpLane::OnConnectOutcome() {
+  int error = 0;
+  socklen_t size = sizeof error;
+  getsockopt(socket_.get(), SOL_SOCKET, SO_ERROR, &error, &size);
+  if (error != 0) return Fail(ConnectFailure(error));
+  liveness_.Stop();
+  SetOutput(Output::kReady);
+  events_->OnWritable();
+}
+
+void TcpLane::OnLivenessCheck() {
+  const Duration timeout = lanes_.runtime().settings.peer_timeout;
+  switch (output_ == Output::kConnecting ? Liveness::kSilent
+                                         : JudgeLiveness(socket_.get(), timeout)) {
+    case Liveness::kIdle: return;
+    case Liveness::kWatching: return liveness_.Start(LivenessInterval(timeout));
+    case Liveness::kSilent:
+      return Fail({Code::kPeerLost,
+                   "no answer within the peer timeout of " + core::FormatDuration(timeout),
+                   ETIMEDOUT});
+  }
+}
+
+void TcpLane::SetOutput(Output output) {
+  output_ = output;
+  watcher_.Watch({.readable = output != Output::kConnecting,
+                  .writable = output == Output::kConnecting || output == Output::kBlocked});
+}
+
+void TcpLane::FailRead(int error) {
+  if (error == 0) error = write_error_;
+  if (error == EFAULT) {
+    return Fail({Code::kInvalidArgument, "a buffer of a pending operation is not mapped", error});
+  }
+  Fail({Code::kPeerLost, "the connection ended without a goodbye", error});
+}
+
+void TcpLane::Fail(const Status& cause) {
+  ReportSent();
+  // Every owner closes the lane in this call.
+  if (!closed()) events_->OnLaneFailed(cause);
+}
+
+void TcpLane::Close() {
+  events_ = nullptr;
+  if (output_ == Output::kBlocked) output_ = Output::kReady;
+  Write();
+  if (writer_) lanes_.ReturnWriter(std::move(writer_));
+  liveness_.Stop();
+  watcher_ = {};
+  // A forked child may hold a copy of the descriptor, and then close alone would tell nobody.
+  shutdown(socket_.get(), SHUT_WR);
+  socket_ = {};
+  lanes_.Bury(*this);
+}
+
+}  // namespace towline::tcp

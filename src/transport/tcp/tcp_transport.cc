@@ -1,0 +1,91 @@
+#include "transport/tcp/tcp_transport.h"
+
+#include <algorithm>
+
+#include "core/base/text.h"
+#include "transport/tcp/interfaces.h"
+#include "transport/tcp/tcp_acceptor.h"
+#include "transport/tcp/tcp_lane.h"
+
+namespace towline::tcp {
+namespace {
+
+constexpr std::size_t kMaxAdvertised = 16;
+
+class TcpTransport final : public core::Transport {
+ public:
+  TcpTransport(core::Runtime& runtime, core::EventLoop& loop) : lanes_(runtime, loop) {}
+
+  core::TransportId id() const override { return core::TransportId::kTcp; }
+
+  Result<std::vector<core::Contact>> Resolve(std::string_view host_port) override {
+    const auto addresses = ResolveHostPort(host_port, Purpose::kConnect);
+    if (!addresses.ok()) return addresses.status();
+    std::vector<core::Contact> contacts;
+    for (const SocketAddress& address : *addresses) contacts.push_back(address.ToContact());
+    return contacts;
+  }
+
+  Result<std::unique_ptr<core::Acceptor>> Listen(std::string_view host_port,
+                                                 core::Acceptor::Handler handler) override {
+    const auto addresses = ResolveHostPort(host_port, Purpose::kListen);
+    if (!addresses.ok()) return addresses.status();
+    return TcpAcceptor::Open(lanes_, *addresses, TcpAcceptor::Ports::kShared, std::move(handler));
+  }
+
+  // The addresses come from the interfaces, never from the host's name, which may resolve to
+  // loopback or not at all.
+  Result<std::unique_ptr<core::Acceptor>> Advertise(core::Acceptor::Handler handler) override {
+    const auto interfaces = ListInterfaces(lanes_.runtime().settings);
+    if (!interfaces.ok()) return interfaces.status();
+    std::vector<SocketAddress> addresses;
+    for (const Interface& interface : *interfaces) {
+      if (interface.problem.empty() && addresses.size() < kMaxAdvertised) {
+        addresses.push_back(interface.address);
+      }
+    }
+    if (addresses.empty()) return Status(Code::kUnavailable, "no network interface is usable");
+    return TcpAcceptor::Open(lanes_, addresses, TcpAcceptor::Ports::kSeparate, std::move(handler));
+  }
+
+  Result<core::LanePtr> Dial(const core::Contact& contact) override {
+    const std::optional<SocketAddress> peer = SocketAddress::FromContact(contact);
+    if (!peer) return Status(Code::kInvalidArgument, "bad worker address: a contact is malformed");
+    return TcpLane::Dial(lanes_, *peer);
+  }
+
+  Polled Poll(core::Instant now) override { return lanes_.Poll(now); }
+  void Flush() override { lanes_.ServiceDue(); }
+  bool Arm() override { return lanes_.Arm(); }
+
+ private:
+  LaneSet lanes_;
+};
+
+std::vector<HostInfo::Device> Inspect(const core::Settings& settings) {
+  const auto interfaces = ListInterfaces(settings);
+  if (!interfaces.ok()) return {{"tcp", "", "", interfaces.status().ToString()}};
+  std::vector<HostInfo::Device> devices;
+  for (const auto& [name, address, problem] : *interfaces) {
+    devices.push_back({"tcp", name, address.host(), problem});
+  }
+  return devices;
+}
+
+Result<std::unique_ptr<core::Transport>> Open(core::Runtime& runtime, core::EventLoop& loop) {
+  if (!runtime.settings.devices.empty()) {
+    for (const Interface& interface : *ListInterfaces(runtime.settings)) {
+      if (interface.address.family() != AF_UNSPEC) continue;
+      return Status(Code::kUnavailable,
+                    absl::StrFormat("TOWLINE_DEVICES names %s, but %s", core::Quote(interface.name),
+                                    interface.problem));
+    }
+  }
+  return std::unique_ptr<core::Transport>(std::make_unique<TcpTransport>(runtime, loop));
+}
+
+}  // namespace
+
+core::TransportDriver Driver() { return {.name = "tcp", .inspect = Inspect, .open = Open}; }
+
+}  // namespace towline::tcp
