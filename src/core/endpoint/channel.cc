@@ -97,7 +97,7 @@ Scatter Channel::OnMessageFrame(Bytes header, std::size_t payload_size) {
   const std::optional<MessageHeader> message = MessageHeader::Decode(header, payload_size);
   if (!message) {
     Violation("a malformed message header");
-  } else if (!window_.Charge(CreditCost(payload_size))) {
+  } else if (!window_.Charge(CreditCost(payload_size), controls_.credit())) {
     Violation("a message without credit");  // After its kEnd it has none.
   } else {
     return sides_.inbound.OnMessage(*message);
@@ -150,6 +150,7 @@ bool Channel::OnEnd() {
 }
 
 bool Channel::OnFin() {
+  if (!sides_.inbound.settled()) return false;
   if (!close_.AdvanceInbound(Step::kFin) || !close_.AdvanceInbound(Step::kFinAck)) return false;
   if (status_.ok()) status_ = Attribute({Code::kPeerClosed, "the peer closed the endpoint"});
   SendControl({.type = FrameType::kFinAck});

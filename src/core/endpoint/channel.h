@@ -37,6 +37,8 @@ class Channel final : public ControlSink, private LaneEvents {
     virtual void OnPayloadEnd() = 0;
     virtual void OnWithdraw(std::uint64_t id) = 0;
     virtual void OnLastMessage() = 0;
+    // Whether no message awaits its data or an answer.
+    virtual bool settled() const = 0;
 
    protected:
     ~Inbound() = default;

@@ -9,11 +9,16 @@
 namespace towline::core {
 
 // Control frames that wait for a busy lane. They need no credit (G7), yet a peer that never reads
-// cannot make the queue grow: the answers that it can demand at will merge into one.
+// cannot make the queue grow: the answers that it can demand at will merge into one, and the others
+// cost it credit, which waits here too.
 class ControlQueue {
  public:
   bool empty() const { return next_ == frames_.size(); }
   const Control& front() const { return frames_[next_]; }
+  // What has been granted, but cannot be known to the peer yet.
+  std::uint64_t credit() const {
+    return credit_ && *credit_ >= next_ ? frames_[*credit_].value : 0;
+  }
 
   void Push(const Control& control) {
     std::optional<std::size_t>* slot = MergeSlot(control.type);

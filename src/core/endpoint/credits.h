@@ -40,8 +40,9 @@ class ReceiveWindow {
   std::uint64_t granted() const { return granted_; }
 
   // The methods that return bool take the peer's word, and return false if it cannot be true.
-  [[nodiscard]] bool Charge(std::uint64_t cost) {
-    if (cost > granted_) return false;
+  // `unsent` is the part of granted() that has not left for the peer.
+  [[nodiscard]] bool Charge(std::uint64_t cost, std::uint64_t unsent) {
+    if (cost + unsent > granted_) return false;
     granted_ -= cost;
     held_ += cost;
     budget_.held += cost;

@@ -61,6 +61,7 @@ class Receiver final : public Channel::Inbound {
   void OnPayloadEnd() override;
   void OnWithdraw(std::uint64_t id) override;
   void OnLastMessage() override;
+  bool settled() const override { return unanswered_.empty() && transfers_.empty(); }
 
   Scatter LandInArrival(const MessageHeader& header);
   void OnArrived(Arrival& arrival);

@@ -8,7 +8,7 @@
 namespace towline::core {
 namespace {
 
-// While busy lanes are read directly, the quiet ones wait at most this long to be noticed.
+// While busy lanes are read directly, the quiet ones are looked at this often.
 constexpr Duration kLoopInterval = std::chrono::microseconds(30);
 
 struct EndOfRound final : Task {
@@ -71,10 +71,10 @@ bool Engine::PollTransports() {
     progressed |= polled.progressed;
     bypass_loop |= polled.bypasses_loop;
   }
-  // No timeout may fire while the answer that it waits for lies unread.
-  if (bypass_loop && now_ < std::min(next_loop_poll_, context_.timers.next_expiry())) {
-    return progressed;
-  }
+  // The loop prefers an idle round, to stay out of a message's way. But no timeout may fire while
+  // the answer that it waits for lies unread.
+  const Instant due = progressed ? next_loop_poll_ + kLoopInterval : next_loop_poll_;
+  if (bypass_loop && now_ < std::min(due, context_.timers.next_expiry())) return progressed;
   const bool loop_was_busy = loop_->Poll();
   next_loop_poll_ = loop_was_busy ? now_ : now_ + kLoopInterval;
   return progressed || loop_was_busy;

@@ -54,14 +54,14 @@ bool FrameReader::Parse(Bytes input, core::LaneEvents* const& events) {
       const auto prefix = core::Load<Prefix>(input.data());
       const std::size_t header_size = HeaderSize(prefix);
       if (header_size == 0 || header_size > core::kMaxFrameHeader) return false;
-      if (input.size() < sizeof(Prefix) + header_size) break;
+      if (input.size() < PreambleSize(prefix)) break;
 
       previous_payload_size_ = payload_size_;
       payload_size_ = payload_missing_ = PayloadSize(prefix);
       destination_ = events->OnFrame(input.subspan(sizeof(Prefix), header_size), payload_size_)
                          .First(payload_size_);
       if (events == nullptr) break;
-      input = input.subspan(sizeof(Prefix) + header_size);
+      input = input.subspan(PreambleSize(prefix));
     }
     const std::size_t present = std::min(input.size(), payload_missing_);
     core::Fill(destination_, input.first(present));

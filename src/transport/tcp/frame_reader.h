@@ -45,7 +45,7 @@ class FrameReader {
   std::size_t payload_size_ = 0;
   std::size_t payload_missing_ = 0;
   std::size_t previous_payload_size_ = 0;
-  // A prefix and header that a read has cut in two.
+  // A preamble that a read has cut in two.
   std::array<std::byte, kMaxPreamble> stash_{};
   std::size_t stashed_ = 0;
 };

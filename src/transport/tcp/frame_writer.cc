@@ -9,10 +9,12 @@ namespace towline::tcp {
 
 void FrameWriter::Append(Bytes header, core::Gather payload, core::SendToken* token) {
   std::byte* preamble = &staging_[staged_];
-  core::Store(preamble, MakePrefix(header.size(), payload.size()));
+  const Prefix prefix = MakePrefix(header.size(), payload.size());
+  if (payload.size() >= kMinAlignedPayload) std::memset(preamble, 0, kMaxPreamble);
+  core::Store(preamble, prefix);
   std::memcpy(preamble + sizeof(Prefix), header.data(), header.size());
-  staged_ += sizeof(Prefix) + header.size();
-  Push(preamble, sizeof(Prefix) + header.size());
+  staged_ += PreambleSize(prefix);
+  Push(preamble, PreambleSize(prefix));
 
   bool borrowed = false;
   while (!payload.empty()) {

@@ -17,7 +17,8 @@ namespace towline::tcp {
 // copied side by side, so that many frames leave in one write; large pieces are borrowed.
 class FrameWriter {
  public:
-  static constexpr std::size_t kMaxBatchBytes = std::size_t{256} << 10;
+  // Writes of 256 KiB measure a quarter slower than these. It also bounds what Abandon copies.
+  static constexpr std::size_t kMaxBatchBytes = std::size_t{2} << 20;
 
   // A full batch takes nothing more until it has been written.
   bool full() const {

@@ -1,5 +1,5 @@
-// Frames on a byte stream: a 32-bit prefix, the header, the payload. The prefix holds the header's
-// size in its low byte and the payload's above that.
+// Frames on a byte stream: a preamble of a 32-bit prefix, the header and perhaps padding, then the
+// payload. The prefix holds the header's size in its low byte and the payload's above that.
 #pragma once
 
 #include <cstddef>
@@ -19,6 +19,16 @@ constexpr Prefix MakePrefix(std::size_t header_size, std::size_t payload_size) {
 constexpr std::size_t HeaderSize(Prefix prefix) { return prefix & 0xff; }
 constexpr std::size_t PayloadSize(Prefix prefix) { return prefix >> 8; }
 
+// The kernel often puts a write at the start of a page, and a large malloc starts 16 bytes into
+// one. On AMD Zen, its copy is ten times slower if the destination's offset in its page is 1 to 15
+// past the source's. So a large payload follows a multiple of 16 bytes.
+inline constexpr std::size_t kMinAlignedPayload = 1024;
+constexpr std::size_t PreambleSize(Prefix prefix) {
+  const std::size_t size = sizeof(Prefix) + HeaderSize(prefix);
+  return PayloadSize(prefix) < kMinAlignedPayload ? size : (size + 15) & ~std::size_t{15};
+}
+
+static_assert(PreambleSize(MakePrefix(core::kMaxFrameHeader, kMinAlignedPayload)) == kMaxPreamble);
 static_assert(PayloadSize(MakePrefix(core::kMaxFrameHeader, core::kMaxFramePayload)) ==
               core::kMaxFramePayload);
 

@@ -9,6 +9,8 @@ namespace towline::tcp {
 namespace {
 
 constexpr Duration kCoolingTime = std::chrono::milliseconds(1);
+// Being in an epoll set makes each arrival dearer, and leaving it costs system calls too.
+constexpr std::uint64_t kReadsBeforeUnwatching = 64;
 constexpr std::size_t kMaxSpareWriters = 256;
 
 }  // namespace
@@ -32,12 +34,19 @@ void LaneSet::Schedule(TcpLane& lane) {
 void LaneSet::MarkHot(TcpLane& lane) {
   auto* slot = std::ranges::find(hot_, &lane, &HotLane::lane);
   if (slot == hot_.end()) slot = std::ranges::find(hot_, nullptr, &HotLane::lane);
-  if (slot != hot_.end()) *slot = {&lane, now_};
+  if (slot == hot_.end()) return;
+  *slot = {&lane, now_, slot->reads + 1};
+  if (slot->reads == kReadsBeforeUnwatching) lane.WatchInput(false);
+}
+
+void LaneSet::Cool(HotLane& hot) {
+  if (hot.lane != nullptr) hot.lane->WatchInput(true);
+  hot = {};
 }
 
 void LaneSet::Bury(TcpLane& lane) {
   for (HotLane& hot : hot_) {
-    if (hot.lane == &lane) hot.lane = nullptr;
+    if (hot.lane == &lane) hot = {};
   }
   closed_.PushBack(lane);
 }
@@ -47,11 +56,8 @@ core::Transport::Polled LaneSet::Poll(core::Instant now) {
   FreeClosed();
   core::Transport::Polled polled{.progressed = ServiceDue()};
   for (HotLane& hot : hot_) {
+    if (now - hot.last_data > kCoolingTime) Cool(hot);
     if (hot.lane == nullptr) continue;
-    if (now - hot.last_data > kCoolingTime) {
-      hot.lane = nullptr;
-      continue;
-    }
     polled.progressed |= hot.lane->Read();
     polled.bypasses_loop = true;
   }
@@ -69,7 +75,7 @@ bool LaneSet::ServiceDue() {
 
 bool LaneSet::Arm() {
   FreeClosed();
-  hot_ = {};
+  for (HotLane& hot : hot_) Cool(hot);
   return due_.empty();
 }
 

@@ -48,8 +48,10 @@ class LaneSet {
   struct HotLane {
     TcpLane* lane;  // Null once closed.
     core::Instant last_data;
+    std::uint64_t reads;
   };
 
+  static void Cool(HotLane& hot);
   void FreeClosed();
 
   core::Runtime& runtime_;

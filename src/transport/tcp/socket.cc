@@ -45,7 +45,11 @@ Status SystemFailure(std::string_view what, int error) {
 
 void Tune(int fd, const SocketAddress& peer, Duration peer_timeout) {
   Set(fd, IPPROTO_TCP, TCP_NODELAY, 1);
-  (void)peer;
+  // Loopback has no path to model or to pace for, and the default may spend time on both.
+  constexpr std::string_view kPlainest = "reno";
+  if (peer.loopback()) {
+    setsockopt(fd, IPPROTO_TCP, TCP_CONGESTION, kPlainest.data(), kPlainest.size());
+  }
 
   // Probe through the second half of the allowed silence.
   const auto limit = static_cast<int>(duration_cast<seconds>(SilenceLimit(peer_timeout)).count());

@@ -16,7 +16,7 @@ namespace {
 constexpr std::size_t kChunkBytes = std::size_t{256} << 10;
 
 // One lane's turn ends after this much, so that Progress stays short and fair.
-constexpr std::size_t kWriteQuota = std::size_t{1} << 20;
+constexpr std::size_t kWriteQuota = FrameWriter::kMaxBatchBytes;
 constexpr std::size_t kReadQuota = std::size_t{1} << 20;
 constexpr int kReadsPerTurn = 16;
 
@@ -228,8 +228,13 @@ void TcpLane::OnLivenessCheck() {
 
 void TcpLane::SetOutput(Output output) {
   output_ = output;
-  watcher_.Watch({.readable = output != Output::kConnecting,
+  watcher_.Watch({.readable = output != Output::kConnecting && input_watched_,
                   .writable = output == Output::kConnecting || output == Output::kBlocked});
+}
+
+void TcpLane::WatchInput(bool watched) {
+  input_watched_ = watched;
+  SetOutput(output_);
 }
 
 void TcpLane::FailRead(int error) {

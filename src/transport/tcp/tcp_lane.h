@@ -33,6 +33,8 @@ class TcpLane final : public core::Lane, public core::ListLink<Due> {
   // For the LaneSet, while the worker polls. Both return whether anything happened.
   bool Read();
   bool Service();
+  // Whether the event loop reports input. If not, only Read finds it.
+  void WatchInput(bool watched);
 
  private:
   enum class Output : std::uint8_t {
@@ -69,6 +71,7 @@ class TcpLane final : public core::Lane, public core::ListLink<Due> {
   Output output_;
   int write_error_ = 0;
   bool owes_writable_ = false;
+  bool input_watched_ = true;
   // Since the last Service.
   std::size_t bytes_written_ = 0;
   core::Instant last_write_{};
