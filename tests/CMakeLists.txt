@@ -1,0 +1,80 @@
+find_package(GTest CONFIG REQUIRED)
+find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
+
+# GoogleTest's macros end in an if statement of their own.
+add_compile_options(-Wno-dangling-else)
+
+add_library(
+  test_support OBJECT
+  support/buffers.cc
+  support/checks.cc
+  support/main.cc
+  support/memory_network.cc
+  support/process.cc
+  support/random.cc
+  support/testbed.cc)
+target_include_directories(test_support PUBLIC .)
+target_link_libraries(test_support PUBLIC towline_internal GTest::gtest)
+target_precompile_headers(test_support PRIVATE support/testbed.h)
+
+function(add_test_program name)
+  add_executable(${name} ${ARGN})
+  target_link_libraries(${name} PRIVATE test_support)
+  target_precompile_headers(${name} REUSE_FROM test_support)
+endfunction()
+
+# A suite is the tests of one program that match a filter. It fails if there are none, and says so
+# if one was skipped. scripts/test selects suites by their labels.
+function(add_suite name program filter)
+  add_test(NAME ${name} COMMAND ${program} --gtest_filter=${filter})
+  set_tests_properties(${name} PROPERTIES LABELS "${ARGN}" TIMEOUT 900)
+endfunction()
+
+function(add_python_suite name tests)
+  add_test(NAME ${name} COMMAND Python3::Interpreter -B -m unittest ${tests}
+           WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/programs)
+  set_tests_properties(${name} PROPERTIES LABELS "${ARGN}" TIMEOUT 900
+                                          ENVIRONMENT TOWLINE_BUILD_DIR=${PROJECT_BINARY_DIR})
+endfunction()
+
+add_test_program(
+  conformance_test
+  conformance/active_message_test.cc
+  conformance/address_test.cc
+  conformance/budget_test.cc
+  conformance/cancel_test.cc
+  conformance/close_test.cc
+  conformance/failure_test.cc
+  conformance/listener_test.cc
+  conformance/process_test.cc
+  conformance/random_traffic_test.cc
+  conformance/request_test.cc
+  conformance/tagged_test.cc)
+add_test_program(waiting_test conformance/waiting_test.cc)
+add_test_program(allocation_test conformance/allocation_test.cc)
+add_test_program(scale_test conformance/scale_test.cc)
+add_test_program(regression_test regression/peers_leave_test.cc)
+add_test_program(simulation_test simulation/reset_test.cc simulation/timeout_test.cc)
+add_test_program(tcp_test tcp/bad_peer_test.cc tcp/handshake_test.cc tcp/host_port_test.cc
+                 tcp/namespace_test.cc tcp/raw_peer.cc)
+add_test_program(unit_test unit/address_format_test.cc unit/callback_test.cc unit/matching_test.cc
+                 unit/settings_test.cc unit/timer_test.cc)
+
+add_suite(conformance.memory conformance_test */memory quick asan)
+foreach(transport tcp)
+  add_suite(conformance.${transport} conformance_test */${transport} quick asan)
+  add_suite(waiting.${transport} waiting_test */${transport} asan tsan)
+  add_suite(regression.${transport} regression_test */${transport} asan plain)
+  add_suite(allocation.${transport} allocation_test */${transport} plain)
+  add_suite(scale.${transport} scale_test */${transport} long)
+endforeach()
+add_suite(simulation simulation_test * asan)
+add_suite(tcp tcp_test * asan)
+add_suite(unit unit_test * asan)
+
+if(TOWLINE_BUILD_CLI AND TOWLINE_BUILD_EXAMPLES)
+  add_python_suite(program test_towline asan plain)
+  add_python_suite(examples "test_examples.Hello;test_examples.CopyFile" asan plain)
+  add_python_suite(examples.huge test_examples.CopyHugeFile long)
+  add_python_suite(install test_install plain)
+endif()

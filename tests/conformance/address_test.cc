@@ -1,0 +1,136 @@
+// Connecting by worker address (G9).
+#include "support/testbed.h"
+
+namespace towline::test {
+namespace {
+
+class ByAddress : public TransportTest {
+ protected:
+  void ExpectTraffic(Endpoint& from, Endpoint& to, std::size_t size = kEagerSize) {
+    const Buffer data = Pattern(size);
+    Buffer buffer(size);
+    Request send = from.Send(1, data);
+    EXPECT_OK(Await(to.Receive(1, buffer)));
+    EXPECT_OK(Await(send));
+    EXPECT_TRUE(SameBytes(buffer, data));
+  }
+
+  Worker& alice = AddWorker();
+  Worker& bob = AddWorker();
+  const Address alices = Must(alice.address());
+  const Address bobs = Must(bob.address());
+};
+TOWLINE_RUN_ON(kTransports, ByAddress);
+
+TEST_P(ByAddress, ThePassiveSideIsTold) {
+  Endpoint incoming;
+  bob.OnEndpoint([&incoming](Endpoint endpoint) { incoming = std::move(endpoint); });
+  Endpoint outgoing = Must(alice.Connect(bobs));
+  RunUntil([&incoming] { return static_cast<bool>(incoming); });
+  EXPECT_EQ(incoming.peer(), alice.id());
+  EXPECT_EQ(outgoing.peer(), bobs.worker());
+  ExpectTraffic(outgoing, incoming);
+  ExpectTraffic(incoming, outgoing);
+}
+
+TEST_P(ByAddress, TextAndCompactFormsReachTheWorker) {
+  EXPECT_EQ(bobs.Compact().bytes().size(), Address::kCompactBytes);
+  for (const Address& address : {Must(Address::Parse(bobs.ToString())), bobs.Compact()}) {
+    Endpoint outgoing = Must(alice.Connect(address));
+    EXPECT_OK(Await(outgoing.Close()));
+    EXPECT_EQ(outgoing.transport(), GetParam());
+  }
+}
+
+TEST_P(ByAddress, WithNoHandlerAMessagesSourceLeadsToTheEndpoint) {
+  Endpoint outgoing = Must(alice.Connect(bobs));
+  Request send = outgoing.Send(5, Bytes());
+  const Envelope message = Await(bob.Receive(5, MutableBytes())).message;
+  EXPECT_EQ(message.sender, alice.id());
+
+  Endpoint incoming = Must(bob.FindEndpoint(message.source));
+  ExpectTraffic(incoming, outgoing);
+  EXPECT_EQ(Must(bob.Connect(alices)).id(), incoming.id());
+  EXPECT_OK(incoming.status());
+
+  incoming.Abort();
+  EXPECT_FAILS(bob.FindEndpoint(message.source), Code::kStaleHandle);
+}
+
+TEST_P(ByAddress, CrossedConnectsShareOnePairHoweverTheyOverlap) {
+  for (int head_start = 0; head_start < 16; ++head_start) {
+    SCOPED_TRACE(head_start);
+    // Both orders of ids.
+    Worker& first = head_start % 2 == 0 ? alice : bob;
+    Worker& second = head_start % 2 == 0 ? bob : alice;
+    Endpoint there = Must(first.Connect(Must(second.address())));
+    RunUntil([steps = head_start / 2]() mutable { return steps-- == 0; });
+    Endpoint back = Must(second.Connect(Must(first.address())));
+
+    ExpectTraffic(there, back);
+    ExpectTraffic(back, there);
+    RunUntilQuiet();
+    EXPECT_OK(there.status());
+    EXPECT_OK(back.status());
+    EXPECT_EQ(first.counters().endpoints, 1);
+    EXPECT_EQ(second.counters().endpoints, 1);
+
+    EXPECT_OK(Await(there.Close()));
+    EXPECT_OK(Await(back.Close()));
+  }
+}
+
+TEST_P(ByAddress, AWorkerConnectsToItself) {
+  for (int round = 0; round < 2; ++round) {
+    Endpoint self = Must(alice.Connect(alices));
+    EXPECT_EQ(self.peer(), alice.id());
+    ExpectTraffic(self, self, kEagerSize);
+    ExpectTraffic(self, self, kRendezvousSize);
+    EXPECT_OK(Await(self.Close()));
+  }
+}
+
+TEST_P(ByAddress, ANewEndpointFollowsAnAbortedOne) {
+  Endpoint old_there = Must(alice.Connect(bobs));
+  Endpoint old_back = Must(bob.Connect(alices));
+  ExpectTraffic(old_there, old_back);
+  old_there.Abort();
+
+  Endpoint there = Must(alice.Connect(bobs));
+  EXPECT_OK(Await(there.Flush()));
+  EXPECT_FAILS(Await(old_back.Receive(kAnyTag, MutableBytes())), Code::kPeerAborted);
+  Endpoint back = Must(bob.Connect(alices));
+  EXPECT_NE(back.id(), old_back.id());
+  ExpectTraffic(back, there);
+}
+
+TEST_P(ByAddress, AWorkerThatIsGoneRefuses) {
+  bob = {};
+  Endpoint outgoing = Must(alice.Connect(bobs));
+  EXPECT_FAILS(Await(outgoing.Send(1, Bytes())), Code::kRefused, Delivery::kNotDelivered);
+}
+
+TEST_P(ByAddress, AnEmptyAddressOrPrivateDataIsRefused) {
+  EXPECT_FAILS(alice.Connect(Address()), Code::kInvalidArgument);
+  EXPECT_FAILS(alice.Connect(bobs, {.private_data = BytesOf("x")}), Code::kInvalidArgument);
+}
+
+TEST_P(ByAddress, AllPairsConnectAtOnce) {
+  constexpr std::size_t kRanks = 8;
+  std::vector<Worker*> ranks;
+  while (ranks.size() < kRanks) ranks.push_back(&AddWorker());
+  std::vector<Endpoint> endpoints;
+  std::vector<Request> requests;
+  for (Worker* from : ranks) {
+    for (Worker* to : ranks) {
+      Endpoint& endpoint = endpoints.emplace_back(Must(from->Connect(Must(to->address()))));
+      requests.push_back(endpoint.Send(static_cast<Tag>(from->id()), Bytes()));
+      requests.push_back(endpoint.Receive(static_cast<Tag>(to->id()), MutableBytes()));
+    }
+  }
+  for (Request& request : requests) EXPECT_OK(Await(request));
+  for (const Worker* rank : ranks) EXPECT_EQ(rank->counters().endpoints, kRanks);
+}
+
+}  // namespace
+}  // namespace towline::test

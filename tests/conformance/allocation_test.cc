@@ -1,0 +1,95 @@
+// Steady traffic allocates nothing, and an idle endpoint little. This program counts every new.
+#include <malloc.h>
+
+#include <array>
+#include <cstdlib>
+#include <new>
+
+#include "support/testbed.h"
+
+namespace {
+
+std::size_t allocations = 0;  // NOLINT(*-non-const-global-variables)
+
+}  // namespace
+
+// NOLINTBEGIN(*-no-malloc)
+void* operator new(std::size_t size) {
+  ++allocations;
+  if (void* block = std::malloc(size)) return block;
+  throw std::bad_alloc();
+}
+void operator delete(void* block) noexcept { std::free(block); }
+void operator delete(void* block, std::size_t) noexcept { std::free(block); }
+// NOLINTEND(*-no-malloc)
+
+namespace towline::test {
+namespace {
+
+class Allocation : public PairTest {
+ protected:
+  // Pools and tables grow to what the traffic needs, and timing decides when they get there. So
+  // this looks for one batch without an allocation; one for each message would be in all of them.
+  void ExpectNoneInSteadyState(const std::function<void()>& exchange) {
+    for (int batch = 0; batch < 20; ++batch) {
+      const std::size_t before = allocations;
+      for (int i = 0; i < 100; ++i) exchange();
+      if (allocations == before) return;
+    }
+    ADD_FAILURE() << "every batch allocated";
+  }
+
+  void Finish(const Request& request) {
+    while (!request.done()) {
+      alice.Progress();
+      bob.Progress();
+    }
+  }
+};
+TOWLINE_RUN_ON(kProcessTransports, Allocation);
+
+TEST_P(Allocation, TaggedMessagesNeedNone) {
+  for (const std::size_t size : {kEagerSize, 64 * kKiB, kRendezvousSize}) {
+    const Buffer data(size);
+    Buffer buffer(size);
+    ExpectNoneInSteadyState([&] {
+      Request expected = to_alice.Receive(1, buffer).WithTimeout(1h);
+      const Request out_of_order = to_bob.Send(2, data, {.synchronous = true});
+      const Request send = to_bob.Send(1, data);
+      Finish(expected);
+      Request unexpected = to_alice.Receive(2, buffer);
+      Finish(out_of_order);
+      EXPECT_TRUE(expected.Wait().ok() && unexpected.Wait().ok());
+    });
+  }
+}
+
+TEST_P(Allocation, ActiveMessagesWithCallbacksNeedNone) {
+  std::array<std::byte, 64> buffer{};
+  const std::array segments = {BytesOf("two"), BytesOf("segments")};
+  bob.OnMessage(1, [&buffer](Message message) {
+    message.Receive(buffer).OnComplete([](const Completion& done) { EXPECT_TRUE(done.ok()); });
+  });
+  ExpectNoneInSteadyState(
+      [&] { Finish(to_bob.SendMessage(1, BytesOf("header"), segments, {.synchronous = true})); });
+}
+
+TEST_P(Allocation, AnIdleEndpointTakesAtMostFourKiB) {
+  constexpr std::size_t kLinks = 200;
+  std::vector<Link> links;
+  links.reserve(kLinks);
+  const std::size_t before = mallinfo2().uordblks;
+  while (links.size() < kLinks) {
+    Link& added = links.emplace_back(Connect(alice, bob));
+    const Request send = added.client.Send(1, Bytes());
+    ASSERT_OK(Await(added.server.Receive(1, MutableBytes())));
+  }
+  RunUntilQuiet();
+  const std::size_t each = (mallinfo2().uordblks - before) / (2 * kLinks);
+  std::cout << "An idle endpoint takes " << each << " bytes.\n";
+  EXPECT_GT(each, 0);
+  EXPECT_LE(each, 4 * kKiB);
+}
+
+}  // namespace
+}  // namespace towline::test

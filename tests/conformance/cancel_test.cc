@@ -1,0 +1,176 @@
+// Cancelling and deadlines (G6), and the buffers that they give back (G2).
+#include <memory>
+
+#include "support/testbed.h"
+
+namespace towline::test {
+namespace {
+
+class Cancelling : public PairTest {
+ protected:
+  void ExpectEndpointWorks() {
+    Buffer buffer(5);
+    Request send = to_bob.Send(99, BytesOf("alive"));
+    EXPECT_OK(Await(to_alice.Receive(99, buffer)));
+    EXPECT_EQ(TextOf(buffer), "alive");
+  }
+
+  // `buffer` must start as zeros, and be the destination of a Pattern.
+  void RunUntilDataFlowsInto(Bytes buffer) {
+    RunUntil([buffer] { return buffer.front() != std::byte{0}; });
+  }
+};
+TOWLINE_RUN_ON(kTransports, Cancelling);
+
+TEST_P(Cancelling, APostedReceiveLeavesMatching) {
+  Buffer buffer = Poison(8);
+  Request cancelled = to_alice.Receive(99, buffer);
+  cancelled.Cancel();
+  EXPECT_TRUE(cancelled.done());
+  EXPECT_FAILS(cancelled.Wait(), Code::kCancelled);
+  {
+    const Request destroyed = bob.Receive(kAnyTag, buffer);
+  }
+  ExpectEndpointWorks();
+  EXPECT_TRUE(SameBytes(buffer, Poison(8)));
+}
+
+TEST_P(Cancelling, ACompleteRequestKeepsItsOutcome) {
+  Request send = to_bob.Send(1, Bytes());
+  ASSERT_OK(Await(send));
+  send.Cancel();
+  send.SetTimeout(0s);
+  RunUntilQuiet();
+  EXPECT_OK(send.Wait());
+}
+
+TEST_P(Cancelling, AnUnmatchedSendIsWithdrawnAndLeavesNoGap) {
+  const Buffer large(kRendezvousSize);
+  Request withdrawn = to_bob.Send(99, large);
+  RunUntil([this] { return bob.Probe(99).ok(); });
+  withdrawn.Cancel();
+  EXPECT_FAILS(withdrawn.Wait(), Code::kCancelled, Delivery::kNotDelivered);
+  EXPECT_OK(Await(to_bob.Flush()));
+  ExpectEndpointWorks();
+  EXPECT_OK(Await(to_bob.Close()));
+}
+
+TEST_P(Cancelling, ASynchronousSendThatHasLeftHasAnUnknownFate) {
+  Request send = to_bob.Send(1, BytesOf("maybe"), {.synchronous = true});
+  RunUntil([this] { return bob.Probe(1).ok(); });
+  send.Cancel();
+  EXPECT_FAILS(send.Wait(), Code::kCancelled, Delivery::kUnknown);
+  ExpectEndpointWorks();
+}
+
+TEST_P(Cancelling, ASendInMidFlightFreesItsBufferWithoutThePeer) {
+  auto data = std::make_unique<Buffer>(Pattern(kHugeSize));
+  Buffer buffer(kHugeSize);
+  Request receive = to_alice.Receive(1, buffer);
+  Request send = to_bob.Send(1, *data);
+  RunUntilDataFlowsInto(buffer);
+  Pause(bob);
+  RunUntilQuiet();
+
+  send.Cancel();
+  EXPECT_TRUE(send.done());
+  EXPECT_FAILS(send.Wait(), Code::kCancelled, Delivery::kNotDelivered);
+  data.reset();
+  Resume(bob);
+  EXPECT_FAILS(Await(receive), Code::kWithdrawn);
+  ExpectEndpointWorks();
+}
+
+TEST_P(Cancelling, LateDataDoesNotTouchTheBufferOfACancelledReceive) {
+  const Buffer data = Pattern(kHugeSize);
+  Buffer buffer(kHugeSize);
+  Request receive = to_alice.Receive(1, buffer);
+  Request send = to_bob.Send(1, data);
+  RunUntilDataFlowsInto(buffer);
+
+  receive.Cancel();
+  EXPECT_TRUE(receive.done());
+  EXPECT_FAILS(receive.Wait(), Code::kCancelled);
+  FillWithPoison(buffer);
+  EXPECT_FAILS(Await(send), Code::kDeclined, Delivery::kNotDelivered);
+  ExpectEndpointWorks();
+  EXPECT_TRUE(SameBytes(buffer, Poison(kHugeSize)));
+}
+
+TEST_P(Cancelling, AnEagerMessageSurvivesTheCancellingOfItsReceiveAtAnyMoment) {
+  const Buffer data = Pattern(200 * kKiB);
+  for (int steps = 0; steps < 30; ++steps) {
+    SCOPED_TRACE(steps);
+    Buffer first(data.size());
+    Request receive = to_alice.Receive(1, first);
+    Request send = to_bob.Send(1, data);
+    RunUntil([left = steps]() mutable { return left-- == 0; });
+    receive.Cancel();
+
+    Buffer second = first;
+    if (!receive.Wait().ok()) {
+      FillWithPoison(first);
+      ASSERT_OK(Await(to_alice.Receive(1, second)));
+      EXPECT_TRUE(SameBytes(first, Poison(first.size())));
+    }
+    EXPECT_TRUE(SameBytes(second, data));
+    EXPECT_OK(Await(send));
+  }
+}
+
+TEST_P(Cancelling, EagerSendsStuckBehindAStalledPeerArriveWholeOrNotAtAll) {
+  constexpr std::size_t kSize = 200 * kKiB;
+  Pause(bob);
+  std::deque<Buffer> data;
+  std::vector<Request> sends;
+  for (Tag tag = 0; tag < 40; ++tag) {
+    sends.push_back(to_bob.Send(tag, data.emplace_back(Pattern(kSize, tag))));
+  }
+  RunUntilQuiet();
+  for (std::size_t i = sends.size(); i-- != 0;) {
+    sends[i].Cancel();
+    FillWithPoison(data[i]);
+  }
+  EXPECT_FAILS(sends.back().Wait(), Code::kCancelled, Delivery::kNotDelivered);
+  Resume(bob);
+  ASSERT_OK(Await(to_bob.Flush()));
+
+  for (Tag tag = 0; tag < sends.size(); ++tag) {
+    const Status sent = sends[tag].Wait().status;
+    if (sent.delivery() != Delivery::kUnknown) {
+      EXPECT_EQ(bob.Probe(tag).ok(), sent.ok()) << tag;
+    }
+    if (!bob.Probe(tag).ok()) continue;
+    Buffer buffer(kSize);
+    EXPECT_OK(Await(bob.Receive(tag, buffer)));
+    EXPECT_TRUE(SameBytes(buffer, Pattern(kSize, tag)));
+  }
+}
+
+TEST_P(Cancelling, EveryKindOfOperationTakesADeadline) {
+  const Buffer large(kRendezvousSize);
+  Pause(bob);
+  const Duration start = now();
+  Request receive = to_bob.Receive(1, MutableBytes()).WithTimeout(30ms);
+  Request wildcard = alice.Receive(1, MutableBytes()).WithTimeout(30ms);
+  Request send = to_bob.Send(1, large).WithTimeout(30ms);
+  Request flush = to_bob.Flush().WithTimeout(30ms);
+  for (Request* request : {&receive, &wildcard, &send, &flush}) {
+    EXPECT_FAILS(Await(*request), Code::kDeadline);
+    EXPECT_GE(now() - start, 30ms);
+  }
+  Resume(bob);
+  ExpectEndpointWorks();
+}
+
+TEST_P(Cancelling, ALaterTimeoutReplacesAnEarlierOne) {
+  Request receive = to_alice.Receive(1, MutableBytes()).WithTimeout(1ms);
+  receive.SetTimeout(kForever);
+  RunFor(10ms);
+  EXPECT_FALSE(receive.done());
+  receive.SetTimeout(-1s);
+  EXPECT_FAILS(Await(receive), Code::kDeadline);
+}
+
+}  // namespace
+}  // namespace towline::test

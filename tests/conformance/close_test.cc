@@ -1,0 +1,175 @@
+// The orderly end (G4).
+#include <algorithm>
+
+#include "support/testbed.h"
+
+namespace towline::test {
+namespace {
+
+using Closing = PairTest;
+TOWLINE_RUN_ON(kTransports, Closing);
+
+TEST_P(Closing, WhatArrivedCanBeReceivedAfterwardsAndThenTheEndShows) {
+  std::vector<Request> sends;
+  for (const std::string_view text : {"a", "b", "c"})
+    sends.push_back(to_bob.Send(1, BytesOf(text)));
+  ASSERT_OK(Await(to_bob.Close()));
+  alice = {};
+  RunUntil([this] { return bob.counters().endpoints == 0; });
+
+  Buffer buffer(1);
+  for (const std::string_view text : {"a", "b", "c"}) {
+    EXPECT_OK(Await(to_alice.Receive(1, buffer)));
+    EXPECT_EQ(TextOf(buffer), text);
+  }
+  EXPECT_FAILS(Await(to_alice.Receive(1, buffer)), Code::kPeerClosed);
+  EXPECT_FAILS(to_alice.Probe(1), Code::kPeerClosed);
+  EXPECT_OK(Await(to_alice.Close()));
+}
+
+TEST_P(Closing, MessagesOutliveTheLastHandleOfACleanlyEndedEndpoint) {
+  Request send = to_bob.Send(1, Bytes());
+  ASSERT_OK(Await(to_bob.Close()));
+  to_alice = {};
+  EXPECT_OK(Await(bob.Receive(1, MutableBytes())));
+}
+
+TEST_P(Closing, BothSidesAreToldOfACleanEnd) {
+  std::vector<Code> endings;
+  to_bob.OnEnd([&endings](const Status& status) { endings.push_back(status.code()); });
+  to_alice.OnEnd([&endings](const Status& status) { endings.push_back(status.code()); });
+  EXPECT_OK(Await(to_bob.Close()));
+  RunUntil([&endings] { return endings.size() == 2; });
+  std::ranges::sort(endings);
+  EXPECT_EQ(endings, (std::vector{Code::kClosed, Code::kPeerClosed}));
+  EXPECT_FAILS(Await(to_bob.Send(1, Bytes())), Code::kClosed, Delivery::kNotDelivered);
+  EXPECT_FAILS(Await(to_alice.Send(1, Bytes())), Code::kPeerClosed, Delivery::kNotDelivered);
+  EXPECT_OK(Await(to_bob.Close()));
+}
+
+TEST_P(Closing, ItWaitsUntilALargeSendHasBeenReceived) {
+  const Buffer data = Pattern(kRendezvousSize);
+  Request send = to_bob.Send(1, data);
+  Request close = to_bob.Close();
+  to_bob = {};
+  RunUntil([this] { return bob.Probe(1).ok(); });
+  RunUntilQuiet();
+  EXPECT_FALSE(close.done());
+
+  Buffer buffer(kRendezvousSize);
+  Request receive = to_alice.Receive(1, buffer);
+  EXPECT_OK(Await(close));
+  EXPECT_TRUE(receive.done());
+  EXPECT_TRUE(SameBytes(buffer, data));
+  EXPECT_OK(send.Wait());
+}
+
+TEST_P(Closing, BothSidesMayCloseAtOnceWithTrafficInFlight) {
+  for (int head_start = 0; head_start < 6; ++head_start) {
+    Link pair = Connect(alice, bob);
+    const Buffer data = Pattern(kRendezvousSize);
+    Buffer here(kRendezvousSize);
+    Buffer there(kRendezvousSize);
+    std::vector<Request> requests;
+    requests.push_back(pair.client.Receive(1, here));
+    requests.push_back(pair.server.Receive(1, there));
+    requests.push_back(pair.client.Send(1, data));
+    requests.push_back(pair.server.Send(1, data));
+    requests.push_back(pair.client.Close());
+    RunUntil([left = head_start]() mutable { return left-- == 0; });
+    requests.push_back(pair.server.Close());
+    for (Request& request : requests) EXPECT_OK(Await(request));
+    EXPECT_TRUE(SameBytes(here, data));
+    EXPECT_TRUE(SameBytes(there, data));
+  }
+}
+
+TEST_P(Closing, LargeSendsThatAClosingPeerWillNeverReceiveAreNotDelivered) {
+  const Buffer data(kRendezvousSize);
+  Request there = to_bob.Send(1, data);
+  Request back = to_alice.Send(1, data);
+  Request first = to_bob.Close();
+  Request second = to_alice.Close();
+  for (Request* request : {&there, &back, &first, &second}) {
+    EXPECT_FAILS(Await(*request), Code::kPeerClosed, Delivery::kNotDelivered);
+  }
+}
+
+TEST_P(Closing, PastItsDeadlineDeliveryIsUnconfirmed) {
+  const Buffer data(kRendezvousSize);
+  Pause(bob);
+  Request small = to_bob.Send(1, BytesOf("perhaps"));
+  Request large = to_bob.Send(1, data);
+  const Duration start = now();
+  EXPECT_FAILS(Await(to_bob.Close(50ms)), Code::kDeadline, Delivery::kUnknown);
+  EXPECT_GE(now() - start, 50ms);
+  EXPECT_FAILS(large.Wait(), Code::kDeadline, Delivery::kNotDelivered);
+
+  Resume(bob);
+  EXPECT_FALSE(Await(to_alice.Receive(2, MutableBytes())).ok());
+}
+
+TEST_P(Closing, DroppingThePendingRequestAborts) {
+  const Buffer data(kRendezvousSize);
+  Request send = to_bob.Send(1, data);
+  {
+    const Request close = to_bob.Close();
+  }
+  EXPECT_FAILS(send.Wait(), Code::kCancelled, Delivery::kNotDelivered);
+  RunUntil([this] { return !to_alice.status().ok(); });
+  EXPECT_FAILS(to_alice.status(), Code::kPeerAborted);
+}
+
+TEST_P(Closing, APeerThatLeavesAsSoonAsItSeesTheEndDoesNotFailTheClose) {
+  to_alice.OnEnd([this](const Status&) { bob = {}; });
+  Request send = to_bob.Send(1, BytesOf("bye"));
+  EXPECT_OK(Await(to_bob.Close()));
+}
+
+TEST_P(Closing, APeerThatLeavesWhenItsReceiveReportsTheEndDoesNotFailTheClose) {
+  to_alice.Receive(2, MutableBytes()).OnComplete([this](const Completion& received) {
+    EXPECT_FAILS(received, Code::kPeerClosed);
+    to_alice.Close().OnComplete([this](const Completion& closed) {
+      EXPECT_OK(closed);
+      bob = {};
+    });
+  });
+  Request send = to_bob.Send(1, BytesOf("bye"));
+  EXPECT_OK(Await(to_bob.Close()));
+}
+
+TEST_P(Closing, SendingShutsDownAlone) {
+  Request question = to_bob.Send(1, Bytes());
+  EXPECT_OK(Await(to_bob.ShutdownSend()));
+  EXPECT_FAILS(Await(to_bob.Send(1, Bytes())), Code::kClosed, Delivery::kNotDelivered);
+  EXPECT_OK(Await(to_alice.Receive(1, MutableBytes())));
+  EXPECT_FAILS(Await(to_alice.Receive(1, MutableBytes())), Code::kPeerClosed);
+  EXPECT_OK(to_alice.status());
+
+  const Buffer data = Pattern(kRendezvousSize);
+  Buffer buffer(kRendezvousSize);
+  Request answer = to_alice.Send(2, data);
+  EXPECT_OK(Await(to_bob.Receive(2, buffer)));
+  EXPECT_TRUE(SameBytes(buffer, data));
+  EXPECT_OK(Await(to_alice.Close()));
+}
+
+TEST_P(Closing, DestructorsDoNotWaitForAStalledPeer) {
+  const Buffer data = Pattern(kHugeSize);
+  Buffer buffer(kHugeSize);
+  Request receive = to_alice.Receive(1, buffer);
+  Request send = to_bob.Send(1, data);
+  RunUntil([&buffer] { return buffer.front() != std::byte{0}; });
+  Pause(bob);
+  RunUntilQuiet();
+  Request close = to_bob.Close();
+  alice = {};
+
+  EXPECT_FAILS(send.Wait(), Code::kAborted, Delivery::kNotDelivered);
+  EXPECT_FAILS(close.Wait(), Code::kAborted, Delivery::kUnknown);
+  Resume(bob);
+  EXPECT_FALSE(Await(receive).ok());
+}
+
+}  // namespace
+}  // namespace towline::test

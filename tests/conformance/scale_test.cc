@@ -1,0 +1,70 @@
+// Sizes and counts that take too long for every run.
+#include <malloc.h>
+
+#include "support/process.h"
+#include "support/testbed.h"
+
+namespace towline::test {
+namespace {
+
+using Scale = PairTest;
+TOWLINE_RUN_ON(kProcessTransports, Scale);
+
+TEST_P(Scale, MessagesPastThirtyTwoBitsArriveInOrderWithExactLengths) {
+  for (const std::size_t size : {(std::size_t{1} << 31) + 1, (std::size_t{1} << 32) + 1}) {
+    const Buffer data = Pattern(size, size);
+    Buffer buffer(size);
+    Request first = to_bob.Send(1, data);
+    Request empty = to_bob.Send(1, Bytes());
+    Request last = to_bob.Send(1, BytesOf("last"));
+    EXPECT_EQ(Await(to_alice.Receive(1, buffer)).message.length, size);
+    EXPECT_TRUE(SameBytes(buffer, data));
+    EXPECT_EQ(Await(to_alice.Receive(1, buffer)).message.length, 0);
+    EXPECT_EQ(Await(to_alice.Receive(1, buffer)).message.length, 4);
+    EXPECT_OK(Await(first));
+  }
+}
+
+TEST_P(Scale, ThousandsOfClientsComeAndGoAndLeaveNothing) {
+  const Buffer data(kRendezvousSize);
+  Buffer buffer(kRendezvousSize);
+  const auto serve = [&](int clients) {
+    for (int client = 0; client < clients; ++client) {
+      Link visit = Connect(alice, bob);
+      const Request unreceived = visit.client.Send(2, Bytes());
+      const Request send = visit.client.Send(1, data);
+      Request receive = visit.server.Receive(1, buffer);
+      if (client % 2 == 0) {
+        ASSERT_OK(Await(receive));
+        ASSERT_OK(Await(visit.server.Receive(2, buffer)));
+        ASSERT_OK(Await(visit.client.Close()));
+      } else {
+        visit.client.Abort();
+        ASSERT_FALSE(Await(receive).ok());
+      }
+    }
+    RunUntil([this] { return bob.counters().endpoints == 1; });
+    RunUntilQuiet();
+  };
+  serve(100);
+  const Resources resources = Resources::OfThisProcess();
+  const std::size_t memory = mallinfo2().uordblks;
+  serve(5000);
+  EXPECT_EQ(Resources::OfThisProcess(), resources);
+  EXPECT_LT(mallinfo2().uordblks, memory + (256 * kKiB));
+  EXPECT_EQ(bob.counters().held_bytes, 0);
+}
+
+TEST_P(Scale, HundredsOfThousandsOfReceivesMatchOutOfOrder) {
+  constexpr Tag kCount = 200'000;
+  std::vector<Request> receives;
+  receives.reserve(kCount);
+  for (Tag tag = 0; tag < kCount; ++tag) receives.push_back(bob.Receive(tag, MutableBytes()));
+  for (Tag tag = kCount; tag-- != 0;) {
+    to_bob.Send(tag, Bytes()).OnComplete([](const Completion& sent) { EXPECT_OK(sent); });
+  }
+  for (Tag tag = 0; tag < kCount; ++tag) ASSERT_EQ(Await(receives[tag]).message.tag, tag);
+}
+
+}  // namespace
+}  // namespace towline::test

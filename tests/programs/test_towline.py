@@ -1,0 +1,98 @@
+"""The towline program."""
+
+import json
+import socket
+
+from harness import ProgramTest
+
+FIELDS = ["test", "op", "transport", "size", "iterations", "latency_us", "p50_us", "p99_us",
+          "messages_per_s", "mib_per_s"]
+
+
+class Towline(ProgramTest):
+    def output_of(self, *arguments, **options):
+        return self.assert_succeeds(self.start("towline", *arguments, **options))
+
+    def rows_of(self, *arguments):
+        return [json.loads(line) for line in self.output_of("perf", "--json", *arguments).splitlines()]
+
+    def test_help_and_version(self):
+        self.assertRegex(self.output_of("--version"), r"^towline \d+\.\d+\.\d+\n$")
+        self.assertIn("perf", self.output_of("--help"))
+        self.assertIn("--window", self.output_of("perf", "--help"))
+
+    def test_info_shows_devices_and_the_settings_in_force(self):
+        env = {"TOWLINE_EAGER_LIMIT": " 8k\n"}
+        self.assertRegex(self.output_of("info", env=env), r"tcp +lo +127\.0\.0\.1 +yes")
+        info = json.loads(self.output_of("info", "--json", env=env))
+        self.assertIn({"transport": "tcp", "device": "lo", "address": "127.0.0.1", "usable": True,
+                       "problem": None}, info["devices"])
+        self.assertEqual(info["settings"]["TOWLINE_EAGER_LIMIT"],
+                         {"value": "8 KiB", "origin": "environment"})
+
+    def test_info_says_why_a_device_is_unusable_and_keeps_its_name_as_text(self):
+        name = 'no"such\\\x1b'
+        process = self.start("towline", "info", "--json", env={"TOWLINE_DEVICES": name})
+        device, = [d for d in json.loads(process.stdout.readline())["devices"] if d["device"] == name]
+        self.assertIn("no such interface", device["problem"])
+        self.assert_fails(process, "TOWLINE_DEVICES names")
+
+    def test_perf_reports_each_test_and_operation(self):
+        for test in "latency", "bandwidth":
+            for op in "tag", "message":
+                rows = self.rows_of("--test", test, "--op", op, "--size", "0,8, 300K",
+                                    "--iterations", 10, "--window", 4, "--verify")
+                self.assertEqual([row["size"] for row in rows], [0, 8, 300 * 1024])
+                for row in rows:
+                    self.assertEqual(list(row), FIELDS)
+                    self.assertEqual([row["test"], row["op"], row["transport"], row["iterations"]],
+                                     [test, op, "tcp", 10])
+                    self.assertLessEqual(row["p50_us"], row["p99_us"])
+                    self.assertAlmostEqual(row["messages_per_s"] * row["latency_us"] / 1e6, 1, 1)
+
+    def test_perf_sweeps_sizes_in_a_table_by_default(self):
+        table = self.output_of("perf", "--iterations", 2, "--transport", " TCP")
+        self.assertRegex(table, r"(?s)latency of op tag over tcp.*\n +8 B .*\n +4 MiB ")
+
+    def test_the_server_outlives_a_client_that_dies(self):
+        server, address = self.serve("towline", "perf", "--listen", "127.0.0.1:0")
+        doomed = self.start("towline", "perf", address, "--json", "--size", ",".join(["8"] * 5000),
+                            "--iterations", 1000)
+        doomed.stdout.readline()
+        doomed.kill()
+        self.assertEqual(len(self.rows_of(address, "--size", 8, "--iterations", 10)), 1)
+        self.assertIn("a client failed: peer lost", server.stderr.readline())
+
+    def test_once_serves_one_client(self):
+        server, address = self.serve("towline", "perf", "--listen", "127.0.0.1:0", "--once")
+        self.rows_of(address, "--size", 8, "--iterations", 10)
+        self.assert_succeeds(server)
+
+    def test_a_client_says_that_its_server_died(self):
+        server, address = self.serve("towline", "perf", "--listen", "127.0.0.1:0")
+        client = self.start("towline", "perf", address, "--json", "--size", ",".join(["8"] * 5000),
+                            "--iterations", 1000)
+        client.stdout.readline()
+        server.kill()
+        self.assert_fails(client, f"peer lost.*{address}")
+
+    def test_each_failure_is_one_clear_line(self):
+        unused = self.enterContext(socket.socket())
+        unused.bind(("127.0.0.1", 0))
+        address = f"127.0.0.1:{unused.getsockname()[1]}"
+        for arguments, cause, status in [
+                ([], "name a command", 2),
+                (["perf", "--bogus"], "--bogus", 2),
+                (["perf", "--size", "1MB"], "ambiguous", 2),
+                (["perf", "--size", "1,024"], "ambiguous", 2),
+                (["perf", "--iterations", "-1"], "whole number", 2),
+                (["perf", "--test", "speed"], r"latency\|bandwidth", 2),
+                (["perf", "--listen", address, "--size", "8"], "excludes", 2),
+                (["perf", "--size", "1T"], "at most", 1),
+                (["perf", "--transport", "pigeon"], "pigeon", 1),
+                (["perf", "--cpu", "1023"], "--cpu 1023", 1),
+                (["perf", "localhost"], "has no port", 1),
+                (["perf", address], "Connection refused", 1),
+                (["perf", "--listen", address], "already in use", 1)]:
+            with self.subTest(arguments):
+                self.assert_fails(self.start("towline", *arguments), f"^towline: .*{cause}", status)

@@ -1,0 +1,26 @@
+// The main of every test program.
+#include <gtest/gtest.h>
+
+#include <csignal>
+#include <cstdio>
+#include <cstdlib>
+
+int main(int argc, char** argv) {
+  testing::InitGoogleTest(&argc, argv);
+  // A test runner may ignore SIGPIPE, and would hide one from the library (G8).
+  std::signal(SIGPIPE, SIG_DFL);
+  // The tests assume the defaults, but a log helps to debug them.
+  for (const char* variable :
+       {"TOWLINE_TRANSPORTS", "TOWLINE_DEVICES", "TOWLINE_UNEXPECTED_BUDGET", "TOWLINE_EAGER_LIMIT",
+        "TOWLINE_PEER_TIMEOUT", "TOWLINE_CONNECT_TIMEOUT", "TOWLINE_CLOSE_TIMEOUT",
+        "TOWLINE_SPIN"}) {
+    unsetenv(variable);
+  }
+
+  const int result = RUN_ALL_TESTS();
+  if (GTEST_FLAG_GET(list_tests) || testing::UnitTest::GetInstance()->test_to_run_count() != 0) {
+    return result;
+  }
+  std::fputs("The filter matches no test, so this suite did not run.\n", stderr);
+  return 1;
+}

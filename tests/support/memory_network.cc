@@ -1,0 +1,288 @@
+#include "support/memory_network.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <deque>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "core/base/wire.h"
+#include "core/handles/handles.h"
+#include "support/random.h"
+#include "transport/tcp/frame_reader.h"
+#include "transport/tcp/frame_writer.h"
+
+namespace towline::test {
+namespace {
+
+using Port = std::uint16_t;
+
+constexpr std::size_t kPipeCapacity = std::size_t{96} << 10;
+constexpr std::string_view kName = "memory";
+
+struct Connection {
+  struct Direction {
+    std::vector<std::byte> bytes;
+    bool finished = false;
+  };
+
+  Direction to_server;
+  Direction to_client;
+  bool reset = false;
+};
+
+using Backlog = std::deque<std::shared_ptr<Connection>>;
+
+std::string NameOf(Port port) { return std::string(kName) + ':' + std::to_string(port); }
+
+core::Contact ContactOf(Port port) {
+  core::WireWriter out;
+  out.Put(port);
+  return {core::TransportId::kTest, false, std::move(out).Finish()};
+}
+
+}  // namespace
+
+struct MemoryNetwork::State final : core::Clock {
+  explicit State(std::uint64_t stream) : random(stream) {}
+
+  core::Instant Now() const override { return now; }
+
+  core::Instant now{};
+  Random random;
+  std::map<Port, Backlog*> listening;
+  Port last_port = 0;
+  std::uint64_t bytes_carried = 0;
+  std::uint64_t reset_at = UINT64_MAX;
+  int connections_made = 0;
+  int connections_to_reset = 0;
+  tcp::ReadSpace read_space{};
+};
+
+namespace {
+
+using Network = MemoryNetwork::State;
+
+class MemoryLane final : public core::Lane {
+ public:
+  enum class Side : std::uint8_t { kClient, kServer };
+
+  MemoryLane(Network& network, std::shared_ptr<Connection> connection, Side side, Port port)
+      : network_(network),
+        connection_(std::move(connection)),
+        in_(side == Side::kClient ? connection_->to_client : connection_->to_server),
+        out_(side == Side::kClient ? connection_->to_server : connection_->to_client),
+        name_(side == Side::kClient ? NameOf(port) : "a client of " + NameOf(port)),
+        owes_writable_(side == Side::kClient) {}
+  ~MemoryLane() override = default;
+
+  SendResult Send(Bytes header, core::Gather payload, core::SendToken* token) override {
+    if (writer_.full() ||
+        (token != nullptr && writer_.has_unwritten() && network_.random.OneIn(4))) {
+      owes_writable_ = true;
+      return SendResult::kBusy;
+    }
+    writer_.Append(header, payload, token);
+    Write(network_.random.Skewed(kPipeCapacity));
+    return token == nullptr || writer_.TakeSoleReceipt() ? SendResult::kDone : SendResult::kPending;
+  }
+  bool Abandon(const core::SendToken& token) override { return writer_.Abandon(token); }
+  std::size_t Redirect(core::Scatter replacement) override { return reader_.Redirect(replacement); }
+  std::size_t chunk_bytes() const override { return std::size_t{48} << 10; }
+  std::string_view transport() const override { return kName; }
+  std::string peer_name() const override { return name_; }
+
+  bool closed() const { return out_.finished; }
+
+  bool Poll() {
+    bool progressed = Write(1 + network_.random.Skewed(kPipeCapacity));
+    while (core::SendToken* token = closed() ? nullptr : writer_.PopSent()) {
+      events_->OnSent(*token);
+      progressed = true;
+    }
+    if (!closed() && !writer_.full() && std::exchange(owes_writable_, false)) {
+      events_->OnWritable();
+      progressed = true;
+    }
+    return (!closed() && Read()) || progressed;
+  }
+
+ private:
+  bool Write(std::size_t limit) {
+    if (connection_->reset || !writer_.has_unwritten()) return false;
+    limit = std::min(
+        {limit, kPipeCapacity - out_.bytes.size(), network_.reset_at - network_.bytes_carried});
+    std::size_t written = 0;
+    for (const iovec& piece : writer_.unwritten()) {
+      const auto* data = static_cast<const std::byte*>(piece.iov_base);
+      const std::size_t size = std::min(piece.iov_len, limit - written);
+      out_.bytes.insert(out_.bytes.end(), data, data + size);
+      if ((written += size) == limit) break;
+    }
+    writer_.MarkWritten(written);
+    if ((network_.bytes_carried += written) == network_.reset_at) {
+      network_.reset_at = UINT64_MAX;
+      connection_->reset = true;
+    }
+    return written != 0 || connection_->reset;
+  }
+
+  bool Read() {
+    if (in_.bytes.empty()) {
+      if (!in_.finished && !connection_->reset) return false;
+      events_->OnLaneFailed(
+          {Code::kPeerLost, "the pipe ended", connection_->reset ? ECONNRESET : 0});
+      return true;
+    }
+    const tcp::FrameReader::ReadPlan plan = reader_.Plan(network_.read_space);
+    const std::size_t size =
+        std::min({plan.total, in_.bytes.size(), 1 + network_.random.Skewed(kPipeCapacity)});
+    Bytes rest = Bytes(in_.bytes).first(size);
+    for (const iovec& piece : plan.vectors) {
+      const Bytes part = rest.first(std::min(rest.size(), piece.iov_len));
+      core::Flatten(core::Gather(part), static_cast<std::byte*>(piece.iov_base));
+      rest = rest.subspan(part.size());
+    }
+    in_.bytes.erase(in_.bytes.begin(), in_.bytes.begin() + static_cast<std::ptrdiff_t>(size));
+    if (!reader_.Consume(plan, size, network_.read_space, events_)) {
+      events_->OnLaneFailed({Code::kProtocol, "the pipe does not carry frames"});
+    }
+    return true;
+  }
+
+  void Close() override {
+    events_ = nullptr;
+    Write(kPipeCapacity);
+    out_.finished = true;
+  }
+
+  Network& network_;
+  const std::shared_ptr<Connection> connection_;
+  Connection::Direction& in_;
+  Connection::Direction& out_;
+  const std::string name_;
+  bool owes_writable_;
+  tcp::FrameReader reader_;
+  tcp::FrameWriter writer_;
+};
+
+class MemoryAcceptor final : public core::Acceptor, public core::ListLink<MemoryAcceptor> {
+ public:
+  MemoryAcceptor(Network& network, Port port, Handler handler)
+      : handler(std::move(handler)), network_(network), port_(port) {
+    network_.listening[port_] = &backlog;
+  }
+  ~MemoryAcceptor() override {
+    network_.listening.erase(port_);
+    for (const auto& connection : backlog) connection->reset = true;
+  }
+
+  std::vector<core::Contact> contacts() const override { return {ContactOf(port_)}; }
+  std::string address() const override { return NameOf(port_); }
+  Port port() const override { return port_; }
+
+  Handler handler;
+  Backlog backlog;
+
+ private:
+  Network& network_;
+  const Port port_;
+};
+
+class MemoryTransport final : public core::Transport {
+ public:
+  explicit MemoryTransport(Network& network) : network_(network) {}
+
+  core::TransportId id() const override { return core::TransportId::kTest; }
+
+  Result<std::vector<core::Contact>> Resolve(std::string_view host_port) override {
+    return std::vector{ContactOf(PortOf(host_port))};
+  }
+
+  Result<std::unique_ptr<core::Acceptor>> Listen(std::string_view host_port,
+                                                 core::Acceptor::Handler handler) override {
+    const Port port = PortOf(host_port) == 0 ? ++network_.last_port : PortOf(host_port);
+    if (network_.listening.contains(port)) {
+      return Status(Code::kUnavailable, "cannot listen on " + NameOf(port), EADDRINUSE);
+    }
+    auto acceptor = std::make_unique<MemoryAcceptor>(network_, port, std::move(handler));
+    acceptors_.PushBack(*acceptor);
+    return std::unique_ptr<core::Acceptor>(std::move(acceptor));
+  }
+
+  Result<std::unique_ptr<core::Acceptor>> Advertise(core::Acceptor::Handler handler) override {
+    return Listen(NameOf(0), std::move(handler));
+  }
+
+  Result<core::LanePtr> Dial(const core::Contact& contact) override {
+    const auto port = core::WireReader(contact.bytes).Get<Port>();
+    const auto listener = network_.listening.find(port);
+    if (listener == network_.listening.end()) {
+      return Status(Code::kRefused, "cannot connect", ECONNREFUSED).WithPeer(NameOf(port), kName);
+    }
+    const auto connection = std::make_shared<Connection>();
+    ++network_.connections_made;
+    if (network_.connections_to_reset > 0) {
+      --network_.connections_to_reset;
+      connection->reset = true;
+    }
+    listener->second->push_back(connection);
+    return AddLane(connection, MemoryLane::Side::kClient, port);
+  }
+
+  Polled Poll(core::Instant) override {
+    bool progressed = false;
+    for (MemoryAcceptor& acceptor : acceptors_) {
+      for (auto& connection : std::exchange(acceptor.backlog, {})) {
+        acceptor.handler(AddLane(connection, MemoryLane::Side::kServer, acceptor.port()));
+        progressed = true;
+      }
+    }
+    std::erase_if(lanes_, [](const auto& lane) { return lane->closed(); });
+    // A call up may add lanes.
+    for (std::size_t i = 0, count = lanes_.size(); i < count; ++i) {
+      if (!lanes_[i]->closed()) progressed |= lanes_[i]->Poll();
+    }
+    return {.progressed = progressed};
+  }
+  void Flush() override {}
+  bool Arm() override { return false; }
+
+ private:
+  static Port PortOf(std::string_view address) {
+    return static_cast<Port>(std::stoi(std::string(address.substr(kName.size() + 1))));
+  }
+
+  core::LanePtr AddLane(std::shared_ptr<Connection> connection, MemoryLane::Side side, Port port) {
+    lanes_.push_back(std::make_unique<MemoryLane>(network_, std::move(connection), side, port));
+    return core::LanePtr(lanes_.back().get());
+  }
+
+  Network& network_;
+  core::IntrusiveList<MemoryAcceptor, MemoryAcceptor> acceptors_;
+  std::vector<std::unique_ptr<MemoryLane>> lanes_;
+};
+
+}  // namespace
+
+MemoryNetwork::MemoryNetwork(std::uint64_t stream) : state_(std::make_shared<State>(stream)) {}
+
+Result<Worker> MemoryNetwork::MakeWorker(const WorkerOptions& options) {
+  // As its clock, the network lives as long as the worker.
+  core::Platform platform{.drivers = {}, .clock = state_};
+  const auto open = [&network = *state_](core::Runtime&, core::EventLoop&) {
+    return Result<std::unique_ptr<core::Transport>>(std::make_unique<MemoryTransport>(network));
+  };
+  platform.drivers.push_back({.name = kName, .inspect = nullptr, .open = open});
+  return core::Handles::MakeWorker(options, platform);
+}
+
+Duration MemoryNetwork::now() const { return state_->now.time_since_epoch(); }
+void MemoryNetwork::Advance(Duration time) { state_->now += time; }
+void MemoryNetwork::ResetAt(std::uint64_t n) { state_->reset_at = state_->bytes_carried + n; }
+void MemoryNetwork::ResetConnections(int count) { state_->connections_to_reset = count; }
+std::uint64_t MemoryNetwork::bytes_carried() const { return state_->bytes_carried; }
+int MemoryNetwork::connections_made() const { return state_->connections_made; }
+
+}  // namespace towline::test

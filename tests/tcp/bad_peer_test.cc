@@ -1,0 +1,134 @@
+// A peer that breaks the protocol after the handshake fails its endpoint, and nothing else (G8).
+#include "support/random.h"
+#include "tcp/raw_peer.h"
+
+namespace towline::test {
+namespace {
+
+using core::Control;
+using core::FrameType;
+using core::MessageHeader;
+
+Buffer Frame(const Control& control, std::size_t payload_size = 0) {
+  return Framed(control.Encode().bytes(), Buffer(payload_size));
+}
+Buffer Frame(const MessageHeader& header, std::size_t payload_size) {
+  return Framed(header.Encode().bytes(), Buffer(payload_size));
+}
+
+class BadPeer : public testing::Test, public Testbed {
+ protected:
+  BadPeer() : Testbed("tcp") {}
+
+  // Sets `victim` to the other end.
+  RawPeer Join() {
+    RawPeer peer(*this, listener);
+    peer.Write(Framed({.type = FrameType::kHello, .worker = WorkerId{7}, .credit = 64 * kKiB}));
+    peer.ReadGreeting();
+    return peer;
+  }
+
+  void ExpectNothingIsLeft() {
+    victim = {};
+    while (worker.Claim(kAnyTag).ok()) {
+    }
+    RunUntil([this] { return worker.counters().pending_operations == 0; });
+    EXPECT_EQ(worker.counters().held_bytes, 0);
+    EXPECT_OK(Await(bystander.client.Flush()));
+  }
+
+  Worker& worker = AddWorker({.log = LogLevel::kOff, .unexpected_budget = kMiB, .eager_limit = 64});
+  Link bystander = Connect(AddWorker(), worker);
+  Endpoint victim;
+  Listener listener = Must(
+      worker.Listen(any_port(), [this](ConnectionRequest request) { victim = request.Accept(); }));
+};
+
+TEST_F(BadPeer, EachViolationIsAProtocolError) {
+  constexpr std::uint8_t kActive = MessageHeader::kActive;
+  constexpr std::uint8_t kOffer = MessageHeader::kOffer;
+  const Buffer offer = Frame({.flags = kOffer, .tag = 1, .id = 1, .length = 100}, 0);
+  const Buffer end = Frame({.type = FrameType::kEnd});
+  const std::vector<std::pair<const char*, std::vector<Buffer>>> violations = {
+      {"no header", {Buffer(4)}},
+      {"an unknown type", {Frame({.type = FrameType{200}})}},
+      {"a second hello", {Framed({.type = FrameType::kHello, .worker = WorkerId{7}})}},
+      {"a control frame with a payload", {Frame({.type = FrameType::kFlush}, 1)}},
+      {"a message beyond its credit", {Frame(MessageHeader{}, 2 * kMiB)}},
+      {"a message after the end", {end, Frame(MessageHeader{}, 0)}},
+      {"unknown flags", {Frame({.flags = 0x80}, 0)}},
+      {"a length that the payload lacks", {Frame({.flags = kActive, .length = UINT64_MAX}, 0)}},
+      {"too many segments", {Frame({.flags = kActive, .segments = UINT32_MAX}, 0)}},
+      {"sizes that do not add up", {Frame({.flags = kActive, .length = 1, .segments = 1}, 9)}},
+      {"a repeated id", {offer, offer}},
+      {"a chunk out of order", {offer, Frame({.type = FrameType::kChunk, .id = 1, .value = 1}, 1)}},
+      {"a chunk past the end", {offer, Frame({.type = FrameType::kChunk, .id = 1}, 101)}},
+      {"an answer to nothing", {Frame({.type = FrameType::kReceived, .id = 99})}},
+      {"credit that overflows", {Frame({.type = FrameType::kCredit, .value = UINT64_MAX})}},
+      {"a want beyond any frame", {Frame({.type = FrameType::kWant, .value = UINT64_MAX})}},
+      {"a return of more than it had", {Frame({.type = FrameType::kReturn, .value = kMiB})}},
+      {"a fin before the end", {Frame({.type = FrameType::kFin})}},
+      {"a fin with a message unsettled", {offer, end, Frame({.type = FrameType::kFin})}},
+      {"an acknowledgement of no fin", {Frame({.type = FrameType::kFinAck})}},
+  };
+  for (const auto& [name, frames] : violations) {
+    SCOPED_TRACE(name);
+    RawPeer peer = Join();
+    Buffer buffer(100);
+    Request receive = victim.Receive(1, buffer);
+    for (const Buffer& frame : frames) peer.Write(frame);
+    RunUntil([this] { return !victim.status().ok(); });
+    EXPECT_FAILS(victim.status(), Code::kProtocol);
+    EXPECT_FALSE(Await(receive).ok());
+    ExpectNothingIsLeft();
+  }
+}
+
+TEST_F(BadPeer, PlausibleNonsenseHarmsNothing) {
+  Random random;
+  const Buffer data(1000);
+  worker.OnMessage(0, [](Message) {});
+  for (int round = 0; round < 300; ++round) {
+    RawPeer peer = Join();
+    Buffer buffer(8);
+    std::vector<Request> requests;
+    requests.push_back(victim.Send(1, data));
+    requests.push_back(victim.Send(1, Bytes(), {.synchronous = true}));
+    requests.push_back(victim.Receive(1, buffer));
+    requests.push_back(random.OneIn(2) ? victim.Flush() : victim.Close());
+
+    const auto small = [&random] { return random.Between(0, 4); };
+    for (int frame = 0; frame < 12; ++frame) {
+      const auto type = static_cast<FrameType>(random.Between(4, 18));
+      const MessageHeader message{.flags = static_cast<std::uint8_t>(random.Between(0, 7)),
+                                  .tag = small(),
+                                  .id = small(),
+                                  .length = small()};
+      const Control control{type, static_cast<std::uint32_t>(small()), small(), small()};
+      peer.Write(random.OneIn(3) ? Frame(message, message.payload_bytes())
+                                 : Frame(control, type == FrameType::kChunk ? small() : 0));
+      worker.Progress();
+    }
+    peer.HangUp();
+    for (Request& request : requests) std::ignore = Await(request);
+    RunUntil([this] { return worker.counters().endpoints == 1; });
+    ExpectNothingIsLeft();
+  }
+}
+
+TEST_F(BadPeer, OneThatDemandsAnswersAndReadsNoneCannotGrowOurMemory) {
+  RawPeer peer = Join();
+  // Each synchronous message is declined at once, which returns its credit and owes an answer.
+  worker.OnMessage(0, [](Message) {});
+  constexpr std::uint8_t kFlags = MessageHeader::kActive | MessageHeader::kSynchronous;
+  for (std::uint64_t id = 0; id < 1'000'000 && victim.status().ok(); ++id) {
+    peer.Write(Frame({.flags = kFlags, .id = id}, 0));
+    worker.Progress();
+  }
+  // Its credit ran out, because grants wait behind the answers that it does not read.
+  EXPECT_FAILS(victim.status(), Code::kProtocol);
+  ExpectNothingIsLeft();
+}
+
+}  // namespace
+}  // namespace towline::test

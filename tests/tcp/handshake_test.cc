@@ -1,0 +1,190 @@
+// Who gets through the handshake, and what the others are told (G8, G9).
+#include <sys/resource.h>
+
+#include "core/handles/handles.h"
+#include "support/process.h"
+#include "tcp/raw_peer.h"
+#include "transport/tcp/socket_address.h"
+
+namespace towline::test {
+namespace {
+
+using core::FrameType;
+using core::Greeting;
+using core::WorkerAddress;
+
+const Greeting kHello{.type = FrameType::kHello, .worker = WorkerId{7}};
+
+class Handshake : public testing::Test, public Testbed {
+ protected:
+  Handshake() : Testbed("tcp") {}
+
+  void ExpectARealClientGetsIn() {
+    const std::size_t before = accepted.size();
+    Endpoint endpoint = Must(client.Connect(listener.address()));
+    EXPECT_OK(Await(endpoint.Flush()));
+    EXPECT_EQ(accepted.size(), before + 1);
+  }
+
+  static WorkerAddress ContentsOf(Worker& worker) {
+    return Must(WorkerAddress::Decode(Must(worker.address()).bytes()));
+  }
+
+  Worker& server = AddWorker();
+  Worker& client = AddWorker();
+  std::vector<Endpoint> accepted;
+  Listener listener = Must(server.Listen(
+      any_port(), [this](ConnectionRequest request) { accepted.push_back(request.Accept()); }));
+};
+
+TEST_F(Handshake, TheApplicationSeesNoStranger) {
+  const Buffer hello = Framed(kHello);
+  const Bytes http = BytesOf("GET / HTTP/1.1\r\n\r\n");
+  const RawPeer silent(*this, listener);
+  RawPeer halfway(*this, listener);
+  halfway.Write(Bytes(hello).first(hello.size() / 2));
+  RawPeer(*this, listener).Reset();
+  for (const Buffer& words : {
+           Buffer(http.begin(), http.end()),
+           Buffer(64),
+           Framed({.type = FrameType::kWelcome, .worker = WorkerId{7}}),
+           Framed(kHello.EncodeHeader().bytes(), Buffer(3)),
+           Framed(kHello.EncodeHeader().bytes(), Buffer(core::kMaxFramePayload)),
+       }) {
+    RawPeer stranger(*this, listener);
+    stranger.Write(words);
+    stranger.AwaitHangUp();
+  }
+  ExpectARealClientGetsIn();
+  EXPECT_EQ(accepted.size(), 1);
+  EXPECT_EQ(server.counters().strangers_dropped, 6);
+}
+
+TEST_F(Handshake, SilentCallersAreDroppedInTimeAndByNumber) {
+  std::deque<RawPeer> crowd;
+  for (std::size_t i = 0; i <= core::Doorway::kMaxSilent; ++i) crowd.emplace_back(*this, listener);
+  crowd.front().AwaitHangUp();
+  ExpectARealClientGetsIn();
+
+  const Listener strict =
+      Must(AddWorker({.connect_timeout = 20ms}).Listen(any_port(), [](ConnectionRequest) {}));
+  RawPeer(*this, strict).AwaitHangUp();
+}
+
+TEST_F(Handshake, AnotherMajorVersionIsRefusedAndBothAreNamed) {
+  RawPeer newer(*this, listener);
+  newer.Write(Framed({.type = FrameType::kHello, .version = {2, 5}}));
+  const Greeting answer = newer.ReadGreeting();
+  EXPECT_EQ(answer.refusal, core::Refusal::kVersion);
+  EXPECT_EQ(answer.version.major, 1);
+  ExpectARealClientGetsIn();
+
+  const RawListener future;
+  Endpoint endpoint = Must(client.Connect(future.address()));
+  RawPeer future_peer(*this, future);
+  future_peer.ReadGreeting();
+  future_peer.Write(Framed({.type = FrameType::kRefusal, .version = {2, 5}}));
+  EXPECT_FAILS(Await(endpoint.Flush()), Code::kProtocol);
+  EXPECT_CONTAINS(endpoint.status().message(), "protocol 2.5, and this library 1.0");
+}
+
+TEST_F(Handshake, ALaterMinorVersionWithUnknownOptionalFieldsIsWelcome) {
+  Greeting hello = kHello;
+  hello.version.minor = 9;
+  hello.features = ~std::uint64_t{0};
+  const auto with_field = [&hello](std::uint16_t number) {
+    core::WireWriter payload;
+    payload.PutBytes(hello.EncodePayload());
+    payload.PutBytes(core::EncodedHeader(number, std::uint16_t{4}, std::uint32_t{1}).bytes());
+    return Framed(hello.EncodeHeader().bytes(), payload.bytes());
+  };
+  RawPeer optional(*this, listener);
+  optional.Write(with_field(0x0777));
+  EXPECT_EQ(optional.ReadGreeting().type, FrameType::kWelcome);
+
+  RawPeer required(*this, listener);
+  required.Write(with_field(0x8777));
+  EXPECT_FALSE(required.ReadFrame());
+}
+
+TEST_F(Handshake, AServerOfAnotherProtocolIsNamedAsSuch) {
+  const RawListener web;
+  Endpoint endpoint = Must(client.Connect(web.address()));
+  RawPeer web_server(*this, web);
+  web_server.Write(BytesOf("HTTP/1.1 400 Bad Request\r\n\r\n"));
+  EXPECT_FAILS(Await(endpoint.Flush()), Code::kProtocol);
+  EXPECT_CONTAINS(endpoint.status().message(), "does not speak Towline");
+}
+
+TEST_F(Handshake, AWorkerAddressAdmitsOnlyWithItsToken) {
+  WorkerAddress forged = ContentsOf(server);
+  forged.ticket.token[1] ^= 1;
+  Endpoint endpoint = Must(client.Connect(core::Handles::Wrap(forged)));
+  EXPECT_FAILS(Await(endpoint.Flush()), Code::kRefused);
+
+  const std::string port = tcp::SocketAddress::FromContact(forged.contacts[0]).value().ToString();
+  EXPECT_FAILS(Await(Must(client.Connect(port)).Flush()), Code::kRefused);
+  EXPECT_EQ(server.counters().endpoints, 0);
+}
+
+TEST_F(Handshake, TheGoodCandidateIsUsedWithoutWaitingOutTheOthers) {
+  const RawListener silent;
+  Worker& other = AddWorker();
+  WorkerAddress address = ContentsOf(server);
+  address.contacts = {
+      Must(tcp::ResolveHostPort(silent.address(), tcp::Purpose::kConnect))[0].ToContact(),
+      ContentsOf(other).contacts[0],
+      {.transport = core::TransportId::kTcp, .bytes = Buffer(3)},
+      {.transport = core::TransportId{99}, .bytes = Buffer(3)},
+      address.contacts[0]};
+  Endpoint endpoint = Must(client.Connect(core::Handles::Wrap(address), {.timeout = kForever}));
+  EXPECT_OK(Await(endpoint.Flush()));
+  EXPECT_EQ(endpoint.peer(), server.id());
+  EXPECT_EQ(other.counters().endpoints, 0);
+}
+
+TEST_F(Handshake, IfOnlyOneOfTwoCrossedConnectsCanSucceedItServesBoth) {
+  for (const bool swapped : {false, true}) {
+    Worker& hidden = swapped ? server : client;
+    Worker& open = swapped ? client : server;
+    const RawListener firewall;
+    WorkerAddress unreachable = ContentsOf(hidden);
+    unreachable.contacts = {
+        Must(tcp::ResolveHostPort(firewall.address(), tcp::Purpose::kConnect))[0].ToContact()};
+    Endpoint doomed = Must(open.Connect(core::Handles::Wrap(unreachable), {.timeout = 2s}));
+    Endpoint working = Must(hidden.Connect(Must(open.address())));
+    Request send = doomed.Send(1, Bytes());
+    EXPECT_OK(Await(working.Receive(1, MutableBytes())));
+    EXPECT_OK(Await(working.Close()));
+    EXPECT_OK(Await(doomed.Close()));
+  }
+}
+
+TEST_F(Handshake, RunningOutOfDescriptorsIsNamedAndPasses) {
+  Child child([](const Line&) {
+    Testbed bed("tcp");
+    Worker& worker = bed.AddWorker();
+    Endpoint incoming;
+    const Listener own = Must(worker.Listen(
+        bed.any_port(), [&incoming](ConnectionRequest request) { incoming = request.Accept(); }));
+    Endpoint waiting = Must(worker.Connect(own.address()));
+
+    rlimit limit{};
+    getrlimit(RLIMIT_NOFILE, &limit);
+    const rlimit none{0, limit.rlim_max};
+    setrlimit(RLIMIT_NOFILE, &none);
+    const Status refused = Must(worker.Connect(own.address())).status();
+    const Status no_worker = Worker::Create().status();
+    bed.RunUntil([&bed] { return !bed.log().empty(); });
+    setrlimit(RLIMIT_NOFILE, &limit);
+
+    EXPECT_CONTAINS(refused.ToString(), "raise ulimit -n");
+    EXPECT_EQ(no_worker.system_error(), EMFILE);
+    EXPECT_CONTAINS(bed.log(), "op=accept paused");
+    EXPECT_OK(bed.Await(waiting.Flush()));
+  });
+  EXPECT_EQ(child.Join(), "exit 0");
+}
+
+}  // namespace
+}  // namespace towline::test

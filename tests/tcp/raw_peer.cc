@@ -1,0 +1,119 @@
+#include "tcp/raw_peer.h"
+
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+
+#include <array>
+#include <cerrno>
+#include <system_error>
+
+#include "transport/tcp/framing.h"
+#include "transport/tcp/socket_address.h"
+
+namespace towline::test {
+namespace {
+
+void Require(bool ok) {
+  if (!ok) throw std::system_error(errno, std::generic_category(), "raw socket");
+}
+
+core::UniqueFd OpenSocket(int flags) {
+  core::UniqueFd fd(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC | flags, 0));
+  const int on = 1;
+  Require(setsockopt(fd.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on) == 0);
+  return fd;
+}
+
+tcp::SocketAddress Resolve(std::string_view address) {
+  return Must(tcp::ResolveHostPort(address, tcp::Purpose::kListen)).front();
+}
+
+}  // namespace
+
+Buffer Framed(Bytes header, Bytes payload) {
+  core::WireWriter out;
+  const tcp::Prefix prefix = tcp::MakePrefix(header.size(), payload.size());
+  out.Put(prefix);
+  out.PutBytes(header);
+  out.PutBytes(Buffer(tcp::PreambleSize(prefix) - out.bytes().size()));
+  out.PutBytes(payload);
+  return std::move(out).Finish();
+}
+
+Buffer Framed(const core::Greeting& greeting) {
+  return Framed(greeting.EncodeHeader().bytes(), greeting.EncodePayload());
+}
+
+RawListener::RawListener() : socket_(OpenSocket(SOCK_NONBLOCK)) {
+  const tcp::SocketAddress any = Resolve("127.0.0.1:0");
+  sockaddr bound{};
+  socklen_t size = sizeof bound;
+  Require(bind(fd(), any.get(), any.size()) == 0 && listen(fd(), 8) == 0 &&
+          getsockname(fd(), &bound, &size) == 0);
+  address_ = tcp::SocketAddress(&bound).ToString();
+}
+
+RawPeer::RawPeer(Testbed& bed, const Listener& connect_to) : bed_(bed), socket_(OpenSocket(0)) {
+  const tcp::SocketAddress address = Resolve(connect_to.address());
+  Require(connect(socket_.get(), address.get(), address.size()) == 0);
+}
+
+RawPeer::RawPeer(Testbed& bed, const RawListener& accept_from) : bed_(bed) {
+  bed_.RunUntil([&] {
+    socket_ = core::UniqueFd(accept4(accept_from.fd(), nullptr, nullptr, SOCK_CLOEXEC));
+    return socket_.valid();
+  });
+}
+
+void RawPeer::Write(Bytes bytes) {
+  bed_.RunUntil([&] {
+    const ssize_t size =
+        send(socket_.get(), bytes.data(), bytes.size(), MSG_DONTWAIT | MSG_NOSIGNAL);
+    if (size < 0) return errno != EAGAIN;
+    bytes = bytes.subspan(static_cast<std::size_t>(size));
+    return bytes.empty();
+  });
+}
+
+bool RawPeer::Read(MutableBytes bytes) {
+  bed_.RunUntil([&] {
+    if (bytes.empty()) return true;
+    const ssize_t size = recv(socket_.get(), bytes.data(), bytes.size(), MSG_DONTWAIT);
+    if (size <= 0) return size == 0 || errno != EAGAIN;
+    bytes = bytes.subspan(static_cast<std::size_t>(size));
+    return bytes.empty();
+  });
+  return bytes.empty();
+}
+
+std::optional<RawPeer::Frame> RawPeer::ReadFrame() {
+  std::array<std::byte, sizeof(tcp::Prefix)> start{};
+  if (!Read(start)) return std::nullopt;
+  const auto prefix = core::Load<tcp::Prefix>(start.data());
+  Frame frame{Buffer(tcp::PreambleSize(prefix) - sizeof prefix), Buffer(tcp::PayloadSize(prefix))};
+  if (!Read(frame.header) || !Read(frame.payload)) return std::nullopt;
+  frame.header.resize(tcp::HeaderSize(prefix));
+  return frame;
+}
+
+core::Greeting RawPeer::ReadGreeting() {
+  const std::optional<Frame> frame = ReadFrame();
+  auto greeting = frame ? core::Greeting::DecodeHeader(frame->header) : std::nullopt;
+  if (!frame || !greeting || !greeting->DecodePayload(frame->payload)) {
+    throw std::runtime_error("no greeting came");
+  }
+  return *std::move(greeting);
+}
+
+void RawPeer::AwaitHangUp() {
+  while (ReadFrame()) {
+  }
+}
+
+void RawPeer::Reset() {
+  const linger at_once{.l_onoff = 1, .l_linger = 0};
+  Require(setsockopt(socket_.get(), SOL_SOCKET, SO_LINGER, &at_once, sizeof at_once) == 0);
+  HangUp();
+}
+
+}  // namespace towline::test

@@ -1,0 +1,58 @@
+// The far end of a TCP connection, played byte by byte.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "core/base/unique_fd.h"
+#include "core/endpoint/greeting.h"
+#include "support/testbed.h"
+
+namespace towline::test {
+
+// A frame as it travels on a stream.
+Buffer Framed(Bytes header, Bytes payload = {});
+Buffer Framed(const core::Greeting& greeting);
+
+// A loopback socket that listens, and accepts only when told to.
+class RawListener {
+ public:
+  RawListener();
+
+  int fd() const { return socket_.get(); }
+  const std::string& address() const { return address_; }
+
+ private:
+  core::UniqueFd socket_;
+  std::string address_;
+};
+
+// While it waits, the testbed's workers run.
+class RawPeer {
+ public:
+  struct Frame {
+    Buffer header;
+    Buffer payload;
+  };
+
+  RawPeer(Testbed& bed, const Listener& connect_to);
+  RawPeer(Testbed& bed, const RawListener& accept_from);
+
+  // Stops early if the other side hangs up.
+  void Write(Bytes bytes);
+  // Empty once the other side has hung up.
+  std::optional<Frame> ReadFrame();
+  core::Greeting ReadGreeting();
+  void AwaitHangUp();
+
+  void HangUp() { socket_ = {}; }
+  void Reset();
+
+ private:
+  bool Read(MutableBytes bytes);
+
+  Testbed& bed_;
+  core::UniqueFd socket_;
+};
+
+}  // namespace towline::test

@@ -1,0 +1,106 @@
+// Settings and sizes as people type them.
+#include <cstdlib>
+
+#include "core/base/text.h"
+#include "support/checks.h"
+
+namespace towline::test {
+namespace {
+
+using namespace std::chrono_literals;
+
+TEST(Sizes, TheUsualSpellingsAreRead) {
+  for (const char* text : {"1048576", "1M", "1m", "1MiB", " 1 mib\r\n", "1024K", "1Mi", "1.0M"}) {
+    EXPECT_EQ(Must(ParseSize(text)), 1 << 20) << text;
+  }
+  EXPECT_EQ(Must(ParseSize("1.5k")), 1536);
+  EXPECT_EQ(Must(ParseSize("0")), 0);
+  EXPECT_EQ(Must(ParseSize("010")), 10);
+  EXPECT_EQ(Must(ParseSize("9223372036854775807 B")), INT64_MAX);
+}
+
+TEST(Sizes, ABadOneIsRefusedWithItsCause) {
+  for (const char* text : {"", " ", "-1", "1e3", "0x10", "1,024", "1.2.3", "K", "1 K B", "1X"}) {
+    EXPECT_CONTAINS(ParseSize(text).status().message(), "is not a size");
+  }
+  EXPECT_CONTAINS(ParseSize("1MB").status().message(), "is ambiguous: write 1MiB");
+  EXPECT_CONTAINS(ParseSize("1.5").status().message(), "not a whole number");
+  EXPECT_CONTAINS(ParseSize("99999999T").status().message(), "too large");
+}
+
+TEST(Sizes, FormattingIsExactAndReadsBack) {
+  EXPECT_EQ(FormatSize(64 << 10), "64 KiB");
+  for (const std::uint64_t size : {0ULL, 1ULL, 1025ULL, 3ULL << 20, 5ULL << 40, (1ULL << 40) + 1}) {
+    EXPECT_EQ(Must(ParseSize(FormatSize(size))), size);
+  }
+}
+
+TEST(Times, TheyNeedAUnit) {
+  for (const char* text : {"90s", "1.5 MIN", "90000ms\n", "0.025h"}) {
+    EXPECT_EQ(Must(core::ParseDuration(text)), 90s) << text;
+  }
+  EXPECT_EQ(Must(core::ParseDuration("0")), 0s);
+  EXPECT_EQ(Must(core::ParseDuration("Never")), kForever);
+  EXPECT_CONTAINS(core::ParseDuration("20").status().message(), "ambiguous");
+  EXPECT_CONTAINS(core::ParseDuration("5m").status().message(), "is not a time");
+  EXPECT_CONTAINS(core::ParseDuration("9999999h").status().message(), "too long");
+}
+
+class Settings : public testing::Test {
+ protected:
+  void Set(const char* variable, const char* value) {
+    setenv(variable, value, 1);
+    changed_.push_back(variable);
+  }
+  void TearDown() override {
+    for (const char* variable : changed_) unsetenv(variable);
+  }
+
+  static std::string InForce(std::string_view variable, const WorkerOptions& options = {}) {
+    for (const HostInfo::Setting& setting : Must(InspectHost(options)).settings) {
+      if (setting.variable == variable) return setting.value + " from " + setting.origin;
+    }
+    return "no such setting";
+  }
+
+ private:
+  std::vector<const char*> changed_;
+};
+
+TEST_F(Settings, AnOptionBeatsTheEnvironmentWhichBeatsTheDefault) {
+  constexpr const char* kVariable = "TOWLINE_UNEXPECTED_BUDGET";
+  Set(kVariable, " ");
+  EXPECT_EQ(InForce(kVariable), "64 MiB from default");
+  Set(kVariable, "1g\n");
+  EXPECT_EQ(InForce(kVariable), "1 GiB from environment");
+  EXPECT_EQ(InForce(kVariable, {.unexpected_budget = 1 << 20}), "1 MiB from option");
+}
+
+TEST_F(Settings, ListsIgnoreCaseAndSpaces) {
+  Set("TOWLINE_TRANSPORTS", " TCP, \n");
+  Set("TOWLINE_DEVICES", "LO ");
+  EXPECT_OK(Must(Worker::Create()).address());
+}
+
+TEST_F(Settings, ABadValueIsAnErrorThatNamesIt) {
+  for (const auto& [variable, value] :
+       std::vector<std::pair<const char*, const char*>>{{"TOWLINE_TRANSPORTS", "pigeon"},
+                                                        {"TOWLINE_DEVICES", "nosuch0"},
+                                                        {"TOWLINE_UNEXPECTED_BUDGET", "1 KiB"},
+                                                        {"TOWLINE_EAGER_LIMIT", "lots"},
+                                                        {"TOWLINE_PEER_TIMEOUT", "20"},
+                                                        {"TOWLINE_CONNECT_TIMEOUT", "0 s"},
+                                                        {"TOWLINE_CLOSE_TIMEOUT", "-1s"},
+                                                        {"TOWLINE_SPIN", "fast"}}) {
+    Set(variable, value);
+    const std::string error = Worker::Create().status().ToString();
+    EXPECT_CONTAINS(error, variable);
+    EXPECT_CONTAINS(error, value);
+    unsetenv(variable);
+  }
+  EXPECT_CONTAINS(Worker::Create({.peer_timeout = 1s}).status().message(),
+                  "WorkerOptions::peer_timeout: 1 s is outside 3 s to 8 h");
+}
+
+}  // namespace
+}  // namespace towline::test

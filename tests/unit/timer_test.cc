@@ -1,0 +1,71 @@
+#include "core/base/timer.h"
+
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <deque>
+#include <memory>
+
+#include "support/random.h"
+
+namespace towline::core {
+namespace {
+
+using namespace std::chrono_literals;
+
+class Timers : public testing::Test, public Clock {
+ protected:
+  Instant Now() const override { return now; }
+  void Advance(Duration time) { queue.Fire(now += time); }
+
+  Instant now{};
+  TimerQueue queue{*this};
+};
+
+TEST_F(Timers, EachFiresOnceAtItsTimeUnlessStoppedOrRestarted) {
+  test::Random random;
+  std::vector<Instant> due(200, kNever);
+  std::deque<Timer> timers;
+  Instant latest{};
+  for (Instant& expiry : due) {
+    timers.emplace_back(queue, [this, &expiry, &latest] {
+      EXPECT_LE(expiry, now);
+      EXPECT_GE(expiry, latest);
+      latest = std::exchange(expiry, kNever);
+    });
+  }
+  for (int step = 0; step < 10'000 && !HasFailure(); ++step) {
+    const std::size_t chosen = random.Between(0, due.size() - 1);
+    const Duration delay = random.OneIn(5) ? kForever : Duration(random.Skewed(10'000));
+    timers[chosen].Start(delay);
+    due[chosen] = After(now, delay);
+    Advance(Duration(random.Between(0, 10)));
+    ASSERT_EQ(queue.next_expiry(), std::ranges::min(due));
+    ASSERT_GT(queue.next_expiry(), now);
+  }
+}
+
+TEST_F(Timers, OneThatKeepsRestartingItselfDoesNotTrapFire) {
+  int fired = 0;
+  std::unique_ptr<Timer> timer;
+  timer = std::make_unique<Timer>(queue, [&] {
+    ++fired;
+    timer->Start(0s);
+  });
+  timer->Start(0s);
+  Advance(0s);
+  EXPECT_EQ(fired, 1);
+}
+
+TEST_F(Timers, APatientOneCountsAStallAsAnEighthOfItsTime) {
+  bool fired = false;
+  PatientTimer timer(queue, *this, [&fired] { fired = true; });
+  timer.Start(8s);
+  Advance(1h);
+  int seconds = 0;
+  for (; !fired; ++seconds) Advance(1001ms);
+  EXPECT_EQ(seconds, 7);
+}
+
+}  // namespace
+}  // namespace towline::core
