@@ -1,8 +1,8 @@
 find_package(GTest CONFIG REQUIRED)
 find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
 
-# GoogleTest's macros end in an if statement of their own.
-add_compile_options(-Wno-dangling-else)
+# GoogleTest's macros end in an if statement of their own, and take long to optimise.
+add_compile_options(-Wno-dangling-else $<$<CONFIG:Release>:-O1>)
 
 add_library(
   test_support OBJECT
@@ -23,18 +23,29 @@ function(add_test_program name)
   target_precompile_headers(${name} REUSE_FROM test_support)
 endfunction()
 
-# A suite is the tests of one program that match a filter. It fails if there are none, and says so
-# if one was skipped. scripts/test selects suites by their labels.
+# scripts/test builds the target for_LABEL, and runs the suites that have that label.
+foreach(label quick asan tsan release long)
+  add_custom_target(for_${label})
+endforeach()
+
+function(label_suite name programs)
+  set_tests_properties(${name} PROPERTIES LABELS "${ARGN}" TIMEOUT 900)
+  foreach(label ${ARGN})
+    add_dependencies(for_${label} ${programs})
+  endforeach()
+endfunction()
+
+# The tests of one program that match a filter. It fails if none of them ran.
 function(add_suite name program filter)
   add_test(NAME ${name} COMMAND ${program} --gtest_filter=${filter})
-  set_tests_properties(${name} PROPERTIES LABELS "${ARGN}" TIMEOUT 900)
+  label_suite(${name} ${program} ${ARGN})
 endfunction()
 
 function(add_python_suite name tests)
   add_test(NAME ${name} COMMAND Python3::Interpreter -B -m unittest ${tests}
            WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/programs)
-  set_tests_properties(${name} PROPERTIES LABELS "${ARGN}" TIMEOUT 900
-                                          ENVIRONMENT TOWLINE_BUILD_DIR=${PROJECT_BINARY_DIR})
+  set_tests_properties(${name} PROPERTIES ENVIRONMENT TOWLINE_BUILD_DIR=${PROJECT_BINARY_DIR})
+  label_suite(${name} "towline_cli;hello;copy_file" ${ARGN})
 endfunction()
 
 add_test_program(
@@ -62,10 +73,10 @@ add_test_program(unit_test unit/address_format_test.cc unit/callback_test.cc uni
 
 add_suite(conformance.memory conformance_test */memory quick asan)
 foreach(transport tcp)
-  add_suite(conformance.${transport} conformance_test */${transport} quick asan)
+  add_suite(conformance.${transport} conformance_test */${transport} quick asan long)
   add_suite(waiting.${transport} waiting_test */${transport} asan tsan)
-  add_suite(regression.${transport} regression_test */${transport} asan plain)
-  add_suite(allocation.${transport} allocation_test */${transport} plain)
+  add_suite(regression.${transport} regression_test */${transport} asan release)
+  add_suite(allocation.${transport} allocation_test */${transport} release)
   add_suite(scale.${transport} scale_test */${transport} long)
 endforeach()
 add_suite(simulation simulation_test * asan)
@@ -73,8 +84,8 @@ add_suite(tcp tcp_test * asan)
 add_suite(unit unit_test * asan)
 
 if(TOWLINE_BUILD_CLI AND TOWLINE_BUILD_EXAMPLES)
-  add_python_suite(program test_towline asan plain)
-  add_python_suite(examples "test_examples.Hello;test_examples.CopyFile" asan plain)
+  add_python_suite(program test_towline asan release)
+  add_python_suite(examples "test_examples.Hello;test_examples.CopyFile" asan release)
   add_python_suite(examples.huge test_examples.CopyHugeFile long)
-  add_python_suite(install test_install plain)
+  add_python_suite(install test_install release)
 endif()

@@ -13,14 +13,15 @@ std::size_t allocations = 0;  // NOLINT(*-non-const-global-variables)
 
 }  // namespace
 
+// Inlined, these make GCC see a new that is paired with free.
 // NOLINTBEGIN(*-no-malloc)
-void* operator new(std::size_t size) {
+[[gnu::noinline]] void* operator new(std::size_t size) {
   ++allocations;
   if (void* block = std::malloc(size)) return block;
   throw std::bad_alloc();
 }
-void operator delete(void* block) noexcept { std::free(block); }
-void operator delete(void* block, std::size_t) noexcept { std::free(block); }
+[[gnu::noinline]] void operator delete(void* block) noexcept { std::free(block); }
+[[gnu::noinline]] void operator delete(void* block, std::size_t) noexcept { std::free(block); }
 // NOLINTEND(*-no-malloc)
 
 namespace towline::test {

@@ -18,9 +18,8 @@ int main(int argc, char** argv) {
   }
 
   const int result = RUN_ALL_TESTS();
-  if (GTEST_FLAG_GET(list_tests) || testing::UnitTest::GetInstance()->test_to_run_count() != 0) {
-    return result;
-  }
-  std::fputs("The filter matches no test, so this suite did not run.\n", stderr);
+  const int passed = testing::UnitTest::GetInstance()->successful_test_count();
+  if (result != 0 || passed != 0 || GTEST_FLAG_GET(list_tests)) return result;
+  std::fputs("This suite did not run: the filter matches no test, or all were skipped.\n", stderr);
   return 1;
 }

@@ -121,9 +121,11 @@ TEST_F(BadPeer, OneThatDemandsAnswersAndReadsNoneCannotGrowOurMemory) {
   // Each synchronous message is declined at once, which returns its credit and owes an answer.
   worker.OnMessage(0, [](Message) {});
   constexpr std::uint8_t kFlags = MessageHeader::kActive | MessageHeader::kSynchronous;
-  for (std::uint64_t id = 0; id < 1'000'000 && victim.status().ok(); ++id) {
-    peer.Write(Frame({.flags = kFlags, .id = id}, 0));
-    worker.Progress();
+  for (std::uint64_t id = 0; id < 1'000'000 && victim.status().ok();) {
+    core::WireWriter burst;  // Within its credit, as long as grants reach the socket.
+    for (int i = 0; i < 24; ++i) burst.PutBytes(Frame({.flags = kFlags, .id = id++}, 0));
+    peer.Write(burst.bytes());
+    RunUntil([this] { return worker.Progress(); });
   }
   // Its credit ran out, because grants wait behind the answers that it does not read.
   EXPECT_FAILS(victim.status(), Code::kProtocol);

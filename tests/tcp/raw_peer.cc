@@ -20,7 +20,10 @@ void Require(bool ok) {
 core::UniqueFd OpenSocket(int flags) {
   core::UniqueFd fd(socket(AF_INET, SOCK_STREAM | SOCK_CLOEXEC | flags, 0));
   const int on = 1;
-  Require(setsockopt(fd.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on) == 0);
+  // Left to itself, the kernel buffers tens of MiB for a peer that does not read.
+  const int receive_buffer = 64 << 10;
+  Require(setsockopt(fd.get(), IPPROTO_TCP, TCP_NODELAY, &on, sizeof on) == 0 &&
+          setsockopt(fd.get(), SOL_SOCKET, SO_RCVBUF, &receive_buffer, sizeof receive_buffer) == 0);
   return fd;
 }
 

@@ -1,0 +1,74 @@
+// Frames into a byte stream and out of it, with no socket. The argument is the payload's size.
+#include <benchmark/benchmark.h>
+
+#include <cstring>
+#include <memory>
+#include <vector>
+
+#include "core/endpoint/frames.h"
+#include "transport/tcp/frame_reader.h"
+#include "transport/tcp/frame_writer.h"
+
+namespace towline::tcp {
+namespace {
+
+constexpr int kFramesPerBatch = 32;
+
+void AppendBatch(FrameWriter& writer, Bytes payload, core::SendToken& token) {
+  for (int frame = 0; frame < kFramesPerBatch; ++frame) {
+    writer.Append(core::MessageHeader{.tag = 1}.Encode().bytes(), core::Gather(payload), &token);
+  }
+}
+
+void WriteFrames(benchmark::State& state) {
+  const std::vector<std::byte> payload(static_cast<std::size_t>(state.range(0)));
+  const auto writer = std::make_unique<FrameWriter>();
+  core::SendToken token;
+  while (state.KeepRunningBatch(kFramesPerBatch)) {
+    AppendBatch(*writer, payload, token);
+    std::size_t size = 0;
+    for (const iovec& piece : writer->unwritten()) size += piece.iov_len;
+    writer->MarkWritten(size);
+    while (writer->PopSent() != nullptr) {
+    }
+  }
+}
+BENCHMARK(WriteFrames)->Arg(8)->Arg(1 << 10)->Arg(32 << 10);
+
+struct Sink final : core::LaneEvents {
+  explicit Sink(std::size_t size) : buffer(size) {}
+
+  core::Scatter OnFrame(Bytes header, std::size_t payload_size) override {
+    benchmark::DoNotOptimize(core::MessageHeader::Decode(header, payload_size));
+    return core::Scatter(buffer);
+  }
+  void OnFrameEnd() override { ++frames; }
+  void OnSent(core::SendToken&) override {}
+  void OnWritable() override {}
+  void OnLaneFailed(const Status&) override {}
+
+  std::vector<std::byte> buffer;
+  benchmark::IterationCount frames = 0;
+};
+
+void ReadFrames(benchmark::State& state) {
+  Sink sink(static_cast<std::size_t>(state.range(0)));
+  const auto writer = std::make_unique<FrameWriter>();
+  core::SendToken token;
+  AppendBatch(*writer, sink.buffer, token);
+  const iovec batch = writer->unwritten().front();  // Pieces this small are copied side by side.
+
+  FrameReader reader;
+  const auto space = std::make_unique<ReadSpace>();
+  core::LaneEvents* const events = &sink;
+  while (state.KeepRunningBatch(kFramesPerBatch)) {
+    const FrameReader::ReadPlan plan = reader.Plan(*space);
+    std::memcpy(plan.vectors.front().iov_base, batch.iov_base, batch.iov_len);
+    if (!reader.Consume(plan, batch.iov_len, *space, events)) break;
+  }
+  if (sink.frames != state.iterations()) state.SkipWithError("frames were lost");
+}
+BENCHMARK(ReadFrames)->Arg(8)->Arg(1 << 10);
+
+}  // namespace
+}  // namespace towline::tcp
