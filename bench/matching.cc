@@ -5,18 +5,20 @@
 
 #include <vector>
 
+#include "absl/hash/hash.h"
+
 namespace towline::core {
 namespace {
 
 constexpr EndpointId kSource{1};
 
-// The next of `count` tags in an order that is neither the queue's nor the cache's.
-Tag Scrambled(Tag tag, std::size_t count) { return (tag + 7919) % count; }
-Tag InOrder(Tag tag, std::size_t count) { return tag + 1 == count ? 0 : tag + 1; }
+// Each of these picks the tag of a round, below `count`.
+Tag InOrder(Tag round, std::size_t count) { return round % count; }
+Tag Scrambled(Tag round, std::size_t count) { return absl::HashOf(round) % count; }
 // One tag again and again, behind all the others.
 Tag Newest(Tag, std::size_t count) { return count - 1; }
 
-template <Tag (*kNext)(Tag, std::size_t)>
+template <Tag (*kPick)(Tag, std::size_t)>
 void MatchPostedReceive(benchmark::State& state) {
   PostedReceives posted;
   std::vector<PostedEntry> entries(static_cast<std::size_t>(state.range(0)));
@@ -24,9 +26,8 @@ void MatchPostedReceive(benchmark::State& state) {
     entries[tag].filter = {.match = tag};
     posted.Add(entries[tag]);
   }
-  Tag tag = entries.size() - 1;
-  for ([[maybe_unused]] auto round : state) {
-    tag = kNext(tag, entries.size());
+  for (Tag round = 0; state.KeepRunning(); ++round) {
+    const Tag tag = kPick(round, entries.size());
     PostedEntry& match = *posted.Find(tag, kSource);
     posted.Remove(match);
     posted.Add(match);
@@ -37,7 +38,7 @@ BENCHMARK(MatchPostedReceive<InOrder>)->Arg(10)->Arg(100'000);
 BENCHMARK(MatchPostedReceive<Newest>)->Arg(10)->Arg(100'000);
 BENCHMARK(MatchPostedReceive<Scrambled>)->Arg(10)->Arg(100'000);
 
-template <Tag (*kNext)(Tag, std::size_t)>
+template <Tag (*kPick)(Tag, std::size_t)>
 void MatchHeldMessage(benchmark::State& state) {
   HeldMessages held;
   std::vector<HeldEntry> entries(static_cast<std::size_t>(state.range(0)));
@@ -46,9 +47,8 @@ void MatchHeldMessage(benchmark::State& state) {
     entries[tag].source = kSource;
     held.Add(entries[tag]);
   }
-  Tag tag = entries.size() - 1;
-  for ([[maybe_unused]] auto round : state) {
-    tag = kNext(tag, entries.size());
+  for (Tag round = 0; state.KeepRunning(); ++round) {
+    const Tag tag = kPick(round, entries.size());
     HeldEntry& match = *held.Find({.match = tag});
     held.Remove(match);
     held.Add(match);

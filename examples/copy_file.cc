@@ -111,8 +111,9 @@ Status Send(Worker& worker, const char* address, const fs::path& path) {
   std::string problem(8192, ' ');
   auto verdict = receiver->Receive(kVerdictTag, std::as_writable_bytes(std::span(problem)));
   Status sent = SendBlocks(*receiver, file.get(), path, size);
-  // A receiver that closes early says why.
-  if (!sent.ok() && sent.code() != Code::kPeerClosed) return sent;
+  // A receiver that gives up cancels its receives, says why and closes.
+  const bool gave_up = sent.code() == Code::kDeclined || sent.code() == Code::kPeerClosed;
+  if (!sent.ok() && !gave_up) return sent;
   const towline::Completion answer = verdict.Wait();
   if (!answer.ok()) return answer.status;
   std::ignore = receiver->Close().Wait();  // The verdict has settled the matter.

@@ -31,7 +31,7 @@ class Allocation : public PairTest {
  protected:
   // Pools and tables grow to what the traffic needs, and timing decides when they get there. So
   // this looks for one batch without an allocation; one for each message would be in all of them.
-  void ExpectNoneInSteadyState(const std::function<void()>& exchange) {
+  static void ExpectNoneInSteadyState(const std::function<void()>& exchange) {
     for (int batch = 0; batch < 20; ++batch) {
       const std::size_t before = allocations;
       for (int i = 0; i < 100; ++i) exchange();

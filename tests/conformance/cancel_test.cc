@@ -122,7 +122,7 @@ TEST_P(Cancelling, EagerSendsStuckBehindAStalledPeerArriveWholeOrNotAtAll) {
   constexpr std::size_t kSize = 200 * kKiB;
   Pause(bob);
   std::deque<Buffer> data;
-  std::vector<Request> sends;
+  std::deque<Request> sends;
   for (Tag tag = 0; tag < 40; ++tag) {
     sends.push_back(to_bob.Send(tag, data.emplace_back(Pattern(kSize, tag))));
   }

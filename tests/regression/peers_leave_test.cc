@@ -15,6 +15,9 @@ enum class Departure : std::uint8_t { kClose, kAbort, kKill };
 constexpr HandlerId kCall = 1;
 constexpr Duration kExitTime = 2s;
 
+// Through the static destructors.
+[[noreturn]] void Exit(int status) { std::exit(status); }  // NOLINT(*-mt-unsafe)
+
 // An RPC worker in a process of its own. Each call carries four payloads and two tensors.
 class Rank {
  public:
@@ -111,7 +114,7 @@ class PeersLeave : public testing::TestWithParam<std::string_view> {
       }
       EXPECT_EQ(Resources::OfThisProcess(), baseline);
       test.Say("exiting");
-      std::exit(HasFailure() ? 1 : 0);  // Through the static destructors.
+      Exit(HasFailure() ? 1 : 0);
     });
   }
 
@@ -207,21 +210,21 @@ TEST_P(PeersLeave, ByAborting) { RunRing(Departure::kAbort); }
 TEST_P(PeersLeave, ByBeingKilled) { RunRing(Departure::kKill); }
 
 TEST_P(PeersLeave, ByExitWhileAWorkerIsLive) {
-  ExpectExitWithLiveWorker([](Worker&, Endpoint&) { std::exit(0); });
+  ExpectExitWithLiveWorker([](Worker&, Endpoint&) { Exit(0); });
 }
 
 TEST_P(PeersLeave, ByExitWithAWorkerInAStaticObject) {
   ExpectExitWithLiveWorker([](Worker& worker, Endpoint& endpoint) {
     static const Endpoint kDestroyedLast = std::move(endpoint);
     static const Worker kDestroyedFirst = std::move(worker);
-    std::exit(0);
+    Exit(0);
   });
 }
 
 TEST_P(PeersLeave, ByExitFromACallbackOfAStaticWorker) {
   ExpectExitWithLiveWorker([](Worker& worker, Endpoint& endpoint) {
     static Worker running = std::move(worker);
-    endpoint.Send(2, Bytes()).OnComplete([](const Completion&) { std::exit(0); });
+    endpoint.Send(2, Bytes()).OnComplete([](const Completion&) { Exit(0); });
     while (running.Wait()) {
     }
   });

@@ -14,7 +14,7 @@ int main(int argc, char** argv) {
        {"TOWLINE_TRANSPORTS", "TOWLINE_DEVICES", "TOWLINE_UNEXPECTED_BUDGET", "TOWLINE_EAGER_LIMIT",
         "TOWLINE_PEER_TIMEOUT", "TOWLINE_CONNECT_TIMEOUT", "TOWLINE_CLOSE_TIMEOUT",
         "TOWLINE_SPIN"}) {
-    unsetenv(variable);
+    unsetenv(variable);  // NOLINT(*-mt-unsafe)
   }
 
   const int result = RUN_ALL_TESTS();

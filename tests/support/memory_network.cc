@@ -118,10 +118,12 @@ class MemoryLane final : public core::Lane {
       const auto* data = static_cast<const std::byte*>(piece.iov_base);
       const std::size_t size = std::min(piece.iov_len, limit - written);
       out_.bytes.insert(out_.bytes.end(), data, data + size);
-      if ((written += size) == limit) break;
+      written += size;
+      if (written == limit) break;
     }
     writer_.MarkWritten(written);
-    if ((network_.bytes_carried += written) == network_.reset_at) {
+    network_.bytes_carried += written;
+    if (network_.bytes_carried == network_.reset_at) {
       network_.reset_at = UINT64_MAX;
       connection_->reset = true;
     }
@@ -241,7 +243,7 @@ class MemoryTransport final : public core::Transport {
     }
     std::erase_if(lanes_, [](const auto& lane) { return lane->closed(); });
     // A call up may add lanes.
-    for (std::size_t i = 0, count = lanes_.size(); i < count; ++i) {
+    for (std::size_t i = 0, count = lanes_.size(); i < count; ++i) {  // NOLINT(*-loop-convert)
       if (!lanes_[i]->closed()) progressed |= lanes_[i]->Poll();
     }
     return {.progressed = progressed};

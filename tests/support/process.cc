@@ -49,10 +49,8 @@ bool Line::has_news() const { return Readable(socket_.get(), 0ms); }
 Child::Child(const std::function<void(const Line&)>& body) {
   std::array<int, 2> ends{};
   std::fflush(nullptr);
-  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) != 0 ||
-      (pid_ = fork()) < 0) {
-    throw std::runtime_error("cannot start a child process");
-  }
+  if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends.data()) == 0) pid_ = fork();
+  if (pid_ < 0) throw std::runtime_error("cannot start a child process");
   close(ends[pid_ == 0 ? 0 : 1]);
   static_cast<Line&>(*this) = Line(core::UniqueFd(ends[pid_ == 0 ? 1 : 0]));
   if (pid_ != 0) return;

@@ -10,7 +10,7 @@ namespace towline::test {
 namespace {
 
 std::uint64_t ChooseSeed() {
-  const char* text = std::getenv("TOWLINE_TEST_SEED");
+  const char* text = std::getenv("TOWLINE_TEST_SEED");  // NOLINT(*-mt-unsafe)
   const std::uint64_t seed = text == nullptr ? 1 : std::stoull(text);
   std::cout << "TOWLINE_TEST_SEED=" << seed << '\n' << std::flush;
   return seed;

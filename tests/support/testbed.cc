@@ -47,7 +47,7 @@ Testbed::Link Testbed::Connect(Worker& client, Worker& server) {
 bool Testbed::Step() {
   bool progressed = false;
   // A callback may add a worker.
-  for (std::size_t i = 0, count = workers_.size(); i < count; ++i) {
+  for (std::size_t i = 0, count = workers_.size(); i < count; ++i) {  // NOLINT(*-loop-convert)
     if (!paused_.contains(&workers_[i])) progressed |= workers_[i].Progress();
   }
   if (progressed) {

@@ -19,7 +19,7 @@ constexpr Duration kPeerTimeout = 3s;
 constexpr Duration kSlack = 3s;
 
 void Shell(const std::string& command) {
-  if (std::system(("PATH=$PATH:/usr/sbin; " + command).c_str()) != 0) {
+  if (std::system(("PATH=$PATH:/usr/sbin; " + command).c_str()) != 0) {  // NOLINT(*-mt-unsafe)
     throw std::runtime_error("failed: " + command);
   }
 }

@@ -49,11 +49,11 @@ TEST(Times, TheyNeedAUnit) {
 class Settings : public testing::Test {
  protected:
   void Set(const char* variable, const char* value) {
-    setenv(variable, value, 1);
+    setenv(variable, value, 1);  // NOLINT(*-mt-unsafe)
     changed_.push_back(variable);
   }
   void TearDown() override {
-    for (const char* variable : changed_) unsetenv(variable);
+    for (const char* variable : changed_) unsetenv(variable);  // NOLINT(*-mt-unsafe)
   }
 
   static std::string InForce(std::string_view variable, const WorkerOptions& options = {}) {
@@ -96,7 +96,7 @@ TEST_F(Settings, ABadValueIsAnErrorThatNamesIt) {
     const std::string error = Worker::Create().status().ToString();
     EXPECT_CONTAINS(error, variable);
     EXPECT_CONTAINS(error, value);
-    unsetenv(variable);
+    unsetenv(variable);  // NOLINT(*-mt-unsafe)
   }
   EXPECT_CONTAINS(Worker::Create({.peer_timeout = 1s}).status().message(),
                   "WorkerOptions::peer_timeout: 1 s is outside 3 s to 8 h");

@@ -62,9 +62,10 @@ TEST_F(Timers, APatientOneCountsAStallAsAnEighthOfItsTime) {
   PatientTimer timer(queue, *this, [&fired] { fired = true; });
   timer.Start(8s);
   Advance(1h);
-  int seconds = 0;
-  for (; !fired; ++seconds) Advance(1001ms);
-  EXPECT_EQ(seconds, 7);
+  for (int second = 0; second < 6; ++second) Advance(1001ms);
+  EXPECT_FALSE(fired);
+  Advance(1001ms);
+  EXPECT_TRUE(fired);
 }
 
 }  // namespace

@@ -101,8 +101,8 @@ constexpr long double kTooLarge = 0x1p63L;
 Result<std::uint64_t> ParseSize(std::string_view text) {
   const auto [number, unit] = SplitQuantity(text);
   if (!number.empty() && (unit == "kb" || unit == "mb" || unit == "gb" || unit == "tb")) {
-    return Bad(text, absl::StrFormat("is ambiguous: write %s%ciB for powers of 1024, or give bytes",
-                                     number, absl::ascii_toupper(unit[0])));
+    return Bad(text, absl::StrFormat("is ambiguous: write %s%siB for powers of 1024, or give bytes",
+                                     number, absl::AsciiStrToUpper(unit.substr(0, 1))));
   }
   const std::optional<std::uint64_t> scale = FindScale(kSizeUnits, unit);
   if (number.empty() || !scale) return Bad(text, "is not a size, such as 4096, 64K or 1MiB");

@@ -4,16 +4,16 @@ namespace towline::core {
 namespace {
 
 template <typename Map>
-auto* Oldest(Map& buckets, const typename Map::key_type& key) {
+auto* OldestIn(Map& buckets, const typename Map::key_type& key) {
   const auto bucket = buckets.find(key);
   return bucket == buckets.end() ? nullptr : bucket->second.front();
 }
 
 template <typename Map, typename Entry>
 void RemoveFrom(Map& buckets, const typename Map::key_type& key, Entry& entry) {
+  Map::mapped_type::Remove(entry);
   const auto bucket = buckets.find(key);
-  bucket->second.Remove(entry);
-  if (bucket->second.empty()) buckets.erase(bucket);
+  if (bucket != buckets.end() && bucket->second.empty()) buckets.erase(bucket);
 }
 
 }  // namespace
@@ -37,7 +37,7 @@ PostedEntry* PostedReceives::Search(Tag tag, EndpointId source) {
   for (const auto& [shape, users] : shapes_) {
     const auto [mask, directed] = shape;
     PostedEntry* candidate =
-        Oldest(buckets_, {mask, tag & mask, directed ? source : EndpointId::kNone});
+        OldestIn(buckets_, {mask, tag & mask, directed ? source : EndpointId::kNone});
     if (candidate != nullptr && (best == nullptr || candidate->age < best->age)) best = candidate;
   }
   return best;
@@ -47,6 +47,18 @@ void PostedReceives::Unindex(PostedEntry& entry) {
   RemoveFrom(buckets_, KeyOf(entry.filter), entry);
   const auto shape = shapes_.find(ShapeOf(entry.filter));
   if (--shape->second == 0) shapes_.erase(shape);
+}
+
+template <typename Link>
+void HeldMessages::Index<Link>::Remove(HeldEntry& entry) {
+  if (buckets_.empty()) return Bucket::Remove(entry);
+  RemoveFrom(buckets_, KeyOf(entry), entry);
+}
+
+template <typename Link>
+HeldEntry* HeldMessages::Index<Link>::Oldest(Tag tag, EndpointId source) {
+  for (HeldEntry& entry : unhashed_) buckets_[KeyOf(entry)].PushBack(entry);
+  return OldestIn(buckets_, {tag, source});
 }
 
 HeldEntry* HeldMessages::Search(const Filter& filter) {
@@ -60,16 +72,16 @@ HeldEntry* HeldMessages::Search(const Filter& filter) {
   }
   for (HeldEntry& entry : recent_) {
     indexed_.PushBack(entry);
-    by_tag_[entry.tag].PushBack(entry);
-    by_source_[{entry.tag, entry.source}].PushBack(entry);
+    by_tag_.Add(entry);
+    by_source_.Add(entry);
   }
-  return filter.source == EndpointId::kNone ? Oldest(by_tag_, filter.match.tag)
-                                            : Oldest(by_source_, {filter.match.tag, filter.source});
+  return filter.source == EndpointId::kNone ? by_tag_.Oldest(filter.match.tag, filter.source)
+                                            : by_source_.Oldest(filter.match.tag, filter.source);
 }
 
 void HeldMessages::Unindex(HeldEntry& entry) {
-  RemoveFrom(by_tag_, entry.tag, entry);
-  RemoveFrom(by_source_, {entry.tag, entry.source}, entry);
+  by_tag_.Remove(entry);
+  by_source_.Remove(entry);
 }
 
 }  // namespace towline::core

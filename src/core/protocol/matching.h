@@ -7,6 +7,7 @@
 
 #include <cstdint>
 #include <tuple>
+#include <type_traits>
 #include <utility>
 
 #include "absl/container/flat_hash_map.h"
@@ -78,7 +79,7 @@ class HeldMessages {
   void Add(HeldEntry& entry) { recent_.PushBack(entry); }
   void Remove(HeldEntry& entry) {
     Order::Remove(entry);
-    if (TagBucket::Linked(entry)) Unindex(entry);
+    if (IntrusiveList<HeldEntry, ByKey>::Linked(entry)) Unindex(entry);
   }
 
   HeldEntry* oldest() const { return indexed_.empty() ? recent_.front() : indexed_.front(); }
@@ -91,16 +92,35 @@ class HeldMessages {
 
  private:
   using Order = IntrusiveList<HeldEntry, ByAge>;
-  using TagBucket = IntrusiveList<HeldEntry, ByKey>;
-  using SourceBucket = IntrusiveList<HeldEntry, ByKeyAndSource>;
+
+  // Hashes its entries only when it is asked, so a program whose receives all name their source, or
+  // all do not, pays for one index of the two.
+  template <typename Link>
+  class Index {
+   public:
+    void Add(HeldEntry& entry) { unhashed_.PushBack(entry); }
+    void Remove(HeldEntry& entry);
+    HeldEntry* Oldest(Tag tag, EndpointId source);
+
+   private:
+    using Bucket = IntrusiveList<HeldEntry, Link>;
+    using Key = std::pair<Tag, EndpointId>;
+
+    static Key KeyOf(const HeldEntry& entry) {
+      return {entry.tag, std::is_same_v<Link, ByKey> ? EndpointId::kNone : entry.source};
+    }
+
+    Bucket unhashed_;
+    absl::flat_hash_map<Key, Bucket> buckets_;
+  };
 
   HeldEntry* Search(const Filter& filter);
   void Unindex(HeldEntry& entry);
 
   Order indexed_;  // All older than recent_.
   Order recent_;
-  absl::flat_hash_map<Tag, TagBucket> by_tag_;
-  absl::flat_hash_map<std::pair<Tag, EndpointId>, SourceBucket> by_source_;
+  Index<ByKey> by_tag_;
+  Index<ByKeyAndSource> by_source_;
 };
 
 }  // namespace towline::core

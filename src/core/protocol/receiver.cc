@@ -27,7 +27,7 @@ Scatter Receiver::OnMessage(const MessageHeader& header) {
 }
 
 Scatter Receiver::LandInArrival(const MessageHeader& header) {
-  Arrival& arrival = context_.pool.New<Arrival>(*this, endpoint_, context_.pool, header);
+  auto& arrival = context_.pool.New<Arrival>(*this, endpoint_, context_.pool, header);
   arrival.tag = header.tag;
   arrival.source = id();
   landing_ = {.arrival = &arrival};

@@ -268,7 +268,7 @@ void Sender::Retire(Send& send) {
 
 Operation& Sender::Flush() {
   if (channel_.ended()) return Operation::Completed(context_, FinalVerdict(next_id_));
-  Confirmation& flush = context_.pool.New<Confirmation>(*this, false);
+  auto& flush = context_.pool.New<Confirmation>(*this, false);
   unsent_flushes_.PushBack(flush);
   Settle();
   return flush;
@@ -276,7 +276,7 @@ Operation& Sender::Flush() {
 
 Operation& Sender::AwaitClose() {
   if (channel_.ended()) return Operation::Completed(context_, FinalVerdict(next_id_));
-  Confirmation& close = context_.pool.New<Confirmation>(*this, true);
+  auto& close = context_.pool.New<Confirmation>(*this, true);
   closes_.PushBack(close);
   return close;
 }

@@ -27,6 +27,7 @@ HostId ThisHost() {
 Result<Settings> ResolveSettings(const WorkerOptions& options, const Platform& platform) {
   Result<Settings> settings = Settings::Resolve(options);
   std::vector<std::string> known;
+  known.reserve(platform.drivers.size());
   for (const TransportDriver& driver : platform.drivers) known.emplace_back(driver.name);
   for (const std::string& name : settings->transports) {
     if (std::ranges::count(known, name) != 0) continue;
@@ -155,7 +156,7 @@ void WorkerCore::SetMessageHandler(HandlerId id, SharedHandler<Arrival&> handler
   // The old handler dies last: it may own handles.
   const auto old = message_handlers.extract(id);
   if (handler == nullptr) return;
-  message_handlers.emplace(id, std::move(handler));
+  message_handlers[id] = std::move(handler);
   tasks.Prepend(unhandled_messages);
 }
 
