@@ -57,7 +57,8 @@ class Endpoint {
   Request ShutdownSend();
 
   // Ends the endpoint in order. Succeeds only if the peer's library holds everything sent before.
-  // Receives already posted still match; large messages that match none are refused. If `timeout`
+  // Receives already posted still match; other messages whose sender waits for an answer are
+  // refused. If `timeout`
   // (by default the worker's close_timeout) passes or the request is cancelled, the endpoint is
   // aborted and delivery is unconfirmed.
   Request Close(std::optional<Duration> timeout = std::nullopt);

@@ -102,6 +102,19 @@ TEST_P(Budget, AFullReceiverCanCloseAndTheSenderLearnsWhatWasLost) {
   EXPECT_FAILS(Await(link.client.Close()), Code::kPeerClosed, Delivery::kNotDelivered);
 }
 
+TEST_P(Budget, MessagesThatClosedPeersLeftAreLoggedWhenTheyFillHalfOfIt) {
+  const Buffer data(30 * kKiB);
+  for (int client = 0; client < 5; ++client) {
+    EXPECT_EQ(log(), "");
+    Link visit = Connect(AddWorker(), receiver);
+    Request send = visit.client.Send(1, data);
+    ASSERT_OK(Await(visit.client.Close()));
+    RunUntil([this] { return receiver.counters().endpoints == 1; });
+    if (receiver.counters().held_bytes > kBudget / 2) break;
+  }
+  EXPECT_CONTAINS(log(), "op=close ended with messages that nobody has received");
+}
+
 TEST_P(Budget, AStallIsLogged) {
   const std::vector<Request> sends = Flood(link.client, {}, 2000);
   RunUntil([this] { return !log().empty(); });

@@ -1,5 +1,6 @@
 // The orderly end (G4).
 #include <algorithm>
+#include <array>
 
 #include "support/testbed.h"
 
@@ -136,6 +137,50 @@ TEST_P(Closing, APeerThatLeavesWhenItsReceiveReportsTheEndDoesNotFailTheClose) {
   });
   Request send = to_bob.Send(1, BytesOf("bye"));
   EXPECT_OK(Await(to_bob.Close()));
+}
+
+TEST_P(Closing, APeerThatReceivesUntilTheEndAndJustLeavesFailsNeitherCloseNorShutdown) {
+  for (const bool closes : {true, false}) {
+    for (const std::size_t size : {kEagerSize, kRendezvousSize}) {
+      Link pair = Connect(alice, bob);
+      const Buffer data(size);
+      Buffer buffer(size);
+      Request send = pair.client.Send(1, data);
+      Request end = closes ? pair.client.Close() : pair.client.ShutdownSend();
+      Request receive = pair.server.Receive(1, buffer);
+      ASSERT_OK(Await(receive));
+      pair.server.Receive(1, buffer).OnComplete([&pair](const Completion& received) {
+        EXPECT_FAILS(received, Code::kPeerClosed);
+        pair.server = {};
+      });
+      EXPECT_OK(Await(end));
+      RunUntil([&pair] { return !pair.server; });
+      if (closes) EXPECT_FAILS(pair.client.status(), Code::kClosed);
+    }
+  }
+}
+
+TEST_P(Closing, DroppingTheHandleAfterThePeerHasClosedLosesNothing) {
+  const Buffer large(kRendezvousSize);
+  Request send = to_bob.Send(1, Bytes());
+  Request close = to_bob.Close();
+  Request refused = to_alice.Send(2, large);
+  RunUntil([this] { return !to_alice.status().ok(); });
+  to_alice = {};
+  EXPECT_OK(Await(close));
+  EXPECT_FAILS(Await(refused), Code::kPeerClosed, Delivery::kNotDelivered);
+  EXPECT_OK(bob.Probe(1));
+}
+
+TEST_P(Closing, ItDoesNotWaitForAHandlerThatKeepsALargeMessage) {
+  const Buffer large(kRendezvousSize);
+  const std::array segments = {Bytes(large)};
+  Message kept;
+  bob.OnMessage(1, [&kept](Message message) { kept = std::move(message); });
+  Request close = to_alice.Close(kForever);
+  Request send = to_bob.SendMessage(1, {}, segments);
+  EXPECT_OK(Await(close));
+  EXPECT_FAILS(Await(send), Code::kPeerClosed, Delivery::kNotDelivered);
 }
 
 TEST_P(Closing, SendingShutsDownAlone) {

@@ -135,6 +135,18 @@ TEST_P(Failing, ShutdownFailsEverythingAndThenRunsTheCallbacks) {
   EXPECT_FAILS(to_alice.status(), Code::kPeerAborted);
 }
 
+TEST_P(Failing, AMessageStillQueuedAtShutdownIsFreedWithTheWorker) {
+  Endpoint self = Must(alice.Connect(Must(alice.address())));
+  alice.Post([&] {
+    Request send = self.SendMessage(9, {});
+    EXPECT_OK(self.Close().Wait());
+    alice.Shutdown();
+  });
+  RunUntil([&self] { return !self.status().ok(); });
+  RunUntilQuiet();
+  alice = {};  // LeakSanitizer does the checking.
+}
+
 TEST_P(Failing, TheLogNamesWorkerEndpointAndOperation) {
   Link carols = Connect(AddWorker({.name = "carol", .log = LogLevel::kDebug}), bob);
   Request send = carols.client.Send(0x2a, BytesOf("abc"), {.synchronous = true});

@@ -209,6 +209,33 @@ TEST_P(PeersLeave, ByClosing) { RunRing(Departure::kClose); }
 TEST_P(PeersLeave, ByAborting) { RunRing(Departure::kAbort); }
 TEST_P(PeersLeave, ByBeingKilled) { RunRing(Departure::kKill); }
 
+TEST_P(PeersLeave, ByDyingAfterExecutingACallWhichIsThenNotCalledUndelivered) {
+  Testbed bed(GetParam());
+  Child callee([](const Line& test) {
+    Testbed own(GetParam());
+    Worker& worker = own.AddWorker();
+    Endpoint caller;
+    const Listener listener = Must(worker.Listen(
+        own.any_port(), [&caller](ConnectionRequest request) { caller = request.Accept(); }));
+    worker.OnMessage(kCall, [](const Message&) { raise(SIGKILL); });
+    test.Say(listener.address());
+    own.RunUntil([] { return false; });
+  });
+  Endpoint endpoint = Must(bed.AddWorker().Connect(callee.Hear()));
+  ASSERT_OK(bed.Await(endpoint.Flush()));
+  Request executed = endpoint.SendMessage(kCall, {}, {}, {.synchronous = true});
+  EXPECT_EQ(callee.Join(), "signal 9");
+
+  // With no progress, nothing has told us yet. On TCP the second of these meets a broken pipe.
+  std::array<Request, 3> late;
+  for (Request& call : late) {
+    call = endpoint.SendMessage(kCall, {}, {}, {.synchronous = true});
+    bed.Stall(1ms);
+  }
+  EXPECT_FAILS(bed.Await(executed), Code::kPeerLost, Delivery::kUnknown);
+  for (Request& call : late) EXPECT_FAILS(bed.Await(call), Code::kPeerLost);
+}
+
 TEST_P(PeersLeave, ByExitWhileAWorkerIsLive) {
   ExpectExitWithLiveWorker([](Worker&, Endpoint&) { Exit(0); });
 }

@@ -69,7 +69,7 @@ TEST_F(BadPeer, EachViolationIsAProtocolError) {
       {"a return of more than it had", {Frame({.type = FrameType::kReturn, .value = kMiB})}},
       {"a fin before the end", {Frame({.type = FrameType::kFin})}},
       {"a fin with a message unsettled", {offer, end, Frame({.type = FrameType::kFin})}},
-      {"an acknowledgement of no fin", {Frame({.type = FrameType::kFinAck})}},
+      {"an acknowledgement of no end", {Frame({.type = FrameType::kEndAck})}},
   };
   for (const auto& [name, frames] : violations) {
     SCOPED_TRACE(name);

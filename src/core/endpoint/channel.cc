@@ -4,8 +4,6 @@
 
 namespace towline::core {
 
-using Step = CloseState::Step;
-
 Channel::Channel(Runtime& runtime, CreditBudget& budget, Sides sides, EndpointId id, WorkerId peer,
                  std::string peer_name)
     : runtime_(runtime),
@@ -45,13 +43,18 @@ void Channel::SendControl(const Control& control) {
 }
 
 void Channel::SendEnd() {
-  if (!close_.AdvanceOutbound(Step::kEnd)) return;
+  if (std::exchange(close_.outbound.ended, true)) return;
   credit_.Finish();
   SendControl({.type = FrameType::kEnd});
 }
 
 void Channel::SendFin() {
-  if (close_.AdvanceOutbound(Step::kFin)) SendControl({.type = FrameType::kFin});
+  if (!std::exchange(close_.outbound.finished, true)) SendControl({.type = FrameType::kFin});
+}
+
+void Channel::ConfirmEndIfSettled() {
+  if (!close_.inbound.ended || !open() || !sides_.inbound.settled()) return;
+  if (!std::exchange(close_.inbound.confirmed, true)) SendControl({.type = FrameType::kEndAck});
 }
 
 void Channel::BeginClosing() {
@@ -117,17 +120,17 @@ bool Channel::OnControl(const Control& control) {
     case FrameType::kFlushed:
     case FrameType::kDenied: sides_.outbound.OnAnswer(control); return true;
     case FrameType::kCredit:
-      if (close_.outbound() != Step::kOpen) return true;
+      if (close_.outbound.ended) return true;
       if (!credit_.OnCredit(control.value, control.detail != 0)) return false;
       sides_.outbound.OnSendable();
       return true;
     case FrameType::kWant:
-      return close_.inbound() == Step::kOpen && window_.OnWant(control.value, control.id);
+      return !close_.inbound.ended && window_.OnWant(control.value, control.id);
     case FrameType::kReturn: return window_.OnReturn(control.value);
     case FrameType::kEnd: return OnEnd();
     case FrameType::kFin: return OnFin();
-    case FrameType::kFinAck:
-      if (!close_.AdvanceOutbound(Step::kFinAck)) return false;
+    case FrameType::kEndAck:
+      if (!close_.outbound.ended || std::exchange(close_.outbound.confirmed, true)) return false;
       EndIfClosed();
       return true;
     case FrameType::kAbort:
@@ -143,17 +146,16 @@ bool Channel::OnControl(const Control& control) {
 }
 
 bool Channel::OnEnd() {
-  if (!close_.AdvanceInbound(Step::kEnd)) return false;
+  if (std::exchange(close_.inbound.ended, true)) return false;
   window_.Finish();
+  ConfirmEndIfSettled();
   sides_.inbound.OnLastMessage();
   return true;
 }
 
 bool Channel::OnFin() {
-  if (!sides_.inbound.settled()) return false;
-  if (!close_.AdvanceInbound(Step::kFin) || !close_.AdvanceInbound(Step::kFinAck)) return false;
+  if (!close_.inbound.confirmed || std::exchange(close_.inbound.finished, true)) return false;
   if (status_.ok()) status_ = Attribute({Code::kPeerClosed, "the peer closed the endpoint"});
-  SendControl({.type = FrameType::kFinAck});
   sides_.owner.OnPeerClosing();
   EndIfClosed();
   return true;
@@ -170,8 +172,11 @@ void Channel::OnWritable() {
 }
 
 void Channel::OnLaneFailed(const Status& cause) {
-  // A peer that has said goodbye may leave. What it has not confirmed is still unconfirmed.
-  if (close_.inbound() == Step::kFinAck) return End(Attribute(cause));
+  // A peer may leave once it has said goodbye, or holds all that we sent before closing. What it
+  // has not confirmed is still unconfirmed.
+  if (close_.inbound.finished || (closing() && close_.outbound.confirmed)) {
+    return End(Attribute(cause));
+  }
   Fail(cause);
 }
 

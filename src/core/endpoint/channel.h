@@ -71,7 +71,7 @@ class Channel final : public ControlSink, private LaneEvents {
   bool ended() const { return ended_; }
   // As Endpoint::status.
   const Status& status() const { return status_; }
-  // Once ended: what cut it off. The same as status(), unless the peer had closed cleanly first.
+  // Once ended: what cut it off. The same as status(), unless it was cut after a clean end.
   const Status& cause() const { return cause_; }
   // Ended other than by a close.
   bool failed() const { return ended_ && !closing(); }
@@ -90,6 +90,8 @@ class Channel final : public ControlSink, private LaneEvents {
   // These two also do nothing if repeated.
   void SendEnd();
   void SendFin();
+  // Call it whenever the inbound side has settled a message.
+  void ConfirmEndIfSettled();
 
   // The application has asked to close.
   void BeginClosing();

@@ -1,40 +1,24 @@
 #pragma once
 
-#include <cstdint>
-
 namespace towline::core {
 
 // The orderly close (G4). Each direction takes the same steps, independently of the other, so it
 // makes no difference who begins, or whether both do.
-class CloseState {
- public:
-  enum class Step : std::uint8_t {
-    kOpen,
-    kEnd,     // No more messages; those announced may still be moving.
-    kFin,     // All of them are settled.
-    kFinAck,  // The receiver has confirmed that it holds them.
+struct CloseState {
+  struct Direction {
+    bool ended = false;  // kEnd: no more messages, though those announced may still be moving.
+    // kEndAck: the receiver holds them all. It says so before its application can see the end and
+    // leave, so that leaving cannot fail the sender's close.
+    bool confirmed = false;
+    bool finished = false;  // kFin: the sender is closing, and all its sends are settled.
   };
 
-  Step outbound() const { return outbound_; }
-  Step inbound() const { return inbound_; }
-
-  // Both return false, and do nothing, unless `step` is the next one.
-  [[nodiscard]] bool AdvanceOutbound(Step step) { return Advance(outbound_, step); }
-  [[nodiscard]] bool AdvanceInbound(Step step) { return Advance(inbound_, step); }
-
   // The peer has ended cleanly and needs nothing more from us.
-  bool peer_satisfied() const { return inbound_ == Step::kFinAck && outbound_ >= Step::kFin; }
-  bool complete() const { return inbound_ == Step::kFinAck && outbound_ == Step::kFinAck; }
+  bool peer_satisfied() const { return inbound.finished && outbound.finished; }
+  bool complete() const { return peer_satisfied() && outbound.confirmed; }
 
- private:
-  static bool Advance(Step& current, Step next) {
-    if (static_cast<int>(next) != static_cast<int>(current) + 1) return false;
-    current = next;
-    return true;
-  }
-
-  Step outbound_ = Step::kOpen;
-  Step inbound_ = Step::kOpen;
+  Direction outbound;
+  Direction inbound;
 };
 
 }  // namespace towline::core

@@ -36,8 +36,8 @@ enum class FrameType : std::uint8_t {
   kDenied = 15,  // The receiver is closing and full: no credit will come.
   // Ending.
   kEnd = 16,     // No more messages follow.
-  kFin = 17,     // All my sends are settled, and I am closing.
-  kFinAck = 18,  // I hold everything before your kFin.
+  kEndAck = 17,  // I hold or have declined all your messages.
+  kFin = 18,     // All my sends are settled, and I am closing.
   kAbort = 19,
 };
 

@@ -16,14 +16,20 @@ void EndpointCore::DropHandle() {
   const Callback<const Status&> dropped = std::move(end_handler_);
   if (channel_.ended()) {
     DropOrphanedMessages();
-  } else if (!sender_.close_awaited()) {
+  } else if (!sender_.close_awaited() && !channel_.close_state().inbound.finished) {
     channel_.Abort({Code::kAborted, "the endpoint's last handle was dropped"});
   }
 }
 
-// After a clean end they stay, because the peer has been promised that we hold them.
+// They stay if the peer has been promised that we hold them.
 void EndpointCore::DropOrphanedMessages() {
-  if (handles_ == 0 && channel_.failed()) receiver_.DropUnclaimed();
+  if (handles_ != 0) return;
+  if (channel_.failed() && !channel_.close_state().inbound.confirmed) receiver_.DropUnclaimed();
+  if (receiver_.holds_messages() && context_.budget.held > context_.budget.total / 2) {
+    channel_.Log(LogLevel::kWarning,
+                 "op=close ended with messages that nobody has received, and such messages fill "
+                 "half of TOWLINE_UNEXPECTED_BUDGET; receive them, or drop them with Abort");
+  }
 }
 
 Operation& EndpointCore::ShutdownSend() {

@@ -58,6 +58,7 @@ void Receiver::OnPayloadEnd() {
     transfers_.erase(chunk->transfer.id);
     transferring_.Remove(*chunk);
     Finish(*chunk, chunk->transfer.id, chunk->transfer.synchronous);
+    channel_.ConfirmEndIfSettled();
   }
 }
 
@@ -70,14 +71,14 @@ void Receiver::OnArrived(Arrival& arrival) {
     return channel_.Violation("a message with wrong segment sizes or a repeated id");
   }
   arrivals_.PushBack(arrival);
-  if (header.active()) {
-    arrival.place = Place::kQueued;
-    context_.tasks.PushBack(arrival);
-  } else if (ReceiveOperation* receive = FindPosted(header.tag)) {
+  if (ReceiveOperation* receive = header.active() ? nullptr : FindPosted(header.tag)) {
     receive->Unpost();
     Deliver(arrival, *receive);
   } else if (refusing_ && header.awaits_answer()) {
     Refuse(arrival);
+  } else if (header.active()) {
+    arrival.place = Place::kQueued;
+    context_.tasks.PushBack(arrival);
   } else {
     ++channel_.counters().unexpected_messages;
     arrival.place = Place::kHeld;
@@ -112,7 +113,6 @@ void Receiver::Dispatch(Arrival& arrival) {
   }
   // G5: a failed endpoint calls nothing after its error handler.
   if (channel_.failed()) return Discard(arrival);
-  if (refusing_ && arrival.header.awaits_answer()) return Refuse(arrival);
   if (!std::exchange(warned_unhandled_, true)) {
     channel_.Log(LogLevel::kWarning, "op=message waits: no handler is set for id %d", handler_id);
   }
@@ -160,6 +160,7 @@ void Receiver::Interrupt(ReceiveOperation& receive, Code why) {
     }
     transfers_.erase(receive.transfer.id);
     Decline(receive.transfer.id, DeclineReason::kDeclined);
+    channel_.ConfirmEndIfSettled();
   }
   Fail(receive, channel_.Attribute(Status(why)));
 }
@@ -170,6 +171,7 @@ void Receiver::OnWithdraw(std::uint64_t id) {
     Settle(*arrival->second, cause);
   } else if (const auto transfer = transfers_.extract(id)) {
     Fail(*transfer.mapped(), cause);
+    channel_.ConfirmEndIfSettled();
   }
 }
 
@@ -191,7 +193,7 @@ void Receiver::Refuse(Arrival& arrival) {
 void Receiver::RefuseUnmatched() {
   refusing_ = true;
   for (Arrival& arrival : arrivals_) {
-    if (arrival.header.awaits_answer() && arrival.place != Place::kQueued) Refuse(arrival);
+    if (arrival.header.awaits_answer()) Refuse(arrival);
   }
 }
 
@@ -199,17 +201,22 @@ void Receiver::Discard(Arrival& arrival) {
   const bool unsettled = arrivals_.Linked(arrival);
   if (unsettled && arrival.header.awaits_answer()) {
     Decline(arrival.header.id, DeclineReason::kDeclined);
-    unanswered_.erase(arrival.header.id);
+    MarkAnswered(arrival);
   }
   Destroy(arrival);
 }
 
 // The message can no longer be received. A handle that owns it will learn `fate`.
 void Receiver::Settle(Arrival& arrival, const Status& fate) {
-  if (arrival.header.awaits_answer()) unanswered_.erase(arrival.header.id);
+  if (arrival.header.awaits_answer()) MarkAnswered(arrival);
   if (arrival.place != Place::kClaimed) return Destroy(arrival);
   arrivals_.Remove(arrival);
   arrival.fate = fate;
+}
+
+void Receiver::MarkAnswered(const Arrival& arrival) {
+  unanswered_.erase(arrival.header.id);
+  channel_.ConfirmEndIfSettled();
 }
 
 void Receiver::Destroy(Arrival& arrival) {
@@ -220,7 +227,7 @@ void Receiver::Destroy(Arrival& arrival) {
 }
 
 void Receiver::Abandon() {
-  const Status& cause = channel_.status();
+  const Status& cause = channel_.cause();
   const Landing landing = std::exchange(landing_, {});
   if (landing.arrival != nullptr) Destroy(*landing.arrival);
   if (landing.whole != nullptr) {

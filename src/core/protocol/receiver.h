@@ -24,10 +24,10 @@ class Receiver final : public Channel::Inbound {
   }
 
   // Whether no further message can come, and why.
-  bool exhausted() const {
-    return channel_.ended() || channel_.close_state().inbound() != CloseState::Step::kOpen;
-  }
+  bool exhausted() const { return channel_.ended() || channel_.close_state().inbound.ended; }
   Status ExhaustedStatus() const;
+
+  bool holds_messages() const { return !arrivals_.empty(); }
 
   // A posted receive that names this source.
   void AddDirected(ReceiveOperation& receive) { directed_.PushBack(receive); }
@@ -73,6 +73,7 @@ class Receiver final : public Channel::Inbound {
   void Decline(std::uint64_t id, DeclineReason reason);
   void Refuse(Arrival& arrival);
   void Settle(Arrival& arrival, const Status& fate);
+  void MarkAnswered(const Arrival& arrival);
   void Destroy(Arrival& arrival);
 
   Context& context_;

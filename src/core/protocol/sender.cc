@@ -290,7 +290,7 @@ void Sender::Settle() {
   if (!channel_.open()) return;
   if (!refusal_.ok() && waiting_.empty()) channel_.SendEnd();
   // Nothing may follow our kFin unasked, so flushes then wait for the end of the channel.
-  if (channel_.close_state().outbound() >= CloseState::Step::kFin) return;
+  if (channel_.close_state().outbound.finished) return;
   for (Confirmation& flush : unsent_flushes_) {
     if (!unsettled_.empty() && unsettled_.front()->header.id < flush.id) break;
     sent_flushes_.PushBack(flush);
@@ -326,8 +326,8 @@ Status Sender::Verdict(std::uint64_t id, bool confirmed) const {
 }
 
 Status Sender::FinalVerdict(std::uint64_t id) const {
-  const bool acknowledged = channel_.close_state().outbound() == CloseState::Step::kFinAck;
-  return Verdict(id, acknowledged || (!channel_.failed() && !announced_any_));
+  const bool confirmed = channel_.close_state().outbound.confirmed;
+  return Verdict(id, confirmed || (!channel_.failed() && !announced_any_));
 }
 
 }  // namespace towline::core

@@ -178,6 +178,7 @@ void WorkerCore::Shutdown() {
 
 void WorkerCore::Retire() {
   Shutdown();
+  tasks.Prepend(unhandled_messages);  // Those that were still queued at an earlier Shutdown.
   engine_.Stop();
   log.Silence();
   // Handlers may own handles, which would keep this object alive for ever.

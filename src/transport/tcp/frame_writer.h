@@ -25,6 +25,8 @@ class FrameWriter {
     return appended_ - batch_start_ >= kMaxBatchBytes ||
            staged_ + kMaxPreamble + kMaxCopiedPiece > staging_.size();
   }
+  // Abandon searches the receipts, so a lane takes no more data until it has reported them.
+  bool owes_many_receipts() const { return receipts_.size() >= kMaxReceipts; }
   bool has_unwritten() const { return written_ < appended_; }
   // Nothing to write and nothing to report.
   bool idle() const { return !has_unwritten() && next_receipt_ == receipts_.size(); }
@@ -49,6 +51,7 @@ class FrameWriter {
  private:
   // Below this, a copy costs less than the kernel's walk over another vector.
   static constexpr std::size_t kMaxCopiedPiece = 1024;
+  static constexpr std::size_t kMaxReceipts = 1024;
 
   struct Receipt {
     core::SendToken* token;  // Null once abandoned.

@@ -93,8 +93,9 @@ std::size_t TcpLane::chunk_bytes() const { return kChunkBytes; }
 core::Lane::SendResult TcpLane::Send(Bytes header, core::Gather payload, core::SendToken* token) {
   // Control frames may join a blocked batch, as an abort must; data would only lose its chance to
   // be withdrawn cleanly.
-  const bool takes = output_ == Output::kReady ? bytes_written_ < kWriteQuota || token == nullptr
-                                               : output_ == Output::kBlocked && token == nullptr;
+  const bool takes = token == nullptr ? output_ == Output::kReady || output_ == Output::kBlocked
+                                      : output_ == Output::kReady && bytes_written_ < kWriteQuota &&
+                                            !(writer_ && writer_->owes_many_receipts());
   if (!takes || (writer_ && writer_->full())) {
     owes_writable_ = true;
     return SendResult::kBusy;
