@@ -6,13 +6,17 @@
 #include <vector>
 
 #include "core/endpoint/frames.h"
-#include "transport/tcp/frame_reader.h"
-#include "transport/tcp/frame_writer.h"
+#include "transport/stream/frame_reader.h"
+#include "transport/stream/frame_writer.h"
 
-namespace towline::tcp {
+namespace towline::stream {
 namespace {
 
 constexpr int kFramesPerBatch = 32;
+
+struct Token final : core::SendToken {
+  void OnSent() override {}
+};
 
 void AppendBatch(FrameWriter& writer, Bytes payload, core::SendToken& token) {
   for (int frame = 0; frame < kFramesPerBatch; ++frame) {
@@ -23,7 +27,7 @@ void AppendBatch(FrameWriter& writer, Bytes payload, core::SendToken& token) {
 void WriteFrames(benchmark::State& state) {
   const std::vector<std::byte> payload(static_cast<std::size_t>(state.range(0)));
   const auto writer = std::make_unique<FrameWriter>();
-  core::SendToken token;
+  Token token;
   while (state.KeepRunningBatch(kFramesPerBatch)) {
     AppendBatch(*writer, payload, token);
     std::size_t size = 0;
@@ -43,7 +47,6 @@ struct Sink final : core::LaneEvents {
     return core::Scatter(buffer);
   }
   void OnFrameEnd() override { ++frames; }
-  void OnSent(core::SendToken&) override {}
   void OnWritable() override {}
   void OnLaneFailed(const Status&) override {}
 
@@ -54,7 +57,7 @@ struct Sink final : core::LaneEvents {
 void ReadFrames(benchmark::State& state) {
   Sink sink(static_cast<std::size_t>(state.range(0)));
   const auto writer = std::make_unique<FrameWriter>();
-  core::SendToken token;
+  Token token;
   AppendBatch(*writer, sink.buffer, token);
   const iovec batch = writer->unwritten().front();  // Pieces this small are copied side by side.
 
@@ -71,4 +74,4 @@ void ReadFrames(benchmark::State& state) {
 BENCHMARK(ReadFrames)->Arg(8)->Arg(1 << 10);
 
 }  // namespace
-}  // namespace towline::tcp
+}  // namespace towline::stream

@@ -129,14 +129,13 @@ Status ReceiveBlocks(Endpoint& sender, std::FILE* file, const fs::path& path, st
   ProgressBar bar(size);
   for (std::size_t turn = 0;; ++turn) {
     Block& block = window[turn % window.size()];
-    const auto [status, message] = block.request.Wait();
-    if (status.code() == Code::kPeerClosed) break;  // A clean end; a crash has another code.
-    if (!status.ok()) return status;
-    if (std::fwrite(block.bytes.data(), 1, message.length, file) != message.length) {
-      return FileError("write", path);
-    }
+    const towline::Completion got = block.request.Wait();
+    if (got.status.code() == Code::kPeerClosed) break;  // A clean end; a crash has another code.
+    if (!got.ok()) return got.status;
+    const std::size_t length = got.message.length;
+    if (std::fwrite(block.bytes.data(), 1, length, file) != length) return FileError("write", path);
     block.request = sender.Receive(kBlockTag, block.bytes);
-    bar.Add(message.length);
+    bar.Add(length);
   }
   if (bar.done() != size) return {Code::kTruncated, "the source changed size while it was read"};
   return std::fflush(file) == 0 && fsync(fileno(file)) == 0 ? Status() : FileError("write", path);

@@ -12,32 +12,59 @@ add_library(
   core/endpoint/dialer.cc
   core/endpoint/greeting.cc
   core/endpoint/handshake.cc
+  core/endpoint/key_format.cc
   core/endpoint/self_lane.cc
   core/handles/address.cc
   core/handles/endpoint.cc
   core/handles/handles.cc
   core/handles/listener.cc
   core/handles/message.cc
+  core/handles/region.cc
   core/handles/request.cc
   core/handles/worker.cc
+  core/protocol/access.cc
   core/protocol/endpoint_core.cc
   core/protocol/matching.cc
+  core/protocol/one_sided.cc
   core/protocol/operation.cc
   core/protocol/receive.cc
   core/protocol/receiver.cc
+  core/protocol/regions.cc
+  core/protocol/requester.cc
+  core/protocol/responder.cc
   core/protocol/sender.cc
   core/worker/caller.cc
   core/worker/directory.cc
   core/worker/engine.cc
   core/worker/listener_core.cc
+  core/worker/platform.cc
   core/worker/worker_core.cc
   transport/built_in.cc
-  transport/tcp/frame_reader.cc
-  transport/tcp/frame_writer.cc
+  transport/ib_common/cm_meeting.cc
+  transport/ib_common/completion_queue.cc
+  transport/ib_common/datagram_socket.cc
+  transport/ib_common/device.cc
+  transport/ib_common/memory.cc
+  transport/ib_common/port.cc
+  transport/ib_common/receive_queue.cc
+  transport/ib_common/setup_channel.cc
+  transport/ib_common/sideline.cc
+  transport/ib_common/slots.cc
+  transport/ib_common/verbs.cc
+  transport/ib_rc/bulk_queue.cc
+  transport/ib_rc/connector.cc
+  transport/ib_rc/hub.cc
+  transport/ib_rc/message_queue.cc
+  transport/ib_rc/queue_pair.cc
+  transport/ib_rc/rc_lane.cc
+  transport/ib_rc/rc_transport.cc
+  transport/ib_rc/resources.cc
+  transport/ip/socket_address.cc
+  transport/stream/frame_reader.cc
+  transport/stream/frame_writer.cc
   transport/tcp/interfaces.cc
   transport/tcp/lane_set.cc
   transport/tcp/socket.cc
-  transport/tcp/socket_address.cc
   transport/tcp/tcp_acceptor.cc
   transport/tcp/tcp_lane.cc
   transport/tcp/tcp_transport.cc)
@@ -53,7 +80,7 @@ target_compile_options(towline PRIVATE -fno-semantic-interposition)
 
 set(private_dependencies
     absl::any_invocable absl::cleanup absl::flat_hash_map absl::node_hash_map absl::str_format
-    absl::strings PkgConfig::towline_libuv Threads::Threads)
+    absl::strings PkgConfig::towline_libuv PkgConfig::towline_rdma Threads::Threads)
 target_link_libraries(towline PRIVATE ${private_dependencies})
 
 # For tests and benchmarks of the parts.

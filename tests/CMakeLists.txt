@@ -8,23 +8,33 @@ add_library(
   test_support OBJECT
   support/buffers.cc
   support/checks.cc
-  support/main.cc
   support/memory_network.cc
   support/process.cc
   support/random.cc
-  support/testbed.cc)
+  support/testbed.cc
+  verbs_model/control_path.cc
+  verbs_model/data_path.cc
+  verbs_model/fabric.cc)
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC towline_internal GTest::gtest)
 target_precompile_headers(test_support PRIVATE support/testbed.h)
 
+file(STRINGS verbs_model/control_path.cc modelled_calls REGEX "^TOWLINE_WRAP")
+list(TRANSFORM modelled_calls REPLACE "^TOWLINE_WRAP\\(([a-z0-9_]+),.*" "LINKER:--wrap=\\1")
+target_link_options(test_support INTERFACE ${modelled_calls})
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS verbs_model/control_path.cc)
+
+add_library(test_main OBJECT support/main.cc)
+target_link_libraries(test_main PRIVATE GTest::gtest)
+
 function(add_test_program name)
   add_executable(${name} ${ARGN})
-  target_link_libraries(${name} PRIVATE test_support)
+  target_link_libraries(${name} PRIVATE test_main test_support)
   target_precompile_headers(${name} REUSE_FROM test_support)
 endfunction()
 
 # scripts/test builds the target for_LABEL, and runs the suites that have that label.
-foreach(label quick asan tsan release long)
+foreach(label quick asan tsan release long rdma rdma_long rdma_lossy rdma_asan rdma_tsan)
   add_custom_target(for_${label})
 endforeach()
 
@@ -52,11 +62,13 @@ add_test_program(
   conformance_test
   conformance/active_message_test.cc
   conformance/address_test.cc
+  conformance/atomic_test.cc
   conformance/budget_test.cc
   conformance/cancel_test.cc
   conformance/close_test.cc
   conformance/failure_test.cc
   conformance/listener_test.cc
+  conformance/one_sided_test.cc
   conformance/process_test.cc
   conformance/random_traffic_test.cc
   conformance/request_test.cc
@@ -64,11 +76,15 @@ add_test_program(
 add_test_program(waiting_test conformance/waiting_test.cc)
 add_test_program(allocation_test conformance/allocation_test.cc)
 add_test_program(scale_test conformance/scale_test.cc)
-add_test_program(regression_test regression/peers_leave_test.cc)
+add_test_program(regression_test regression/crossed_connects_test.cc regression/peers_leave_test.cc
+                 regression/refused_read_test.cc)
+add_test_program(rc_test rc/choice_test.cc rc/data_path_test.cc rc/host_test.cc rc/raw_verbs_test.cc
+                 rc/setup_test.cc)
 add_test_program(simulation_test simulation/reset_test.cc simulation/timeout_test.cc)
 add_test_program(tcp_test tcp/bad_peer_test.cc tcp/handshake_test.cc tcp/host_port_test.cc
                  tcp/namespace_test.cc tcp/raw_peer.cc)
-add_test_program(unit_test unit/address_format_test.cc unit/callback_test.cc unit/matching_test.cc
+add_test_program(unit_test unit/address_format_test.cc unit/callback_test.cc unit/key_format_test.cc
+                 unit/matching_test.cc unit/packet_credit_test.cc
                  unit/settings_test.cc unit/timer_test.cc)
 
 add_suite(conformance.memory conformance_test */memory quick asan)
@@ -79,13 +95,26 @@ foreach(transport tcp)
   add_suite(allocation.${transport} allocation_test */${transport} release)
   add_suite(scale.${transport} scale_test */${transport} long)
 endforeach()
+add_suite(conformance.rc_model conformance_test */rc_model quick asan)
+add_suite(regression.rc_model regression_test */rc_model asan)
+add_suite(rc.rc_model rc_test */rc_model asan)
+add_suite(scale.rc_model scale_test */rc_model long)
 add_suite(simulation simulation_test * asan)
 add_suite(tcp tcp_test * asan)
 add_suite(unit unit_test * asan)
+
+# These need the devices of TOWLINE_TEST_DEVICES, and fail without them.
+add_suite(conformance.rc conformance_test */rc rdma rdma_lossy)
+add_suite(waiting.rc waiting_test */rc rdma rdma_tsan)
+add_suite(regression.rc regression_test */rc rdma rdma_lossy)
+add_suite(rc.rc rc_test */rc rdma rdma_asan)
+add_suite(allocation.rc allocation_test */rc rdma_long)
+add_suite(scale.rc scale_test LargeBatch.*/rc rdma_long)
 
 if(TOWLINE_BUILD_CLI AND TOWLINE_BUILD_EXAMPLES)
   add_python_suite(program test_towline asan release)
   add_python_suite(examples "test_examples.Hello;test_examples.CopyFile" asan release)
   add_python_suite(examples.huge test_examples.CopyHugeFile long)
+  add_python_suite(program.rc test_rdma rdma)
   add_python_suite(install test_install release)
 endif()

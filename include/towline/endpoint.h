@@ -9,6 +9,7 @@
 #include "towline/callback.h"
 #include "towline/handle.h"
 #include "towline/message.h"
+#include "towline/region.h"
 #include "towline/request.h"
 #include "towline/status.h"
 #include "towline/types.h"
@@ -49,11 +50,30 @@ class Endpoint {
   Result<Envelope> Probe(TagMatch match);
   Result<Message> Claim(TagMatch match);
 
-  // Succeeds when the peer's library holds everything sent so far. With nothing sent, this waits
-  // for the connection.
+  // One-sided operations on one of the peer's regions. Success means that a put's data is visible
+  // there, or that a get has every byte. Those that are pending together take effect in any order.
+  // Over RDMA they need nothing of the peer; otherwise they need its Progress. A batch completes as
+  // one, and its list is copied. Bounds and rights are checked before anything is touched.
+  Request Put(const RemoteKey& key, std::uint64_t offset, Bytes data,
+              const PutOptions& options = {});
+  Request Put(const RemoteKey& key, std::span<const PutPiece> pieces,
+              const PutOptions& options = {});
+  Request Get(const RemoteKey& key, std::uint64_t offset, MutableBytes buffer);
+  Request Get(const RemoteKey& key, std::span<const GetPiece> pieces);
+
+  // Applies `op` to an aligned word, and reports its old value in Completion::fetched. Only
+  // kCompareSwap looks at `expected`, and stores `operand` if the word equals it.
+  Request Atomic32(const RemoteKey& key, std::uint64_t offset, AtomicOp op, std::uint32_t operand,
+                   std::uint32_t expected = 0);
+  Request Atomic64(const RemoteKey& key, std::uint64_t offset, AtomicOp op, std::uint64_t operand,
+                   std::uint64_t expected = 0);
+
+  // Succeeds when the peer's library holds everything sent so far, and every one-sided operation
+  // started so far has completed. With nothing sent, this waits for the connection.
   Request Flush();
 
-  // Tells the peer that no more messages follow, then flushes. Receiving goes on.
+  // Tells the peer that no more messages or one-sided operations follow, then flushes. Receiving
+  // goes on.
   Request ShutdownSend();
 
   // Ends the endpoint in order. Succeeds only if the peer's library holds everything sent before.

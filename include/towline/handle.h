@@ -10,6 +10,7 @@ class Caller;
 class EndpointCore;
 class ListenerCore;
 class Operation;
+class RegionCore;
 class WorkerCore;
 struct Handles;
 
@@ -19,6 +20,7 @@ struct Release {
   void operator()(EndpointCore* endpoint) const;
   void operator()(ListenerCore* listener) const;
   void operator()(Operation* operation) const;
+  void operator()(RegionCore* region) const;
   void operator()(WorkerCore* worker) const;
 };
 

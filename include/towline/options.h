@@ -21,9 +21,12 @@ struct WorkerOptions {
   std::string name{};
   // TOWLINE_TRANSPORTS: comma-separated. Default: all that work.
   std::optional<std::string> transports{};
-  // TOWLINE_DEVICES: the interfaces that the worker's Address offers, comma-separated and in order
-  // of preference. Default: all that are up.
+  // TOWLINE_DEVICES: the interfaces that the worker's Address offers and the RDMA ports that it may
+  // use ("mlx5_0" or "mlx5_0:2"), comma-separated and in order of preference. Default: all that are
+  // up.
   std::optional<std::string> devices{};
+  // TOWLINE_GID_INDEX: the entry of the RDMA port's GID table. Default: the most routable.
+  std::optional<int> gid_index{};
   // TOWLINE_LOG. Default: warning.
   std::optional<LogLevel> log{};
   // Receives each line in place of standard error. It must not call into the library.

@@ -17,7 +17,9 @@ struct [[nodiscard]] Completion {
   Status status;
   // For a receive, the message that it took. If a failed receive names a source here, it has used
   // that message up.
-  Envelope message;
+  Envelope message{};
+  // For an atomic, the value before it.
+  std::uint64_t fetched = 0;
 };
 
 // One operation, which completes exactly once. Poll it, wait for it, `co_await` it, or give it a

@@ -13,12 +13,14 @@ namespace towline {
 enum class Code : std::uint8_t {
   kOk,
   // One operation failed. Its endpoint carries on.
-  kCancelled,  // The caller cancelled the request or destroyed it.
-  kDeadline,   // Its time ran out.
-  kTruncated,  // The message was longer than the receive buffer.
-  kDeclined,   // The receiver turned the message down.
-  kWithdrawn,  // The sender cancelled a message that this receive had matched.
-  kNoMessage,  // Probe or Claim found nothing yet.
+  kCancelled,     // The caller cancelled the request or destroyed it.
+  kDeadline,      // Its time ran out.
+  kTruncated,     // The message was longer than the receive buffer.
+  kDeclined,      // The receiver turned the message down.
+  kWithdrawn,     // The sender cancelled a message that this receive had matched.
+  kNoMessage,     // Probe or Claim found nothing yet.
+  kRemoteAccess,  // The key is wrong or revoked, or does not cover the access.
+  kInterrupted,   // A put or atomic was flushed when one beside it failed or was cancelled.
   // The endpoint ended, or never came up.
   kClosed,       // This side closed it, or shut down sending.
   kAborted,      // This side aborted it, or shut the worker down.
@@ -28,6 +30,7 @@ enum class Code : std::uint8_t {
   kRefused,      // Nobody who could accept answered at that address.
   kRejected,     // The listener's application said no.
   kProtocol,     // The peer broke the protocol or speaks another version of it.
+  kDevice,       // An RDMA device reported an error; the message has its status.
   // The call itself could not be made.
   kInvalidArgument,
   kStaleHandle,  // The handle is empty, moved from or used up.
@@ -35,10 +38,10 @@ enum class Code : std::uint8_t {
   kUnavailable,  // The system refused: a port in use, an unknown name, no descriptors.
 };
 
-// What a failed send, flush or close says about the peer's side.
+// What a failed send, put, atomic, flush or close says about the peer's side.
 enum class Delivery : std::uint8_t {
   kNotApplicable,
-  kNotDelivered,  // No receive has completed or will complete with it: safe to send again.
+  kNotDelivered,  // It has had and will have no effect there: safe to try again.
   kUnknown,       // The peer may have it.
 };
 

@@ -7,6 +7,7 @@
 #include "towline/listener.h"  // IWYU pragma: export
 #include "towline/message.h"   // IWYU pragma: export
 #include "towline/options.h"   // IWYU pragma: export
+#include "towline/region.h"    // IWYU pragma: export
 #include "towline/request.h"   // IWYU pragma: export
 #include "towline/status.h"    // IWYU pragma: export
 #include "towline/types.h"     // IWYU pragma: export

@@ -24,6 +24,7 @@ enum class EndpointId : std::uint64_t { kNone = 0 };
 
 // A call that passes one of these fails at once with Code::kLimit.
 inline constexpr std::size_t kMaxSegments = std::size_t{1} << 17;  // Of an active message.
+inline constexpr std::size_t kMaxPieces = std::size_t{1} << 24;    // Of a batch of puts or gets.
 inline constexpr std::size_t kMaxHeaderBytes = std::size_t{64} << 10;
 inline constexpr std::size_t kMaxPrivateDataBytes = std::size_t{16} << 10;
 

@@ -10,6 +10,7 @@
 #include "towline/listener.h"
 #include "towline/message.h"
 #include "towline/options.h"
+#include "towline/region.h"
 #include "towline/request.h"
 #include "towline/status.h"
 #include "towline/types.h"
@@ -33,7 +34,8 @@ class Worker {
   explicit operator bool() const { return core_ != nullptr; }
 
   // Listens on "host:port": a name, an IPv4 address, "[IPv6]", or "*" for every interface. Port 0
-  // picks a free one. Blocks only to resolve a name.
+  // picks a free one. With "rc://" in front, callers meet over rdma_cm and not TCP. Blocks only to
+  // resolve a name.
   Result<Listener> Listen(std::string_view host_port, Callback<ConnectionRequest> on_request);
 
   // Starts a new connection to a listener. Blocks only to resolve a name. Fails here for bad input;
@@ -69,6 +71,13 @@ class Worker {
   // no handler. An empty callback removes the handler.
   void OnMessage(HandlerId id, Callback<Message> handler);
 
+  // Opens `memory` to the peers that are given its key. It must stay mapped, with the access that
+  // the options allow, until the region is revoked. If the RDMA device cannot register it, that is
+  // logged, and Progress serves it as it does over TCP.
+  Result<Region> Register(MutableBytes memory, const RegionOptions& options = {});
+  // The same for zeroed, page-aligned memory that the Region owns.
+  Result<Region> Allocate(std::size_t size, const RegionOptions& options = {});
+
   // Does a bounded amount of work and runs callbacks, without blocking. Returns whether anything
   // happened.
   bool Progress();
@@ -87,8 +96,8 @@ class Worker {
   void Post(Callback<> task);
   void Wake();
 
-  // Aborts every endpoint, stops listening, and fails all operations, later ones too, with
-  // Code::kAborted. Their callbacks run in the next Progress.
+  // Aborts every endpoint, revokes every region, stops listening, and fails all operations, later
+  // ones too, with Code::kAborted. Their callbacks run in the next Progress.
   void Shutdown();
 
   WorkerId id() const;

@@ -90,14 +90,16 @@ struct PerfCommand {
         perf.add_option("address", server, "The server (default: a local peer, on loopback)")
             ->type_name("HOST:PORT"),
         AddChoice(perf, "--test", options.test, {"latency", "bandwidth"}, "Default: latency"),
-        AddChoice(perf, "--op", options.op, {"tag", "message"},
-                  "Tagged (default) or active messages"),
+        AddChoice(perf, "--op", options.op, {kOpNames.begin(), kOpNames.end()},
+                  "Tagged (default) or active messages, or a one-sided operation"),
         AddSizes(perf, options.sizes),
         AddCount(perf, "--iterations", options.iterations, 1, Plan::kMaxIterations,
                  "Timed messages of each size (default: by size)"),
         AddCount(perf, "--window", options.window, 1, Plan::kMaxWindow,
                  "Outstanding sends in a bandwidth test (default: 32)"),
         perf.add_flag("--verify", options.verify, "Check every byte; this is timed too"),
+        perf.add_flag("--unregistered", options.unregistered,
+                      "Put from and get into memory that is in no region"),
         perf.add_flag("--json", options.json, "One object a line")};
     for (CLI::Option* option : client_options) option->excludes(listen_flag);
   }

@@ -22,13 +22,14 @@ constexpr auto kSweep = std::to_array<std::uint64_t>(
 std::vector<Plan> MakePlans(const PerfOptions& options) {
   const bool latency = options.test == Test::kLatency;
   std::vector<Plan> plans;
-  for (const std::uint64_t size :
-       options.sizes.empty() ? std::span<const std::uint64_t>(kSweep) : std::span(options.sizes)) {
+  std::span<const std::uint64_t> sizes = options.sizes;
+  if (sizes.empty()) sizes = std::span(kSweep).first(options.op == Op::kAtomic ? 1 : kSweep.size());
+  for (const std::uint64_t size : sizes) {
     // A fraction of a second each.
     const std::uint64_t usual = std::clamp<std::uint64_t>(
         (latency ? 512 << 20 : 1024 << 20) / (size + 1), 2, latency ? 20'000 : 1'000'000);
     plans.push_back({options.test, options.op, size, options.iterations.value_or(usual),
-                     latency ? 1 : options.window, options.verify});
+                     latency ? 1 : options.window, options.verify, options.unregistered});
   }
   return plans;
 }
@@ -36,7 +37,7 @@ std::vector<Plan> MakePlans(const PerfOptions& options) {
 std::string FormatRow(const Plan& plan, const Measurement& result, std::string_view transport,
                       bool json, bool first) {
   const char* test = plan.test == Test::kLatency ? "latency" : "bandwidth";
-  const char* op = plan.op == Op::kTag ? "tag" : "message";
+  const char* op = kOpNames[static_cast<std::size_t>(plan.op)];
   const double rate = 1e6 / result.mean_us;
   const double mib_per_s = rate * static_cast<double>(plan.size) / (1 << 20);
   if (json) {
@@ -48,9 +49,10 @@ std::string FormatRow(const Plan& plan, const Measurement& result, std::string_v
   }
   std::string text;
   if (first) {
+    const char* span = plan.one_sided() ? ", there and back" : ", one way";
     text = absl::StrFormat(
         "%s of op %s over %s%s%s\n%10s %11s %10s %10s %10s %12s %10s\n", test, op, transport,
-        plan.test == Test::kLatency ? ", one way" : absl::StrFormat(", window %d", plan.window),
+        plan.test == Test::kLatency ? span : absl::StrFormat(", window %d", plan.window),
         plan.verify ? ", every byte checked" : "", "size", "iterations", "mean us", "p50 us",
         "p99 us", "messages/s", "MiB/s");
   }

@@ -4,52 +4,23 @@
 
 #include <algorithm>
 #include <array>
-#include <chrono>
 #include <deque>
-#include <vector>
 
 #include "absl/strings/str_format.h"
+#include "cli/perf_accessor.h"
+#include "cli/perf_slots.h"
+#include "cli/perf_stopwatch.h"
 
 namespace towline::cli {
 namespace {
 
-using Clock = std::chrono::steady_clock;
-
 // The client sends the plan. The server answers with a verdict when it is ready, and after the
-// warm-up and the timed part: the number of messages that it found damaged.
-enum : Tag { kPlanTag, kVerdictTag, kDataTag };
+// warm-up and the timed part: the number of messages that it found damaged. For one-sided
+// operations it answers with a key instead, and keeps the region until the client's verdict.
+enum : Tag { kPlanTag, kVerdictTag, kDataTag, kKeyTag };
 constexpr HandlerId kDataHandler = 1;
 
 std::uint64_t WarmUp(const Plan& plan) { return (plan.iterations / 10) + 1; }
-
-// As in other benchmarks, all messages share one buffer, unless their bytes are checked.
-class Slots {
- public:
-  explicit Slots(const Plan& plan)
-      : size_(plan.size),
-        stride_(plan.verify ? plan.size : 0),
-        requests_(plan.window),
-        memory_(std::max(size_, stride_ * plan.window), std::byte{1}) {}
-  ~Slots() { requests_.clear(); }
-
-  std::size_t window() const { return requests_.size(); }
-  std::size_t After(std::size_t slot) const { return slot + 1 == window() ? 0 : slot + 1; }
-  Request& request(std::size_t slot) { return requests_[slot]; }
-  MutableBytes buffer(std::size_t slot) {
-    return std::span(memory_).subspan(slot * stride_, size_);
-  }
-
- private:
-  std::size_t size_;
-  std::size_t stride_;
-  std::vector<Request> requests_;
-  std::vector<std::byte> memory_;
-};
-
-// Differs from message to message and has no short period, so a misplaced chunk shows.
-std::byte PatternByte(std::uint64_t message, std::uint64_t offset) {
-  return static_cast<std::byte>(((offset + (message << 32) + message) * 0x9e3779b97f4a7c15) >> 56);
-}
 
 class Outbox {
  public:
@@ -59,9 +30,7 @@ class Outbox {
   Status Send() {
     if (Status status = Reap(next_); !status.ok()) return status;
     const MutableBytes buffer = slots_.buffer(next_);
-    if (plan_.verify) {
-      for (std::size_t i = 0; i < buffer.size(); ++i) buffer[i] = PatternByte(sent_, i);
-    }
+    if (plan_.verify) FillWithPattern(buffer, sent_);
     const Bytes data = buffer;
     slots_.request(next_) = plan_.op == Op::kTag ? peer_.Send(kDataTag, data)
                                                  : peer_.SendMessage(kDataHandler, {}, {&data, 1});
@@ -108,7 +77,8 @@ class Inbox {
     }
     const Completion done = Request(std::move(slots_.request(oldest_))).Wait();
     if (!done.ok()) return done.status;
-    if (done.message.length != plan_.size || (plan_.verify && !Intact(slots_.buffer(oldest_)))) {
+    if (done.message.length != plan_.size ||
+        (plan_.verify && !HasPattern(slots_.buffer(oldest_), received_))) {
       ++damaged_;
     }
     oldest_ = slots_.After(oldest_);
@@ -131,13 +101,6 @@ class Inbox {
     }
   }
 
-  bool Intact(Bytes buffer) const {
-    for (std::size_t i = 0; i < buffer.size(); ++i) {
-      if (buffer[i] != PatternByte(received_, i)) return false;
-    }
-    return true;
-  }
-
   Worker& worker_;
   Endpoint& peer_;
   const Plan& plan_;
@@ -148,44 +111,6 @@ class Inbox {
   std::uint64_t posted_ = 0;
   std::uint64_t received_ = 0;
   std::uint64_t damaged_ = 0;
-};
-
-// Times stretches of `stride` steps, so that reading the clock does not become the measurement.
-class Stopwatch {
- public:
-  explicit Stopwatch(const Plan& plan)
-      : stride_(std::max(std::min(plan.window, plan.iterations), plan.iterations / kMaxSamples)),
-        one_way_(plan.test == Test::kLatency ? 0.5 : 1) {
-    samples_.reserve(plan.iterations / stride_);
-    start_ = lap_ = Clock::now();
-  }
-
-  void Step() {
-    if (++steps_in_lap_ < stride_) return;
-    const Clock::time_point now = Clock::now();
-    samples_.push_back(PerStep(now - std::exchange(lap_, now), std::exchange(steps_in_lap_, 0)));
-  }
-
-  Measurement Stop(std::uint64_t steps) {
-    const double mean = PerStep(Clock::now() - start_, steps);
-    std::ranges::sort(samples_);
-    return {mean, samples_[samples_.size() / 2], samples_[samples_.size() * 99 / 100]};
-  }
-
- private:
-  static constexpr std::uint64_t kMaxSamples = 10'000'000;
-
-  double PerStep(Clock::duration time, std::uint64_t steps) const {
-    return one_way_ * std::chrono::duration<double, std::micro>(time).count() /
-           static_cast<double>(steps);
-  }
-
-  std::uint64_t stride_;
-  double one_way_;
-  std::uint64_t steps_in_lap_ = 0;
-  std::vector<double> samples_;
-  Clock::time_point start_;
-  Clock::time_point lap_;
 };
 
 template <std::size_t kCount>
@@ -208,17 +133,95 @@ Status Damage(std::uint64_t messages) {
   return {Code::kProtocol, absl::StrFormat("%d messages arrived with wrong bytes", messages)};
 }
 
-Status AwaitVerdict(Endpoint& server) {
-  const auto verdict = ReceiveWords<1>(server, kVerdictTag);
+Status AwaitVerdict(Endpoint& peer) {
+  const auto verdict = ReceiveWords<1>(peer, kVerdictTag);
   return verdict.ok() ? Damage(verdict->front()) : verdict.status();
+}
+
+Status SendPlan(Endpoint& server, const Plan& plan) {
+  return SendWords<6>(server, kPlanTag,
+                      {static_cast<std::uint64_t>(plan.test), static_cast<std::uint64_t>(plan.op),
+                       plan.size, plan.iterations, plan.window, plan.verify ? 1U : 0U});
+}
+
+// Warms up, and then times. `step` starts one operation, and `finish` waits for all.
+Result<Measurement> Time(const Plan& plan, const auto& step, const auto& finish) {
+  const auto run = [&](std::uint64_t steps, Stopwatch* stopwatch) {
+    for (std::uint64_t i = 0; i < steps; ++i) {
+      if (Status status = step(); !status.ok()) return status;
+      if (stopwatch != nullptr) stopwatch->Step();
+    }
+    return finish();
+  };
+  if (Status status = run(WarmUp(plan), nullptr); !status.ok()) return status;
+  Stopwatch stopwatch(plan);
+  if (Status status = run(plan.iterations, &stopwatch); !status.ok()) return status;
+  return stopwatch.Stop(plan.iterations);
+}
+
+Result<Measurement> TimeMessages(Worker& worker, Endpoint& server, const Plan& plan) {
+  Outbox outbox(server, plan);
+  std::optional<Inbox> inbox;
+  if (plan.test == Test::kLatency) inbox.emplace(worker, server, plan);
+  if (Status status = AwaitVerdict(server); !status.ok()) return status;
+  const auto step = [&] {
+    const Status sent = outbox.Send();
+    return sent.ok() && inbox ? inbox->Receive() : sent;
+  };
+  return Time(plan, step, [&] {
+    Status status = outbox.Drain();
+    if (status.ok()) status = AwaitVerdict(server);
+    return status.ok() && inbox ? Damage(inbox->damaged()) : status;
+  });
+}
+
+Result<Measurement> TimeAccesses(Worker& worker, Endpoint& server, const Plan& plan) {
+  std::array<std::byte, RemoteKey::kBytes> encoded{};
+  if (Completion got = server.Receive(kKeyTag, encoded).Wait(); !got.ok()) return got.status;
+  const Result<RemoteKey> key = RemoteKey::FromBytes(encoded);
+  if (!key.ok()) return key.status();
+  Accessor accessor(server, *key, plan);
+  const Result<Region> local = plan.unregistered ? Region() : worker.Register(accessor.memory());
+  if (!local.ok()) return local.status();
+
+  const auto finish = [&] {
+    const Status drained = accessor.Drain();
+    return drained.ok() ? Damage(accessor.damaged()) : drained;
+  };
+  const auto step = [&] {
+    const Status started = accessor.Start();
+    return started.ok() && plan.test == Test::kLatency ? accessor.Drain() : started;
+  };
+  Result<Measurement> result = Time(plan, step, finish);
+  if (!result.ok()) return result;
+  if (Status status = SendWords<1>(server, kVerdictTag, {0}); !status.ok()) return status;
+  return result;
+}
+
+Status ServeAccesses(Worker& worker, Endpoint& client, const Plan& plan) {
+  const bool by_nic = plan.op == Op::kAtomic && client.transport() == "rc";
+  const std::uint64_t slots = plan.verify ? plan.window : 1;
+  const Result<Region> region =
+      worker.Allocate(plan.op == Op::kAtomic ? 8 : plan.size * slots,
+                      {.atomics_by = by_nic ? AtomicsBy::kNic : AtomicsBy::kCpu});
+  if (!region.ok()) return region.status();
+  for (std::uint64_t slot = 0; plan.op != Op::kAtomic && slot < slots; ++slot) {
+    FillWithPattern(region->bytes().subspan(slot * plan.size, plan.size), slot);
+  }
+  const RemoteKey key = region->key();
+  const Completion sent = client.Send(kKeyTag, key.bytes()).Wait();
+  return sent.ok() ? AwaitVerdict(client) : sent.status;
 }
 
 }  // namespace
 
 Status Plan::Check() const {
-  if (test > Test::kBandwidth || op > Op::kMessage || iterations == 0 ||
+  if (test > Test::kBandwidth || op > Op::kAtomic || iterations == 0 ||
       iterations > kMaxIterations || window == 0 || window > kMaxWindow) {
     return {Code::kInvalidArgument, "the test, operation, iterations or window is out of range"};
+  }
+  if (op == Op::kAtomic && size != 4 && size != 8) {
+    return {Code::kInvalidArgument, "--op atomic takes a --size of 4 or 8"};
   }
   if (size > kMaxMemory / (verify ? window : 1)) {
     return {Code::kLimit,
@@ -230,33 +233,8 @@ Status Plan::Check() const {
 }
 
 Result<Measurement> RunAsClient(Worker& worker, Endpoint& server, const Plan& plan) {
-  Outbox outbox(server, plan);
-  std::optional<Inbox> inbox;
-  if (plan.test == Test::kLatency) inbox.emplace(worker, server, plan);
-  const auto run = [&](std::uint64_t steps, Stopwatch* stopwatch) {
-    for (std::uint64_t i = 0; i < steps; ++i) {
-      Status status = outbox.Send();
-      if (status.ok() && inbox) status = inbox->Receive();
-      if (!status.ok()) return status;
-      if (stopwatch != nullptr) stopwatch->Step();
-    }
-    const Status drained = outbox.Drain();
-    return drained.ok() ? AwaitVerdict(server) : drained;
-  };
-
-  Status status =
-      SendWords<6>(server, kPlanTag,
-                   {static_cast<std::uint64_t>(plan.test), static_cast<std::uint64_t>(plan.op),
-                    plan.size, plan.iterations, plan.window, plan.verify ? 1U : 0U});
-  if (status.ok()) status = AwaitVerdict(server);
-  if (status.ok()) status = run(WarmUp(plan), nullptr);
-  if (!status.ok()) return status;
-
-  Stopwatch stopwatch(plan);
-  status = run(plan.iterations, &stopwatch);
-  if (status.ok() && inbox) status = Damage(inbox->damaged());
-  if (!status.ok()) return status;
-  return stopwatch.Stop(plan.iterations);
+  if (Status status = SendPlan(server, plan); !status.ok()) return status;
+  return plan.one_sided() ? TimeAccesses(worker, server, plan) : TimeMessages(worker, server, plan);
 }
 
 Result<bool> RunAsServer(Worker& worker, Endpoint& client) {
@@ -267,6 +245,10 @@ Result<bool> RunAsServer(Worker& worker, Endpoint& client) {
   const Plan plan{
       static_cast<Test>(test), static_cast<Op>(op), size, iterations, window, verify != 0};
   if (Status status = plan.Check(); !status.ok()) return status;
+  if (plan.one_sided()) {
+    const Status status = ServeAccesses(worker, client, plan);
+    return status.ok() ? Result<bool>(true) : status;
+  }
 
   Inbox inbox(worker, client, plan);
   std::optional<Outbox> outbox;

@@ -1,6 +1,7 @@
 // One measurement, as each of its two sides runs it.
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <string_view>
 
@@ -9,7 +10,8 @@
 namespace towline::cli {
 
 enum class Test : std::uint8_t { kLatency, kBandwidth };
-enum class Op : std::uint8_t { kTag, kMessage };
+enum class Op : std::uint8_t { kTag, kMessage, kPut, kGet, kAtomic };
+inline constexpr std::array<const char*, 5> kOpNames = {"tag", "message", "put", "get", "atomic"};
 
 // The client's private data. It changes whenever the exchange below does.
 inline constexpr std::string_view kPerfProtocol = "towline perf 1";
@@ -20,6 +22,7 @@ struct Plan {
   static constexpr std::uint64_t kMaxMemory = std::uint64_t{4} << 30;  // For each side's buffers.
 
   Status Check() const;
+  bool one_sided() const { return op >= Op::kPut; }
 
   Test test = Test::kLatency;
   Op op = Op::kTag;
@@ -27,10 +30,11 @@ struct Plan {
   std::uint64_t iterations = 0;
   std::uint64_t window = 1;
   bool verify = false;
+  bool unregistered = false;  // Only the client needs to know.
 };
 
-// For latency, these are half a round trip. For bandwidth, the time per message, with percentiles
-// taken over windows of messages.
+// For latency, these are half a round trip, or the whole of a one-sided operation. For bandwidth,
+// the time per message, with percentiles taken over windows of messages.
 struct Measurement {
   double mean_us = 0;
   double p50_us = 0;

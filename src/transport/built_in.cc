@@ -1,11 +1,13 @@
 // The one file that names the concrete transports.
 #include "core/lane/transport.h"
+#include "transport/ib_rc/rc_transport.h"
 #include "transport/tcp/tcp_transport.h"
 
 namespace towline::core {
 
 std::vector<TransportDriver> BuiltInTransports() {
   std::vector<TransportDriver> drivers;
+  drivers.push_back(rc::Driver());
   drivers.push_back(tcp::Driver());
   return drivers;
 }

@@ -46,7 +46,7 @@ class ActiveMessages : public PairTest {
 
   std::deque<Message> inbox;
 };
-TOWLINE_RUN_ON(kTransports, ActiveMessages);
+TOWLINE_RUN_ON(Transports(), ActiveMessages);
 
 TEST_P(ActiveMessages, TheReceiverSeesHeaderAndSizesAndThenPlacesTheSegments) {
   ExpectRoundTrip({}, 0);

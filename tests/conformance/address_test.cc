@@ -6,21 +6,12 @@ namespace {
 
 class ByAddress : public TransportTest {
  protected:
-  void ExpectTraffic(Endpoint& from, Endpoint& to, std::size_t size = kEagerSize) {
-    const Buffer data = Pattern(size);
-    Buffer buffer(size);
-    Request send = from.Send(1, data);
-    EXPECT_OK(Await(to.Receive(1, buffer)));
-    EXPECT_OK(Await(send));
-    EXPECT_TRUE(SameBytes(buffer, data));
-  }
-
   Worker& alice = AddWorker();
   Worker& bob = AddWorker();
   const Address alices = Must(alice.address());
   const Address bobs = Must(bob.address());
 };
-TOWLINE_RUN_ON(kTransports, ByAddress);
+TOWLINE_RUN_ON(Transports(), ByAddress);
 
 TEST_P(ByAddress, ThePassiveSideIsTold) {
   Endpoint incoming;
@@ -38,7 +29,7 @@ TEST_P(ByAddress, TextAndCompactFormsReachTheWorker) {
   for (const Address& address : {Must(Address::Parse(bobs.ToString())), bobs.Compact()}) {
     Endpoint outgoing = Must(alice.Connect(address));
     EXPECT_OK(Await(outgoing.Close()));
-    EXPECT_EQ(outgoing.transport(), GetParam());
+    EXPECT_EQ(outgoing.transport(), transport());
   }
 }
 
@@ -106,7 +97,8 @@ TEST_P(ByAddress, ANewEndpointFollowsAnAbortedOne) {
 
 TEST_P(ByAddress, AWorkerThatIsGoneRefuses) {
   bob = {};
-  Endpoint outgoing = Must(alice.Connect(bobs));
+  // Over RDMA only silence shows it.
+  Endpoint outgoing = Must(AddWorker({.peer_timeout = 3s}).Connect(bobs));
   EXPECT_FAILS(Await(outgoing.Send(1, Bytes())), Code::kRefused, Delivery::kNotDelivered);
 }
 

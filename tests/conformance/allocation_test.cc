@@ -47,7 +47,7 @@ class Allocation : public PairTest {
     }
   }
 };
-TOWLINE_RUN_ON(kProcessTransports, Allocation);
+TOWLINE_RUN_ON(ProcessTransports(), Allocation);
 
 TEST_P(Allocation, TaggedMessagesNeedNone) {
   for (const std::size_t size : {kEagerSize, 64 * kKiB, kRendezvousSize}) {
@@ -73,6 +73,18 @@ TEST_P(Allocation, ActiveMessagesWithCallbacksNeedNone) {
   });
   ExpectNoneInSteadyState(
       [&] { Finish(to_bob.SendMessage(1, BytesOf("header"), segments, {.synchronous = true})); });
+}
+
+TEST_P(Allocation, OneSidedOperationsNeedNone) {
+  const Region region = Must(bob.Allocate(kKiB));
+  Buffer buffer(kKiB);
+  ExpectNoneInSteadyState([&] {
+    const Request notice = bob.Receive(1, MutableBytes());
+    Finish(to_bob.Put(region.key(), 0, buffer, {.notify = 1}));
+    Finish(to_bob.Get(region.key(), 0, buffer));
+    Finish(to_bob.Atomic64(region.key(), 0, AtomicOp::kAdd, 1));
+    Finish(notice);
+  });
 }
 
 TEST_P(Allocation, AnIdleEndpointTakesAtMostFourKiB) {

@@ -21,7 +21,7 @@ class Budget : public TransportTest {
   Worker& receiver = AddWorker({.name = "receiver", .unexpected_budget = kBudget});
   Link link = Connect(AddWorker(), receiver);
 };
-TOWLINE_RUN_ON(kTransports, Budget);
+TOWLINE_RUN_ON(Transports(), Budget);
 
 TEST_P(Budget, AFloodStaysWithinItAndArrivesLaterInOrder) {
   constexpr std::uint32_t kCount = 2000;

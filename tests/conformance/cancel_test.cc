@@ -20,7 +20,7 @@ class Cancelling : public PairTest {
     RunUntil([buffer] { return buffer.front() != std::byte{0}; });
   }
 };
-TOWLINE_RUN_ON(kTransports, Cancelling);
+TOWLINE_RUN_ON(Transports(), Cancelling);
 
 TEST_P(Cancelling, APostedReceiveLeavesMatching) {
   Buffer buffer = Poison(8);

@@ -8,7 +8,7 @@ namespace towline::test {
 namespace {
 
 using Closing = PairTest;
-TOWLINE_RUN_ON(kTransports, Closing);
+TOWLINE_RUN_ON(Transports(), Closing);
 
 TEST_P(Closing, WhatArrivedCanBeReceivedAfterwardsAndThenTheEndShows) {
   std::vector<Request> sends;

@@ -7,7 +7,7 @@ namespace towline::test {
 namespace {
 
 using Failing = PairTest;
-TOWLINE_RUN_ON(kTransports, Failing);
+TOWLINE_RUN_ON(Transports(), Failing);
 
 TEST_P(Failing, OperationsCompleteThenTheHandlerRunsOnceThenNothing) {
   const Buffer large(kRendezvousSize);
@@ -41,7 +41,7 @@ TEST_P(Failing, WithNoHandlerTheStatusStaysReadableAndNamesPeerAndTransport) {
   const Status cause = Await(to_bob.Receive(1, MutableBytes())).status;
   EXPECT_FAILS(cause, Code::kPeerAborted);
   EXPECT_EQ(cause.peer(), to_bob.peer_name());
-  EXPECT_EQ(cause.transport(), GetParam());
+  EXPECT_EQ(cause.transport(), transport());
   EXPECT_EQ(to_bob.status().ToString(), cause.ToString());
   EXPECT_FAILS(Await(to_bob.Send(1, Bytes())), Code::kPeerAborted, Delivery::kNotDelivered);
 

@@ -19,7 +19,7 @@ class Listening : public TransportTest {
   Listener listener = Must(server.Listen(
       any_port(), [this](ConnectionRequest request) { requests.push_back(std::move(request)); }));
 };
-TOWLINE_RUN_ON(kTransports, Listening);
+TOWLINE_RUN_ON(Transports(), Listening);
 
 TEST_P(Listening, ShowsWhoAsksAndTheirPrivateDataBeforeAccepting) {
   const Buffer secret = Pattern(kMaxPrivateDataBytes);
@@ -39,8 +39,8 @@ TEST_P(Listening, ShowsWhoAsksAndTheirPrivateDataBeforeAccepting) {
   EXPECT_OK(Await(up));
   EXPECT_EQ(incoming.peer(), client.id());
   EXPECT_EQ(outgoing.peer(), server.id());
-  EXPECT_EQ(outgoing.transport(), GetParam());
-  EXPECT_EQ(incoming.transport(), GetParam());
+  EXPECT_EQ(outgoing.transport(), transport());
+  EXPECT_EQ(incoming.transport(), transport());
 }
 
 TEST_P(Listening, RefusesTooMuchPrivateData) {

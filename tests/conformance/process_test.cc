@@ -60,7 +60,7 @@ class Processes : public TransportTest {
   Listener listener = Must(
       worker.Listen(any_port(), [this](ConnectionRequest request) { peer = request.Accept(); }));
 };
-TOWLINE_RUN_ON(kProcessTransports, Processes);
+TOWLINE_RUN_ON(ProcessTransports(), Processes);
 
 TEST_P(Processes, AKilledPeerWakesASleepingWorkerWithTheCause) {
   const auto child = Spawn([](Endpoint& parent, const Line&) {
@@ -70,7 +70,7 @@ TEST_P(Processes, AKilledPeerWakesASleepingWorkerWithTheCause) {
   Request send = peer.Send(1, Bytes());
   const Completion received = peer.Receive(1, MutableBytes()).WithTimeout(120s).Wait();
   EXPECT_FAILS(received, Code::kPeerLost);
-  EXPECT_EQ(received.status.transport(), GetParam());
+  EXPECT_EQ(received.status.transport(), transport());
   EXPECT_NE(received.status.system_error(), ETIMEDOUT);
 }
 

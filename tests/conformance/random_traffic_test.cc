@@ -122,7 +122,7 @@ class Flow {
 };
 
 using RandomTraffic = testing::TestWithParam<std::string_view>;
-TOWLINE_RUN_ON(kTransports, RandomTraffic);
+TOWLINE_RUN_ON(Transports(), RandomTraffic);
 
 TEST_P(RandomTraffic, EveryMessageIsAccountedFor) {
   for (const std::uint64_t budget : {64 * kKiB, kMiB, 64 * kMiB}) {

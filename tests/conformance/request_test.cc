@@ -8,7 +8,7 @@ namespace towline::test {
 namespace {
 
 using Requests = PairTest;
-TOWLINE_RUN_ON(kTransports, Requests);
+TOWLINE_RUN_ON(Transports(), Requests);
 
 // Starts at once, and is destroyed with its owner.
 class Coroutine {

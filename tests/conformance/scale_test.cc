@@ -8,7 +8,7 @@ namespace towline::test {
 namespace {
 
 using Scale = PairTest;
-TOWLINE_RUN_ON(kProcessTransports, Scale);
+TOWLINE_RUN_ON(ProcessTransports(), Scale);
 
 TEST_P(Scale, MessagesPastThirtyTwoBitsArriveInOrderWithExactLengths) {
   for (const std::size_t size : {(std::size_t{1} << 31) + 1, (std::size_t{1} << 32) + 1}) {
@@ -53,6 +53,28 @@ TEST_P(Scale, ThousandsOfClientsComeAndGoAndLeaveNothing) {
   EXPECT_EQ(Resources::OfThisProcess(), resources);
   EXPECT_LT(mallinfo2().uordblks, memory + (256 * kKiB));
   EXPECT_EQ(bob.counters().held_bytes, 0);
+}
+
+using LargeBatch = PairTest;
+TOWLINE_RUN_ON(Transports(), LargeBatch);
+
+TEST_P(LargeBatch, AHundredThousandScatteredPagesCompleteAsOneRequest) {
+  constexpr std::size_t kPieces = 100'000;
+  constexpr std::size_t kPage = 4 * kKiB;
+  const Buffer data = Pattern(kPieces * kPage);
+  const Region region = Must(bob.Allocate(data.size()));
+  const Region local = Must(alice.Allocate(data.size()));
+  std::vector<PutPiece> puts;
+  std::vector<GetPiece> gets;
+  for (std::size_t i = 0; i < kPieces; ++i) {
+    const std::size_t offset = i * 7919 % kPieces * kPage;
+    puts.push_back({offset, Bytes(data).subspan(i * kPage, kPage)});
+    gets.push_back({offset, local.bytes().subspan(i * kPage, kPage)});
+  }
+  ASSERT_OK(Await(to_bob.Put(region.key(), puts)));
+  EXPECT_TRUE(SameBytes(region.bytes().subspan(puts[1].offset, kPage), puts[1].data));
+  ASSERT_OK(Await(to_bob.Get(region.key(), gets)));
+  EXPECT_TRUE(SameBytes(local.bytes(), data));
 }
 
 TEST_P(Scale, HundredsOfThousandsOfReceivesMatchOutOfOrder) {

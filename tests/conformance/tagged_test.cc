@@ -10,7 +10,7 @@ namespace towline::test {
 namespace {
 
 using Tagged = PairTest;
-TOWLINE_RUN_ON(kTransports, Tagged);
+TOWLINE_RUN_ON(Transports(), Tagged);
 
 // Around every threshold that a transport or the protocol is likely to have.
 std::vector<std::size_t> EdgeSizes() {

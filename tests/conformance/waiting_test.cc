@@ -30,7 +30,7 @@ class Waiting : public TransportTest {
   Worker& bob = AddWorker({.spin = 0s});
   Link link = Connect(alice, bob);
 };
-TOWLINE_RUN_ON(kProcessTransports, Waiting);
+TOWLINE_RUN_ON(ProcessTransports(), Waiting);
 
 TEST_P(Waiting, WaitReturnsFalseOnlyAfterItsTimeout) {
   RunUntilQuiet();

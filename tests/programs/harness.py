@@ -16,6 +16,7 @@ class ProgramTest(unittest.TestCase):
 
     def start(self, program, *arguments, env=None, **options):
         inherited = {k: v for k, v in os.environ.items() if not k.startswith("TOWLINE_")}
+        inherited["TOWLINE_DEVICES"] = "lo"  # Or else a host's RDMA device would be chosen.
         process = self.enterContext(subprocess.Popen(
             [BUILD / "bin" / program, *map(str, arguments)], env=inherited | (env or {}),
             stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, **options))

@@ -39,10 +39,11 @@ class Towline(ProgramTest):
 
     def test_perf_reports_each_test_and_operation(self):
         for test in "latency", "bandwidth":
-            for op in "tag", "message":
-                rows = self.rows_of("--test", test, "--op", op, "--size", "0,8, 300K",
+            for op in "tag", "message", "put", "get", "atomic":
+                typed, sizes = ("4,8", [4, 8]) if op == "atomic" else ("0,8, 300K", [0, 8, 300 * 1024])
+                rows = self.rows_of("--test", test, "--op", op, "--size", typed,
                                     "--iterations", 10, "--window", 4, "--verify")
-                self.assertEqual([row["size"] for row in rows], [0, 8, 300 * 1024])
+                self.assertEqual([row["size"] for row in rows], sizes)
                 for row in rows:
                     self.assertEqual(list(row), FIELDS)
                     self.assertEqual([row["test"], row["op"], row["transport"], row["iterations"]],
@@ -89,6 +90,7 @@ class Towline(ProgramTest):
                 (["perf", "--test", "speed"], r"latency\|bandwidth", 2),
                 (["perf", "--listen", address, "--size", "8"], "excludes", 2),
                 (["perf", "--size", "1T"], "at most", 1),
+                (["perf", "--op", "atomic", "--size", "16"], "4 or 8", 1),
                 (["perf", "--transport", "pigeon"], "pigeon", 1),
                 (["perf", "--cpu", "1023"], "--cpu 1023", 1),
                 (["perf", "localhost"], "has no port", 1),

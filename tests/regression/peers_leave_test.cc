@@ -203,7 +203,7 @@ class PeersLeave : public testing::TestWithParam<std::string_view> {
     EXPECT_TRUE(code == Code::kPeerLost || code == Code::kPeerAborted) << code;
   }
 };
-TOWLINE_RUN_ON(kProcessTransports, PeersLeave);
+TOWLINE_RUN_ON(ProcessTransports(), PeersLeave);
 
 TEST_P(PeersLeave, ByClosing) { RunRing(Departure::kClose); }
 TEST_P(PeersLeave, ByAborting) { RunRing(Departure::kAbort); }

@@ -11,9 +11,9 @@ int main(int argc, char** argv) {
   std::signal(SIGPIPE, SIG_DFL);
   // The tests assume the defaults, but a log helps to debug them.
   for (const char* variable :
-       {"TOWLINE_TRANSPORTS", "TOWLINE_DEVICES", "TOWLINE_UNEXPECTED_BUDGET", "TOWLINE_EAGER_LIMIT",
-        "TOWLINE_PEER_TIMEOUT", "TOWLINE_CONNECT_TIMEOUT", "TOWLINE_CLOSE_TIMEOUT",
-        "TOWLINE_SPIN"}) {
+       {"TOWLINE_TRANSPORTS", "TOWLINE_DEVICES", "TOWLINE_GID_INDEX", "TOWLINE_UNEXPECTED_BUDGET",
+        "TOWLINE_EAGER_LIMIT", "TOWLINE_PEER_TIMEOUT", "TOWLINE_CONNECT_TIMEOUT",
+        "TOWLINE_CLOSE_TIMEOUT", "TOWLINE_SPIN"}) {
     unsetenv(variable);  // NOLINT(*-mt-unsafe)
   }
 

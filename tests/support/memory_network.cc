@@ -7,11 +7,11 @@
 #include <string>
 #include <vector>
 
+#include "core/base/intrusive_list.h"
 #include "core/base/wire.h"
-#include "core/handles/handles.h"
 #include "support/random.h"
-#include "transport/tcp/frame_reader.h"
-#include "transport/tcp/frame_writer.h"
+#include "transport/stream/frame_reader.h"
+#include "transport/stream/frame_writer.h"
 
 namespace towline::test {
 namespace {
@@ -57,7 +57,7 @@ struct MemoryNetwork::State final : core::Clock {
   std::uint64_t reset_at = UINT64_MAX;
   int connections_made = 0;
   int connections_to_reset = 0;
-  tcp::ReadSpace read_space{};
+  stream::ReadSpace read_space{};
 };
 
 namespace {
@@ -98,7 +98,7 @@ class MemoryLane final : public core::Lane {
   bool Poll() {
     bool progressed = Write(1 + network_.random.Skewed(kPipeCapacity));
     while (core::SendToken* token = closed() ? nullptr : writer_.PopSent()) {
-      events_->OnSent(*token);
+      token->OnSent();
       progressed = true;
     }
     if (!closed() && !writer_.full() && std::exchange(owes_writable_, false)) {
@@ -137,7 +137,7 @@ class MemoryLane final : public core::Lane {
           {Code::kPeerLost, "the pipe ended", connection_->reset ? ECONNRESET : 0});
       return true;
     }
-    const tcp::FrameReader::ReadPlan plan = reader_.Plan(network_.read_space);
+    const stream::FrameReader::ReadPlan plan = reader_.Plan(network_.read_space);
     const std::size_t size =
         std::min({plan.total, in_.bytes.size(), 1 + network_.random.Skewed(kPipeCapacity)});
     Bytes rest = Bytes(in_.bytes).first(size);
@@ -165,8 +165,8 @@ class MemoryLane final : public core::Lane {
   Connection::Direction& out_;
   const std::string name_;
   bool owes_writable_;
-  tcp::FrameReader reader_;
-  tcp::FrameWriter writer_;
+  stream::FrameReader reader_;
+  stream::FrameWriter writer_;
 };
 
 class MemoryAcceptor final : public core::Acceptor, public core::ListLink<MemoryAcceptor> {
@@ -197,6 +197,7 @@ class MemoryTransport final : public core::Transport {
   explicit MemoryTransport(Network& network) : network_(network) {}
 
   core::TransportId id() const override { return core::TransportId::kTest; }
+  std::string_view name() const override { return kName; }
 
   Result<std::vector<core::Contact>> Resolve(std::string_view host_port) override {
     return std::vector{ContactOf(PortOf(host_port))};
@@ -270,14 +271,17 @@ class MemoryTransport final : public core::Transport {
 
 MemoryNetwork::MemoryNetwork(std::uint64_t stream) : state_(std::make_shared<State>(stream)) {}
 
-Result<Worker> MemoryNetwork::MakeWorker(const WorkerOptions& options) {
+core::Platform MemoryNetwork::platform() {
   // As its clock, the network lives as long as the worker.
   core::Platform platform{.drivers = {}, .clock = state_};
   const auto open = [&network = *state_](core::Runtime&, core::EventLoop&) {
     return Result<std::unique_ptr<core::Transport>>(std::make_unique<MemoryTransport>(network));
   };
-  platform.drivers.push_back({.name = kName, .inspect = nullptr, .open = open});
-  return core::Handles::MakeWorker(options, platform);
+  const auto inspect = [](const core::Settings&) {
+    return std::vector<HostInfo::Device>{{std::string(kName), "lo", "", ""}};
+  };
+  platform.drivers.push_back({.name = kName, .meets = true, .inspect = inspect, .open = open});
+  return platform;
 }
 
 Duration MemoryNetwork::now() const { return state_->now.time_since_epoch(); }

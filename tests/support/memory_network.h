@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "towline/towline.h"
+#include "core/worker/platform.h"
 
 namespace towline::test {
 
@@ -17,8 +17,8 @@ class MemoryNetwork {
   // `stream` selects the random cuts.
   explicit MemoryNetwork(std::uint64_t stream = 0);
 
-  // Its transport is called "memory", and its listeners' addresses are "memory:PORT".
-  Result<Worker> MakeWorker(const WorkerOptions& options);
+  // Its clock, and a transport called "memory", whose listeners' addresses are "memory:PORT".
+  core::Platform platform();
 
   // Time stands still between calls to Advance.
   Duration now() const;

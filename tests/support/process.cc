@@ -11,6 +11,7 @@
 #include <csignal>
 #include <cstdio>
 #include <filesystem>
+#include <fstream>
 #include <stdexcept>
 #include <thread>
 
@@ -28,6 +29,20 @@ bool Readable(int fd, std::chrono::milliseconds timeout) {
 
 std::ptrdiff_t CountEntries(const char* directory) {
   return std::distance(std::filesystem::directory_iterator(directory), {});
+}
+
+// A thread that has been joined stays listed for a moment, flagged as exiting.
+std::ptrdiff_t CountThreads() {
+  constexpr unsigned kExiting = 4;
+  return std::ranges::count_if(std::filesystem::directory_iterator("/proc/self/task"),
+                               [](const auto& task) {
+                                 std::ifstream stat(task.path() / "stat");
+                                 stat.ignore(256, ')');
+                                 std::string skipped;
+                                 for (int field = 0; field < 6; ++field) stat >> skipped;
+                                 unsigned flags = 0;
+                                 return stat >> flags && (flags & kExiting) == 0;
+                               });
 }
 
 }  // namespace
@@ -96,7 +111,7 @@ std::string Child::Join(Duration timeout) {
 Resources Resources::OfThisProcess() {
   // With its first loop, libuv opens a pipe that it keeps for the life of the process.
   Must(Worker::Create());
-  return {.threads = CountEntries("/proc/self/task"), .descriptors = CountEntries("/proc/self/fd")};
+  return {.threads = CountThreads(), .descriptors = CountEntries("/proc/self/fd")};
 }
 
 void PrintTo(const Resources& resources, std::ostream* out) {

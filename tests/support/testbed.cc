@@ -6,6 +6,10 @@
 #include <stdexcept>
 #include <thread>
 
+#include "core/base/text.h"
+#include "core/handles/handles.h"
+#include "transport/ib_rc/rc_transport.h"
+
 namespace towline::test {
 namespace {
 
@@ -16,20 +20,71 @@ constexpr Duration kQuietTime = 10ms;
 
 }  // namespace
 
-Testbed::Testbed(std::string_view transport, std::uint64_t random_stream) : transport_(transport) {
-  if (transport == "memory") network_.emplace(random_stream);
+std::vector<std::string> RdmaDevices() {
+  const char* list = std::getenv("TOWLINE_TEST_DEVICES");  // NOLINT(*-mt-unsafe)
+  return core::SplitList(list == nullptr ? "" : list);
+}
+
+std::vector<std::string_view> ProcessTransports() {
+  std::vector<std::string_view> transports = {"tcp"};
+  if (!RdmaDevices().empty()) transports.emplace_back("rc");
+  return transports;
+}
+
+std::vector<std::string_view> Transports() {
+  std::vector<std::string_view> transports = ProcessTransports();
+  transports.insert(transports.end(), {"memory", "rc_model"});
+  return transports;
+}
+
+std::vector<std::string_view> RcTransports() {
+  std::vector<std::string_view> transports = Transports();
+  std::erase_if(transports, [](std::string_view name) { return !name.starts_with("rc"); });
+  return transports;
+}
+
+Testbed::Testbed(std::string_view transport, std::uint64_t random_stream,
+                 std::vector<model::DeviceSpec> model_devices)
+    : transport_(transport) {
+  if (transport == "memory" || transport == "rc_model") network_.emplace(random_stream);
+  if (transport == "rc") rdma_devices_ = RdmaDevices();
+  if (transport == "rc_model") {
+    fabric_.emplace(network_->platform().clock, random_stream);
+    for (model::DeviceSpec& device : model_devices) {
+      rdma_devices_.push_back(device.name);
+      fabric_->AddDevice(std::move(device));
+    }
+  }
   idle_since_ = now();
 }
 
+std::string_view Testbed::transport() const {
+  return std::string_view(transport_).substr(0, transport_.find('_'));
+}
+
+bool Testbed::lossy() {
+  return std::getenv("TOWLINE_TEST_LOSSY") != nullptr;  // NOLINT(*-mt-unsafe)
+}
+
 Worker& Testbed::AddWorker(WorkerOptions options) {
-  options.transports = transport_;
-  if (!options.devices) options.devices = "lo";
+  return workers_.emplace_back(Must(TryWorker(std::move(options))));
+}
+
+Result<Worker> Testbed::TryWorker(WorkerOptions options) {
+  if (!options.transports) options.transports = transport();
+  if (!options.devices) {
+    options.devices = rdma_devices_.empty()
+                          ? "lo"
+                          : "lo," + rdma_devices_[workers_.size() % rdma_devices_.size()];
+  }
   options.log_sink = [this](LogLevel, std::string_view line) {
     log_.append(line).push_back('\n');
     std::cout << line << '\n';
   };
-  return workers_.emplace_back(
-      Must(network_ ? network_->MakeWorker(options) : Worker::Create(options)));
+  if (!network_) return Worker::Create(options);
+  core::Platform platform = network_->platform();
+  if (fabric_) platform.drivers.insert(platform.drivers.begin(), rc::Driver(fabric_->threading()));
+  return core::Handles::MakeWorker(options, platform);
 }
 
 std::string Testbed::any_port() const { return network_ ? "memory:0" : "127.0.0.1:0"; }
@@ -44,12 +99,22 @@ Testbed::Link Testbed::Connect(Worker& client, Worker& server) {
   return link;
 }
 
+void Testbed::ExpectTraffic(Endpoint& from, Endpoint& to, std::size_t size) {
+  const Buffer data = Pattern(size);
+  Buffer buffer(size);
+  Request send = from.Send(1, data);
+  EXPECT_OK(Await(to.Receive(1, buffer)));
+  EXPECT_OK(Await(send));
+  EXPECT_TRUE(SameBytes(buffer, data));
+}
+
 bool Testbed::Step() {
   bool progressed = false;
   // A callback may add a worker.
   for (std::size_t i = 0, count = workers_.size(); i < count; ++i) {  // NOLINT(*-loop-convert)
     if (!paused_.contains(&workers_[i])) progressed |= workers_[i].Progress();
   }
+  if (fabric_) progressed |= fabric_->TakeActivity();
   if (progressed) {
     idle_since_ = now();
   } else if (network_) {

@@ -16,14 +16,20 @@
 #include "support/checks.h"
 #include "support/memory_network.h"
 #include "towline/towline.h"
+#include "verbs_model/fabric.h"
 
 namespace towline::test {
 
 using namespace std::chrono_literals;  // NOLINT(*-using-namespace)
 
-// A transport joins the conformance and regression suites by being named here.
-inline const std::vector<std::string_view> kProcessTransports = {"tcp"};  // Between processes too.
-inline const std::vector<std::string_view> kTransports = {"tcp", "memory"};
+// The RDMA devices in TOWLINE_TEST_DEVICES. Workers take them in turn.
+std::vector<std::string> RdmaDevices();
+
+// A transport joins the conformance and regression suites by being named in these. "rc" runs on
+// RdmaDevices(), if there are any, and "rc_model" on the model of tests/verbs_model.
+std::vector<std::string_view> ProcessTransports();  // Between processes too.
+std::vector<std::string_view> Transports();
+std::vector<std::string_view> RcTransports();
 
 // Sizes, for the default settings.
 inline constexpr std::size_t kEagerSize = 100;
@@ -39,14 +45,25 @@ class Testbed {
     Endpoint server;
   };
 
-  explicit Testbed(std::string_view transport, std::uint64_t random_stream = 0);
+  // The model has two ordinary devices, unless it is given others.
+  explicit Testbed(std::string_view transport, std::uint64_t random_stream = 0,
+                   std::vector<model::DeviceSpec> model_devices = {{"model0"}, {"model1"}});
+
+  // As Endpoint::transport has it.
+  std::string_view transport() const;
+  // Whether the network between RdmaDevices() drops packets: TOWLINE_TEST_LOSSY is set.
+  static bool lossy();
 
   // Stays on loopback, and logs warnings to log(). Lives until the test resets it or ends.
   Worker& AddWorker(WorkerOptions options = {});
+  Result<Worker> TryWorker(WorkerOptions options = {});
   // Where to listen, on a port that is free.
   std::string any_port() const;
   // Through a listener that lasts only for this call. Both ends are open.
   Link Connect(Worker& client, Worker& server);
+
+  // Sends one message, and checks that it arrives whole.
+  void ExpectTraffic(Endpoint& from, Endpoint& to, std::size_t size = kEagerSize);
 
   // A paused worker makes no progress, like a process that computes.
   void Pause(Worker& worker) { paused_.insert(&worker); }
@@ -67,11 +84,12 @@ class Testbed {
   // Lets time pass with no worker running.
   void Stall(Duration time);
 
-  // On the workers' clock, which is virtual for the memory transport.
+  // On the workers' clock, which is virtual for the memory transport and the model.
   Duration now() const;
   const std::string& log() const { return log_; }
   // Only for the memory transport.
   MemoryNetwork& network() { return network_.value(); }
+  model::Fabric& fabric() { return fabric_.value(); }
 
  private:
   // Returns whether anything happened.
@@ -79,6 +97,8 @@ class Testbed {
 
   std::string transport_;
   std::optional<MemoryNetwork> network_;
+  std::optional<model::Fabric> fabric_;
+  std::vector<std::string> rdma_devices_;
   std::string log_;
   std::deque<Worker> workers_;
   std::set<const Worker*> paused_;

@@ -1,4 +1,6 @@
 // A peer that breaks the protocol after the handshake fails its endpoint, and nothing else (G8).
+#include "core/endpoint/access_frames.h"
+#include "core/endpoint/key_format.h"
 #include "support/random.h"
 #include "tcp/raw_peer.h"
 
@@ -69,6 +71,12 @@ TEST_F(BadPeer, EachViolationIsAProtocolError) {
       {"a return of more than it had", {Frame({.type = FrameType::kReturn, .value = kMiB})}},
       {"a fin before the end", {Frame({.type = FrameType::kFin})}},
       {"a fin with a message unsettled", {offer, end, Frame({.type = FrameType::kFin})}},
+      {"an answer to no request", {Frame({.type = FrameType::kAnswer})}},
+      {"a loan with no device",
+       {offer, Framed(core::Loan{.id = 1, .size = 1, .key = {}}.Encode().bytes())}},
+      {"a put that lacks its data", {Framed(core::EncodeRequest({.size = 8}).bytes())}},
+      {"an atomic of three bytes",
+       {Framed(core::EncodeRequest({.kind = core::Work::Kind::kAtomic, .size = 3}).bytes())}},
       {"an acknowledgement of no end", {Frame({.type = FrameType::kEndAck})}},
   };
   for (const auto& [name, frames] : violations) {
@@ -99,7 +107,7 @@ TEST_F(BadPeer, PlausibleNonsenseHarmsNothing) {
 
     const auto small = [&random] { return random.Between(0, 4); };
     for (int frame = 0; frame < 12; ++frame) {
-      const auto type = static_cast<FrameType>(random.Between(4, 18));
+      const auto type = static_cast<FrameType>(random.Between(4, 23));
       const MessageHeader message{.flags = static_cast<std::uint8_t>(random.Between(0, 7)),
                                   .tag = small(),
                                   .id = small(),
@@ -114,6 +122,20 @@ TEST_F(BadPeer, PlausibleNonsenseHarmsNothing) {
     RunUntil([this] { return worker.counters().endpoints == 1; });
     ExpectNothingIsLeft();
   }
+}
+
+TEST_F(BadPeer, OneThatGetsWithoutReadingCannotGrowOurMemory) {
+  RawPeer peer = Join();
+  const Region region = Must(worker.Allocate(64 * kKiB));
+  const core::Work get{.kind = core::Work::Kind::kGet,
+                       .region = core::RegionKey::Decode(region.key().bytes()).token,
+                       .size = region.bytes().size()};
+  for (int i = 0; i < 10'000 && victim.status().ok(); ++i) {
+    peer.Write(Framed(core::EncodeRequest(get).bytes()));
+    worker.Progress();
+  }
+  EXPECT_FAILS(victim.status(), Code::kProtocol);
+  ExpectNothingIsLeft();
 }
 
 TEST_F(BadPeer, OneThatDemandsAnswersAndReadsNoneCannotGrowOurMemory) {

@@ -4,7 +4,7 @@
 #include "core/handles/handles.h"
 #include "support/process.h"
 #include "tcp/raw_peer.h"
-#include "transport/tcp/socket_address.h"
+#include "transport/ip/socket_address.h"
 
 namespace towline::test {
 namespace {
@@ -122,7 +122,7 @@ TEST_F(Handshake, AWorkerAddressAdmitsOnlyWithItsToken) {
   Endpoint endpoint = Must(client.Connect(core::Handles::Wrap(forged)));
   EXPECT_FAILS(Await(endpoint.Flush()), Code::kRefused);
 
-  const std::string port = tcp::SocketAddress::FromContact(forged.contacts[0]).value().ToString();
+  const std::string port = ip::SocketAddress::FromContact(forged.contacts[0]).value().ToString();
   EXPECT_FAILS(Await(Must(client.Connect(port)).Flush()), Code::kRefused);
   EXPECT_EQ(server.counters().endpoints, 0);
 }
@@ -132,7 +132,7 @@ TEST_F(Handshake, TheGoodCandidateIsUsedWithoutWaitingOutTheOthers) {
   Worker& other = AddWorker();
   WorkerAddress address = ContentsOf(server);
   address.contacts = {
-      Must(tcp::ResolveHostPort(silent.address(), tcp::Purpose::kConnect))[0].ToContact(),
+      Must(ip::ResolveHostPort(silent.address(), ip::Purpose::kConnect))[0].ToContact(),
       ContentsOf(other).contacts[0],
       {.transport = core::TransportId::kTcp, .bytes = Buffer(3)},
       {.transport = core::TransportId{99}, .bytes = Buffer(3)},
@@ -150,7 +150,7 @@ TEST_F(Handshake, IfOnlyOneOfTwoCrossedConnectsCanSucceedItServesBoth) {
     const RawListener firewall;
     WorkerAddress unreachable = ContentsOf(hidden);
     unreachable.contacts = {
-        Must(tcp::ResolveHostPort(firewall.address(), tcp::Purpose::kConnect))[0].ToContact()};
+        Must(ip::ResolveHostPort(firewall.address(), ip::Purpose::kConnect))[0].ToContact()};
     Endpoint doomed = Must(open.Connect(core::Handles::Wrap(unreachable), {.timeout = 2s}));
     Endpoint working = Must(hidden.Connect(Must(open.address())));
     Request send = doomed.Send(1, Bytes());

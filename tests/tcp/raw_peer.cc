@@ -7,8 +7,8 @@
 #include <cerrno>
 #include <system_error>
 
-#include "transport/tcp/framing.h"
-#include "transport/tcp/socket_address.h"
+#include "transport/ip/socket_address.h"
+#include "transport/stream/framing.h"
 
 namespace towline::test {
 namespace {
@@ -27,18 +27,18 @@ core::UniqueFd OpenSocket(int flags) {
   return fd;
 }
 
-tcp::SocketAddress Resolve(std::string_view address) {
-  return Must(tcp::ResolveHostPort(address, tcp::Purpose::kListen)).front();
+ip::SocketAddress Resolve(std::string_view address) {
+  return Must(ip::ResolveHostPort(address, ip::Purpose::kListen)).front();
 }
 
 }  // namespace
 
 Buffer Framed(Bytes header, Bytes payload) {
   core::WireWriter out;
-  const tcp::Prefix prefix = tcp::MakePrefix(header.size(), payload.size());
+  const stream::Prefix prefix = stream::MakePrefix(header.size(), payload.size());
   out.Put(prefix);
   out.PutBytes(header);
-  out.PutBytes(Buffer(tcp::PreambleSize(prefix) - out.bytes().size()));
+  out.PutBytes(Buffer(stream::PreambleSize(prefix) - out.bytes().size()));
   out.PutBytes(payload);
   return std::move(out).Finish();
 }
@@ -48,16 +48,16 @@ Buffer Framed(const core::Greeting& greeting) {
 }
 
 RawListener::RawListener() : socket_(OpenSocket(SOCK_NONBLOCK)) {
-  const tcp::SocketAddress any = Resolve("127.0.0.1:0");
+  const ip::SocketAddress any = Resolve("127.0.0.1:0");
   sockaddr bound{};
   socklen_t size = sizeof bound;
   Require(bind(fd(), any.get(), any.size()) == 0 && listen(fd(), 8) == 0 &&
           getsockname(fd(), &bound, &size) == 0);
-  address_ = tcp::SocketAddress(&bound).ToString();
+  address_ = ip::SocketAddress(&bound).ToString();
 }
 
 RawPeer::RawPeer(Testbed& bed, const Listener& connect_to) : bed_(bed), socket_(OpenSocket(0)) {
-  const tcp::SocketAddress address = Resolve(connect_to.address());
+  const ip::SocketAddress address = Resolve(connect_to.address());
   Require(connect(socket_.get(), address.get(), address.size()) == 0);
 }
 
@@ -90,12 +90,13 @@ bool RawPeer::Read(MutableBytes bytes) {
 }
 
 std::optional<RawPeer::Frame> RawPeer::ReadFrame() {
-  std::array<std::byte, sizeof(tcp::Prefix)> start{};
+  std::array<std::byte, sizeof(stream::Prefix)> start{};
   if (!Read(start)) return std::nullopt;
-  const auto prefix = core::Load<tcp::Prefix>(start.data());
-  Frame frame{Buffer(tcp::PreambleSize(prefix) - sizeof prefix), Buffer(tcp::PayloadSize(prefix))};
+  const auto prefix = core::Load<stream::Prefix>(start.data());
+  Frame frame{Buffer(stream::PreambleSize(prefix) - sizeof prefix),
+              Buffer(stream::PayloadSize(prefix))};
   if (!Read(frame.header) || !Read(frame.payload)) return std::nullopt;
-  frame.header.resize(tcp::HeaderSize(prefix));
+  frame.header.resize(stream::HeaderSize(prefix));
   return frame;
 }
 

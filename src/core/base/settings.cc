@@ -4,6 +4,8 @@
 #include <optional>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "core/base/log.h"
@@ -37,6 +39,19 @@ Result<LogLevel> ParseLogLevel(std::string_view text) {
   return Status(Code::kInvalidArgument, Quote(text) + " is not one of off, warning, info, debug");
 }
 
+Result<int> ParseIndex(std::string_view text) {
+  if (absl::EqualsIgnoreCase(absl::StripAsciiWhitespace(View(text)), "auto")) {
+    return Settings::kAutomatic;
+  }
+  if (int index = 0; absl::SimpleAtoi(View(text), &index) && index >= 0) return index;
+  return Status(Code::kInvalidArgument, Quote(text) + " is neither an index nor auto");
+}
+
+std::string FormatIndex(int index) {
+  return index == Settings::kAutomatic ? "auto" : std::to_string(index);
+}
+
+using IndexRange = Range<int, ParseIndex, FormatIndex>;
 using SizeRange = Range<std::uint64_t, ParseSize, FormatSize>;
 using TimeRange = Range<Duration, ParseDuration, FormatDuration>;
 using LevelRange = Range<LogLevel, ParseLogLevel, FormatLogLevel>;
@@ -93,12 +108,25 @@ class Resolver {
 
 }  // namespace
 
+bool Settings::Names(std::string_view wanted, std::string_view device) {
+  return absl::EqualsIgnoreCase(View(wanted), View(device)) ||
+         absl::EqualsIgnoreCase(View(wanted), View(device.substr(0, device.find(':'))));
+}
+
+std::optional<std::size_t> Settings::RankOfDevice(std::string_view name) const {
+  const auto found =
+      std::ranges::find_if(devices, [name](const auto& wanted) { return Names(wanted, name); });
+  if (found == devices.end() && !devices.empty()) return std::nullopt;
+  return found - devices.begin();
+}
+
 Result<Settings> Settings::Resolve(const WorkerOptions& options) {
   Settings settings;
   Resolver resolver;
   resolver.Resolve("transports", ParseListOption(options.transports), AnyList{},
                    settings.transports);
   resolver.Resolve("devices", ParseListOption(options.devices), AnyList{}, settings.devices);
+  resolver.Resolve("gid_index", options.gid_index, IndexRange{kAutomatic, 255}, settings.gid_index);
   resolver.Resolve("log", options.log, LevelRange{LogLevel::kOff, LogLevel::kDebug}, settings.log);
   resolver.Resolve("unexpected_budget", options.unexpected_budget, SizeRange{64 << 10, 1ULL << 40},
                    settings.unexpected_budget);

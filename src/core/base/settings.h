@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <chrono>
 #include <cstdint>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -15,14 +16,22 @@ inline constexpr std::uint64_t kMaxEagerLimit = std::uint64_t{4} << 20;
 
 // WorkerOptions with the environment and the defaults filled in, and every value checked.
 struct Settings {
+  static constexpr int kAutomatic = -1;
+
   static Result<Settings> Resolve(const WorkerOptions& options);
 
   bool Enables(std::string_view transport) const {
     return transports.empty() || std::ranges::count(transports, transport) != 0;
   }
 
+  // The place of "eth0" or "mlx5_0:1" in `devices`, which may leave the port out. If `devices` is
+  // empty, all come first.
+  std::optional<std::size_t> RankOfDevice(std::string_view name) const;
+  static bool Names(std::string_view wanted, std::string_view device);
+
   std::vector<std::string> transports;  // Empty: all that work.
   std::vector<std::string> devices;     // Empty: all that are up.
+  int gid_index = kAutomatic;
   LogLevel log = LogLevel::kWarning;
   std::uint64_t unexpected_budget = std::uint64_t{64} << 20;
   std::uint64_t eager_limit = std::uint64_t{256} << 10;

@@ -23,6 +23,8 @@ std::string_view ToString(Code code) {
     case Code::kDeclined: return "declined";
     case Code::kWithdrawn: return "withdrawn";
     case Code::kNoMessage: return "no message";
+    case Code::kRemoteAccess: return "remote access error";
+    case Code::kInterrupted: return "interrupted";
     case Code::kClosed: return "closed";
     case Code::kAborted: return "aborted";
     case Code::kPeerClosed: return "peer closed";
@@ -31,6 +33,7 @@ std::string_view ToString(Code code) {
     case Code::kRefused: return "refused";
     case Code::kRejected: return "rejected";
     case Code::kProtocol: return "protocol error";
+    case Code::kDevice: return "device error";
     case Code::kInvalidArgument: return "invalid argument";
     case Code::kStaleHandle: return "stale handle";
     case Code::kLimit: return "over a limit";

@@ -10,7 +10,6 @@ namespace {
 using Checksum = std::uint32_t;
 
 constexpr std::uint8_t kFormatVersion = 1;
-constexpr std::uint8_t kHostOnly = 0x80;  // In a contact's first byte, beside its transport.
 constexpr std::size_t kFixedBytes = 1 + 8 + 16 + 8 + 1 + sizeof(Checksum);
 static_assert(kFixedBytes + 2 + Contact::kMaxBytes == Address::kCompactBytes);
 
@@ -26,13 +25,7 @@ std::vector<std::byte> WorkerAddress::Encode() const {
   out.Put(ticket.worker);
   for (const std::uint64_t word : ticket.token) out.Put(word);
   out.Put(host);
-  out.Put(static_cast<std::uint8_t>(contacts.size()));
-  for (const Contact& contact : contacts) {
-    out.Put<std::uint8_t>(static_cast<std::uint8_t>(contact.transport) |
-                          (contact.host_only ? kHostOnly : 0));
-    out.Put(static_cast<std::uint8_t>(contact.bytes.size()));
-    out.PutBytes(contact.bytes);
-  }
+  PutContacts(out, contacts);
   while (out.bytes().size() + sizeof(Checksum) < Address::kCompactBytes) out.Put(std::uint8_t{0});
   out.Put(static_cast<Checksum>(Digest(out.bytes())));
   return std::move(out).Finish();
@@ -54,16 +47,8 @@ Result<WorkerAddress> WorkerAddress::Decode(Bytes bytes) {
   WorkerAddress address;
   address.ticket = {in.Get<WorkerId>(), {in.Get<std::uint64_t>(), in.Get<std::uint64_t>()}};
   address.host = in.Get<HostId>();
-  const std::size_t count = in.Get<std::uint8_t>();
-  if (count == 0 || count > kMaxContacts) return Bad("it has no contacts, or too many");
-  for (std::size_t i = 0; i < count; ++i) {
-    const auto kind = in.Get<std::uint8_t>();
-    const Bytes contact = in.GetBytes(in.Get<std::uint8_t>());
-    if (!in.ok() || contact.size() > Contact::kMaxBytes) return Bad("a contact is malformed");
-    address.contacts.push_back({.transport = static_cast<TransportId>(kind & ~kHostOnly),
-                                .host_only = (kind & kHostOnly) != 0,
-                                .bytes = {contact.begin(), contact.end()}});
-  }
+  address.contacts = GetContacts(in);
+  if (address.contacts.empty()) return Bad("its contacts are malformed, none or too many");
   if (address.ticket.worker == WorkerId::kNone) return Bad("it names no worker");
   return address;
 }

@@ -14,8 +14,6 @@ namespace towline::core {
 enum class HostId : std::uint64_t {};
 
 struct WorkerAddress {
-  static constexpr std::size_t kMaxContacts = 32;
-
   // Never shorter than Address::kCompactBytes, and with one contact never longer.
   std::vector<std::byte> Encode() const;
   static Result<WorkerAddress> Decode(Bytes bytes);

@@ -2,7 +2,14 @@
 
 #include <utility>
 
+#include "core/base/text.h"
+
 namespace towline::core {
+namespace {
+
+constexpr std::size_t kMaxLastWords = 256;
+
+}  // namespace
 
 Channel::Channel(Runtime& runtime, CreditBudget& budget, Sides sides, EndpointId id, WorkerId peer,
                  std::string peer_name)
@@ -31,7 +38,7 @@ void Channel::Open(LanePtr lane, const Greeting& peer) {
   credit_.Open(peer.credit);
   Log(LogLevel::kInfo, "op=connect open to worker %s at %s over %s", FormatWorkerId(peer_),
       peer_name_, transport_);
-  sides_.outbound.OnSendable();
+  sides_.owner.OnSendable();
 }
 
 void Channel::SendControl(const Control& control) {
@@ -67,7 +74,9 @@ void Channel::Abort(const Status& cause) {
   if (ended_) return;
   // The peer's Close must not fail only because we did not stay for its last acknowledgement.
   if (close_.peer_satisfied() && controls_.empty()) return End(Attribute(cause));
-  if (open()) lane_->Send(Control{.type = FrameType::kAbort}.Encode().bytes(), {}, nullptr);
+  const bool fault = cause.code() == Code::kProtocol || cause.code() == Code::kDevice;
+  const Gather why(AsBytes(cause.message().substr(0, fault ? kMaxLastWords : 0)));
+  if (open()) lane_->Send(Control{.type = FrameType::kAbort}.Encode().bytes(), why, nullptr);
   Fail(cause);
 }
 
@@ -85,15 +94,58 @@ Scatter Channel::OnFrame(Bytes header, std::size_t payload_size) {
   if (Load<FrameType>(header.data()) == FrameType::kMessage) [[likely]] {
     return OnMessageFrame(header, payload_size);
   }
+  if (const std::optional<Scatter> destination = OnOtherFrame(header, payload_size)) {
+    return *destination;
+  }
+  Violation(absl::StrFormat("a malformed or untimely frame of type %d",
+                            Load<std::uint8_t>(header.data())));
+  return {};
+}
+
+std::optional<Scatter> Channel::OnOtherFrame(Bytes header, std::size_t payload_size) {
+  const auto type = Load<FrameType>(header.data());
+  if (type == FrameType::kRequest) {
+    const std::optional<Work> work = DecodeRequest(header, payload_size);
+    if (!work) return std::nullopt;
+    landing_ = Landing::kRequest;
+    return sides_.owner.accesses().OnRequest(*work);
+  }
+  if (type == FrameType::kLoan) {
+    const std::optional<Loan> loan = Loan::Decode(header);
+    if (!loan || payload_size != 0 || lane_->device().access == nullptr) return std::nullopt;
+    sides_.inbound.OnLoan(*loan);
+    return Scatter();
+  }
   const std::optional<Control> control = Control::Decode(header);
-  if (control && control->type == FrameType::kChunk) {
+  if (!control) return std::nullopt;
+  if (type == FrameType::kChunk) {
     return sides_.inbound.OnChunk(control->id, control->value, payload_size);
   }
-  if (!control || payload_size != 0 || !OnControl(*control)) {
-    Violation(absl::StrFormat("a malformed or untimely frame of type %d",
-                              Load<std::uint8_t>(header.data())));
+  if (type == FrameType::kAnswer) {
+    landing_ = Landing::kAnswer;
+    return sides_.owner.accesses().OnAnswer(*control, payload_size);
   }
-  return {};
+  if (type == FrameType::kAbort) {
+    landing_ = Landing::kAbort;
+    last_words_.resize(std::min(payload_size, kMaxLastWords));
+    return Scatter(last_words_);
+  }
+  return payload_size == 0 && OnControl(*control) ? std::optional(Scatter()) : std::nullopt;
+}
+
+void Channel::OnFrameEnd() {
+  switch (std::exchange(landing_, Landing::kInbound)) {
+    case Landing::kInbound: return sides_.inbound.OnPayloadEnd();
+    case Landing::kRequest: return sides_.owner.accesses().OnRequestEnd();
+    case Landing::kAnswer: return sides_.owner.accesses().OnAnswerEnd();
+    case Landing::kAbort: return OnAborted();
+  }
+}
+
+void Channel::OnAborted() {
+  OnLaneFailed({Code::kPeerAborted,
+                last_words_.empty() ? "it dropped the endpoint without closing it"
+                                    : "it reports " + Quote(AsText(last_words_), kMaxLastWords)});
 }
 
 Scatter Channel::OnMessageFrame(Bytes header, std::size_t payload_size) {
@@ -117,12 +169,13 @@ bool Channel::OnControl(const Control& control) {
     case FrameType::kAccept:
     case FrameType::kDecline:
     case FrameType::kReceived:
+    case FrameType::kPulled:
     case FrameType::kFlushed:
     case FrameType::kDenied: sides_.outbound.OnAnswer(control); return true;
     case FrameType::kCredit:
       if (close_.outbound.ended) return true;
       if (!credit_.OnCredit(control.value, control.detail != 0)) return false;
-      sides_.outbound.OnSendable();
+      sides_.owner.OnSendable();
       return true;
     case FrameType::kWant:
       return !close_.inbound.ended && window_.OnWant(control.value, control.id);
@@ -133,14 +186,15 @@ bool Channel::OnControl(const Control& control) {
       if (!close_.outbound.ended || std::exchange(close_.outbound.confirmed, true)) return false;
       EndIfClosed();
       return true;
-    case FrameType::kAbort:
-      OnLaneFailed({Code::kPeerAborted, "it dropped the endpoint without closing it"});
-      return true;
     case FrameType::kHello:
     case FrameType::kWelcome:
     case FrameType::kRefusal:
     case FrameType::kMessage:
-    case FrameType::kChunk: break;
+    case FrameType::kChunk:
+    case FrameType::kAbort:
+    case FrameType::kLoan:
+    case FrameType::kRequest:
+    case FrameType::kAnswer: break;
   }
   return false;
 }
@@ -167,7 +221,7 @@ void Channel::OnWritable() {
     if (lane_->Send(header.bytes(), {}, nullptr) == Lane::SendResult::kBusy) return;
     controls_.Pop();
   }
-  sides_.outbound.OnSendable();
+  sides_.owner.OnSendable();
   EndIfClosed();
 }
 
@@ -177,6 +231,8 @@ void Channel::OnLaneFailed(const Status& cause) {
   if (close_.inbound.finished || (closing() && close_.outbound.confirmed)) {
     return End(Attribute(cause));
   }
+  // The lane may yet carry the cause to the peer.
+  if (cause.code() == Code::kDevice) return Abort(cause);
   Fail(cause);
 }
 

@@ -1,9 +1,12 @@
 #pragma once
 
+#include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "core/base/runtime.h"
+#include "core/endpoint/access_frames.h"
 #include "core/endpoint/close_state.h"
 #include "core/endpoint/control_queue.h"
 #include "core/endpoint/credits.h"
@@ -19,11 +22,8 @@ class Channel final : public ControlSink, private LaneEvents {
  public:
   class Outbound {
    public:
-    // kAccept, kDecline, kReceived, kFlushed or kDenied.
+    // kAccept, kDecline, kReceived, kPulled, kFlushed or kDenied.
     virtual void OnAnswer(const Control& answer) = 0;
-    virtual void OnSent(SendToken& token) = 0;
-    // The channel has opened, or has gained room or credit.
-    virtual void OnSendable() = 0;
 
    protected:
     ~Outbound() = default;
@@ -35,6 +35,7 @@ class Channel final : public ControlSink, private LaneEvents {
     virtual Scatter OnMessage(const MessageHeader& header) = 0;
     virtual Scatter OnChunk(std::uint64_t id, std::uint64_t offset, std::size_t size) = 0;
     virtual void OnPayloadEnd() = 0;
+    virtual void OnLoan(const Loan& loan) = 0;
     virtual void OnWithdraw(std::uint64_t id) = 0;
     virtual void OnLastMessage() = 0;
     // Whether no message awaits its data or an answer.
@@ -44,8 +45,23 @@ class Channel final : public ControlSink, private LaneEvents {
     ~Inbound() = default;
   };
 
+  // The frames of one-sided operations.
+  class Accesses {
+   public:
+    virtual Scatter OnRequest(const Work& work) = 0;
+    virtual void OnRequestEnd() = 0;
+    virtual Scatter OnAnswer(const Control& answer, std::size_t payload_size) = 0;
+    virtual void OnAnswerEnd() = 0;
+
+   protected:
+    ~Accesses() = default;
+  };
+
   class Owner {
    public:
+    virtual Accesses& accesses() = 0;
+    // The channel has opened, or has gained room or credit.
+    virtual void OnSendable() = 0;
     virtual void OnPeerClosing() = 0;
     // The last call. The lane is quiesced, and status() is final.
     virtual void OnEnded() = 0;
@@ -122,13 +138,17 @@ class Channel final : public ControlSink, private LaneEvents {
   }
 
  private:
+  // Whose the frame in progress is.
+  enum class Landing : std::uint8_t { kInbound, kRequest, kAnswer, kAbort };
+
   Scatter OnFrame(Bytes header, std::size_t payload_size) override;
-  void OnFrameEnd() override { sides_.inbound.OnPayloadEnd(); }
-  void OnSent(SendToken& token) override { sides_.outbound.OnSent(token); }
+  void OnFrameEnd() override;
   void OnWritable() override;
   void OnLaneFailed(const Status& cause) override;
 
   Scatter OnMessageFrame(Bytes header, std::size_t payload_size);
+  std::optional<Scatter> OnOtherFrame(Bytes header, std::size_t payload_size);
+  void OnAborted();
   [[nodiscard]] bool OnControl(const Control& control);
   [[nodiscard]] bool OnEnd();
   [[nodiscard]] bool OnFin();
@@ -146,6 +166,8 @@ class Channel final : public ControlSink, private LaneEvents {
   Status status_;
   Status cause_;
   bool ended_ = false;
+  Landing landing_ = Landing::kInbound;
+  std::vector<std::byte> last_words_;  // Of the peer's kAbort.
 
   const EndpointId id_;  // Also our incarnation: it tells this endpoint from earlier ones.
   WorkerId peer_;

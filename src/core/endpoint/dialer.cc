@@ -12,18 +12,21 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Duration kHeadStart = 100ms;  // Of each route over the next.
+constexpr Duration kBetterTransportsHeadStart = 2s;
 constexpr Duration kFirstBackOff = 4ms;
 constexpr int kMaxRetries = 8;  // About a second in all.
 
 }  // namespace
 
-Dialer::Dialer(Runtime& runtime, std::vector<Route> routes, Greeting hello, Done done)
+Dialer::Dialer(Runtime& runtime, Plan plan, Greeting hello, Done done)
     : runtime_(runtime),
       hello_(std::move(hello)),
+      transports_(std::move(plan.transports)),
       done_(std::move(done)),
       next_(runtime.timers, [this] { DialNext(); }),
       deadline_(runtime.timers, *runtime.clock, [this] { OnTimeout(); }) {
-  for (Route& route : routes) attempts_.emplace_back(*this, std::move(route));
+  for (Route& route : plan.routes) attempts_.emplace_back(*this, std::move(route));
+  for (const Transport* transport : transports_) hello_.transports.push_back(transport->id());
 }
 
 void Dialer::Start(Duration timeout) {
@@ -44,7 +47,11 @@ void Dialer::DialNext() {
     }
     attempt.state = kRunning;
     attempt.handshake.emplace(*std::move(lane), attempt);
-    if (Any(kUntried)) next_.Start(kHeadStart);
+    if (const auto next = std::ranges::find(attempts_, kUntried, &Attempt::state);
+        next != attempts_.end()) {
+      next_.Start(next->route.transport == attempt.route.transport ? kHeadStart
+                                                                   : kBetterTransportsHeadStart);
+    }
     return;
   }
   if (!Any(kWorthRetrying) || retries_ == kMaxRetries) {
@@ -91,6 +98,14 @@ void Dialer::OnReply(Attempt& attempt, Greeting reply) {
   if (reply.type == FrameType::kRefusal && reply.refusal == Refusal::kTryAgain) {
     return GiveUpOn(attempt, kWorthRetrying, {Code::kRefused, "the peer is too busy to accept"});
   }
+  if (reply.type == FrameType::kRefusal && reply.refusal == Refusal::kMove) {
+    return Move(Route(attempt.route), reply.contacts);
+  }
+  if (reply.type == FrameType::kRefusal && reply.refusal == Refusal::kNoTransport) {
+    return GiveUpOn(attempt, kFailed,
+                    {Code::kRefused,
+                     "the two sides have no transport in common; compare `towline info` on both"});
+  }
   if (reply.type == FrameType::kRefusal && reply.refusal == Refusal::kRejected && !hello_.ticket) {
     const Lane& lane = attempt.handshake->lane();
     const std::string reason =
@@ -103,12 +118,34 @@ void Dialer::OnReply(Attempt& attempt, Greeting reply) {
                                      : "what answered is not a Towline listener"});
 }
 
+// Starts over with the listener's better contacts, and the way that we met it as the last resort.
+void Dialer::Move(const Route& meeting, const std::vector<Contact>& contacts) {
+  next_.Stop();
+  attempts_.clear();
+  hello_.transports.clear();
+  cause_ = {};
+  said_hello_ = false;
+  for (Transport* transport : std::exchange(transports_, {})) {
+    if (transport == meeting.transport) {
+      attempts_.emplace_back(*this, meeting);
+      continue;
+    }
+    for (const Contact& contact : contacts) {
+      if (contact.transport == transport->id())
+        attempts_.emplace_back(*this, Route{transport, contact});
+    }
+  }
+  if (attempts_.empty()) cause_ = {Code::kProtocol, "the listener sent us where we cannot go"};
+  DialNext();
+}
+
 void Dialer::OnLost(Attempt& attempt, const Status& cause) {
   // A connection that was made and then dropped unanswered may have met a passing overload.
   if (cause.code() == Code::kPeerLost && cause.system_error() != ETIMEDOUT) {
     return GiveUpOn(
         attempt, Attempt::State::kWorthRetrying,
-        {Code::kRefused, "the connection was dropped before any answer", cause.system_error()});
+        {Code::kRefused, absl::StrFormat("dropped before any answer: %s", cause.message()),
+         cause.system_error()});
   }
   GiveUpOn(attempt, Attempt::State::kFailed, cause);
 }

@@ -26,8 +26,13 @@ class Dialer {
   // Called once, perhaps from Start. It must destroy the Dialer.
   using Done = absl::AnyInvocable<void(Result<Connected>)>;
 
-  // `routes` must not be empty.
-  Dialer(Runtime& runtime, std::vector<Route> routes, Greeting hello, Done done);
+  struct Plan {
+    std::vector<Route> routes;  // Not empty.
+    // Those that may carry data, if the routes only lead to a listener that picks among them.
+    std::vector<Transport*> transports{};
+  };
+
+  Dialer(Runtime& runtime, Plan plan, Greeting hello, Done done);
 
   void Start(Duration timeout);
 
@@ -51,6 +56,7 @@ class Dialer {
   bool Any(Attempt::State state) const;
   void SayHello(Attempt& attempt);
   void OnReply(Attempt& attempt, Greeting reply);
+  void Move(const Route& meeting, const std::vector<Contact>& contacts);
   void OnLost(Attempt& attempt, const Status& cause);
   void GiveUpOn(Attempt& attempt, Attempt::State next, const Status& cause);
   void Remember(const Status& cause);
@@ -58,7 +64,8 @@ class Dialer {
   void Finish(Result<Connected> result);
 
   Runtime& runtime_;
-  const Greeting hello_;
+  Greeting hello_;
+  std::vector<Transport*> transports_;  // Until it has moved.
   Done done_;
   std::deque<Attempt> attempts_;
   int retries_ = 0;

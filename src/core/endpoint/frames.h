@@ -38,7 +38,13 @@ enum class FrameType : std::uint8_t {
   kEnd = 16,     // No more messages follow.
   kEndAck = 17,  // I hold or have declined all your messages.
   kFin = 18,     // All my sends are settled, and I am closing.
-  kAbort = 19,
+  kAbort = 19,   // Its payload, if any, says what fault we met.
+  // Zero-copy rendezvous and one-sided operations: see access_frames.h.
+  kLoan = 20,
+  kPulled =
+      21,  // I have read the loan of message `id` at offset `value`; or if `detail`, could not.
+  kRequest = 22,
+  kAnswer = 23,
 };
 
 enum class DeclineReason : std::uint32_t { kDeclined = 0, kClosing = 1, kTruncated = 2 };
@@ -58,7 +64,7 @@ class EncodedHeader {
   std::size_t size_ = 0;
 };
 
-// The header of every frame after the handshake, except kMessage. Only kChunk has a payload.
+// The header of most frames after the handshake. Only kChunk, kAnswer and kAbort have a payload.
 struct Control {
   EncodedHeader Encode() const {
     return EncodedHeader(type, std::uint8_t{0}, std::uint16_t{0}, detail, id, value);

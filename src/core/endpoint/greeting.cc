@@ -11,7 +11,15 @@ constexpr std::uint16_t kMagicRest = 'W' | ('L' << 8);
 
 // A reader skips the fields that it does not know, unless this bit is set in their number.
 constexpr std::uint16_t kRequired = 0x8000;
-enum class Field : std::uint16_t { kTicket = kRequired | 1, kData = 2, kRefusal = 3 };
+enum class Field : std::uint16_t {
+  kTicket = kRequired | 1,
+  kData = 2,
+  kRefusal = 3,
+  kTransports = 4,
+  kContacts = 5
+};
+
+constexpr std::uint8_t kHostOnly = 0x80;  // In a contact's first byte, beside its transport.
 
 void PutField(WireWriter& out, Field field, Bytes value) {
   out.Put(field);
@@ -29,6 +37,12 @@ bool DecodeField(Field field, WireReader value, Greeting& greeting) {
       greeting.data.assign(value.rest().begin(), value.rest().end());
       return greeting.data.size() <= kMaxPrivateDataBytes;
     case Field::kRefusal: greeting.refusal = value.Get<Refusal>(); return value.ok();
+    case Field::kTransports:
+      while (!value.rest().empty()) greeting.transports.push_back(value.Get<TransportId>());
+      return true;
+    case Field::kContacts:
+      greeting.contacts = GetContacts(value);
+      return !greeting.contacts.empty();
   }
   return (static_cast<std::uint16_t>(field) & kRequired) == 0;
 }
@@ -37,6 +51,31 @@ bool DecodeField(Field field, WireReader value, Greeting& greeting) {
 
 std::string FormatWorkerId(WorkerId id) {
   return absl::StrFormat("%016x", static_cast<std::uint64_t>(id));
+}
+
+void PutContacts(WireWriter& out, std::span<const Contact> contacts) {
+  out.Put(static_cast<std::uint8_t>(contacts.size()));
+  for (const Contact& contact : contacts) {
+    out.Put<std::uint8_t>(static_cast<std::uint8_t>(contact.transport) |
+                          (contact.host_only ? kHostOnly : 0));
+    out.Put(static_cast<std::uint8_t>(contact.bytes.size()));
+    out.PutBytes(contact.bytes);
+  }
+}
+
+std::vector<Contact> GetContacts(WireReader& in) {
+  const std::size_t count = in.Get<std::uint8_t>();
+  if (count > kMaxContacts) return {};
+  std::vector<Contact> contacts(count);
+  for (Contact& contact : contacts) {
+    const auto kind = in.Get<std::uint8_t>();
+    const Bytes bytes = in.GetBytes(in.Get<std::uint8_t>());
+    if (!in.ok() || bytes.size() > Contact::kMaxBytes) return {};
+    contact = {.transport = static_cast<TransportId>(kind & ~kHostOnly),
+               .host_only = (kind & kHostOnly) != 0,
+               .bytes = {bytes.begin(), bytes.end()}};
+  }
+  return contacts;
 }
 
 EncodedHeader Greeting::EncodeHeader() const {
@@ -55,6 +94,12 @@ std::vector<std::byte> Greeting::EncodePayload() const {
   }
   if (!data.empty()) PutField(out, Field::kData, data);
   if (type == FrameType::kRefusal) PutField(out, Field::kRefusal, EncodedHeader(refusal).bytes());
+  if (!transports.empty()) PutField(out, Field::kTransports, std::as_bytes(std::span(transports)));
+  if (!contacts.empty()) {
+    WireWriter list;
+    PutContacts(list, contacts);
+    PutField(out, Field::kContacts, list.bytes());
+  }
   return std::move(out).Finish();
 }
 

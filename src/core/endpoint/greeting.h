@@ -8,11 +8,17 @@
 #include <vector>
 
 #include "core/endpoint/frames.h"
+#include "core/lane/transport.h"
 #include "towline/types.h"
 
 namespace towline::core {
 
 std::string FormatWorkerId(WorkerId id);
+
+// A count, then each contact. Returns nothing if they are malformed, none or too many.
+inline constexpr std::size_t kMaxContacts = 32;
+void PutContacts(WireWriter& out, std::span<const Contact> contacts);
+std::vector<Contact> GetContacts(WireReader& in);
 
 // Peers of one major version can talk.
 struct ProtocolVersion {
@@ -38,6 +44,8 @@ enum class Refusal : std::uint8_t {
   kWrongWorker = 1,  // The ticket is missing, unexpected or not ours.
   kTryAgain = 2,     // Too many callers wait, or this pair has a connection already.
   kVersion = 3,
+  kMove = 4,         // Dial these contacts instead.
+  kNoTransport = 5,  // We may use none of the same transports.
 };
 
 struct Greeting {
@@ -61,6 +69,9 @@ struct Greeting {
   std::optional<Ticket> ticket{};  // A hello by worker address.
   Refusal refusal{};
   std::vector<std::byte> data{};  // A hello's private data, or a rejection's reason.
+  // A hello to a listener: those that the caller may use. Empty: the one that it came by.
+  std::vector<TransportId> transports{};
+  std::vector<Contact> contacts{};  // Where to move, best first.
 };
 
 }  // namespace towline::core

@@ -38,7 +38,6 @@ class Handshake final : private LaneEvents {
  private:
   Scatter OnFrame(Bytes header, std::size_t payload_size) override;
   void OnFrameEnd() override;
-  void OnSent(SendToken&) override {}
   void OnWritable() override;
   void OnLaneFailed(const Status& cause) override { observer_.OnHandshakeFailed(cause); }
 

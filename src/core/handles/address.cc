@@ -1,17 +1,14 @@
 #include <algorithm>
 
-#include "absl/strings/ascii.h"
-#include "absl/strings/escaping.h"
-#include "absl/strings/strip.h"
-#include "core/base/text.h"
 #include "core/handles/handles.h"
+#include "core/handles/hex_form.h"
 
 namespace towline {
 namespace {
 
 using core::WorkerAddress;
 
-constexpr absl::string_view kPrefix = "towline:";
+constexpr core::HexForm kAddressForm{"worker address", "towline:"};
 
 }  // namespace
 
@@ -24,23 +21,9 @@ Result<Address> Address::FromBytes(Bytes bytes) {
   return address;
 }
 
-Result<Address> Address::Parse(std::string_view text) {
-  std::string clean = absl::AsciiStrToLower(core::View(text));
-  std::erase_if(clean, absl::ascii_isspace);
-  absl::string_view digits = clean;
-  // The message does not repeat the text: it may hold a token.
-  if (!clean.empty() && (!absl::ConsumePrefix(&digits, kPrefix) || digits.size() % 2 != 0 ||
-                         !std::ranges::all_of(digits, absl::ascii_isxdigit))) {
-    return Status(Code::kInvalidArgument,
-                  "bad worker address: it must be \"towline:\" and pairs of hexadecimal digits");
-  }
-  return FromBytes(core::AsBytes(absl::HexStringToBytes(digits)));
-}
+Result<Address> Address::Parse(std::string_view text) { return kAddressForm.Parse<Address>(text); }
 
-std::string Address::ToString() const {
-  if (bytes_.empty()) return {};
-  return std::string(kPrefix) + absl::BytesToHexString(core::View(core::AsText(bytes_)));
-}
+std::string Address::ToString() const { return bytes_.empty() ? "" : kAddressForm.Format(bytes_); }
 
 WorkerId Address::worker() const { return WorkerAddress::Decode(bytes_)->ticket.worker; }
 

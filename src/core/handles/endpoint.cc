@@ -3,6 +3,20 @@
 namespace towline {
 
 using core::Handles;
+using core::RegionKey;
+
+namespace {
+
+Request StartAtomic(core::EndpointCore* endpoint, const RemoteKey& remote, core::Work work) {
+  if (endpoint == nullptr) return {};
+  const RegionKey key = RegionKey::Decode(remote.bytes());
+  work.kind = core::Work::Kind::kAtomic;
+  work.region = key.token;
+  work.device = key.device;
+  return Handles::Wrap(endpoint->one_sided().Atomic(key, work));
+}
+
+}  // namespace
 
 Request Endpoint::Send(Tag tag, Bytes data, const SendOptions& options) {
   return Send(tag, std::span(&data, 1), options);
@@ -35,6 +49,42 @@ Result<Envelope> Endpoint::Probe(TagMatch match) {
 Result<Message> Endpoint::Claim(TagMatch match) {
   if (!core_) return status();
   return core::ClaimMessage(core_->context(), &core_->receiver(), match);
+}
+
+Request Endpoint::Put(const RemoteKey& key, std::uint64_t offset, Bytes data,
+                      const PutOptions& options) {
+  const PutPiece piece{offset, data};
+  return Put(key, std::span(&piece, 1), options);
+}
+
+Request Endpoint::Put(const RemoteKey& key, std::span<const PutPiece> pieces,
+                      const PutOptions& options) {
+  if (!core_) return {};
+  return Handles::Wrap(core_->one_sided().Put(RegionKey::Decode(key.bytes()), pieces, options));
+}
+
+Request Endpoint::Get(const RemoteKey& key, std::uint64_t offset, MutableBytes buffer) {
+  const GetPiece piece{offset, buffer};
+  return Get(key, std::span(&piece, 1));
+}
+
+Request Endpoint::Get(const RemoteKey& key, std::span<const GetPiece> pieces) {
+  if (!core_) return {};
+  return Handles::Wrap(core_->one_sided().Get(RegionKey::Decode(key.bytes()), pieces));
+}
+
+Request Endpoint::Atomic32(const RemoteKey& key, std::uint64_t offset, AtomicOp op,
+                           std::uint32_t operand, std::uint32_t expected) {
+  return StartAtomic(
+      core_.get(), key,
+      {.op = op, .offset = offset, .size = 4, .operand = operand, .expected = expected});
+}
+
+Request Endpoint::Atomic64(const RemoteKey& key, std::uint64_t offset, AtomicOp op,
+                           std::uint64_t operand, std::uint64_t expected) {
+  return StartAtomic(
+      core_.get(), key,
+      {.op = op, .offset = offset, .size = 8, .operand = operand, .expected = expected});
 }
 
 Request Endpoint::Flush() { return core_ ? Handles::Wrap(core_->sender().Flush()) : Request(); }

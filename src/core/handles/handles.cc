@@ -40,6 +40,10 @@ void Release::operator()(ListenerCore* listener) const {
   ReleaseHandle(listener->context(), [listener] { delete listener; });
 }
 
+void Release::operator()(RegionCore* region) const {
+  ReleaseHandle(region->context(), [region] { delete region; });
+}
+
 void Release::operator()(WorkerCore* worker) const {
   ReleaseHandle(*worker, [worker] { worker->Retire(); });
 }

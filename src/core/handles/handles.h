@@ -30,6 +30,15 @@ struct Handles {
     Context& context = caller->context();
     return Hold(&ConnectionRequest::caller_, *caller.release(), context);
   }
+  static Region Wrap(std::unique_ptr<RegionCore> region) {
+    Context& context = region->context();
+    return Hold(&Region::core_, *region.release(), context);
+  }
+  static RemoteKey Wrap(const RegionKey& contents) {
+    RemoteKey key;
+    key.bytes_ = contents.Encode();
+    return key;
+  }
   static Address Wrap(const WorkerAddress& contents) {
     Address address;
     address.bytes_ = contents.Encode();

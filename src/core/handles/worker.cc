@@ -20,6 +20,11 @@ Status StatusOf(const core::Handle<WorkerCore>& worker) {
   return worker ? worker->status() : core::EmptyHandle("Worker");
 }
 
+Result<Region> WrapRegion(Result<std::unique_ptr<core::RegionCore>> region) {
+  if (!region.ok()) return region.status();
+  return Handles::Wrap(*std::move(region));
+}
+
 Result<Endpoint> WrapEndpoint(const Result<core::Ref<core::EndpointCore>>& endpoint) {
   if (!endpoint.ok()) return endpoint.status();
   return Handles::Wrap(**endpoint);
@@ -99,6 +104,16 @@ void Worker::OnMessage(HandlerId id, Callback<Message> handler) {
   if (core_) core_->SetMessageHandler(id, Adapt<core::Arrival&>(std::move(handler)));
 }
 
+Result<Region> Worker::Register(MutableBytes memory, const RegionOptions& options) {
+  if (Status status = StatusOf(core_); !status.ok()) return status;
+  return WrapRegion(core::RegionCore::Register(core_->AsRegionOwner(), memory, options));
+}
+
+Result<Region> Worker::Allocate(std::size_t size, const RegionOptions& options) {
+  if (Status status = StatusOf(core_); !status.ok()) return status;
+  return WrapRegion(core::RegionCore::Allocate(core_->AsRegionOwner(), size, options));
+}
+
 // Each of these holds a reference, because a callback may destroy this Worker.
 bool Worker::Progress() { return core_ && core::Ref(*core_)->engine().Progress(); }
 
@@ -129,12 +144,15 @@ Result<HostInfo> InspectHost(const WorkerOptions& options) {
   const core::Platform platform;
   const Result<core::Settings> settings = core::ResolveSettings(options, platform);
   if (!settings.ok()) return settings.status();
-  HostInfo info{.devices = {}, .settings = settings->report};
-  for (const core::TransportDriver& driver : platform.drivers) {
-    for (HostInfo::Device& device : driver.inspect(*settings)) {
-      if (!settings->Enables(driver.name)) device.problem = "not in TOWLINE_TRANSPORTS";
-      info.devices.push_back(std::move(device));
-    }
+  HostInfo info{.devices = core::ListDevices(*settings, platform), .settings = settings->report};
+  // Only opening a device shows whether the limits of this process let it work.
+  for (HostInfo::Device& device : info.devices) {
+    if (!device.problem.empty()) continue;
+    const Result<Worker> trial = Worker::Create({.transports = device.transport,
+                                                 .devices = device.name,
+                                                 .gid_index = options.gid_index,
+                                                 .log = LogLevel::kOff});
+    device.problem = trial.status().message();
   }
   return info;
 }

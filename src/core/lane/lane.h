@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "core/base/cursor.h"
+#include "core/lane/remote_access.h"
 #include "towline/status.h"
 #include "towline/types.h"
 
@@ -17,8 +18,15 @@ namespace towline::core {
 inline constexpr std::size_t kMaxFrameHeader = 60;
 inline constexpr std::size_t kMaxFramePayload = (std::size_t{1} << 24) - 1;
 
-// Names the operation that a frame belongs to. Lanes only compare it and hand it back.
-class SendToken {};
+// Names the operation that a frame belongs to.
+class SendToken {
+ public:
+  // A pending frame has left. Frames leave in order. This is a call up, like those below.
+  virtual void OnSent() = 0;
+
+ protected:
+  ~SendToken() = default;
+};
 
 // How a lane calls up. It does so only while its worker polls, never from within one of its own
 // methods. The callee may call any of them, and may close the lane.
@@ -29,8 +37,6 @@ class LaneEvents {
   virtual Scatter OnFrame(Bytes header, std::size_t payload_size) = 0;
   // That frame is complete, even if it had no payload.
   virtual void OnFrameEnd() = 0;
-  // A pending frame has left. Frames leave in order.
-  virtual void OnSent(SendToken& token) = 0;
   // The lane has come up, or has room again after answering kBusy.
   virtual void OnWritable() = 0;
   // The last call, after every frame that had arrived. Close the lane before reusing its buffers.
@@ -69,6 +75,13 @@ class Lane {
   // Between OnFrame and OnFrameEnd: gives back the payload's destination. The rest lands in
   // `replacement`, at the same offsets. Returns how many bytes had arrived.
   virtual std::size_t Redirect(Scatter replacement) = 0;
+
+  // Both are null unless the lane can reach the peer's registered memory by itself.
+  struct Device {
+    RemoteAccess* access = nullptr;
+    Registrar* registrar = nullptr;
+  };
+  virtual Device device() { return {}; }
 
   // The payload size in which bulk data should travel.
   virtual std::size_t chunk_bytes() const = 0;

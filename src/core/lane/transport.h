@@ -16,9 +16,6 @@
 
 namespace towline::core {
 
-// Part of the address format: a number is never reused.
-enum class TransportId : std::uint8_t { kTcp = 1, kTest = 127 };
-
 // One way to reach a worker or a listener.
 struct Contact {
   // So that any one contact fits in a compact address.
@@ -37,6 +34,7 @@ class Acceptor {
 
   virtual ~Acceptor() = default;
 
+  // None once its device has failed.
   virtual std::vector<Contact> contacts() const = 0;
   // The first contact, as "host:port".
   virtual std::string address() const = 0;
@@ -55,13 +53,18 @@ class Transport {
   virtual ~Transport() = default;
 
   virtual TransportId id() const = 0;
+  // Its driver's.
+  virtual std::string_view name() const = 0;
+  // Null unless its lanes have a device.
+  virtual Registrar* registrar() { return nullptr; }
 
-  // Only these two may block, and only to resolve a name.
+  // Only these two may block, and only to resolve a name. `host_port` has no scheme.
   virtual Result<std::vector<Contact>> Resolve(std::string_view host_port) = 0;
   virtual Result<std::unique_ptr<Acceptor>> Listen(std::string_view host_port,
                                                    Acceptor::Handler handler) = 0;
 
-  // Accepts on the worker's devices, for its address.
+  // Accepts on the worker's devices, for its address or for callers whom a listener moves here.
+  // Fails with ENODEV if the settings leave it none.
   virtual Result<std::unique_ptr<Acceptor>> Advertise(Acceptor::Handler handler) = 0;
 
   // The lane reports OnWritable when it is up. If it never comes up, it fails with Code::kRefused,
@@ -79,8 +82,12 @@ class Transport {
 // How the core learns of a transport without naming it.
 struct TransportDriver {
   std::string_view name;
+  // Whether "host:port" means this one. It then runs even if the settings keep data off it.
+  bool meets = false;
   // Every device that it sees, usable or not.
   std::vector<HostInfo::Device> (*inspect)(const Settings& settings);
+  // Fails with ENODEV if there is no device for it, which in automatic choice is not worth a
+  // warning.
   absl::AnyInvocable<Result<std::unique_ptr<Transport>>(Runtime&, EventLoop&) const> open;
 };
 

@@ -7,6 +7,7 @@
 #include "core/base/task.h"
 #include "core/endpoint/credits.h"
 #include "core/protocol/matching.h"
+#include "core/protocol/regions.h"
 
 namespace towline::core {
 
@@ -19,6 +20,7 @@ struct Context : Runtime {
   CreditBudget budget{.total = settings.unexpected_budget};
   PostedReceives posted;
   HeldMessages held;
+  RegionTable regions;
   absl::flat_hash_map<HandlerId, SharedHandler<Arrival&>> message_handlers;
   TaskQueue unhandled_messages;  // Active messages whose id has no handler.
   TaskQueue tasks;

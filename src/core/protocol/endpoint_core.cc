@@ -11,6 +11,18 @@ EndpointCore::EndpointCore(Context& context, Registry& registry, EndpointId id, 
       channel_(context, context.budget, {sender_, receiver_, *this}, id, peer,
                std::move(peer_name)) {}
 
+OneSided& EndpointCore::one_sided() {
+  if (one_sided_ == nullptr) one_sided_ = std::make_unique<OneSided>(context_, channel_, sender_);
+  return *one_sided_;
+}
+
+void EndpointCore::OnSendable() {
+  messages_first_ = !messages_first_;  // Neither may keep the lane to itself.
+  if (messages_first_) sender_.OnSendable();
+  if (one_sided_ != nullptr) one_sided_->OnSendable();
+  if (!messages_first_) sender_.OnSendable();
+}
+
 void EndpointCore::DropHandle() {
   if (--handles_ != 0) return;
   const Callback<const Status&> dropped = std::move(end_handler_);
@@ -59,6 +71,7 @@ void EndpointCore::SetEndHandler(Callback<const Status&> handler) {
 
 void EndpointCore::OnEnded() {
   const Ref keep_alive(*this);
+  if (one_sided_ != nullptr) one_sided_->Abandon();
   receiver_.Abandon();
   sender_.Abandon();
   DropOrphanedMessages();

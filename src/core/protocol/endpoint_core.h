@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 
 #include "core/base/ref.h"
 #include "core/endpoint/channel.h"
+#include "core/protocol/one_sided.h"
 #include "core/protocol/receiver.h"
 #include "core/protocol/sender.h"
 #include "towline/callback.h"
@@ -30,6 +32,7 @@ class EndpointCore final : public RefCounted, public Task, private Channel::Owne
   Channel& channel() { return channel_; }
   Sender& sender() { return sender_; }
   Receiver& receiver() { return receiver_; }
+  OneSided& one_sided();
 
   // These count the application's interest; a handle also holds a reference.
   void AddHandle() { ++handles_; }
@@ -43,6 +46,8 @@ class EndpointCore final : public RefCounted, public Task, private Channel::Owne
  private:
   ~EndpointCore() override = default;
 
+  Channel::Accesses& accesses() override { return one_sided(); }
+  void OnSendable() override;
   void OnPeerClosing() override { sender_.Shutdown(channel_.status()); }
   void OnEnded() override;
   void DropOrphanedMessages();
@@ -57,8 +62,10 @@ class EndpointCore final : public RefCounted, public Task, private Channel::Owne
   Sender sender_{context_, channel_};
   Receiver receiver_{context_, channel_, *this};
   Channel channel_;
+  std::unique_ptr<OneSided> one_sided_;  // Made on first use.
   Callback<const Status&> end_handler_;
   std::uint32_t handles_ = 0;
+  bool messages_first_ = false;
 };
 
 }  // namespace towline::core

@@ -10,6 +10,8 @@
 
 namespace towline::core {
 
+class Pull;
+
 class ReceiveOperation final : public Operation, public PostedEntry, public ListLink<Receiver> {
  public:
   ReceiveOperation(Context& context, BufferList<MutableBytes> buffers)
@@ -41,6 +43,7 @@ class ReceiveOperation final : public Operation, public PostedEntry, public List
     std::uint64_t received = 0;
     Scatter unfilled{};
   } transfer;
+  IntrusiveList<Pull, Pull> pulls;  // The loans that are being read.
 
  private:
   void Interrupt(Code why) override;

@@ -1,6 +1,8 @@
 #include "core/protocol/receiver.h"
 
 #include "absl/strings/str_format.h"
+#include "core/protocol/endpoint_core.h"
+#include "core/protocol/pull.h"
 
 namespace towline::core {
 
@@ -34,17 +36,65 @@ Scatter Receiver::LandInArrival(const MessageHeader& header) {
   return Scatter(arrival.payload.span());
 }
 
-Scatter Receiver::OnChunk(std::uint64_t id, std::uint64_t offset, std::size_t size) {
+ReceiveOperation* Receiver::ContinueTransfer(std::uint64_t id, std::uint64_t offset,
+                                             std::size_t size) {
   const auto found = transfers_.find(id);
-  if (found == transfers_.end()) return {};  // Its receive was cancelled.
+  if (found == transfers_.end()) return nullptr;  // Its receive was cancelled.
   ReceiveOperation& receive = *found->second;
   if (offset != receive.transfer.received || size > receive.length() - offset) {
     channel_.Violation("a chunk out of place");
-    return {};
+    return nullptr;
   }
   receive.transfer.received += size;
-  landing_.chunk = &receive;
-  return receive.transfer.unfilled.Take(size);
+  return &receive;
+}
+
+Scatter Receiver::OnChunk(std::uint64_t id, std::uint64_t offset, std::size_t size) {
+  ReceiveOperation* receive = ContinueTransfer(id, offset, size);
+  if (receive == nullptr) return {};
+  landing_.chunk = receive;
+  return receive->transfer.unfilled.Take(size);
+}
+
+void Receiver::OnLoan(const Loan& loan) {
+  if (pulls_ == Loan::kMaxOpen) return channel_.Violation("too many loans at once");
+  ReceiveOperation* receive = ContinueTransfer(loan.id, loan.offset, loan.size);
+  if (receive == nullptr) return;
+  auto& pull = context_.pool.New<Pull>(
+      *receive, loan, Pull::PiecesOf(context_.pool, receive->transfer.unfilled.Take(loan.size)));
+  receive->pulls.PushBack(pull);
+  ++pulls_;
+  endpoint_.one_sided().Pull(pull);
+}
+
+void Receiver::OnPulled(Pull& pull, const Status& status) {
+  ReceiveOperation& receive = pull.receive;
+  channel_.SendControl({.type = FrameType::kPulled,
+                        .detail = status.ok() ? 0U : 1U,
+                        .id = receive.transfer.id,
+                        .value = pull.offset});
+  // A failed one stays, and keeps the receive from succeeding until the sender says why: it has
+  // withdrawn the message, or else it will abort.
+  if (!status.ok()) return;
+  EndPull(pull);
+  FinishIfTransferred(receive);
+}
+
+void Receiver::EndPull(Pull& pull) {
+  pull.Withdraw();
+  --pulls_;
+  context_.pool.Delete(pull);
+}
+
+void Receiver::FinishIfTransferred(ReceiveOperation& receive) {
+  if (receive.transfer.received != receive.length() || !receive.pulls.empty() ||
+      &receive == landing_.chunk) {
+    return;
+  }
+  transfers_.erase(receive.transfer.id);
+  transferring_.Remove(receive);
+  Finish(receive, receive.transfer.id, receive.transfer.synchronous);
+  channel_.ConfirmEndIfSettled();
 }
 
 void Receiver::OnPayloadEnd() {
@@ -54,11 +104,8 @@ void Receiver::OnPayloadEnd() {
     Finish(*whole, 0, false);
   } else if (arrival != nullptr) {
     OnArrived(*arrival);
-  } else if (chunk != nullptr && chunk->transfer.received == chunk->length()) {
-    transfers_.erase(chunk->transfer.id);
-    transferring_.Remove(*chunk);
-    Finish(*chunk, chunk->transfer.id, chunk->transfer.synchronous);
-    channel_.ConfirmEndIfSettled();
+  } else if (chunk != nullptr) {
+    FinishIfTransferred(*chunk);
   }
 }
 
@@ -140,6 +187,7 @@ void Receiver::Fail(ReceiveOperation& receive, const Status& cause) {
     channel_.Log(LogLevel::kDebug, "op=receive tag=%#x failed: %s", receive.filter.match.tag,
                  cause.ToString());
   }
+  for (Pull& pull : receive.pulls) EndPull(pull);
   receive.Unpost();
   receive.Complete(cause);
 }

@@ -3,18 +3,19 @@
 #include <cstdint>
 
 #include "absl/container/flat_hash_map.h"
-#include "core/base/ref.h"
 #include "core/endpoint/channel.h"
 #include "core/protocol/arrival.h"
 #include "core/protocol/receive.h"
 
 namespace towline::core {
 
+class EndpointCore;
+
 // The receiving half of an endpoint. A plain message whose receive is posted lands straight in its
 // buffer. Any other becomes an Arrival; if that is an offer, delivering it starts a transfer.
 class Receiver final : public Channel::Inbound {
  public:
-  Receiver(Context& context, Channel& channel, RefCounted& endpoint)
+  Receiver(Context& context, Channel& channel, EndpointCore& endpoint)
       : context_(context), channel_(channel), endpoint_(endpoint) {}
 
   Context& context() const { return context_; }
@@ -40,6 +41,7 @@ class Receiver final : public Channel::Inbound {
 
   // For a matched receive.
   void Interrupt(ReceiveOperation& receive, Code why);
+  void OnPulled(Pull& pull, const Status& status);
 
   // The application is closing: turns away what would keep the peer waiting for a receive.
   void RefuseUnmatched();
@@ -59,11 +61,15 @@ class Receiver final : public Channel::Inbound {
   Scatter OnMessage(const MessageHeader& header) override;
   Scatter OnChunk(std::uint64_t id, std::uint64_t offset, std::size_t size) override;
   void OnPayloadEnd() override;
+  void OnLoan(const Loan& loan) override;
   void OnWithdraw(std::uint64_t id) override;
   void OnLastMessage() override;
   bool settled() const override { return unanswered_.empty() && transfers_.empty(); }
 
   Scatter LandInArrival(const MessageHeader& header);
+  ReceiveOperation* ContinueTransfer(std::uint64_t id, std::uint64_t offset, std::size_t size);
+  void FinishIfTransferred(ReceiveOperation& receive);
+  void EndPull(Pull& pull);
   void OnArrived(Arrival& arrival);
   ReceiveOperation* FindPosted(Tag tag) {
     return static_cast<ReceiveOperation*>(context_.posted.Find(tag, id()));
@@ -78,13 +84,14 @@ class Receiver final : public Channel::Inbound {
 
   Context& context_;
   Channel& channel_;
-  RefCounted& endpoint_;
+  EndpointCore& endpoint_;
   Landing landing_;
   IntrusiveList<ReceiveOperation, Receiver> directed_;
   IntrusiveList<Arrival, Receiver> arrivals_;  // Those that can still be received, oldest first.
   absl::flat_hash_map<std::uint64_t, Arrival*> unanswered_;
   absl::flat_hash_map<std::uint64_t, ReceiveOperation*> transfers_;
   IntrusiveList<ReceiveOperation, Receiver> transferring_;  // The same, oldest first.
+  std::uint32_t pulls_ = 0;
   bool refusing_ = false;
   bool warned_unhandled_ = false;
 };

@@ -6,27 +6,51 @@
 
 namespace towline::core {
 
+namespace {
+
+// Below this, copying costs less than registering.
+constexpr std::size_t kMinLoanBytes = std::size_t{64} << 10;
+
+}  // namespace
+
+struct Sender::OpenLoan : ListLink<OpenLoan> {
+  OpenLoan(Registration registration, std::uint64_t offset)
+      : registration(std::move(registration)), offset(offset) {}
+
+  const Registration registration;
+  const std::uint64_t offset;
+};
+
 struct Sender::Send final : Operation, SendToken, ListLink<Sender>, ListLink<InQueue> {
   enum class Stage : std::uint8_t { kWaiting, kOffered, kStreaming, kSent };
 
   Send(Sender& sender, Tag tag, BufferList<Bytes> pieces)
       : Operation(sender.context_), sender(sender), header{.tag = tag}, pieces(std::move(pieces)) {}
 
-  // Until its last byte is in the lane, no receive can complete with it.
+  // Until its last byte is in the lane or lent, no receive can complete with it.
   Delivery delivery() const {
     return stage == Stage::kSent ? Delivery::kUnknown : Delivery::kNotDelivered;
   }
 
+  std::uint64_t offset() const { return header.length - unsent.size(); }
+
+  void OnSent() override {
+    --frames_in_lane;
+    sender.FinishIfSent(*this);
+  }
   void Interrupt(Code why) override { sender.Withdraw(*this, why); }
   void Recycle() override { context().pool.Delete(*this); }
 
   Sender& sender;
   Stage stage = Stage::kWaiting;
+  bool may_lend = true;
   std::uint32_t frames_in_lane = 0;
   MessageHeader header;
   BufferList<Bytes> pieces;  // The descriptor, then the data.
   PooledArray<std::byte> descriptor;
   Gather unsent;  // While streaming.
+  IntrusiveList<OpenLoan, OpenLoan> loans;
+  Hold* notifies = nullptr;
 };
 
 // A flush or a close: it confirms the sends with lower ids.
@@ -91,6 +115,21 @@ Operation& Sender::SendActive(HandlerId handler, Bytes header, std::span<const B
   return Start(send, options);
 }
 
+Status Sender::Admit(Hold& hold) {
+  if (!refusal_.ok()) return channel_.failed() ? channel_.status() : refusal_;
+  hold.id = next_id_++;
+  holds_.PushBack(hold);
+  announced_any_ = announced_any_ || channel_.open();
+  return {};
+}
+
+void Sender::Notify(Hold& hold, Tag tag, std::uint32_t immediate) {
+  auto& send = context_.pool.New<Send>(*this, tag, BufferList<Bytes>());
+  send.notifies = &hold;
+  hold.notice = &send;
+  Start(send, {.immediate = immediate});
+}
+
 Operation& Sender::Start(Send& send, const SendOptions& options) {
   MessageHeader& header = send.header;
   header.id = next_id_++;
@@ -98,7 +137,7 @@ Operation& Sender::Start(Send& send, const SendOptions& options) {
   header.immediate = options.immediate;
   if (options.synchronous) header.flags |= MessageHeader::kSynchronous;
 
-  if (!refusal_.ok()) [[unlikely]] {
+  if (!refusal_.ok() && (send.notifies == nullptr || denied_)) [[unlikely]] {
     Fail(send, channel_.failed() ? channel_.status() : refusal_, Delivery::kNotDelivered);
     return send;
   }
@@ -137,6 +176,7 @@ bool Sender::Transmit(Send& send, const EncodedHeader& header, Gather payload) {
 }
 
 void Sender::OnSendable() {
+  announced_any_ = announced_any_ || !holds_.empty();  // Those from before the channel opened.
   // Taking turns keeps small messages moving beside bulk data, and the reverse.
   chunks_first_ = !chunks_first_;
   if (chunks_first_) StreamChunks();
@@ -152,12 +192,7 @@ void Sender::AnnounceWaiting() {
 
 void Sender::StreamChunks() {
   while (Send* send = streaming_.front()) {
-    const Gather chunk = send->unsent.First(channel_.lane().chunk_bytes());
-    const Control header{.type = FrameType::kChunk,
-                         .id = send->header.id,
-                         .value = send->header.length - send->unsent.size()};
-    if (!Transmit(*send, header.Encode(), chunk)) return;
-    send->unsent.Skip(chunk.size());
+    if (!SendChunk(*send)) return;
     if (!send->unsent.empty()) continue;
     streaming_.Remove(*send);
     send->stage = Send::Stage::kSent;
@@ -165,10 +200,56 @@ void Sender::StreamChunks() {
   }
 }
 
-void Sender::OnSent(SendToken& token) {
-  Send& send = static_cast<Send&>(token);
-  --send.frames_in_lane;
-  FinishIfSent(send);
+// Returns false if it must wait for the lane, or for a loan to come back.
+bool Sender::SendChunk(Send& send) {
+  if (Registrar* device = channel_.lane().device().registrar; device != nullptr && send.may_lend) {
+    const Bytes run = Gather(send.unsent).Next(Loan::kMaxBytes);
+    if (run.size() >= kMinLoanBytes)
+      return open_loans_ < Loan::kMaxOpen && Lend(send, *device, run);
+  }
+  const Gather chunk = send.unsent.First(channel_.lane().chunk_bytes());
+  const Control header{.type = FrameType::kChunk, .id = send.header.id, .value = send.offset()};
+  if (!Transmit(send, header.Encode(), chunk)) return false;
+  send.unsent.Skip(chunk.size());
+  return true;
+}
+
+// Each loan is registered afresh, so that cancelling the send can revoke it (G2).
+bool Sender::Lend(Send& send, Registrar& device, Bytes run) {
+  Result<Registration> registration = device.Register(
+      {const_cast<std::byte*>(run.data()), run.size()}, {.get = true}, Registrar::Term::kLoan);
+  if (!registration.ok()) {
+    channel_.Log(LogLevel::kDebug, "op=send copies its data: %s", registration.status().ToString());
+    send.may_lend = false;
+    return true;
+  }
+  const Loan header{send.header.id, send.offset(), static_cast<std::uint32_t>(run.size()),
+                    registration->key()};
+  if (!Transmit(send, header.Encode(), {})) return false;
+  send.loans.PushBack(context_.pool.New<OpenLoan>(*std::move(registration), header.offset));
+  ++open_loans_;
+  send.unsent.Skip(run.size());
+  return true;
+}
+
+void Sender::OnPulled(Send& send, const Control& answer) {
+  if (answer.detail != 0) {
+    return channel_.Abort(
+        {Code::kDevice,
+         "an RDMA read of a message met a remote access error, though its key was live"});
+  }
+  for (OpenLoan& loan : send.loans) {
+    if (loan.offset != answer.value) continue;
+    EndLoan(loan);
+    FinishIfSent(send);
+    return StreamChunks();
+  }
+  channel_.Violation("the return of a loan never made");
+}
+
+void Sender::EndLoan(OpenLoan& loan) {
+  --open_loans_;
+  context_.pool.Delete(loan);
 }
 
 void Sender::OnAnswer(const Control& answer) {
@@ -181,6 +262,9 @@ void Sender::OnAnswer(const Control& answer) {
   Send& send = *found->second;
   if (answer.type == FrameType::kDecline) {
     OnDecline(send, static_cast<DeclineReason>(answer.detail));
+    StreamChunks();  // Its loans are free for others.
+  } else if (answer.type == FrameType::kPulled) {
+    OnPulled(send, answer);
   } else if (answer.type == FrameType::kAccept && send.stage == Send::Stage::kOffered) {
     send.stage = Send::Stage::kStreaming;
     send.unsent = send.pieces.all();
@@ -210,18 +294,20 @@ void Sender::OnDenied() {
   const Status cause =
       channel_.Attribute({Code::kPeerClosed, "the peer is closing and has no room for more"});
   if (refusal_.ok()) refusal_ = cause;
+  denied_ = true;
   for (Send& send : waiting_) Fail(send, cause, Delivery::kNotDelivered);
   Settle();
 }
 
 void Sender::Withdraw(Send& send, Code why) {
   const bool all_left = Reclaim(send);
-  const bool irrevocable = send.stage == Send::Stage::kSent && !send.header.synchronous();
+  const bool lends = !send.loans.empty();
+  const bool irrevocable = send.stage == Send::Stage::kSent && !send.header.synchronous() && !lends;
   if (irrevocable && all_left) return Finish(send);
   if (!irrevocable && send.stage != Send::Stage::kWaiting) {
     channel_.SendControl({.type = FrameType::kWithdraw, .id = send.header.id});
   }
-  const bool held_up_others = &send == waiting_.front();
+  const bool held_up_others = lends || &send == waiting_.front();
   Fail(send, channel_.Attribute(Status(why)), send.delivery());
   if (held_up_others && channel_.open()) OnSendable();
 }
@@ -232,7 +318,8 @@ bool Sender::Reclaim(Send& send) {
 }
 
 void Sender::FinishIfSent(Send& send) {
-  if (send.stage == Send::Stage::kSent && send.frames_in_lane == 0 && !send.header.synchronous()) {
+  if (send.stage == Send::Stage::kSent && send.frames_in_lane == 0 && send.loans.empty() &&
+      !send.header.synchronous()) {
     Finish(send);
   }
 }
@@ -241,8 +328,7 @@ void Sender::Finish(Send& send) {
   Counters& counters = channel_.counters();
   ++counters.messages_sent;
   counters.bytes_sent += send.header.length;
-  Retire(send);
-  send.Complete();
+  Complete(send, {});
   if (!refusal_.ok() || !unsent_flushes_.empty()) Settle();
 }
 
@@ -255,15 +341,20 @@ void Sender::Fail(Send& send, const Status& cause, Delivery delivery) {
   if (cause.code() == Code::kPeerClosed && delivery == Delivery::kNotDelivered) {
     first_loss_ = std::min(send.header.id, first_loss_.value_or(UINT64_MAX));
   }
-  Retire(send);
-  send.Complete(failure);
+  Complete(send, failure);
   Settle();
 }
 
-void Sender::Retire(Send& send) {
+void Sender::Complete(Send& send, const Status& status) {
   unsettled_.Remove(send);
   waiting_.Remove(send);  // Or from streaming_: they share the link.
   if (send.header.awaits_answer()) awaiting_answer_.erase(send.header.id);
+  for (OpenLoan& loan : send.loans) EndLoan(loan);
+  Hold* const hold = send.notifies;
+  status.ok() ? send.Complete() : send.Complete(status);
+  if (hold == nullptr) return;
+  std::exchange(hold->notice, nullptr)->DropHandle();
+  hold->OnNotified(status);
 }
 
 Operation& Sender::Flush() {
@@ -288,15 +379,16 @@ void Sender::Shutdown(const Status& refusal) {
 
 void Sender::Settle() {
   if (!channel_.open()) return;
-  if (!refusal_.ok() && waiting_.empty()) channel_.SendEnd();
+  if (!refusal_.ok() && waiting_.empty() && holds_.empty()) channel_.SendEnd();
   // Nothing may follow our kFin unasked, so flushes then wait for the end of the channel.
   if (channel_.close_state().outbound.finished) return;
   for (Confirmation& flush : unsent_flushes_) {
     if (!unsettled_.empty() && unsettled_.front()->header.id < flush.id) break;
+    if (!holds_.empty() && holds_.front()->id < flush.id) break;
     sent_flushes_.PushBack(flush);
     channel_.SendControl({.type = FrameType::kFlush, .id = flush.id});
   }
-  if (channel_.closing() && unsettled_.empty()) channel_.SendFin();
+  if (channel_.closing() && unsettled_.empty() && holds_.empty()) channel_.SendFin();
 }
 
 void Sender::OnFlushed(std::uint64_t id) {

@@ -16,9 +16,22 @@ namespace towline::core {
 //   kWaiting --eager--------------------------------> kSent --left the lane, and if
 //      \--offer--> kOffered --accept--> kStreaming --/        synchronous, received--> complete
 //
-// Messages are announced strictly in order (G3). Accepted offers then stream in chunks.
+// Messages are announced strictly in order (G3). Accepted offers then stream in chunks, or, if the
+// lane has a device, as loans of memory that the receiver reads by itself.
 class Sender final : public Channel::Outbound {
  public:
+  // A one-sided operation, which flushes and the close wait for until it unlinks itself and calls
+  // Settle.
+  struct Hold : ListLink<Hold> {
+    virtual void OnNotified(const Status& status) = 0;
+
+    std::uint64_t id = 0;
+    Operation* notice = nullptr;  // From Notify until OnNotified.
+
+   protected:
+    ~Hold() = default;
+  };
+
   Sender(Context& context, Channel& channel) : context_(context), channel_(channel) {}
 
   Operation& SendTagged(Tag tag, std::span<const Bytes> data, const SendOptions& options);
@@ -28,6 +41,13 @@ class Sender final : public Channel::Outbound {
   // Completes when the channel ends; interrupting it aborts the channel.
   Operation& AwaitClose();
 
+  // Fails if no more may be sent.
+  Status Admit(Hold& hold);
+  // Sends an empty message, even if sending has been shut down since Admit.
+  void Notify(Hold& hold, Tag tag, std::uint32_t immediate);
+
+  // The channel has opened, or has gained room or credit.
+  void OnSendable();
   // Takes no more sends, failing them with `refusal`, and tells the peer after the last.
   void Shutdown(const Status& refusal);
   // Once the channel is closing, also says when all sends are settled.
@@ -40,16 +60,18 @@ class Sender final : public Channel::Outbound {
  private:
   struct Send;
   struct Confirmation;
+  struct OpenLoan;
   struct InQueue;
 
   void OnAnswer(const Control& answer) override;
-  void OnSent(SendToken& token) override;
-  void OnSendable() override;
 
   Operation& Start(Send& send, const SendOptions& options);
   bool Announce(Send& send);
   void AnnounceWaiting();
   void StreamChunks();
+  bool SendChunk(Send& send);
+  bool Lend(Send& send, Registrar& device, Bytes run);
+  void OnPulled(Send& send, const Control& answer);
   bool Transmit(Send& send, const EncodedHeader& header, Gather payload);
   void OnDecline(Send& send, DeclineReason reason);
   void OnDenied();
@@ -58,7 +80,8 @@ class Sender final : public Channel::Outbound {
   bool Reclaim(Send& send);
   void Finish(Send& send);
   void Fail(Send& send, const Status& cause, Delivery delivery);
-  void Retire(Send& send);
+  void Complete(Send& send, const Status& status);
+  void EndLoan(OpenLoan& loan);
 
   void OnFlushed(std::uint64_t id);
   Status Verdict(std::uint64_t id, bool confirmed) const;
@@ -71,6 +94,9 @@ class Sender final : public Channel::Outbound {
   IntrusiveList<Send, InQueue> waiting_;
   IntrusiveList<Send, InQueue> streaming_;
   absl::flat_hash_map<std::uint64_t, Send*> awaiting_answer_;
+  IntrusiveList<Hold, Hold> holds_;  // By id.
+  std::uint32_t open_loans_ = 0;
+  bool denied_ = false;
   bool chunks_first_ = false;
   bool announced_any_ = false;
   Status refusal_;

@@ -33,6 +33,12 @@ void Caller::Refuse(Refusal refusal, std::string_view reason) {
   HangUp(Status(Code::kRejected));
 }
 
+void Caller::Move(std::vector<Contact> contacts) {
+  handshake_->Send(
+      {.type = FrameType::kRefusal, .refusal = Refusal::kMove, .contacts = std::move(contacts)});
+  HangUp(Status(Code::kRejected));
+}
+
 void Caller::HangUp(const Status& cause) {
   if (failure_.ok()) failure_ = cause;
   handshake_.reset();

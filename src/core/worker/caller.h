@@ -37,12 +37,15 @@ class Caller final : public ListLink<Lobby>, private Handshake::Observer {
   Context& context() const { return lobby_.context; }
   const Greeting& hello() const { return hello_; }
   const std::string& peer_name() const { return peer_name_; }
+  // Needs failure() to be OK.
+  std::string_view transport() const { return handshake_->lane().transport(); }
   // Not OK once the lane is gone.
   const Status& failure() const { return failure_; }
 
   // Each of these lets go of the lane. Welcome needs failure() to be OK.
   LanePtr Welcome(const Greeting& welcome);
   void Refuse(Refusal refusal, std::string_view reason = {});
+  void Move(std::vector<Contact> contacts);
   void HangUp(const Status& cause);
 
  private:

@@ -17,13 +17,13 @@ void Accumulate(Counters& total, const Counters& part) {
 
 }  // namespace
 
-Ref<EndpointCore> Directory::ConnectToListener(std::vector<Dialer::Route> routes, std::string name,
+Ref<EndpointCore> Directory::ConnectToListener(Dialer::Plan plan, std::string name,
                                                Bytes private_data, Duration timeout) {
   Entry& entry = Add(WorkerId::kNone, std::move(name));
   Ref endpoint(*entry.endpoint);
   Greeting hello = endpoint->channel().Introduce(FrameType::kHello, self_);
   hello.data.assign(private_data.begin(), private_data.end());
-  Dial(entry, std::move(routes), std::move(hello), timeout);
+  Dial(entry, std::move(plan), std::move(hello), timeout);
   return endpoint;
 }
 
@@ -44,7 +44,7 @@ Ref<EndpointCore> Directory::ConnectToWorker(const Ticket& ticket,
   if (ticket.worker == self_) {
     endpoint->channel().Open(MakeSelfLane(context_), hello);
   } else {
-    Dial(entry, std::move(routes), std::move(hello), timeout);
+    Dial(entry, {std::move(routes)}, std::move(hello), timeout);
   }
   return endpoint;
 }
@@ -148,10 +148,9 @@ Directory::Entry* Directory::FindPaired(WorkerId peer) {
   return found == paired_.end() ? nullptr : found->second;
 }
 
-void Directory::Dial(Entry& entry, std::vector<Dialer::Route> routes, Greeting hello,
-                     Duration timeout) {
+void Directory::Dial(Entry& entry, Dialer::Plan plan, Greeting hello, Duration timeout) {
   entry.dialer = std::make_unique<Dialer>(
-      context_, std::move(routes), std::move(hello),
+      context_, std::move(plan), std::move(hello),
       [this, &entry](Result<Dialer::Connected> result) { OnDialed(entry, std::move(result)); });
   entry.dialer->Start(timeout);
 }

@@ -25,8 +25,8 @@ class Directory final : private EndpointCore::Registry {
  public:
   Directory(Context& context, WorkerId self) : context_(context), self_(self) {}
 
-  Ref<EndpointCore> ConnectToListener(std::vector<Dialer::Route> routes, std::string name,
-                                      Bytes private_data, Duration timeout);
+  Ref<EndpointCore> ConnectToListener(Dialer::Plan plan, std::string name, Bytes private_data,
+                                      Duration timeout);
   Ref<EndpointCore> ConnectToWorker(const Ticket& ticket, std::vector<Dialer::Route> routes,
                                     Duration timeout);
   Ref<EndpointCore> Accept(Caller& caller);
@@ -66,7 +66,7 @@ class Directory final : private EndpointCore::Registry {
 
   Entry& Add(WorkerId peer, std::string name);
   Entry* FindPaired(WorkerId peer);
-  void Dial(Entry& entry, std::vector<Dialer::Route> routes, Greeting hello, Duration timeout);
+  void Dial(Entry& entry, Dialer::Plan plan, Greeting hello, Duration timeout);
   void OnDialed(Entry& entry, Result<Dialer::Connected> result);
   void Open(Entry& entry, Caller& caller);
   void Announce(Newcomer& newcomer);

@@ -1,15 +1,22 @@
 #include "core/worker/engine.h"
 
 #include <algorithm>
+#include <cerrno>
 #include <chrono>
 
 #include "absl/cleanup/cleanup.h"
+#include "core/base/text.h"
 
 namespace towline::core {
 namespace {
 
 // While busy lanes are read directly, the quiet ones are looked at this often.
 constexpr Duration kLoopInterval = std::chrono::microseconds(30);
+
+Status CannotUse(std::string_view transport, const Status& why) {
+  return {why.code(), absl::StrFormat("cannot use %s: %s", transport, why.message()),
+          why.system_error()};
+}
 
 struct EndOfRound final : Task {
   void Run() override {}
@@ -25,23 +32,42 @@ Status Engine::Start(std::span<const TransportDriver> drivers) {
   mailbox_.Attach(loop_.get());
 
   const Settings& settings = context_.settings;
-  Status last_failure;
   for (const TransportDriver& driver : drivers) {
-    if (!settings.Enables(driver.name)) continue;
-    Result<std::unique_ptr<Transport>> transport = driver.open(context_, *loop_);
-    if (transport.ok()) {
-      transports_.push_back(*std::move(transport));
+    const bool carries = settings.Enables(driver.name);
+    if (!carries)
+      skipped_.emplace_back(driver.name,
+                            Status(Code::kUnavailable, "it is not in TOWLINE_TRANSPORTS"));
+    if (!carries && !driver.meets) continue;
+    Result<std::unique_ptr<Transport>> opened = driver.open(context_, *loop_);
+    if (opened.ok()) {
+      Transport* transport = transports_.emplace_back(*std::move(opened)).get();
+      if (carries) carriers_.push_back(transport);
+      if (driver.meets) meeting_ = transport;
       continue;
     }
-    last_failure = transport.status();
-    if (!settings.transports.empty()) return last_failure;  // It was asked for by name.
-    context_.log(LogLevel::kInfo, "op=start skipped %s: %s", driver.name, last_failure.ToString());
+    const Status& failure = opened.status();
+    if (driver.meets || !settings.transports.empty()) return CannotUse(driver.name, failure);
+    skipped_.emplace_back(driver.name, failure);
+    context_.log(failure.system_error() == ENODEV ? LogLevel::kInfo : LogLevel::kWarning,
+                 "op=start goes on without %s: %s", driver.name, failure.ToString());
   }
-  return transports_.empty() ? last_failure : Status();
+  return {};
+}
+
+Result<Transport*> Engine::FindCarrier(std::string_view name) const {
+  const auto carrier = std::ranges::find(carriers_, name, &Transport::name);
+  if (carrier != carriers_.end()) return *carrier;
+  for (const auto& [skipped, why] : skipped_) {
+    if (skipped == name) return CannotUse(name, why);
+  }
+  return Status(
+      Code::kInvalidArgument,
+      absl::StrFormat("the address has an unknown scheme, %s; write host:port", Quote(name)));
 }
 
 void Engine::Stop() {
   mailbox_.Attach(nullptr);
+  carriers_.clear();
   transports_.clear();
   loop_.reset();
   context_.tasks.PushBack(mailbox_);

@@ -21,8 +21,12 @@ class Engine {
   void Stop();
   bool stopped() const { return loop_ == nullptr; }
 
-  // Never empty while running.
-  std::span<const std::unique_ptr<Transport>> transports() const { return transports_; }
+  // Those that may carry data, best first. Never empty while running.
+  const std::vector<Transport*>& carriers() const { return carriers_; }
+  // The one over which a plain "host:port" meets. It need not be a carrier.
+  Transport& meeting() const { return *meeting_; }
+  // Fails with the reason why it is not a carrier.
+  Result<Transport*> FindCarrier(std::string_view name) const;
   Mailbox& mailbox() { return mailbox_; }
   int fd() const { return loop_->fd(); }
 
@@ -42,6 +46,9 @@ class Engine {
   Context& context_;
   std::unique_ptr<EventLoop> loop_;
   std::vector<std::unique_ptr<Transport>> transports_;
+  std::vector<Transport*> carriers_;
+  Transport* meeting_ = nullptr;
+  std::vector<std::pair<std::string_view, Status>> skipped_;
   Mailbox mailbox_;
   Instant now_{};  // When the latest Progress began.
   Instant next_loop_poll_{};

@@ -7,11 +7,18 @@ ListenerCore::ListenerCore(Lobby& lobby, SharedHandler<std::unique_ptr<Caller>> 
   doorway_.emplace(lobby, [this](std::unique_ptr<Caller> caller) { OnHello(std::move(caller)); });
 }
 
-Status ListenerCore::Listen(Transport& transport, std::string_view host_port) {
-  Result<std::unique_ptr<Acceptor>> acceptor = transport.Listen(host_port, doorway_->handler());
+Status ListenerCore::Listen(Transport& meeting, std::string_view host_port, std::string_view scheme,
+                            std::span<Transport* const> better) {
+  Result<std::unique_ptr<Acceptor>> acceptor = meeting.Listen(host_port, doorway_->handler());
   if (!acceptor.ok()) return acceptor.status();
+  for (Transport* transport : better) {
+    Result<std::unique_ptr<Acceptor>> other = transport->Advertise(doorway_->handler());
+    if (!other.ok()) return other.status();
+    better_.push_back(*std::move(other));
+  }
+  meeting_ = &meeting;
   acceptor_ = *std::move(acceptor);
-  address_ = acceptor_->address();
+  address_ = std::string(scheme) + acceptor_->address();
   port_ = acceptor_->port();
   context_.log(LogLevel::kInfo, "op=listen on %s", address_);
   return {};
@@ -21,6 +28,7 @@ void ListenerCore::Stop() {
   TaskQueue::Remove(*this);
   ListLink<ListenerCore>::Unlink();
   acceptor_.reset();
+  better_.clear();
   doorway_.reset();
   unseen_.clear();
   // Last: the handler may own this listener's handle.
@@ -29,8 +37,31 @@ void ListenerCore::Stop() {
 
 void ListenerCore::OnHello(std::unique_ptr<Caller> caller) {
   if (caller->hello().ticket) return caller->Refuse(Refusal::kWrongWorker);
+  if (caller->transport() == meeting_->name() && !MayStay(*caller)) return;
   unseen_.push_back(std::move(caller));
   if (!TaskQueue::Linked(*this)) context_.tasks.PushBack(*this);
+}
+
+// If not, the caller has been told. The application sees it only on the lane that it will keep.
+bool ListenerCore::MayStay(Caller& caller) const {
+  const std::vector<TransportId>& theirs = caller.hello().transports;
+  std::vector<Contact> contacts;
+  for (const auto& acceptor : better_) {
+    for (Contact& contact : acceptor->contacts()) {
+      if (std::ranges::count(theirs, contact.transport) != 0)
+        contacts.push_back(std::move(contact));
+    }
+  }
+  if (!contacts.empty()) {
+    caller.Move(std::move(contacts));
+    return false;
+  }
+  if (context_.settings.Enables(meeting_->name()) &&
+      (theirs.empty() || std::ranges::count(theirs, meeting_->id()) != 0)) {
+    return true;
+  }
+  caller.Refuse(Refusal::kNoTransport);
+  return false;
 }
 
 void ListenerCore::Run() {

@@ -4,7 +4,9 @@
 #include <deque>
 #include <memory>
 #include <optional>
+#include <span>
 #include <string>
+#include <vector>
 
 #include "core/base/task.h"
 #include "core/worker/caller.h"
@@ -16,7 +18,9 @@ class ListenerCore final : public Task, public ListLink<ListenerCore> {
  public:
   ListenerCore(Lobby& lobby, SharedHandler<std::unique_ptr<Caller>> handler);
 
-  Status Listen(Transport& transport, std::string_view host_port);
+  // Callers meet it over `meeting`, and move to the best of `better` that they can use.
+  Status Listen(Transport& meeting, std::string_view host_port, std::string_view scheme,
+                std::span<Transport* const> better);
   // Frees the port, and drops the callers that the application has not seen.
   void Stop();
 
@@ -26,6 +30,7 @@ class ListenerCore final : public Task, public ListLink<ListenerCore> {
 
  private:
   void OnHello(std::unique_ptr<Caller> caller);
+  [[nodiscard]] bool MayStay(Caller& caller) const;
   void Run() override;
   void Discard() override {}
 
@@ -33,7 +38,9 @@ class ListenerCore final : public Task, public ListLink<ListenerCore> {
   SharedHandler<std::unique_ptr<Caller>> handler_;
   std::deque<std::unique_ptr<Caller>> unseen_;
   std::optional<Doorway> doorway_;
+  Transport* meeting_ = nullptr;
   std::unique_ptr<Acceptor> acceptor_;
+  std::vector<std::unique_ptr<Acceptor>> better_;
   std::string address_;
   std::uint16_t port_ = 0;
 };

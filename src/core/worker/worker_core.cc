@@ -7,6 +7,7 @@
 #include <cerrno>
 #include <fstream>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "core/base/text.h"
 
@@ -24,24 +25,11 @@ HostId ThisHost() {
 
 }  // namespace
 
-Result<Settings> ResolveSettings(const WorkerOptions& options, const Platform& platform) {
-  Result<Settings> settings = Settings::Resolve(options);
-  std::vector<std::string> known;
-  known.reserve(platform.drivers.size());
-  for (const TransportDriver& driver : platform.drivers) known.emplace_back(driver.name);
-  for (const std::string& name : settings->transports) {
-    if (std::ranges::count(known, name) != 0) continue;
-    return Status(Code::kInvalidArgument,
-                  absl::StrFormat("%s: no transport is called %s; this build has %s",
-                                  options.transports ? "transports" : "TOWLINE_TRANSPORTS",
-                                  Quote(name), absl::StrJoin(known, ", ")));
-  }
-  return settings;
-}
-
 Result<WorkerCore*> WorkerCore::Create(const WorkerOptions& options, const Platform& platform) {
   Result<Settings> settings = ResolveSettings(options, platform);
   if (!settings.ok()) return settings.status();
+
+  if (Status status = CheckDeviceNames(*settings, platform); !status.ok()) return status;
 
   Result<ForkMarker> fork_marker = ForkMarker::Create();
   if (!fork_marker.ok()) return fork_marker.status();
@@ -78,12 +66,31 @@ WorkerCounters WorkerCore::counters() const {
           .held_bytes = budget.held};
 }
 
+Result<WorkerCore::Meeting> WorkerCore::FindMeeting(std::string_view address) const {
+  const std::size_t end = address.find("://");
+  const std::string name =
+      end == std::string_view::npos
+          ? std::string(engine_.meeting().name())
+          : absl::AsciiStrToLower(absl::StripAsciiWhitespace(View(address.substr(0, end))));
+  if (end != std::string_view::npos) address.remove_prefix(end + 3);
+  if (name == engine_.meeting().name()) {
+    return Meeting{&engine_.meeting(), "", address, engine_.carriers()};
+  }
+  const Result<Transport*> transport = engine_.FindCarrier(name);
+  if (!transport.ok()) return transport.status();
+  return Meeting{*transport, name + "://", address, {*transport}};
+}
+
 Result<std::unique_ptr<ListenerCore>> WorkerCore::Listen(
     std::string_view host_port, SharedHandler<std::unique_ptr<Caller>> handler) {
+  const Result<Meeting> meeting = FindMeeting(host_port);
+  if (!meeting.ok()) return meeting.status();
+  std::vector<Transport*> better = meeting->carriers;
+  std::erase(better, meeting->transport);
   auto listener = std::make_unique<ListenerCore>(lobby_, std::move(handler));
-  if (Status status = listener->Listen(*engine_.transports().front(), host_port); !status.ok()) {
-    return status;
-  }
+  const Status status =
+      listener->Listen(*meeting->transport, meeting->host_port, meeting->scheme, better);
+  if (!status.ok()) return status;
   listeners_.PushBack(*listener);
   return listener;
 }
@@ -91,18 +98,26 @@ Result<std::unique_ptr<ListenerCore>> WorkerCore::Listen(
 Result<WorkerAddress> WorkerCore::Advertise() {
   if (acceptors_.empty()) {
     std::vector<std::unique_ptr<Acceptor>> acceptors;
-    for (const auto& transport : engine_.transports()) {
+    Status failure;
+    for (Transport* transport : engine_.carriers()) {
       Result<std::unique_ptr<Acceptor>> acceptor = transport->Advertise(doorway_->handler());
-      if (!acceptor.ok()) return acceptor.status();
-      acceptors.push_back(*std::move(acceptor));
+      if (acceptor.ok()) {
+        acceptors.push_back(*std::move(acceptor));
+        continue;
+      }
+      failure = acceptor.status();
+      if (failure.system_error() != ENODEV) return failure;
     }
+    if (acceptors.empty()) return failure;
     acceptors_ = std::move(acceptors);
   }
   WorkerAddress address{.ticket = ticket_, .host = host_, .contacts = {}};
   for (const auto& acceptor : acceptors_) {
     std::ranges::move(acceptor->contacts(), std::back_inserter(address.contacts));
   }
-  address.contacts.resize(std::min(address.contacts.size(), WorkerAddress::kMaxContacts));
+  if (address.contacts.empty())
+    return Status(Code::kDevice, "every device of this worker has failed");
+  address.contacts.resize(std::min(address.contacts.size(), kMaxContacts));
   return address;
 }
 
@@ -112,12 +127,14 @@ Result<Ref<EndpointCore>> WorkerCore::Connect(std::string_view host_port,
     return Status(Code::kLimit, absl::StrFormat("private data takes up to %d bytes, not %d",
                                                 kMaxPrivateDataBytes, options.private_data.size()));
   }
-  Transport& transport = *engine_.transports().front();
-  Result<std::vector<Contact>> contacts = transport.Resolve(host_port);
+  Result<Meeting> meeting = FindMeeting(host_port);
+  if (!meeting.ok()) return meeting.status();
+  Result<std::vector<Contact>> contacts = meeting->transport->Resolve(meeting->host_port);
   if (!contacts.ok()) return contacts.status();
-  std::vector<Dialer::Route> routes;
-  for (Contact& contact : *contacts) routes.push_back({&transport, std::move(contact)});
-  return directory_.ConnectToListener(std::move(routes), absl::StrJoin(SplitList(host_port), ""),
+  Dialer::Plan plan{.routes = {}, .transports = std::move(meeting->carriers)};
+  for (Contact& contact : *contacts)
+    plan.routes.push_back({meeting->transport, std::move(contact)});
+  return directory_.ConnectToListener(std::move(plan), absl::StrJoin(SplitList(host_port), ""),
                                       options.private_data,
                                       options.timeout.value_or(settings.connect_timeout));
 }
@@ -128,10 +145,13 @@ Result<Ref<EndpointCore>> WorkerCore::Connect(const WorkerAddress& address,
     return Status(Code::kInvalidArgument, "private data is for listeners, not worker addresses");
   }
   std::vector<Dialer::Route> routes;
-  for (const Contact& contact : address.contacts) {
-    if (contact.host_only && address.host != host_) continue;
-    for (const auto& transport : engine_.transports()) {
-      if (transport->id() == contact.transport) routes.push_back({transport.get(), contact});
+  for (Transport* transport : engine_.carriers()) {
+    for (const bool host_only : {true, false}) {
+      if (host_only && address.host != host_) continue;
+      for (const Contact& contact : address.contacts) {
+        if (contact.transport != transport->id() || contact.host_only != host_only) continue;
+        routes.push_back({transport, contact});
+      }
     }
   }
   if (routes.empty()) {
@@ -140,9 +160,14 @@ Result<Ref<EndpointCore>> WorkerCore::Connect(const WorkerAddress& address,
                                   "that are not enabled here; check TOWLINE_DEVICES on its side",
                                   FormatWorkerId(address.ticket.worker)));
   }
-  std::ranges::stable_partition(routes, [](const auto& route) { return route.contact.host_only; });
   return directory_.ConnectToWorker(address.ticket, std::move(routes),
                                     options.timeout.value_or(settings.connect_timeout));
+}
+
+RegionCore::Owner WorkerCore::AsRegionOwner() {
+  const auto& carriers = engine_.carriers();
+  const auto device = std::ranges::find_if(carriers, &Transport::registrar);
+  return {*this, id(), device == carriers.end() ? nullptr : (*device)->registrar()};
 }
 
 void WorkerCore::Admit(std::unique_ptr<Caller> caller) {
@@ -166,6 +191,7 @@ void WorkerCore::Shutdown() {
   acceptors_.clear();
   doorway_.reset();
   directory_.AbortAll(status_);
+  regions.RevokeAll();
   for (Caller& caller : lobby_.callers) caller.HangUp(status_);
   while (auto* receive = static_cast<ReceiveOperation*>(posted.oldest())) {
     receive->Unpost();

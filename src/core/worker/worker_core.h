@@ -12,18 +12,10 @@
 #include "core/worker/directory.h"
 #include "core/worker/engine.h"
 #include "core/worker/listener_core.h"
+#include "core/worker/platform.h"
 #include "towline/options.h"
 
 namespace towline::core {
-
-// What a worker runs on. Tests replace the parts.
-struct Platform {
-  std::vector<TransportDriver> drivers = BuiltInTransports();
-  std::shared_ptr<const Clock> clock = std::make_shared<Clock>();
-};
-
-// Checks the options against the environment and the transports on offer.
-Result<Settings> ResolveSettings(const WorkerOptions& options, const Platform& platform);
 
 // What a Worker handle refers to. Every public handle holds a reference, so its memory lasts as
 // long as any of them; Retire frees everything else.
@@ -39,7 +31,7 @@ class WorkerCore final : public RefCounted, public Context {
   WorkerId id() const { return ticket_.worker; }
   WorkerCounters counters() const;
 
-  // Not OK after Shutdown. Check it before calling any of the five below.
+  // Not OK after Shutdown. Check it before calling any of the six below.
   const Status& status() const { return status_; }
 
   Result<std::unique_ptr<ListenerCore>> Listen(std::string_view host_port,
@@ -47,6 +39,7 @@ class WorkerCore final : public RefCounted, public Context {
   Result<WorkerAddress> Advertise();
   Result<Ref<EndpointCore>> Connect(std::string_view host_port, const ConnectOptions& options);
   Result<Ref<EndpointCore>> Connect(const WorkerAddress& address, const ConnectOptions& options);
+  RegionCore::Owner AsRegionOwner();
   void SetMessageHandler(HandlerId id, SharedHandler<Arrival&> handler);
 
   void Shutdown();
@@ -58,10 +51,19 @@ class WorkerCore final : public RefCounted, public Context {
   bool inherited() const { return fork_marker_.forked(); }
 
  private:
+  // What "host:port" or "scheme://host:port" asks for.
+  struct Meeting {
+    Transport* transport = nullptr;
+    std::string scheme;  // With its "://". Empty for the usual one.
+    std::string_view host_port;
+    std::vector<Transport*> carriers;
+  };
+
   WorkerCore(Settings settings, Log log, const Platform& platform, const Ticket& ticket,
              ForkMarker fork_marker);
   ~WorkerCore() override = default;
 
+  Result<Meeting> FindMeeting(std::string_view address) const;
   void Admit(std::unique_ptr<Caller> caller);
 
   const Ticket ticket_;

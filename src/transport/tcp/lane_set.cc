@@ -11,21 +11,8 @@ namespace {
 constexpr Duration kCoolingTime = std::chrono::milliseconds(1);
 // Being in an epoll set makes each arrival dearer, and leaving it costs system calls too.
 constexpr std::uint64_t kReadsBeforeUnwatching = 64;
-constexpr std::size_t kMaxSpareWriters = 256;
 
 }  // namespace
-
-std::unique_ptr<FrameWriter> LaneSet::BorrowWriter() {
-  if (spare_writers_.empty()) return std::make_unique_for_overwrite<FrameWriter>();
-  std::unique_ptr<FrameWriter> writer = std::move(spare_writers_.back());
-  spare_writers_.pop_back();
-  return writer;
-}
-
-void LaneSet::ReturnWriter(std::unique_ptr<FrameWriter> writer) {
-  writer->Clear();
-  if (spare_writers_.size() < kMaxSpareWriters) spare_writers_.push_back(std::move(writer));
-}
 
 void LaneSet::Schedule(TcpLane& lane) {
   if (!due_.Linked(lane)) due_.PushBack(lane);

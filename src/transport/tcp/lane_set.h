@@ -1,14 +1,13 @@
 #pragma once
 
-#include <memory>
-#include <vector>
+#include <array>
 
 #include "core/base/event_loop.h"
 #include "core/base/intrusive_list.h"
 #include "core/base/runtime.h"
 #include "core/lane/transport.h"
-#include "transport/tcp/frame_reader.h"
-#include "transport/tcp/frame_writer.h"
+#include "transport/stream/frame_reader.h"
+#include "transport/stream/frame_writer.h"
 
 namespace towline::tcp {
 
@@ -26,10 +25,8 @@ class LaneSet {
 
   core::Runtime& runtime() const { return runtime_; }
   core::EventLoop& loop() const { return loop_; }
-  ReadSpace& read_space() { return read_space_; }
-
-  std::unique_ptr<FrameWriter> BorrowWriter();
-  void ReturnWriter(std::unique_ptr<FrameWriter> writer);
+  stream::ReadSpace& read_space() { return read_space_; }
+  stream::WriterPool& writers() { return writers_; }
 
   // Has the lane serviced before the worker next sleeps.
   void Schedule(TcpLane& lane);
@@ -61,8 +58,8 @@ class LaneSet {
   core::IntrusiveList<TcpLane, Due> closed_;
   // Each costs a system call in every poll, so beyond a few, epoll is cheaper.
   std::array<HotLane, 2> hot_{};
-  std::vector<std::unique_ptr<FrameWriter>> spare_writers_;
-  ReadSpace read_space_;
+  stream::WriterPool writers_;
+  stream::ReadSpace read_space_;
 };
 
 }  // namespace towline::tcp

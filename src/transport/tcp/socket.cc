@@ -43,7 +43,7 @@ Status SystemFailure(std::string_view what, int error) {
           absl::StrFormat("%s%s", what, error == EMFILE ? " (raise ulimit -n)" : ""), error};
 }
 
-void Tune(int fd, const SocketAddress& peer, Duration peer_timeout) {
+void Tune(int fd, const ip::SocketAddress& peer, Duration peer_timeout) {
   Set(fd, IPPROTO_TCP, TCP_NODELAY, 1);
   // Loopback has no path to model or to pace for, and the default may spend time on both.
   constexpr std::string_view kPlainest = "reno";

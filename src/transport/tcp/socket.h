@@ -3,7 +3,7 @@
 
 #include "core/base/unique_fd.h"
 #include "towline/status.h"
-#include "transport/tcp/socket_address.h"
+#include "transport/ip/socket_address.h"
 
 namespace towline::tcp {
 
@@ -14,7 +14,7 @@ Result<core::UniqueFd> OpenSocket(int family);
 Status SystemFailure(std::string_view what, int error);
 
 // For a data socket, before it connects or just after it is accepted.
-void Tune(int fd, const SocketAddress& peer, Duration peer_timeout);
+void Tune(int fd, const ip::SocketAddress& peer, Duration peer_timeout);
 
 // Liveness (G6). The evidence is the peer's kernel, which answers whatever its application does.
 // Keepalive covers an idle connection at no cost to us, but pauses while data is queued, and

@@ -19,12 +19,11 @@ sockaddr* AsAddress(sockaddr_storage& storage) { return reinterpret_cast<sockadd
 
 }  // namespace
 
-Result<std::unique_ptr<core::Acceptor>> TcpAcceptor::Open(LaneSet& lanes,
-                                                          std::span<const SocketAddress> addresses,
-                                                          Ports ports, Handler handler) {
+Result<std::unique_ptr<core::Acceptor>> TcpAcceptor::Open(
+    LaneSet& lanes, std::span<const ip::SocketAddress> addresses, Ports ports, Handler handler) {
   auto acceptor = std::make_unique<TcpAcceptor>(lanes, std::move(handler));
   Status first_failure;
-  for (SocketAddress address : addresses) {
+  for (ip::SocketAddress address : addresses) {
     if (ports == Ports::kShared && !acceptor->sockets_.empty()) address.set_port(acceptor->port());
     const Status status = acceptor->Bind(address, addresses.size() == 1);
     if (status.ok()) continue;
@@ -49,7 +48,7 @@ std::vector<core::Contact> TcpAcceptor::contacts() const {
   return contacts;
 }
 
-Status TcpAcceptor::Bind(const SocketAddress& address, bool alone) {
+Status TcpAcceptor::Bind(const ip::SocketAddress& address, bool alone) {
   Result<core::UniqueFd> socket = OpenSocket(address.family());
   if (!socket.ok()) return socket.status();
   const int fd = socket->get();
@@ -69,7 +68,8 @@ Status TcpAcceptor::Bind(const SocketAddress& address, bool alone) {
   Result<core::FdWatcher> watcher =
       core::FdWatcher::Create(lanes_.loop(), fd, [this, fd](auto) { AcceptSome(fd); });
   if (!watcher.ok()) return watcher.status();
-  sockets_.push_back({SocketAddress(AsAddress(bound)), *std::move(socket), *std::move(watcher)});
+  sockets_.push_back(
+      {ip::SocketAddress(AsAddress(bound)), *std::move(socket), *std::move(watcher)});
   return {};
 }
 
@@ -85,7 +85,7 @@ void TcpAcceptor::AcceptSome(int fd) {
     if (socket.valid()) {
       warned_ = false;
       Result<core::LanePtr> lane =
-          TcpLane::Adopt(lanes_, std::move(socket), SocketAddress(AsAddress(peer)));
+          TcpLane::Adopt(lanes_, std::move(socket), ip::SocketAddress(AsAddress(peer)));
       if (lane.ok()) handler_(*std::move(lane));
       continue;
     }

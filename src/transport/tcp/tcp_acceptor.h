@@ -5,8 +5,8 @@
 #include <span>
 
 #include "core/lane/transport.h"
+#include "transport/ip/socket_address.h"
 #include "transport/tcp/lane_set.h"
-#include "transport/tcp/socket_address.h"
 
 namespace towline::tcp {
 
@@ -21,7 +21,7 @@ class TcpAcceptor final : public core::Acceptor {
   // Skips addresses that this host cannot bind at all, such as IPv6 where it is off, as long as
   // one remains.
   static Result<std::unique_ptr<core::Acceptor>> Open(LaneSet& lanes,
-                                                      std::span<const SocketAddress> addresses,
+                                                      std::span<const ip::SocketAddress> addresses,
                                                       Ports ports, Handler handler);
 
   TcpAcceptor(LaneSet& lanes, Handler handler);
@@ -32,12 +32,12 @@ class TcpAcceptor final : public core::Acceptor {
 
  private:
   struct Socket {
-    SocketAddress address;
+    ip::SocketAddress address;
     core::UniqueFd fd;
     core::FdWatcher watcher;
   };
 
-  Status Bind(const SocketAddress& address, bool alone);
+  Status Bind(const ip::SocketAddress& address, bool alone);
   void Watch(bool readable);
   void AcceptSome(int fd);
 

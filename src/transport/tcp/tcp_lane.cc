@@ -16,7 +16,7 @@ namespace {
 constexpr std::size_t kChunkBytes = std::size_t{256} << 10;
 
 // One lane's turn ends after this much, so that Progress stays short and fair.
-constexpr std::size_t kWriteQuota = FrameWriter::kMaxBatchBytes;
+constexpr std::size_t kWriteQuota = stream::FrameWriter::kMaxBatchBytes;
 constexpr std::size_t kReadQuota = std::size_t{1} << 20;
 constexpr int kReadsPerTurn = 16;
 
@@ -51,7 +51,7 @@ Status ConnectFailure(int error) {
 
 }  // namespace
 
-Result<core::LanePtr> TcpLane::Dial(LaneSet& lanes, const SocketAddress& peer) {
+Result<core::LanePtr> TcpLane::Dial(LaneSet& lanes, const ip::SocketAddress& peer) {
   Result<core::UniqueFd> socket = OpenSocket(peer.family());
   if (!socket.ok()) return socket.status();
   Tune(socket->get(), peer, lanes.runtime().settings.peer_timeout);
@@ -63,12 +63,13 @@ Result<core::LanePtr> TcpLane::Dial(LaneSet& lanes, const SocketAddress& peer) {
 }
 
 Result<core::LanePtr> TcpLane::Adopt(LaneSet& lanes, core::UniqueFd socket,
-                                     const SocketAddress& peer) {
+                                     const ip::SocketAddress& peer) {
   Tune(socket.get(), peer, lanes.runtime().settings.peer_timeout);
   return Start(lanes, std::move(socket), peer, Output::kReady);
 }
 
-TcpLane::TcpLane(LaneSet& lanes, core::UniqueFd socket, const SocketAddress& peer, Output output)
+TcpLane::TcpLane(LaneSet& lanes, core::UniqueFd socket, const ip::SocketAddress& peer,
+                 Output output)
     : lanes_(lanes),
       peer_(peer),
       socket_(std::move(socket)),
@@ -76,7 +77,7 @@ TcpLane::TcpLane(LaneSet& lanes, core::UniqueFd socket, const SocketAddress& pee
       output_(output) {}
 
 Result<core::LanePtr> TcpLane::Start(LaneSet& lanes, core::UniqueFd socket,
-                                     const SocketAddress& peer, Output output) {
+                                     const ip::SocketAddress& peer, Output output) {
   std::unique_ptr<TcpLane> lane(new TcpLane(lanes, std::move(socket), peer, output));
   Result<core::FdWatcher> watcher = core::FdWatcher::Create(
       lanes.loop(), lane->socket_.get(),
@@ -101,7 +102,7 @@ core::Lane::SendResult TcpLane::Send(Bytes header, core::Gather payload, core::S
     return SendResult::kBusy;
   }
   const bool gather = ShouldGather();
-  if (!writer_) writer_ = lanes_.BorrowWriter();
+  if (!writer_) writer_ = lanes_.writers().Borrow();
   writer_->Append(header, payload, token);
   if (!gather || writer_->full()) {
     Write();
@@ -155,7 +156,7 @@ bool TcpLane::Service() {
     if (!closed()) lanes_.Schedule(*this);
     return true;
   }
-  if (writer_ && writer_->idle()) lanes_.ReturnWriter(std::move(writer_));
+  if (writer_ && writer_->idle()) lanes_.writers().Return(std::move(writer_));
   if (owes_writable_ && output_ == Output::kReady) lanes_.Schedule(*this);
   bytes_written_ = 0;
   return progressed;
@@ -164,17 +165,17 @@ bool TcpLane::Service() {
 bool TcpLane::ReportSent() {
   bool reported = false;
   while (core::SendToken* token = writer_ ? writer_->PopSent() : nullptr) {
-    events_->OnSent(*token);
+    token->OnSent();
     reported = true;
   }
   return reported;
 }
 
 bool TcpLane::Read() {
-  ReadSpace& space = lanes_.read_space();
+  stream::ReadSpace& space = lanes_.read_space();
   std::size_t total = 0;
   for (int turn = 0; turn < kReadsPerTurn && total < kReadQuota; ++turn) {
-    const FrameReader::ReadPlan plan = reader_.Plan(space);
+    const stream::FrameReader::ReadPlan plan = reader_.Plan(space);
     const ssize_t result = ReceiveVectors(socket_.get(), plan.vectors);
     if (result < 0 && (errno == EAGAIN || errno == EINTR)) break;
     if (result <= 0) {
@@ -256,7 +257,7 @@ void TcpLane::Close() {
   events_ = nullptr;
   if (output_ == Output::kBlocked) output_ = Output::kReady;
   Write();
-  if (writer_) lanes_.ReturnWriter(std::move(writer_));
+  if (writer_) lanes_.writers().Return(std::move(writer_));
   liveness_.Stop();
   watcher_ = {};
   // A forked child may hold a copy of the descriptor, and then close alone would tell nobody.

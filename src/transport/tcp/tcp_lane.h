@@ -6,8 +6,8 @@
 #include "core/base/event_loop.h"
 #include "core/base/timer.h"
 #include "core/lane/lane.h"
+#include "transport/ip/socket_address.h"
 #include "transport/tcp/lane_set.h"
-#include "transport/tcp/socket_address.h"
 
 namespace towline::tcp {
 
@@ -17,9 +17,9 @@ namespace towline::tcp {
 // are gathered until the worker polls or the batch is full, for rate.
 class TcpLane final : public core::Lane, public core::ListLink<Due> {
  public:
-  static Result<core::LanePtr> Dial(LaneSet& lanes, const SocketAddress& peer);
+  static Result<core::LanePtr> Dial(LaneSet& lanes, const ip::SocketAddress& peer);
   static Result<core::LanePtr> Adopt(LaneSet& lanes, core::UniqueFd socket,
-                                     const SocketAddress& peer);
+                                     const ip::SocketAddress& peer);
 
   ~TcpLane() override = default;
 
@@ -44,9 +44,9 @@ class TcpLane final : public core::Lane, public core::ListLink<Due> {
     kBroken,   // A write failed. Reading goes on: the peer's last words may say why.
   };
 
-  TcpLane(LaneSet& lanes, core::UniqueFd socket, const SocketAddress& peer, Output output);
+  TcpLane(LaneSet& lanes, core::UniqueFd socket, const ip::SocketAddress& peer, Output output);
   static Result<core::LanePtr> Start(LaneSet& lanes, core::UniqueFd socket,
-                                     const SocketAddress& peer, Output output);
+                                     const ip::SocketAddress& peer, Output output);
 
   void Close() override;
   bool closed() const { return !socket_.valid(); }
@@ -62,12 +62,13 @@ class TcpLane final : public core::Lane, public core::ListLink<Due> {
   void Fail(const Status& cause);
 
   LaneSet& lanes_;
-  const SocketAddress peer_;
+  const ip::SocketAddress peer_;
   core::UniqueFd socket_;
   core::FdWatcher watcher_;
   core::Timer liveness_;
-  FrameReader reader_;
-  std::unique_ptr<FrameWriter> writer_;  // Only while there is something to write or report.
+  stream::FrameReader reader_;
+  std::unique_ptr<stream::FrameWriter>
+      writer_;  // Only while there is something to write or report.
   Output output_;
   int write_error_ = 0;
   bool owes_writable_ = false;

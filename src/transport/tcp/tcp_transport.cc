@@ -1,8 +1,8 @@
 #include "transport/tcp/tcp_transport.h"
 
 #include <algorithm>
+#include <cerrno>
 
-#include "core/base/text.h"
 #include "transport/tcp/interfaces.h"
 #include "transport/tcp/tcp_acceptor.h"
 #include "transport/tcp/tcp_lane.h"
@@ -17,18 +17,15 @@ class TcpTransport final : public core::Transport {
   TcpTransport(core::Runtime& runtime, core::EventLoop& loop) : lanes_(runtime, loop) {}
 
   core::TransportId id() const override { return core::TransportId::kTcp; }
+  std::string_view name() const override { return "tcp"; }
 
   Result<std::vector<core::Contact>> Resolve(std::string_view host_port) override {
-    const auto addresses = ResolveHostPort(host_port, Purpose::kConnect);
-    if (!addresses.ok()) return addresses.status();
-    std::vector<core::Contact> contacts;
-    for (const SocketAddress& address : *addresses) contacts.push_back(address.ToContact());
-    return contacts;
+    return ip::ResolveContacts(host_port, id());
   }
 
   Result<std::unique_ptr<core::Acceptor>> Listen(std::string_view host_port,
                                                  core::Acceptor::Handler handler) override {
-    const auto addresses = ResolveHostPort(host_port, Purpose::kListen);
+    const auto addresses = ip::ResolveHostPort(host_port, ip::Purpose::kListen);
     if (!addresses.ok()) return addresses.status();
     return TcpAcceptor::Open(lanes_, *addresses, TcpAcceptor::Ports::kShared, std::move(handler));
   }
@@ -38,18 +35,20 @@ class TcpTransport final : public core::Transport {
   Result<std::unique_ptr<core::Acceptor>> Advertise(core::Acceptor::Handler handler) override {
     const auto interfaces = ListInterfaces(lanes_.runtime().settings);
     if (!interfaces.ok()) return interfaces.status();
-    std::vector<SocketAddress> addresses;
+    std::vector<ip::SocketAddress> addresses;
     for (const Interface& interface : *interfaces) {
       if (interface.problem.empty() && addresses.size() < kMaxAdvertised) {
         addresses.push_back(interface.address);
       }
     }
-    if (addresses.empty()) return Status(Code::kUnavailable, "no network interface is usable");
+    if (addresses.empty())
+      return Status(Code::kUnavailable, "no network interface is up and in TOWLINE_DEVICES",
+                    ENODEV);
     return TcpAcceptor::Open(lanes_, addresses, TcpAcceptor::Ports::kSeparate, std::move(handler));
   }
 
   Result<core::LanePtr> Dial(const core::Contact& contact) override {
-    const std::optional<SocketAddress> peer = SocketAddress::FromContact(contact);
+    const std::optional<ip::SocketAddress> peer = ip::SocketAddress::FromContact(contact);
     if (!peer) return Status(Code::kInvalidArgument, "bad worker address: a contact is malformed");
     return TcpLane::Dial(lanes_, *peer);
   }
@@ -73,19 +72,13 @@ std::vector<HostInfo::Device> Inspect(const core::Settings& settings) {
 }
 
 Result<std::unique_ptr<core::Transport>> Open(core::Runtime& runtime, core::EventLoop& loop) {
-  if (!runtime.settings.devices.empty()) {
-    for (const Interface& interface : *ListInterfaces(runtime.settings)) {
-      if (interface.address.family() != AF_UNSPEC) continue;
-      return Status(Code::kUnavailable,
-                    absl::StrFormat("TOWLINE_DEVICES names %s, but %s", core::Quote(interface.name),
-                                    interface.problem));
-    }
-  }
   return std::unique_ptr<core::Transport>(std::make_unique<TcpTransport>(runtime, loop));
 }
 
 }  // namespace
 
-core::TransportDriver Driver() { return {.name = "tcp", .inspect = Inspect, .open = Open}; }
+core::TransportDriver Driver() {
+  return {.name = "tcp", .meets = true, .inspect = Inspect, .open = Open};
+}
 
 }  // namespace towline::tcp

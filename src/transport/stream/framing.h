@@ -4,10 +4,12 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <cstring>
 
+#include "core/base/wire.h"
 #include "core/lane/lane.h"
 
-namespace towline::tcp {
+namespace towline::stream {
 
 using Prefix = std::uint32_t;
 
@@ -28,8 +30,17 @@ constexpr std::size_t PreambleSize(Prefix prefix) {
   return PayloadSize(prefix) < kMinAlignedPayload ? size : (size + 15) & ~std::size_t{15};
 }
 
+// Returns where the payload goes.
+inline std::byte* WritePreamble(std::byte* to, Bytes header, std::size_t payload_size) {
+  const Prefix prefix = MakePrefix(header.size(), payload_size);
+  if (payload_size >= kMinAlignedPayload) std::memset(to, 0, PreambleSize(prefix));
+  core::Store(to, prefix);
+  std::memcpy(to + sizeof(Prefix), header.data(), header.size());
+  return to + PreambleSize(prefix);
+}
+
 static_assert(PreambleSize(MakePrefix(core::kMaxFrameHeader, kMinAlignedPayload)) == kMaxPreamble);
 static_assert(PayloadSize(MakePrefix(core::kMaxFrameHeader, core::kMaxFramePayload)) ==
               core::kMaxFramePayload);
 
-}  // namespace towline::tcp
+}  // namespace towline::stream

@@ -1,4 +1,4 @@
-#include "transport/tcp/socket_address.h"
+#include "transport/ip/socket_address.h"
 
 #include <arpa/inet.h>
 #include <netdb.h>
@@ -16,7 +16,7 @@
 #include "core/base/text.h"
 #include "core/base/wire.h"
 
-namespace towline::tcp {
+namespace towline::ip {
 namespace {
 
 struct HostPort {
@@ -33,8 +33,6 @@ Result<HostPort> ParseHostPort(std::string_view typed, Purpose purpose) {
   if (absl::StartsWithIgnoreCase(text, "towline:") && text.size() > 64) {
     return Status(Code::kInvalidArgument, "that is a worker address; read it with Address::Parse");
   }
-  if (absl::StartsWithIgnoreCase(text, "tcp://")) text.remove_prefix(6);
-  if (absl::StrContains(text, "://")) return bad("has an unknown scheme; write host:port");
 
   const std::size_t colon = text.rfind(':');
   if (colon == absl::string_view::npos || absl::EndsWith(text, "]")) {
@@ -154,4 +152,15 @@ Result<std::vector<SocketAddress>> ResolveHostPort(std::string_view text, Purpos
   return addresses;
 }
 
-}  // namespace towline::tcp
+Result<std::vector<core::Contact>> ResolveContacts(std::string_view text,
+                                                   core::TransportId transport) {
+  const auto addresses = ResolveHostPort(text, Purpose::kConnect);
+  if (!addresses.ok()) return addresses.status();
+  std::vector<core::Contact> contacts;
+  for (const SocketAddress& address : *addresses) {
+    contacts.emplace_back(address.ToContact()).transport = transport;
+  }
+  return contacts;
+}
+
+}  // namespace towline::ip

@@ -1,20 +1,18 @@
-#include "transport/tcp/frame_writer.h"
+#include "transport/stream/frame_writer.h"
 
 #include <algorithm>
 #include <cstring>
 
 #include "core/base/wire.h"
 
-namespace towline::tcp {
+namespace towline::stream {
 
 void FrameWriter::Append(Bytes header, core::Gather payload, core::SendToken* token) {
   std::byte* preamble = &staging_[staged_];
-  const Prefix prefix = MakePrefix(header.size(), payload.size());
-  if (payload.size() >= kMinAlignedPayload) std::memset(preamble, 0, kMaxPreamble);
-  core::Store(preamble, prefix);
-  std::memcpy(preamble + sizeof(Prefix), header.data(), header.size());
-  staged_ += PreambleSize(prefix);
-  Push(preamble, PreambleSize(prefix));
+  const auto preamble_size =
+      static_cast<std::size_t>(WritePreamble(preamble, header, payload.size()) - preamble);
+  staged_ += preamble_size;
+  Push(preamble, preamble_size);
 
   bool borrowed = false;
   while (!payload.empty()) {
@@ -57,6 +55,14 @@ void FrameWriter::MarkWritten(std::size_t bytes) {
   partial = {static_cast<std::byte*>(partial.iov_base) + bytes, partial.iov_len - bytes};
 }
 
+void FrameWriter::WriteTo(MutableBytes to) {
+  core::Scatter rest(to);
+  for (const iovec* piece = unwritten().data(); !rest.empty(); ++piece) {
+    core::Fill(rest, {static_cast<const std::byte*>(piece->iov_base), piece->iov_len});
+  }
+  MarkWritten(to.size());
+}
+
 core::SendToken* FrameWriter::PopSent() {
   while (next_receipt_ < receipts_.size() && receipts_[next_receipt_].end <= written_) {
     if (core::SendToken* token = receipts_[next_receipt_++].token) return token;
@@ -84,6 +90,12 @@ bool FrameWriter::Abandon(const core::SendToken& token) {
   return all_written;
 }
 
+void FrameWriter::AbandonAll() {
+  receipts_.clear();
+  next_receipt_ = 0;
+  if (borrows_) CopyBorrowed();
+}
+
 // A frame cannot be cut short on a stream, so its bytes must live on. The batch bounds the cost.
 void FrameWriter::CopyBorrowed() {
   std::vector<std::byte> copy;
@@ -109,8 +121,20 @@ void FrameWriter::Restart() {
 
 void FrameWriter::Clear() {
   Restart();
-  receipts_.clear();
-  next_receipt_ = 0;
+  AbandonAll();
 }
 
-}  // namespace towline::tcp
+std::unique_ptr<FrameWriter> WriterPool::Borrow() {
+  if (spare_.empty()) return std::make_unique_for_overwrite<FrameWriter>();
+  std::unique_ptr<FrameWriter> writer = std::move(spare_.back());
+  spare_.pop_back();
+  return writer;
+}
+
+void WriterPool::Return(std::unique_ptr<FrameWriter> writer) {
+  constexpr std::size_t kMaxSpare = 256;
+  writer->Clear();
+  if (spare_.size() < kMaxSpare) spare_.push_back(std::move(writer));
+}
+
+}  // namespace towline::stream

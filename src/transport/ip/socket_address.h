@@ -12,7 +12,7 @@
 #include "core/lane/transport.h"
 #include "towline/status.h"
 
-namespace towline::tcp {
+namespace towline::ip {
 
 // An IPv4 or IPv6 address and a port.
 class SocketAddress {
@@ -50,5 +50,8 @@ enum class Purpose : std::uint8_t { kConnect, kListen };
 
 // Reads "host:port" as people type it. Blocks if the host is a name. Never returns an empty list.
 Result<std::vector<SocketAddress>> ResolveHostPort(std::string_view text, Purpose purpose);
+// The same for connecting, as contacts of `transport`.
+Result<std::vector<core::Contact>> ResolveContacts(std::string_view text,
+                                                   core::TransportId transport);
 
-}  // namespace towline::tcp
+}  // namespace towline::ip

@@ -7,9 +7,9 @@
 #include <span>
 
 #include "core/lane/lane.h"
-#include "transport/tcp/framing.h"
+#include "transport/stream/framing.h"
 
-namespace towline::tcp {
+namespace towline::stream {
 
 // Where one read puts what is not bound for a known buffer. Nothing stays in it between reads, so
 // all lanes of a worker share one.
@@ -35,6 +35,10 @@ class FrameReader {
   [[nodiscard]] bool Consume(const ReadPlan& plan, std::size_t size, ReadSpace& space,
                              core::LaneEvents* const& events);
 
+  // Like Consume, for bytes that arrived in memory of the transport's own. It may overwrite the
+  // kMaxPreamble bytes in front of them.
+  [[nodiscard]] bool Feed(MutableBytes input, core::LaneEvents* const& events);
+
   // As Lane::Redirect.
   std::size_t Redirect(core::Scatter replacement);
 
@@ -50,4 +54,4 @@ class FrameReader {
   std::size_t stashed_ = 0;
 };
 
-}  // namespace towline::tcp
+}  // namespace towline::stream

@@ -5,13 +5,14 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <vector>
 
 #include "core/lane/lane.h"
-#include "transport/tcp/framing.h"
+#include "transport/stream/framing.h"
 
-namespace towline::tcp {
+namespace towline::stream {
 
 // A batch of frames on their way into a byte stream. It does no I/O. Headers and small pieces are
 // copied side by side, so that many frames leave in one write; large pieces are borrowed.
@@ -28,6 +29,7 @@ class FrameWriter {
   // Abandon searches the receipts, so a lane takes no more data until it has reported them.
   bool owes_many_receipts() const { return receipts_.size() >= kMaxReceipts; }
   bool has_unwritten() const { return written_ < appended_; }
+  std::size_t unwritten_bytes() const { return appended_ - written_; }
   // Nothing to write and nothing to report.
   bool idle() const { return !has_unwritten() && next_receipt_ == receipts_.size(); }
 
@@ -36,6 +38,8 @@ class FrameWriter {
 
   std::span<const iovec> unwritten() const { return std::span(vectors_).subspan(next_vector_); }
   void MarkWritten(std::size_t bytes);
+  // Writes to memory. There must be enough to fill `to`.
+  void WriteTo(MutableBytes to);
 
   // The token of the oldest frame that has been written and not yet reported, or null.
   core::SendToken* PopSent();
@@ -44,6 +48,9 @@ class FrameWriter {
 
   // As Lane::Abandon.
   bool Abandon(const core::SendToken& token);
+
+  // Abandons every token.
+  void AbandonAll();
 
   // Forgets everything, for another lane's use.
   void Clear();
@@ -75,4 +82,14 @@ class FrameWriter {
   std::array<std::byte, std::size_t{64} << 10> staging_;
 };
 
-}  // namespace towline::tcp
+// Writers are large, so a lane borrows one only while it has something to write or report.
+class WriterPool {
+ public:
+  std::unique_ptr<FrameWriter> Borrow();
+  void Return(std::unique_ptr<FrameWriter> writer);
+
+ private:
+  std::vector<std::unique_ptr<FrameWriter>> spare_;
+};
+
+}  // namespace towline::stream

@@ -1,10 +1,10 @@
-#include "transport/tcp/frame_reader.h"
+#include "transport/stream/frame_reader.h"
 
 #include <algorithm>
 
 #include "core/base/wire.h"
 
-namespace towline::tcp {
+namespace towline::stream {
 namespace {
 
 // After a payload this large the next is likely large too. Reading far ahead would then save no
@@ -41,10 +41,14 @@ bool FrameReader::Consume(const ReadPlan& plan, std::size_t size, ReadSpace& spa
     payload_missing_ -= direct;
     if (payload_missing_ == 0) events->OnFrameEnd();
   }
+  return Feed({&space.bytes[kMaxPreamble], size - direct}, events);
+}
+
+bool FrameReader::Feed(MutableBytes input, core::LaneEvents* const& events) {
   const std::size_t stashed = std::exchange(stashed_, 0);
-  std::byte* start = &space.bytes[kMaxPreamble - stashed];
+  std::byte* start = input.data() - stashed;
   std::copy_n(stash_.begin(), stashed, start);
-  return Parse({start, stashed + size - direct}, events);
+  return Parse({start, stashed + input.size()}, events);
 }
 
 bool FrameReader::Parse(Bytes input, core::LaneEvents* const& events) {
@@ -83,4 +87,4 @@ std::size_t FrameReader::Redirect(core::Scatter replacement) {
   return arrived;
 }
 
-}  // namespace towline::tcp
+}  // namespace towline::stream

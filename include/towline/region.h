@@ -1,0 +1,103 @@
+// One-sided operations: memory that peers read and write without a matching call.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "towline/handle.h"
+#include "towline/status.h"
+#include "towline/types.h"
+
+namespace towline {
+
+// Who executes a region's atomics. All atomics on one region are atomic with each other.
+enum class AtomicsBy : std::uint8_t {
+  // Over any transport, in the owner's Progress. Also atomic with the owner's own std::atomic_ref.
+  kCpu,
+  // Only over RDMA, with no help from the owner. Not atomic with the CPU's. The region's address
+  // and size must be multiples of 8.
+  kNic,
+};
+
+struct RegionOptions {
+  // What the key allows.
+  bool get = true;
+  bool put = true;
+  bool atomic = true;
+  AtomicsBy atomics_by = AtomicsBy::kCpu;
+};
+
+// Names a region, with its size and rights: opaque, versioned and checksummed. Whoever has it and
+// an endpoint to the owner can use it. A plain value, for any thread.
+class RemoteKey {
+ public:
+  static constexpr std::size_t kBytes = 64;
+
+  RemoteKey() = default;
+
+  // Both fail with Code::kInvalidArgument, saying what is wrong. Parse ignores case and white
+  // space.
+  static Result<RemoteKey> FromBytes(Bytes bytes);
+  static Result<RemoteKey> Parse(std::string_view text);
+
+  // Valid as long as this RemoteKey.
+  Bytes bytes() const { return bytes_; }
+  std::string ToString() const;
+  WorkerId worker() const;
+  std::uint64_t size() const;
+
+  bool operator==(const RemoteKey&) const = default;
+
+ private:
+  friend core::Handles;
+
+  std::array<std::byte, kBytes> bytes_{};
+};
+
+// Memory that is open to peers. Over RDMA, a local buffer that lies within a region is also used
+// with no copy and no further registration. Destroying it revokes it. Use it on its worker's thread
+// only.
+class Region {
+ public:
+  Region() = default;
+
+  explicit operator bool() const { return core_ != nullptr; }
+
+  // Both stay the same as long as the handle, even once it is revoked.
+  MutableBytes bytes() const;
+  RemoteKey key() const;
+
+  // Once this returns, no peer touches the memory, and the key fails with Code::kRemoteAccess. It
+  // does not wait for any peer. A put in progress may be left half done.
+  void Revoke();
+
+ private:
+  friend core::Handles;
+
+  core::Handle<core::RegionCore> core_;
+};
+
+// The pieces of a batch. Offsets count from the start of the region.
+struct PutPiece {
+  std::uint64_t offset = 0;
+  Bytes data;
+};
+struct GetPiece {
+  std::uint64_t offset = 0;
+  MutableBytes buffer;
+};
+
+struct PutOptions {
+  // Once all the data is visible, the peer gets an empty message with this tag. If the put fails
+  // before that, it gets none.
+  std::optional<Tag> notify{};
+  std::uint32_t immediate = 0;  // Of that message.
+};
+
+enum class AtomicOp : std::uint8_t { kAdd, kSwap, kCompareSwap, kAnd, kOr, kXor };
+
+}  // namespace towline

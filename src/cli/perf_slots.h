@@ -1,0 +1,52 @@
+// The buffers of a window of operations, and what they are filled with.
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <vector>
+
+#include "cli/perf_run.h"
+
+namespace towline::cli {
+
+// As in other benchmarks, all messages share one buffer, unless their bytes are checked.
+class Slots {
+ public:
+  explicit Slots(const Plan& plan)
+      : size_(plan.size),
+        stride_(plan.verify ? plan.size : 0),
+        requests_(plan.window),
+        memory_(std::max(size_, stride_ * plan.window), std::byte{1}) {}
+  ~Slots() { requests_.clear(); }
+
+  std::size_t window() const { return requests_.size(); }
+  std::size_t After(std::size_t slot) const { return slot + 1 == window() ? 0 : slot + 1; }
+  MutableBytes memory() { return memory_; }
+  std::size_t offset(std::size_t slot) const { return slot * stride_; }
+  Request& request(std::size_t slot) { return requests_[slot]; }
+  MutableBytes buffer(std::size_t slot) { return std::span(memory_).subspan(offset(slot), size_); }
+
+ private:
+  std::size_t size_;
+  std::size_t stride_;
+  std::vector<Request> requests_;
+  std::vector<std::byte> memory_;
+};
+
+// Differs from message to message and has no short period, so a misplaced chunk shows.
+inline std::byte PatternByte(std::uint64_t message, std::uint64_t offset) {
+  return static_cast<std::byte>(((offset + (message << 32) + message) * 0x9e3779b97f4a7c15) >> 56);
+}
+
+inline void FillWithPattern(MutableBytes buffer, std::uint64_t message) {
+  for (std::size_t i = 0; i < buffer.size(); ++i) buffer[i] = PatternByte(message, i);
+}
+
+inline bool HasPattern(Bytes buffer, std::uint64_t message) {
+  for (std::size_t i = 0; i < buffer.size(); ++i) {
+    if (buffer[i] != PatternByte(message, i)) return false;
+  }
+  return true;
+}
+
+}  // namespace towline::cli

@@ -1,0 +1,73 @@
+// The frames of one-sided operations in software, and of zero-copy rendezvous.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+
+#include "core/endpoint/frames.h"
+#include "core/lane/remote_access.h"
+
+namespace towline::core {
+
+// Requests that may await their answers, which bounds what the target queues for them (G7).
+inline constexpr std::size_t kMaxOpenRequests = 256;
+inline constexpr std::size_t kMaxAccessChunk = std::size_t{256} << 10;
+
+// kRequest carries one Work, with a put's data as its payload. Each gets one kAnswer, in order: a
+// Control whose `detail` is a Verdict and `value` what an atomic fetched, with a get's data.
+enum class Verdict : std::uint8_t {
+  kDone = 0,
+  kNoRegion = 1,
+  kOutOfBounds = 2,
+  kForbidden = 3,
+  kCutShort = 4,  // The region was revoked while this put was landing.
+};
+
+inline EncodedHeader EncodeRequest(const Work& work) {
+  return EncodedHeader(FrameType::kRequest, work.kind, work.op, std::uint8_t{0},
+                       static_cast<std::uint32_t>(work.size), work.region[0], work.region[1],
+                       work.offset, work.operand, work.expected);
+}
+
+inline std::optional<Work> DecodeRequest(Bytes header, std::size_t payload_size) {
+  if (header.size() != 48) return std::nullopt;
+  const Work work{.kind = Load<Work::Kind>(&header[1]),
+                  .op = Load<AtomicOp>(&header[2]),
+                  .region = {Load<std::uint64_t>(&header[8]), Load<std::uint64_t>(&header[16])},
+                  .offset = Load<std::uint64_t>(&header[24]),
+                  .size = Load<std::uint32_t>(&header[4]),
+                  .operand = Load<std::uint64_t>(&header[32]),
+                  .expected = Load<std::uint64_t>(&header[40])};
+  const bool size_ok = work.kind == Work::Kind::kAtomic
+                           ? work.size == 4 || work.size == 8
+                           : work.size != 0 && work.size <= kMaxAccessChunk;
+  const bool ok = size_ok && work.kind <= Work::Kind::kAtomic && work.op <= AtomicOp::kXor &&
+                  payload_size == (work.kind == Work::Kind::kPut ? work.size : 0);
+  return ok ? std::optional(work) : std::nullopt;
+}
+
+// Stands in for a kChunk: the receiver reads these bytes itself, and answers with kPulled.
+struct Loan {
+  // With these two, a sender pins at most 16 MiB for each endpoint.
+  static constexpr std::size_t kMaxBytes = std::size_t{1} << 20;
+  static constexpr std::size_t kMaxOpen = 16;
+
+  EncodedHeader Encode() const {
+    return EncodedHeader(FrameType::kLoan, std::uint8_t{0}, std::uint16_t{0}, size, id, offset,
+                         key.address, key.key);
+  }
+  static std::optional<Loan> Decode(Bytes header) {
+    if (header.size() != 36) return std::nullopt;
+    return Loan{.id = Load<std::uint64_t>(&header[8]),
+                .offset = Load<std::uint64_t>(&header[16]),
+                .size = Load<std::uint32_t>(&header[4]),
+                .key = {Load<std::uint64_t>(&header[24]), Load<std::uint32_t>(&header[32])}};
+  }
+
+  std::uint64_t id = 0;
+  std::uint64_t offset = 0;
+  std::uint32_t size = 0;
+  DeviceKey key;
+};
+
+}  // namespace towline::core

@@ -1,0 +1,61 @@
+#include "core/endpoint/key_format.h"
+
+#include "absl/strings/str_format.h"
+#include "core/base/wire.h"
+#include "core/endpoint/frames.h"
+
+namespace towline::core {
+namespace {
+
+constexpr std::uint8_t kKeyFormat = 1;
+constexpr std::size_t kKeyBodyBytes = RemoteKey::kBytes - sizeof(std::uint32_t);
+enum KeyFlag : std::uint8_t { kMayGet = 1, kMayPut = 2, kMayAtomic = 4, kAtomicsByNic = 8 };
+
+std::uint32_t KeyChecksum(Bytes key) {
+  return static_cast<std::uint32_t>(Digest(key.first(kKeyBodyBytes)));
+}
+
+}  // namespace
+
+RegionKey::Encoded RegionKey::Encode() const {
+  const auto flags = static_cast<std::uint8_t>(
+      (rights.get ? kMayGet : 0) | (rights.put ? kMayPut : 0) | (rights.atomic ? kMayAtomic : 0) |
+      (atomics_by == AtomicsBy::kNic ? kAtomicsByNic : 0));
+  const EncodedHeader fields(kKeyFormat, flags, transport, std::uint8_t{0}, device.key,
+                             device.address, worker, token[0], token[1], size);
+  Encoded key{};
+  std::ranges::copy(fields.bytes(), key.begin());
+  Store(&key[kKeyBodyBytes], KeyChecksum(key));
+  return key;
+}
+
+Status RegionKey::Check(Bytes bytes) {
+  const auto bad = [](std::string_view why) {
+    return Status(Code::kInvalidArgument, absl::StrFormat("bad remote key: %s", why));
+  };
+  if (bytes.size() != RemoteKey::kBytes) {
+    return bad(absl::StrFormat("it has %d bytes, not %d", bytes.size(), RemoteKey::kBytes));
+  }
+  if (Load<std::uint32_t>(&bytes[kKeyBodyBytes]) != KeyChecksum(bytes)) {
+    return bad("its checksum is wrong, so it is damaged or was never set");
+  }
+  if (const auto format = Load<std::uint8_t>(bytes.data()); format != kKeyFormat) {
+    return bad(absl::StrFormat("it has format %d, and this library reads %d", format, kKeyFormat));
+  }
+  return {};
+}
+
+RegionKey RegionKey::Decode(Bytes bytes) {
+  const auto flags = Load<std::uint8_t>(&bytes[1]);
+  return {.worker = Load<WorkerId>(&bytes[16]),
+          .token = {Load<std::uint64_t>(&bytes[24]), Load<std::uint64_t>(&bytes[32])},
+          .size = Load<std::uint64_t>(&bytes[40]),
+          .rights = {.get = (flags & kMayGet) != 0,
+                     .put = (flags & kMayPut) != 0,
+                     .atomic = (flags & kMayAtomic) != 0},
+          .atomics_by = (flags & kAtomicsByNic) != 0 ? AtomicsBy::kNic : AtomicsBy::kCpu,
+          .transport = Load<TransportId>(&bytes[2]),
+          .device = {Load<std::uint64_t>(&bytes[8]), Load<std::uint32_t>(&bytes[4])}};
+}
+
+}  // namespace towline::core

@@ -1,0 +1,127 @@
+// The contract for reaching into a peer's memory, and for opening ours.
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <cstdint>
+#include <utility>
+
+#include "towline/region.h"
+#include "towline/status.h"
+#include "towline/types.h"
+
+namespace towline::core {
+
+// Part of the address and key formats: a number is never reused.
+enum class TransportId : std::uint8_t { kNone = 0, kTcp = 1, kRc = 2, kTest = 127 };
+
+// A region, as software knows it: random, and so unguessable (G9).
+using RegionToken = std::array<std::uint64_t, 2>;
+
+// Registered memory, as a device knows it. The address is of the device's own making.
+struct DeviceKey {
+  std::uint64_t address = 0;
+  std::uint32_t key = 0;
+};
+
+struct Rights {
+  bool get = false;
+  bool put = false;
+  bool atomic = false;
+};
+
+// One contiguous access.
+struct Work {
+  enum class Kind : std::uint8_t { kPut, kGet, kAtomic };
+
+  void Skip(std::size_t bytes) {
+    size -= bytes;
+    offset += bytes;
+    if (local != nullptr) local += bytes;
+  }
+
+  Kind kind{};
+  AtomicOp op{};
+  RegionToken region{};
+  DeviceKey device{};
+  std::uint64_t offset = 0;
+  std::byte* local = nullptr;  // A put only reads it, and an atomic has none.
+  std::size_t size = 0;        // Never 0.
+  std::uint64_t operand = 0;
+  std::uint64_t expected = 0;
+};
+
+class WorkToken {
+ public:
+  // For `size` of the bytes that Post took, while the worker polls. A failure's delivery says
+  // whether those bytes may have had an effect.
+  virtual void OnWorkDone(const Status& status, std::size_t size, std::uint64_t fetched) = 0;
+
+ protected:
+  ~WorkToken() = default;
+};
+
+// Carries out work, in no promised order, until its lane fails or is closed.
+class RemoteAccess {
+ public:
+  // Takes the first bytes of `work` and returns how many. After 0, the lane's OnWritable follows.
+  virtual std::size_t Post(const Work& work, WorkToken& token) = 0;
+  // Must follow each run of posts, before any other call.
+  virtual void Commit() = 0;
+  // Gives back the token's buffers and reports no more of it, waiting at most a bounded time for
+  // the local device. Puts and atomics in flight beside it may then fail with Code::kInterrupted.
+  virtual void Abandon(const WorkToken& token) = 0;
+
+ protected:
+  ~RemoteAccess() = default;
+};
+
+class Registration;
+
+// A device that executes peers' work itself. Of the atomics it does 64-bit add and compare-swap.
+class Registrar {
+ public:
+  enum class Term : std::uint8_t {
+    kRegion,  // It stays mapped until it is revoked, so local work may rely on it too.
+    kLoan,    // For one operation.
+  };
+
+  virtual TransportId id() const = 0;
+  // `memory` must not be empty. The registration must end before the transport.
+  virtual Result<Registration> Register(MutableBytes memory, Rights rights, Term term) = 0;
+
+ protected:
+  ~Registrar() = default;
+
+ private:
+  friend Registration;
+
+  virtual void Revoke(void* handle) = 0;
+};
+
+// Once it is destroyed, no peer touches the memory.
+class Registration {
+ public:
+  Registration() = default;
+  Registration(Registrar& registrar, void* handle, DeviceKey key)
+      : registrar_(&registrar), handle_(handle), key_(key) {}
+  Registration(Registration&& other) noexcept { *this = std::move(other); }
+  Registration& operator=(Registration&& other) noexcept {
+    std::swap(registrar_, other.registrar_);
+    std::swap(handle_, other.handle_);
+    std::swap(key_, other.key_);
+    return *this;
+  }
+  ~Registration() {
+    if (registrar_ != nullptr) registrar_->Revoke(handle_);
+  }
+
+  DeviceKey key() const { return key_; }
+
+ private:
+  Registrar* registrar_ = nullptr;
+  void* handle_ = nullptr;
+  DeviceKey key_;
+};
+
+}  // namespace towline::core

@@ -1,0 +1,82 @@
+// Cuts accesses to a peer's memory into the work that a RemoteAccess takes, and adds up the
+// results.
+#pragma once
+
+#include <cstdint>
+#include <span>
+
+#include "core/base/intrusive_list.h"
+#include "core/lane/remote_access.h"
+
+namespace towline::core {
+
+class AccessQueue;
+
+// Any number of pieces of one kind, in one region, with one outcome.
+class Access : public ListLink<Access>, private WorkToken {
+ public:
+  using Piece = GetPiece;  // A put only reads its buffer.
+
+  // Stops it for good, with its buffers free (G2). Does nothing if it has finished.
+  void Withdraw();
+  // Whether it may have had an effect.
+  Delivery delivery() const { return posted_ == 0 ? Delivery::kNotDelivered : Delivery::kUnknown; }
+
+ protected:
+  // `work` is the first piece, and `more` the rest, which must last.
+  Access(const Work& work, std::span<const Piece> more) : work_(work), more_(more) {}
+  ~Access() = default;
+
+  const Work& work() const { return work_; }
+
+  // Once, unless it is withdrawn. It may destroy the access.
+  virtual void OnFinished(const Status& status, std::uint64_t fetched) = 0;
+
+ private:
+  friend AccessQueue;
+
+  void OnWorkDone(const Status& status, std::size_t size, std::uint64_t fetched) final;
+
+  // Moves on to a piece with bytes left. Returns false if there is none.
+  bool Advance();
+  void Finish(const Status& status, std::uint64_t fetched);
+
+  // A device has only 64-bit add and compare-swap. Any other atomic guesses the word that holds its
+  // operand, and swaps in the result until the guess was right.
+  Work NextGuess() const;
+  void OnGuessed(std::uint64_t word);
+  unsigned Shift() const;
+  std::uint64_t Field(std::uint64_t word) const;
+
+  Work work_;  // What is left of the current piece.
+  std::span<const Piece> more_;
+  AccessQueue* queue_ = nullptr;
+  std::uint64_t posted_ = 0;
+  std::uint64_t done_ = 0;
+  bool guesses_ = false;
+  std::uint64_t guess_ = 0;
+};
+
+// Posts accesses first come, first served.
+class AccessQueue {
+ public:
+  enum class Atomics : std::uint8_t { kAll, kOfADevice };
+
+  AccessQueue(RemoteAccess& carrier, Atomics atomics) : carrier_(&carrier), atomics_(atomics) {}
+
+  // An access with no bytes finishes within this call.
+  void Start(Access& access);
+  void Pump();
+  // The carrier is gone, and has let go of all buffers.
+  void FailAll(const Status& cause);
+
+ private:
+  friend Access;
+
+  RemoteAccess* carrier_;
+  const Atomics atomics_;
+  IntrusiveList<Access, Access> waiting_;
+  IntrusiveList<Access, Access> posted_;
+};
+
+}  // namespace towline::core

@@ -1,0 +1,204 @@
+#include "core/protocol/one_sided.h"
+
+#include "absl/strings/str_format.h"
+#include "core/protocol/regions.h"
+
+namespace towline::core {
+namespace {
+
+Access::Piece AsPiece(const GetPiece& piece) { return piece; }
+Access::Piece AsPiece(const PutPiece& piece) {
+  return {piece.offset, {const_cast<std::byte*>(piece.data.data()), piece.data.size()}};
+}
+
+Status CheckAgainst(const RegionKey& key, const Work& work) {
+  if (key.worker == WorkerId::kNone) return {Code::kInvalidArgument, "the remote key is empty"};
+  if (work.kind == Work::Kind::kAtomic && (key.device.address + work.offset) % work.size != 0) {
+    return {Code::kInvalidArgument,
+            absl::StrFormat("the word at offset %d is not aligned to its %d bytes", work.offset,
+                            work.size)};
+  }
+  const Verdict verdict = Judge(key, work);
+  if (verdict != Verdict::kOutOfBounds) return Explain(verdict);
+  return {Code::kRemoteAccess,
+          absl::StrFormat("%d bytes at offset %d pass the end of a region of %d", work.size,
+                          work.offset, key.size)};
+}
+
+}  // namespace
+
+// One put, get or atomic of the application's.
+class OneSided::Call final : public Operation, public Access, public Sender::Hold {
+ public:
+  Call(OneSided& owner, const RegionKey& key, const Work& work, PooledArray<Piece> more,
+       const PutOptions& options)
+      : Operation(owner.context_),
+        Access(work, more.span()),
+        worker(key.worker),
+        transport(key.transport),
+        is_atomic(work.kind == Work::Kind::kAtomic),
+        by_nic(key.atomics_by == AtomicsBy::kNic),
+        owner_(owner),
+        more_(std::move(more)),
+        options_(options) {}
+
+  void Fail(const Status& cause) {
+    const Status failure = cause.peer().empty() ? owner_.channel_.Attribute(cause) : cause;
+    owner_.channel_.Log(LogLevel::kDebug, "op=access offset=%d failed: %s", work().offset,
+                        failure.ToString());
+    Conclude(failure);
+  }
+
+  const WorkerId worker;
+  const TransportId transport;
+  const bool is_atomic;
+  const bool by_nic;
+
+ private:
+  void OnFinished(const Status& status, std::uint64_t fetched) override {
+    if (!status.ok()) return Fail(status);
+    completion_.fetched = fetched;
+    if (!options_.notify) return Conclude({});
+    owner_.sender_.Notify(*this, *options_.notify, options_.immediate);
+  }
+
+  // The data has arrived, whatever became of the notification.
+  void OnNotified(const Status& status) override {
+    Conclude(status.ok() ? status : status.WithDelivery(Delivery::kUnknown));
+  }
+
+  void Conclude(const Status& status) {
+    Sender& sender = owner_.sender_;
+    ListLink<Hold>::Unlink();
+    Complete(status);
+    sender.Settle();
+  }
+
+  void Interrupt(Code why) override {
+    if (notice != nullptr) return notice->Cancel(why);
+    Withdraw();
+    Fail(Status(why).WithDelivery(delivery()));
+  }
+  void Recycle() override { context().pool.Delete(*this); }
+
+  OneSided& owner_;
+  const PooledArray<Piece> more_;
+  const PutOptions options_;
+};
+
+Operation& OneSided::Put(const RegionKey& key, std::span<const PutPiece> pieces,
+                         const PutOptions& options) {
+  return StartBatch(key, Work::Kind::kPut, pieces, options);
+}
+
+Operation& OneSided::Get(const RegionKey& key, std::span<const GetPiece> pieces) {
+  return StartBatch(key, Work::Kind::kGet, pieces, {});
+}
+
+template <typename Piece>
+Operation& OneSided::StartBatch(const RegionKey& key, Work::Kind kind,
+                                std::span<const Piece> pieces, const PutOptions& options) {
+  if (pieces.size() > kMaxPieces) {
+    return Refuse({Code::kLimit, absl::StrFormat("a batch takes up to %d pieces, not %d",
+                                                 kMaxPieces, pieces.size())});
+  }
+  const auto work_of = [&](std::size_t i) {
+    const auto [offset, local] = i < pieces.size() ? AsPiece(pieces[i]) : Access::Piece();
+    return Work{.kind = kind,
+                .region = key.token,
+                .device = key.device,
+                .offset = offset,
+                .local = local.data(),
+                .size = local.size()};
+  };
+  // All before any, so that a refused batch has touched nothing.
+  for (std::size_t i = 0; i < std::max<std::size_t>(pieces.size(), 1); ++i) {
+    const Status status = CheckAgainst(key, work_of(i));
+    if (status.ok()) continue;
+    if (pieces.size() <= 1) return Refuse(status);
+    return Refuse({status.code(), absl::StrFormat("piece %d: %s", i, status.message())});
+  }
+  PooledArray<Access::Piece> more(context_.pool, pieces.empty() ? 0 : pieces.size() - 1);
+  for (std::size_t i = 1; i < pieces.size(); ++i) more.span()[i - 1] = AsPiece(pieces[i]);
+  return Start(context_.pool.New<Call>(*this, key, work_of(0), std::move(more), options));
+}
+
+Operation& OneSided::Atomic(const RegionKey& key, const Work& work) {
+  if (work.op > AtomicOp::kXor) return Refuse({Code::kInvalidArgument, "no such atomic operation"});
+  if (const Status status = CheckAgainst(key, work); !status.ok()) return Refuse(status);
+  return Start(
+      context_.pool.New<Call>(*this, key, work, PooledArray<Access::Piece>(), PutOptions()));
+}
+
+Operation& OneSided::Refuse(const Status& why) {
+  return Operation::Completed(context_,
+                              channel_.Attribute(why).WithDelivery(Delivery::kNotDelivered));
+}
+
+Operation& OneSided::Start(Call& call) {
+  if (const Status refusal = sender_.Admit(call); !refusal.ok()) {
+    call.Fail(refusal.WithDelivery(Delivery::kNotDelivered));
+  } else if (channel_.open()) {
+    Route(call);
+  } else {
+    unrouted_.PushBack(call);
+  }
+  return call;
+}
+
+void OneSided::Route(Call& call) {
+  const auto refuse = [&call](Code code, const char* why) {
+    call.Fail(Status(code, why).WithDelivery(Delivery::kNotDelivered));
+  };
+  if (call.worker != channel_.peer()) {
+    return refuse(Code::kRemoteAccess, "the key belongs to another worker");
+  }
+  const Registrar* device = channel_.lane().device().registrar;
+  const bool reachable = device != nullptr && device->id() == call.transport;
+  if (reachable && (!call.is_atomic || call.by_nic)) return ByDevice().Start(call);
+  if (call.is_atomic && call.by_nic) {
+    return refuse(Code::kRemoteAccess, "this region's atomics are its NIC's, and need RDMA");
+  }
+  by_software().queue.Start(call);
+}
+
+AccessQueue& OneSided::ByDevice() {
+  if (!by_device_) {
+    by_device_.emplace(*channel_.lane().device().access, AccessQueue::Atomics::kOfADevice);
+  }
+  return *by_device_;
+}
+
+OneSided::BySoftware& OneSided::by_software() {
+  if (by_software_ == nullptr) by_software_ = std::make_unique<BySoftware>(channel_);
+  return *by_software_;
+}
+
+Scatter OneSided::OnAnswer(const Control& answer, std::size_t payload_size) {
+  return by_software().requester.OnAnswer(answer, payload_size);
+}
+
+void OneSided::OnAnswerEnd() {
+  if (by_software_->requester.OnAnswerEnd()) by_software_->queue.Pump();
+}
+
+void OneSided::OnSendable() {
+  while (Access* call = unrouted_.PopFront()) Route(static_cast<Call&>(*call));
+  if (by_device_) by_device_->Pump();
+  answers_first_ = !answers_first_;
+  if (answers_first_) responder_.Pump();
+  if (by_software_ != nullptr) by_software_->queue.Pump();
+  if (!answers_first_) responder_.Pump();
+}
+
+void OneSided::Abandon() {
+  const Status& cause = channel_.cause();
+  responder_.Clear();
+  if (by_device_) by_device_->FailAll(cause);
+  if (by_software_ != nullptr) by_software_->queue.FailAll(cause);
+  while (Access* call = unrouted_.PopFront()) {
+    static_cast<Call&>(*call).Fail(cause.WithDelivery(Delivery::kNotDelivered));
+  }
+}
+
+}  // namespace towline::core

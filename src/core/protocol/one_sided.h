@@ -1,0 +1,71 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+
+#include "core/endpoint/channel.h"
+#include "core/endpoint/key_format.h"
+#include "core/protocol/access.h"
+#include "core/protocol/requester.h"
+#include "core/protocol/responder.h"
+#include "core/protocol/sender.h"
+
+namespace towline::core {
+
+// An endpoint's one-sided operations, in both directions. The lane's device executes them if the
+// key is for it, and otherwise the peer's software does.
+class OneSided final : public Channel::Accesses {
+ public:
+  OneSided(Context& context, Channel& channel, Sender& sender)
+      : context_(context), channel_(channel), sender_(sender), responder_(context, channel) {}
+
+  Operation& Put(const RegionKey& key, std::span<const PutPiece> pieces, const PutOptions& options);
+  Operation& Get(const RegionKey& key, std::span<const GetPiece> pieces);
+  Operation& Atomic(const RegionKey& key, const Work& work);
+
+  // For a rendezvous. The lane must have a device.
+  void Pull(Access& access) { ByDevice().Start(access); }
+
+  // The channel has opened, or has gained room.
+  void OnSendable();
+  // The channel has ended.
+  void Abandon();
+
+ private:
+  class Call;
+
+  // Large, and not needed where the device does everything.
+  struct BySoftware {
+    explicit BySoftware(Channel& channel) : requester(channel) {}
+
+    Requester requester;
+    AccessQueue queue{requester, AccessQueue::Atomics::kAll};
+  };
+
+  Scatter OnRequest(const Work& work) override { return responder_.OnRequest(work); }
+  void OnRequestEnd() override { responder_.OnRequestEnd(); }
+  Scatter OnAnswer(const Control& answer, std::size_t payload_size) override;
+  void OnAnswerEnd() override;
+
+  template <typename Piece>
+  Operation& StartBatch(const RegionKey& key, Work::Kind kind, std::span<const Piece> pieces,
+                        const PutOptions& options);
+  Operation& Start(Call& call);
+  Operation& Refuse(const Status& why);
+  void Route(Call& call);
+  AccessQueue& ByDevice();
+  BySoftware& by_software();
+
+  Context& context_;
+  Channel& channel_;
+  Sender& sender_;
+  IntrusiveList<Access, Access> unrouted_;  // Calls made before the channel opened.
+  std::optional<AccessQueue> by_device_;
+  std::unique_ptr<BySoftware> by_software_;
+  Responder responder_;
+  bool answers_first_ = false;
+};
+
+}  // namespace towline::core

@@ -1,0 +1,82 @@
+// A worker's regions, and the checks and atomics that its CPU applies to them.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+
+#include "absl/container/flat_hash_map.h"
+#include "core/base/intrusive_list.h"
+#include "core/endpoint/access_frames.h"
+#include "core/endpoint/key_format.h"
+
+namespace towline::core {
+
+struct Context;
+class RegionCore;
+
+// Something that is moving bytes to or from regions.
+class RegionUser : public ListLink<RegionUser> {
+ public:
+  // Let go of its memory now.
+  virtual void OnRevoked(const RegionCore& region) = 0;
+
+ protected:
+  ~RegionUser() = default;
+};
+
+struct RegionTable {
+  // Null if the token names no region, or a revoked one.
+  const RegionCore* Find(const RegionToken& token) const;
+  void RevokeAll();
+
+  absl::flat_hash_map<std::uint64_t, RegionCore*> by_token;  // By the token's first word.
+  IntrusiveList<RegionUser, RegionUser> users;
+};
+
+// What a Region handle owns.
+class RegionCore {
+ public:
+  struct Owner {
+    Context& context;
+    WorkerId worker;
+    Registrar* registrar;  // Null if no transport has one.
+  };
+
+  static Result<std::unique_ptr<RegionCore>> Register(Owner owner, MutableBytes memory,
+                                                      const RegionOptions& options);
+  static Result<std::unique_ptr<RegionCore>> Allocate(Owner owner, std::size_t size,
+                                                      const RegionOptions& options);
+
+  RegionCore(const RegionCore&) = delete;
+  RegionCore& operator=(const RegionCore&) = delete;
+  ~RegionCore();
+
+  Context& context() const { return context_; }
+  MutableBytes bytes() const { return memory_; }
+  const RegionKey& key() const { return key_; }
+
+  void Revoke();
+
+ private:
+  RegionCore(Context& context, MutableBytes memory) : context_(context), memory_(memory) {}
+
+  Status OpenToDevice(Registrar* registrar);
+
+  Context& context_;
+  const MutableBytes memory_;
+  RegionKey key_;
+  Registration registration_;
+  bool revoked_ = true;
+  bool owns_memory_ = false;
+};
+
+// Whether the key covers the work. Both ends ask: the initiator before it posts, the target again.
+Verdict Judge(const RegionKey& key, const Work& work);
+Status Explain(Verdict verdict);
+
+// The value that an atomic leaves in place of `old`.
+std::uint64_t Apply(const Work& atomic, std::uint64_t old);
+// Returns the old value. `word` must be aligned to the work's size.
+std::uint64_t ExecuteAtomic(const Work& atomic, std::byte* word);
+
+}  // namespace towline::core

@@ -1,0 +1,55 @@
+#include "core/worker/platform.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+#include "core/base/text.h"
+
+namespace towline::core {
+
+Result<Settings> ResolveSettings(const WorkerOptions& options, const Platform& platform) {
+  Result<Settings> settings = Settings::Resolve(options);
+  std::vector<std::string> known;
+  known.reserve(platform.drivers.size());
+  for (const TransportDriver& driver : platform.drivers) known.emplace_back(driver.name);
+  for (const std::string& name : settings->transports) {
+    if (std::ranges::count(known, name) != 0) continue;
+    return Status(Code::kInvalidArgument,
+                  absl::StrFormat("%s: no transport is called %s; this build has %s",
+                                  options.transports ? "transports" : "TOWLINE_TRANSPORTS",
+                                  Quote(name), absl::StrJoin(known, ", ")));
+  }
+  return settings;
+}
+
+std::vector<HostInfo::Device> ListDevices(const Settings& settings, const Platform& platform) {
+  std::vector<HostInfo::Device> devices;
+  for (const TransportDriver& driver : platform.drivers) {
+    for (HostInfo::Device& device : driver.inspect(settings)) {
+      if (!settings.Enables(driver.name)) device.problem = "not in TOWLINE_TRANSPORTS";
+      devices.push_back(std::move(device));
+    }
+  }
+  for (const std::string& wanted : settings.devices) {
+    const auto named = [&wanted](const auto& device) {
+      return Settings::Names(wanted, device.name);
+    };
+    if (std::ranges::any_of(devices, named)) continue;
+    devices.push_back(
+        {"", wanted, "", "no such interface is up with an address, and no such RDMA port exists"});
+  }
+  return devices;
+}
+
+Status CheckDeviceNames(const Settings& settings, const Platform& platform) {
+  if (settings.devices.empty()) return {};
+  for (const HostInfo::Device& device : ListDevices(settings, platform)) {
+    if (!device.transport.empty()) continue;
+    return {Code::kUnavailable, absl::StrFormat("TOWLINE_DEVICES names %s, but %s",
+                                                Quote(device.name), device.problem)};
+  }
+  return {};
+}
+
+}  // namespace towline::core

@@ -1,0 +1,27 @@
+// What a worker runs on, and what its options mean there.
+#pragma once
+
+#include <memory>
+#include <vector>
+
+#include "core/base/settings.h"
+#include "core/lane/transport.h"
+#include "towline/options.h"
+
+namespace towline::core {
+
+// Tests replace the parts.
+struct Platform {
+  std::vector<TransportDriver> drivers = BuiltInTransports();
+  std::shared_ptr<const Clock> clock = std::make_shared<Clock>();
+};
+
+// Checks the options against the environment and the transports on offer.
+Result<Settings> ResolveSettings(const WorkerOptions& options, const Platform& platform);
+
+// Every transport's, and then those that the settings name and no transport knows.
+std::vector<HostInfo::Device> ListDevices(const Settings& settings, const Platform& platform);
+// Fails if there are any of the latter.
+Status CheckDeviceNames(const Settings& settings, const Platform& platform);
+
+}  // namespace towline::core

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "transport/ib_common/device.h"
+
+namespace towline::ib {
+
+// A completion queue that can be slept on. Completions pass through a backlog of ours, so they can
+// be taken off the device at moments when they must not be acted on.
+class CompletionQueue {
+ public:
+  static Result<std::unique_ptr<CompletionQueue>> Create(const Device& device, int size);
+
+  ibv_cq* get() const { return cq_.get(); }
+  std::size_t size() const { return static_cast<std::size_t>(cq_->cqe); }
+
+  // Moves one batch to the backlog. Returns whether the device may have more.
+  bool Gather() {
+    if (entries_.size() < end_ + kBatch) entries_.resize(end_ + kBatch);
+    const int count = ibv_poll_cq(cq_.get(), kBatch, &entries_[end_]);
+    if (count > 0) end_ += static_cast<std::size_t>(count);
+    return count == kBatch;
+  }
+  void GatherAll() {
+    while (Gather()) {
+    }
+  }
+  std::span<const ibv_wc> backlog() const {
+    return std::span(entries_).subspan(next_, end_ - next_);
+  }
+
+  // Takes the oldest of the backlog, which must not be empty.
+  ibv_wc Pop() {
+    const ibv_wc oldest = entries_[next_];
+    if (++next_ == end_) next_ = end_ = 0;
+    return oldest;
+  }
+
+  // Returns true if the backlog is empty and fd() will be readable after the next completion.
+  bool Arm();
+  int fd() const { return channel_->fd; }
+  // Makes fd() quiet again.
+  void TakeEvents();
+
+ private:
+  static constexpr int kBatch = 32;
+
+  ChannelPtr channel_;
+  CqPtr cq_;
+  bool armed_ = false;
+  std::vector<ibv_wc> entries_;
+  std::size_t next_ = 0;
+  std::size_t end_ = 0;
+};
+
+}  // namespace towline::ib

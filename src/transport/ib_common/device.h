@@ -1,0 +1,48 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+
+#include "transport/ib_common/port.h"
+
+namespace towline::ib {
+
+// One open port, and the protection domain of all that a worker does on it. Any thread may use it.
+class Device {
+ public:
+  // An asynchronous event, already acknowledged.
+  struct Event {
+    enum class Kind : std::uint8_t {
+      kPortDown,
+      kPortUp,
+      kFatal,         // The device is gone, or a queue that everything shares has failed.
+      kQueueDrained,  // Queue pair `qp` is in error, and will take no more of the shared receives.
+    };
+
+    Kind kind;
+    const char* description;
+    std::uint32_t qp = 0;
+  };
+
+  // The best port that the settings allow.
+  static Result<std::unique_ptr<Device>> Open(const core::Settings& settings);
+
+  const Port& port() const { return port_; }
+  const ibv_device_attr& limits() const { return limits_; }
+  ibv_context* context() const { return context_.get(); }
+  ibv_pd* domain() const { return domain_.get(); }
+  // Soft-RoCE never says kQueueDrained.
+  bool reports_drained_queues() const { return limits_.vendor_id != 0xffffff; }
+
+  // Readable while NextEvent has one.
+  int event_fd() const { return context_->async_fd; }
+  std::optional<Event> NextEvent() const;
+
+ private:
+  Port port_;
+  ibv_device_attr limits_{};
+  ContextPtr context_;
+  DomainPtr domain_;
+};
+
+}  // namespace towline::ib

@@ -1,0 +1,83 @@
+#include "transport/ib_common/memory.h"
+
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "towline/options.h"
+
+namespace towline::ib {
+namespace {
+
+std::uintptr_t AddressOf(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
+
+}  // namespace
+
+std::uint64_t DrawRandom() {
+  std::uint64_t number = 0;
+  // The worker has drawn its id, so this works.
+  std::ignore = getentropy(&number, sizeof number);
+  return number;
+}
+
+Memory::Memory(const Device& device, core::TransportId id, BeforeRevoke before_revoke)
+    : device_(device), id_(id), before_revoke_(std::move(before_revoke)) {}
+
+Result<core::Registration> Memory::Register(MutableBytes memory, core::Rights rights, Term term) {
+  if (rights.atomic && device_.limits().atomic_cap == IBV_ATOMIC_NONE) {
+    return Status(Code::kUnavailable, device_.port().device + " cannot execute atomics");
+  }
+  const bool writable = rights.put || rights.atomic;
+  const unsigned access =
+      FlagIf(writable, IBV_ACCESS_LOCAL_WRITE) | FlagIf(rights.get, IBV_ACCESS_REMOTE_READ) |
+      FlagIf(rights.put, IBV_ACCESS_REMOTE_WRITE) | FlagIf(rights.atomic, IBV_ACCESS_REMOTE_ATOMIC);
+  // Devices reuse their 32-bit keys. At a random address, a stale or guessed key misses the memory
+  // that has it now, and no pointer goes on the wire. The low bits stay, for huge pages.
+  constexpr std::uint64_t kKeptBits = (std::uint64_t{1} << 21) - 1;
+  const std::uint64_t address =
+      ((DrawRandom() >> 1) & ~kKeptBits) | (AddressOf(memory.data()) & kKeptBits);
+  ibv_mr* registration =
+      ibv_reg_mr_iova2(device_.domain(), memory.data(), memory.size(), address, access);
+  if (registration == nullptr) {
+    const int error = errno;
+    return VerbsFailure("register " + FormatSize(memory.size()), error);
+  }
+  if (term == Term::kRegion) {
+    regions_.emplace(AddressOf(memory.data()), Region{registration, address, writable});
+  }
+  return core::Registration(*this, registration, {address, registration->rkey});
+}
+
+void Memory::Revoke(void* handle) {
+  const MrPtr registration(static_cast<ibv_mr*>(handle));
+  for (auto [entry, end] = regions_.equal_range(AddressOf(registration->addr)); entry != end;
+       ++entry) {
+    if (entry->second.registration != registration.get()) continue;
+    if (entry->second.found) before_revoke_(*registration);
+    regions_.erase(entry);
+    break;
+  }
+}
+
+// Of overlapping regions it tries only the one that starts last; a miss costs time, not safety.
+Memory::Found Memory::Find(Bytes memory, bool for_writing) {
+  auto entry = regions_.upper_bound(AddressOf(memory.data()));
+  if (entry == regions_.begin()) return {};
+  auto& [start, region] = *--entry;
+  const std::uint64_t offset = AddressOf(memory.data()) - start;
+  if (offset + memory.size() > region.registration->length || (for_writing && !region.writable)) {
+    return {};
+  }
+  region.found = true;
+  return {region.registration,
+          {region.address + offset, static_cast<std::uint32_t>(memory.size()),
+           region.registration->lkey}};
+}
+
+MrPtr Memory::Pin(MutableBytes memory, bool for_writing) const {
+  return MrPtr(ibv_reg_mr_iova2(device_.domain(), memory.data(), memory.size(),
+                                AddressOf(memory.data()),
+                                FlagIf(for_writing, IBV_ACCESS_LOCAL_WRITE)));
+}
+
+}  // namespace towline::ib

@@ -1,0 +1,184 @@
+#include "transport/ib_common/port.h"
+
+#include <arpa/inet.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <optional>
+#include <span>
+#include <tuple>
+
+#include "absl/strings/str_format.h"
+
+namespace towline::ib {
+namespace {
+
+class DeviceList {
+ public:
+  std::span<ibv_device*> devices() const {
+    return {list_.get(), list_ == nullptr ? 0 : static_cast<std::size_t>(count_)};
+  }
+
+ private:
+  int count_ = 0;
+  std::unique_ptr<ibv_device*, Destroyer<ibv_free_device_list>> list_{ibv_get_device_list(&count_)};
+};
+
+// Empty for a hole in the table, or an entry that cannot be read.
+std::optional<PortAddress> ReadGid(ibv_context* context, std::uint8_t port, int index) {
+  ibv_gid_entry entry{};
+  if (ibv_query_gid_ex(context, port, static_cast<std::uint32_t>(index), &entry, 0) != 0) {
+    return std::nullopt;
+  }
+  PortAddress address;
+  if (entry.gid_type == IBV_GID_TYPE_ROCE_V1) address.link = Link::kRoceV1;
+  if (entry.gid_type == IBV_GID_TYPE_ROCE_V2) address.link = Link::kRoceV2;
+  std::ranges::copy(entry.gid.raw, address.gid.begin());
+  return address;
+}
+
+// Neither version 1 nor a link-local address gets through a router.
+auto Routability(const PortAddress& address) {
+  return std::tuple(address.link == Link::kRoceV2, !address.link_local(), address.ipv4());
+}
+
+Status ChooseGid(ibv_context* context, int table_size, int wanted, Port& port) {
+  std::optional<PortAddress> best;
+  for (int index = 0; index < std::min(table_size, 256); ++index) {
+    if (wanted != core::Settings::kAutomatic && index != wanted) continue;
+    const std::optional<PortAddress> address = ReadGid(context, port.number, index);
+    if (!address || (best && Routability(*address) <= Routability(*best))) continue;
+    best = address;
+    port.gid_index = static_cast<std::uint8_t>(index);
+  }
+  port.address = best.value_or(PortAddress());
+  if (best) return {};
+  return {Code::kUnavailable,
+          wanted == core::Settings::kAutomatic
+              ? absl::StrFormat("port %s has no GID; give its interface an IP address", port.name())
+              : absl::StrFormat("TOWLINE_GID_INDEX is %d, but port %s has no such entry; "
+                                "`ibv_devinfo -v` lists them",
+                                wanted, port.name())};
+}
+
+Status Examine(ibv_context* context, const core::Settings& settings, Port& port) {
+  if (!settings.RankOfDevice(port.name())) {
+    return {Code::kUnavailable, "not in TOWLINE_DEVICES", ENODEV};
+  }
+  if (context->device->transport_type != IBV_TRANSPORT_IB) {
+    return {Code::kUnavailable, port.device + " is neither InfiniBand nor RoCE", ENODEV};
+  }
+  ibv_port_attr attributes{};
+  if (const int error = ibv_query_port(context, port.number, &attributes)) {
+    return VerbsFailure("query port " + port.name(), error);
+  }
+  const bool infiniband = attributes.link_layer != IBV_LINK_LAYER_ETHERNET;
+  if (attributes.state != IBV_PORT_ACTIVE) {
+    return {Code::kUnavailable,
+            absl::StrFormat("port %s is down; check its cable, and that %s", port.name(),
+                            infiniband ? "a subnet manager runs" : "its interface is up")};
+  }
+  port.mtu = attributes.active_mtu;
+  port.max_message = attributes.max_msg_sz;
+  Status status = ChooseGid(context, attributes.gid_tbl_len, settings.gid_index, port);
+  if (infiniband) port.address.lid = attributes.lid;
+  return status;
+}
+
+void AddPorts(const std::string& device, const core::Settings& settings, std::vector<Port>& ports) {
+  const Result<ContextPtr> context = OpenDevice(device);
+  if (!context.ok()) {
+    const bool wanted = settings.RankOfDevice(device + ":1").has_value();
+    return ports.push_back(
+        {device, 1,
+         wanted ? context.status() : Status(Code::kUnavailable, "not in TOWLINE_DEVICES", ENODEV)});
+  }
+  ibv_device_attr attributes{};
+  ibv_query_device(context->get(), &attributes);
+  for (int number = 1; number <= attributes.phys_port_cnt; ++number) {
+    Port& port = ports.emplace_back(Port{device, static_cast<std::uint8_t>(number)});
+    port.problem = Examine(context->get(), settings, port);
+  }
+}
+
+}  // namespace
+
+void PortAddress::Encode(core::WireWriter& out) const {
+  out.Put(link);
+  out.Put(lid);
+  out.PutBytes(std::as_bytes(std::span(gid)));
+}
+
+PortAddress PortAddress::Decode(core::WireReader& in) {
+  PortAddress address{.link = in.Get<Link>(), .lid = in.Get<std::uint16_t>()};
+  for (std::uint8_t& byte : address.gid) byte = in.Get<std::uint8_t>();
+  return address;
+}
+
+bool PortAddress::ipv4() const {
+  constexpr std::array<std::uint8_t, 12> kMapped{0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0xff, 0xff};
+  return std::equal(kMapped.begin(), kMapped.end(), gid.begin());
+}
+
+bool PortAddress::link_local() const {
+  return ipv4() ? gid[12] == 169 && gid[13] == 254 : gid[0] == 0xfe && (gid[1] & 0xc0) == 0x80;
+}
+
+std::string PortAddress::ToString() const {
+  if (link == Link::kInfiniBand) return absl::StrFormat("LID %d", lid);
+  std::array<char, INET6_ADDRSTRLEN> text{};
+  inet_ntop(ipv4() ? AF_INET : AF_INET6, &gid[ipv4() ? 12 : 0], text.data(), text.size());
+  return absl::StrFormat("%s%s", text.data(), link == Link::kRoceV1 ? " (RoCE v1)" : "");
+}
+
+std::string Port::name() const {
+  return device.empty() ? "" : absl::StrFormat("%s:%d", device, number);
+}
+
+ibv_ah_attr Port::PathTo(const PortAddress& peer) const {
+  ibv_ah_attr path{};
+  path.port_num = number;
+  path.dlid = peer.lid;
+  // Within one InfiniBand subnet, whose prefix leads the GID, the LID is enough.
+  if (address.link != Link::kInfiniBand ||
+      !std::equal(peer.gid.begin(), peer.gid.begin() + 8, address.gid.begin())) {
+    path.is_global = 1;
+    path.grh.sgid_index = gid_index;
+    path.grh.hop_limit = 64;
+    std::ranges::copy(peer.gid, path.grh.dgid.raw);
+  }
+  return path;
+}
+
+std::vector<Port> ListPorts(const core::Settings& settings) {
+  std::vector<Port> ports;
+  const DeviceList list;
+  for (ibv_device* device : list.devices()) AddPorts(device->name, settings, ports);
+  if (ports.empty()) {
+    ports.push_back({.device = "",
+                     .problem = {Code::kUnavailable,
+                                 "this host has no RDMA device; load its driver and install "
+                                 "ibverbs-providers, or make a soft-RoCE one with `rdma link add`",
+                                 ENODEV}});
+  }
+  std::ranges::stable_sort(ports, {}, [&settings](const Port& port) {
+    return std::tuple(!port.problem.ok(), port.problem.system_error() == ENODEV,
+                      settings.RankOfDevice(port.name()),
+                      port.address.link_local() && port.address.lid == 0, port.device);
+  });
+  return ports;
+}
+
+Result<ContextPtr> OpenDevice(const std::string& name) {
+  const DeviceList list;
+  for (ibv_device* device : list.devices()) {
+    if (name != device->name) continue;
+    if (ContextPtr context{ibv_open_device(device)}) return context;
+    const int error = errno;
+    return VerbsFailure(absl::StrFormat("open %s; check the permissions of /dev/infiniband", name),
+                        error);
+  }
+  return VerbsFailure("find " + name, ENODEV);
+}
+
+}  // namespace towline::ib

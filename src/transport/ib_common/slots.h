@@ -1,0 +1,77 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <vector>
+
+#include "core/base/intrusive_list.h"
+#include "transport/ib_common/device.h"
+
+namespace towline::ib {
+
+// Equal buffers in one registration, for copies that the device reads or fills.
+class SlotArray {
+ public:
+  static Result<SlotArray> Create(const Device& device, std::size_t count, std::size_t slot_bytes);
+
+  std::size_t count() const { return count_; }
+  MutableBytes operator[](std::size_t index) const {
+    return {memory_.get() + (index * slot_bytes_), slot_bytes_};
+  }
+  // `bytes` must lie within a slot.
+  ibv_sge Describe(Bytes bytes) const {
+    return {reinterpret_cast<std::uintptr_t>(bytes.data()),
+            static_cast<std::uint32_t>(bytes.size()), registration_->lkey};
+  }
+
+ private:
+  struct Unmapper {
+    void operator()(std::byte* memory) const;
+    std::size_t size;
+  };
+
+  std::unique_ptr<std::byte, Unmapper> memory_;
+  MrPtr registration_;
+  std::size_t count_ = 0;
+  std::size_t slot_bytes_ = 0;
+};
+
+// A SlotArray that many queues draw on.
+class SlotPool {
+ public:
+  struct Slot : core::ListLink<Slot> {
+    MutableBytes bytes;
+    std::uint64_t work = 0;  // The borrower's.
+  };
+
+  explicit SlotPool(SlotArray array) : array_(std::move(array)), slots_(array_.count()) {
+    free_.reserve(slots_.size());
+    for (std::size_t i = 0; i < slots_.size(); ++i) {
+      slots_[i].bytes = array_[i];
+      free_.push_back(&slots_[i]);
+    }
+  }
+
+  // Null unless more are free than the taker holds. So queues to dead peers, which hold theirs
+  // until they time out, leave some for the rest.
+  Slot* Take(std::size_t held) {
+    if (free_.size() <= held) return nullptr;
+    Slot* slot = free_.back();
+    free_.pop_back();
+    return slot;
+  }
+  void Return(Slot& slot) {
+    slot.Unlink();
+    free_.push_back(&slot);
+  }
+
+  ibv_sge Describe(Bytes bytes) const { return array_.Describe(bytes); }
+
+ private:
+  SlotArray array_;
+  std::vector<Slot> slots_;
+  std::vector<Slot*> free_;  // The last one used is the likeliest to be in the cache.
+};
+
+}  // namespace towline::ib

@@ -1,0 +1,36 @@
+#include "transport/ib_common/verbs.h"
+
+#include <fcntl.h>
+#include <sys/resource.h>
+
+#include <cerrno>
+
+#include "absl/strings/str_format.h"
+#include "towline/options.h"
+
+namespace towline::ib {
+
+Status VerbsFailure(std::string_view action, int error) {
+  std::string message = absl::StrFormat("cannot %s", action);
+  rlimit locked{};
+  getrlimit(RLIMIT_MEMLOCK, &locked);
+  if ((error == ENOMEM || error == EPERM) && locked.rlim_cur != RLIM_INFINITY) {
+    absl::StrAppendFormat(&message,
+                          " (locked memory is limited to %s; raise `ulimit -l`, or memlock in "
+                          "/etc/security/limits.conf)",
+                          FormatSize(locked.rlim_cur));
+  }
+  return {Code::kUnavailable, message, error};
+}
+
+Status WorkFailure(std::string_view what, ibv_wc_status status) {
+  const bool silence = status == IBV_WC_RETRY_EXC_ERR;
+  return {silence ? Code::kPeerLost : Code::kDevice,
+          absl::StrFormat("%s %s: %s (work completion status %d)", what,
+                          silence ? "was not acknowledged" : "failed", ibv_wc_status_str(status),
+                          status)};
+}
+
+void MakeNonBlocking(int fd) { fcntl(fd, F_SETFL, O_NONBLOCK); }
+
+}  // namespace towline::ib

@@ -1,0 +1,122 @@
+// Atomics, whoever executes them.
+#include <algorithm>
+#include <cstring>
+#include <numeric>
+
+#include "support/random.h"
+#include "support/testbed.h"
+
+namespace towline::test {
+namespace {
+
+class Atomics : public PairTest {
+ protected:
+  std::vector<AtomicsBy> Executors() const {
+    if (transport() == "rc") return {AtomicsBy::kCpu, AtomicsBy::kNic};
+    return {AtomicsBy::kCpu};
+  }
+
+  template <typename Word>
+  static Word Expected(AtomicOp op, Word old, Word operand, Word expected) {
+    switch (op) {
+      case AtomicOp::kAdd: return old + operand;
+      case AtomicOp::kSwap: return operand;
+      case AtomicOp::kCompareSwap: return old == expected ? operand : old;
+      case AtomicOp::kAnd: return old & operand;
+      case AtomicOp::kOr: return old | operand;
+      case AtomicOp::kXor: break;
+    }
+    return old ^ operand;
+  }
+
+  // Applies one to the region and to its mirror.
+  template <typename Word>
+  void ExpectRandomOneWorks(Random& random, const Region& region, Buffer& mirror) {
+    const std::size_t offset = sizeof(Word) * random.Between(0, (mirror.size() / sizeof(Word)) - 1);
+    Word old = 0;
+    std::memcpy(&old, &mirror[offset], sizeof old);
+    const auto op = static_cast<AtomicOp>(random.Between(0, 5));
+    const auto operand = static_cast<Word>(random.OneIn(4) ? 0 : random.Between(0, UINT64_MAX));
+    const Word expected = random.OneIn(2) ? old : static_cast<Word>(random.Between(0, 1));
+    const Word next = Expected(op, old, operand, expected);
+    std::memcpy(&mirror[offset], &next, sizeof next);
+
+    Request request;
+    if constexpr (sizeof(Word) == 4) {
+      request = to_bob.Atomic32(region.key(), offset, op, operand, expected);
+    } else {
+      request = to_bob.Atomic64(region.key(), offset, op, operand, expected);
+    }
+    ASSERT_OK(Await(request));
+    EXPECT_EQ(request.Wait().fetched, old);
+    EXPECT_TRUE(SameBytes(region.bytes(), mirror));
+  }
+};
+TOWLINE_RUN_ON(Transports(), Atomics);
+
+TEST_P(Atomics, EachOperationOfBothWidthsFetchesTheOldValueAndChangesOnlyItsWord) {
+  Random random;
+  for (const AtomicsBy executor : Executors()) {
+    const Region region = Must(bob.Allocate(16, {.atomics_by = executor}));
+    Buffer mirror(16);
+    for (int round = 0; round < 60; ++round) {
+      ExpectRandomOneWorks<std::uint32_t>(random, region, mirror);
+      ExpectRandomOneWorks<std::uint64_t>(random, region, mirror);
+    }
+  }
+}
+
+TEST_P(Atomics, ThoseOfSeveralPeersOnOneRegionAreAtomicWithEachOther) {
+  constexpr std::uint64_t kEach = 50;
+  Link carols = Connect(AddWorker(), bob);
+  for (const AtomicsBy executor : Executors()) {
+    const Region region = Must(bob.Allocate(8, {.atomics_by = executor}));
+    std::vector<Request> adds;
+    for (std::uint64_t i = 0; i < kEach; ++i) {
+      for (Endpoint* peer : {&to_bob, &carols.client}) {
+        adds.push_back(peer->Atomic64(region.key(), 0, AtomicOp::kAdd, 1));
+        adds.push_back(peer->Atomic32(region.key(), 0, AtomicOp::kAdd, 1));
+      }
+    }
+    std::set<std::uint64_t> tickets;
+    for (Request& add : adds) tickets.insert(Await(add).fetched);
+    EXPECT_EQ(tickets.size(), adds.size());
+    EXPECT_EQ(Await(to_bob.Atomic64(region.key(), 0, AtomicOp::kOr, 0)).fetched, adds.size());
+  }
+}
+
+TEST_P(Atomics, AMisalignedOrForbiddenOneIsRefused) {
+  const Region whole = Must(bob.Allocate(32, {.atomic = false}));
+  const Region odd = Must(bob.Register(whole.bytes().subspan(1)));
+  EXPECT_FAILS(Await(to_bob.Atomic64(whole.key(), 0, AtomicOp::kAdd, 1)), Code::kRemoteAccess,
+               Delivery::kNotDelivered);
+  EXPECT_FAILS(Await(to_bob.Atomic64(odd.key(), 0, AtomicOp::kAdd, 1)), Code::kInvalidArgument,
+               Delivery::kNotDelivered);
+  EXPECT_FAILS(Await(to_bob.Atomic64(odd.key(), 31, AtomicOp::kAdd, 1)), Code::kRemoteAccess);
+  EXPECT_TRUE(SameBytes(whole.bytes(), Buffer(32)));
+  EXPECT_OK(Await(to_bob.Atomic32(odd.key(), 3, AtomicOp::kAdd, 1)));
+  EXPECT_FAILS(bob.Register(odd.bytes(), {.atomics_by = AtomicsBy::kNic}), Code::kInvalidArgument);
+}
+
+TEST_P(Atomics, ThoseOfANicAreNeverExecutedByTheCpu) {
+  const Result<Region> region = bob.Allocate(8, {.atomics_by = AtomicsBy::kNic});
+  if (Executors().size() == 1) {
+    EXPECT_FAILS(region, Code::kUnavailable);
+    return;
+  }
+  Endpoint self = Must(bob.Connect(Must(bob.address())));
+  EXPECT_FAILS(Await(self.Atomic64(region->key(), 0, AtomicOp::kAdd, 1)), Code::kRemoteAccess,
+               Delivery::kNotDelivered);
+}
+
+TEST_P(Atomics, OneThatTimesOutAfterLeavingHasAnUnknownFate) {
+  const Region region = Must(bob.Allocate(8));
+  Pause(bob);
+  EXPECT_FAILS(Await(to_bob.Atomic64(region.key(), 0, AtomicOp::kAdd, 1).WithTimeout(10ms)),
+               Code::kDeadline, Delivery::kUnknown);
+  Resume(bob);
+  EXPECT_EQ(Await(to_bob.Atomic64(region.key(), 0, AtomicOp::kAdd, 1)).fetched, 1);
+}
+
+}  // namespace
+}  // namespace towline::test

@@ -1,0 +1,311 @@
+// Regions, keys, puts and gets (G1, G2, G9).
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <array>
+#include <memory>
+
+#include "core/endpoint/key_format.h"
+#include "support/random.h"
+#include "support/testbed.h"
+
+namespace towline::test {
+namespace {
+
+class OneSided : public PairTest {
+ protected:
+  static Region Filled(Worker& owner, Bytes contents, const RegionOptions& options = {}) {
+    Region region = Must(owner.Allocate(contents.size(), options));
+    std::ranges::copy(contents, region.bytes().begin());
+    return region;
+  }
+
+  void ExpectEndpointWorks() {
+    const Region region = Filled(bob, BytesOf("....."));
+    Buffer buffer(5);
+    EXPECT_OK(Await(to_bob.Put(region.key(), 0, BytesOf("alive"), {.notify = 99})));
+    EXPECT_OK(Await(to_alice.Receive(99, MutableBytes())));
+    EXPECT_OK(Await(to_bob.Get(region.key(), 0, buffer)));
+    EXPECT_EQ(TextOf(buffer), "alive");
+  }
+
+  // What a peer that knows the format could make of a key.
+  static RemoteKey Forged(const RemoteKey& key,
+                          const std::function<void(core::RegionKey&)>& change) {
+    core::RegionKey contents = core::RegionKey::Decode(key.bytes());
+    change(contents);
+    return Must(RemoteKey::FromBytes(contents.Encode()));
+  }
+};
+TOWLINE_RUN_ON(Transports(), OneSided);
+
+TEST_P(OneSided, EverySizeMovesExactlyItsBytesFromPlainAndRegisteredMemory) {
+  for (const std::size_t size :
+       {std::size_t{0}, std::size_t{1}, std::size_t{129}, std::size_t{4097}, 40 * kKiB, kMiB + 3}) {
+    SCOPED_TRACE(size);
+    const Buffer data = Pattern(size, size);
+    Buffer expected = Poison(size + 10);
+    Buffer target = expected;
+    std::ranges::copy(data, expected.begin() + 3);
+    const Region region = Must(bob.Register(target));
+    const Region local = Must(alice.Allocate(size));
+    Buffer plain(size);
+
+    ASSERT_OK(Await(to_bob.Put(region.key(), 3, data)));
+    EXPECT_TRUE(SameBytes(target, expected));
+    for (const MutableBytes buffer : {MutableBytes(plain), local.bytes()}) {
+      ASSERT_OK(Await(to_bob.Get(region.key(), 3, buffer)));
+      EXPECT_TRUE(SameBytes(buffer, data));
+    }
+    FillWithPoison(target);
+    ASSERT_OK(Await(to_bob.Put(region.key(), 3, local.bytes())));
+    EXPECT_TRUE(SameBytes(target, expected));
+  }
+}
+
+TEST_P(OneSided, ABatchOfScatteredPiecesCompletesAsOne) {
+  Random random;
+  constexpr std::size_t kPieces = 700;
+  constexpr std::size_t kStride = 1000;
+  const Buffer data = Pattern(kPieces * kStride);
+  const Region region = Filled(bob, Poison(data.size()));
+  Buffer expected = Poison(data.size());
+  Buffer back = Poison(data.size());
+  std::vector<PutPiece> puts;
+  std::vector<GetPiece> gets;
+  for (std::size_t i = 0; i < kPieces; ++i) {
+    const std::size_t offset = (i * 331 % kPieces) * kStride;
+    const Bytes piece = Bytes(data).subspan(i * kStride, random.Skewed(kStride));
+    std::ranges::copy(piece, &expected[offset]);
+    puts.push_back({offset, piece});
+    gets.push_back({offset, MutableBytes(back).subspan(offset, piece.size())});
+  }
+  Request put = to_bob.Put(region.key(), puts);
+  puts.clear();  // The list was copied.
+  ASSERT_OK(Await(put));
+  EXPECT_TRUE(SameBytes(region.bytes(), expected));
+  ASSERT_OK(Await(to_bob.Get(region.key(), gets)));
+  EXPECT_TRUE(SameBytes(back, expected));
+  EXPECT_OK(Await(to_bob.Put(region.key(), puts)));
+}
+
+TEST_P(OneSided, ANotificationArrivesOnlyOnceTheDataIsVisible) {
+  const Buffer data = Pattern(3 * kMiB);
+  const Region region = Must(bob.Allocate(data.size()));
+  Request put = to_bob.Put(region.key(), 0, data, {.notify = 7, .immediate = 42});
+  const Completion notice = Await(bob.Receive(7, MutableBytes()));
+  EXPECT_TRUE(SameBytes(region.bytes(), data));
+  EXPECT_EQ(notice.message.immediate, 42);
+  EXPECT_OK(Await(put));
+}
+
+TEST_P(OneSided, FlushAndCloseWaitForThemAndTheyQueueUntilTheConnectionIsUp) {
+  const Buffer data = Pattern(kRendezvousSize);
+  const Region region = Must(bob.Allocate(2 * data.size()));
+  Endpoint fresh = Must(alice.Connect(Must(bob.address())));
+  Request first = fresh.Put(region.key(), 0, data);
+  ASSERT_OK(Await(fresh.Flush()));
+  EXPECT_TRUE(first.done());
+
+  Request second = fresh.Put(region.key(), data.size(), data, {.notify = 1});
+  ASSERT_OK(Await(fresh.Close()));
+  EXPECT_TRUE(second.done());
+  EXPECT_OK(second.Wait());
+  EXPECT_OK(bob.Probe(1));
+  EXPECT_TRUE(SameBytes(region.bytes().last(data.size()), data));
+  EXPECT_FAILS(Await(fresh.Put(region.key(), 0, data)), Code::kClosed, Delivery::kNotDelivered);
+}
+
+TEST_P(OneSided, AFlushBehindAPutThatLeftIsNeverCalledUndelivered) {
+  const Region region = Must(bob.Allocate(8));
+  Endpoint fresh = Must(alice.Connect(Must(bob.address())));
+  ASSERT_OK(Await(fresh.Put(region.key(), 0, BytesOf("early"))));
+  Request flush = fresh.Flush();
+  fresh.Abort();
+  EXPECT_FAILS(flush.Wait(), Code::kAborted, Delivery::kUnknown);
+}
+
+TEST_P(OneSided, BoundsAndRightsAreCheckedBeforeAnythingIsTouched) {
+  const Region region = Filled(bob, Poison(100));
+  const Region unwritable = Filled(bob, Poison(100), {.put = false});
+  const Region unreadable = Filled(bob, Poison(100), {.get = false});
+  Buffer buffer(10);
+  const std::array<PutPiece, 2> batch{{{0, buffer}, {91, buffer}}};
+  std::vector<Request> refused;
+  refused.push_back(to_bob.Put(region.key(), 91, buffer));
+  refused.push_back(to_bob.Get(region.key(), UINT64_MAX - 3, buffer));
+  refused.push_back(to_bob.Put(region.key(), batch, {.notify = 1}));
+  refused.push_back(to_bob.Put(unwritable.key(), 0, buffer));
+  refused.push_back(to_bob.Get(unreadable.key(), 0, buffer));
+  refused.push_back(to_alice.Get(region.key(), 0, buffer));  // The key is not Alice's.
+  for (Request& request : refused) {
+    EXPECT_TRUE(request.done());
+    EXPECT_FAILS(request.Wait(), Code::kRemoteAccess, Delivery::kNotDelivered);
+  }
+  EXPECT_CONTAINS(refused[2].Wait().status.message(), "piece 1: 10 bytes at offset 91");
+  EXPECT_FAILS(Await(to_bob.Get(RemoteKey(), 0, buffer)), Code::kInvalidArgument);
+  ExpectEndpointWorks();
+  EXPECT_FAILS(bob.Probe(1), Code::kNoMessage);
+  EXPECT_TRUE(SameBytes(region.bytes(), Poison(100)));
+}
+
+TEST_P(OneSided, AForgedKeyFailsThatOperationAndTheTargetIsUntouched) {
+  Buffer memory = Poison(200);
+  const Region region = Must(bob.Register(MutableBytes(memory).first(100)));
+  const Region unwritable =
+      Must(bob.Register(MutableBytes(memory).last(100), {.put = false, .atomic = false}));
+  const RemoteKey longer = Forged(region.key(), [](auto& key) { key.size = 200; });
+  const RemoteKey guessed = Forged(region.key(), [](auto& key) {
+    key.token[1] ^= 1;
+    key.device.address ^= std::uint64_t{1} << 40;
+  });
+  const RemoteKey mightier =
+      Forged(unwritable.key(), [](auto& key) { key.rights = {true, true, true}; });
+  const Buffer data(10);
+  for (const auto& [key, offset] : {std::pair(longer, 95U), {guessed, 0U}, {mightier, 0U}}) {
+    // Where the refusal is lost on the way, all that shows is that the queue pair stopped.
+    const Status status = Await(to_bob.Put(key, offset, data, {.notify = 1})).status;
+    if (!lossy() || status.code() != Code::kInterrupted) {
+      EXPECT_FAILS(status, Code::kRemoteAccess, Delivery::kNotDelivered);
+    }
+  }
+  EXPECT_FAILS(Await(to_bob.Atomic32(mightier, 4, AtomicOp::kSwap, 0)), Code::kRemoteAccess);
+  ExpectEndpointWorks();
+  EXPECT_FAILS(bob.Probe(1), Code::kNoMessage);
+  EXPECT_TRUE(SameBytes(memory, Poison(200)));
+}
+
+TEST_P(OneSided, ARevokedKeyFailsEvenIfItsMemoryIsRegisteredAgain) {
+  Buffer memory = Poison(64 * kKiB);
+  Region region = Must(bob.Register(memory));
+  const RemoteKey stale = region.key();
+  region.Revoke();
+  const Region successor = Must(bob.Register(memory));
+  const Region other = Filled(bob, Pattern(kRendezvousSize));
+
+  const Buffer data(100);
+  Buffer buffer(kRendezvousSize);
+  Buffer message(kRendezvousSize);
+  Request refused = to_bob.Get(stale, 0, MutableBytes(buffer).first(100));
+  Request put_beside = to_bob.Put(successor.key(), 0, Bytes(memory).first(100));
+  Request get_beside = to_bob.Get(other.key(), 0, buffer);
+  Request send = to_alice.Send(1, other.bytes());
+  Request receive = to_bob.Receive(1, message);
+
+  EXPECT_FAILS(Await(refused), Code::kRemoteAccess);
+  if (!Await(put_beside).ok())
+    EXPECT_FAILS(put_beside.Wait(), Code::kInterrupted, Delivery::kUnknown);
+  for (Request* request : {&get_beside, &send, &receive}) EXPECT_OK(Await(*request));
+  EXPECT_TRUE(SameBytes(buffer, other.bytes()));
+  EXPECT_TRUE(SameBytes(message, other.bytes()));
+  EXPECT_FALSE(Await(to_bob.Put(stale, 0, data)).ok());
+  ExpectEndpointWorks();
+  EXPECT_TRUE(SameBytes(memory, Poison(memory.size())));
+}
+
+TEST_P(OneSided, RevokingInMidTransferFreesTheMemoryAtOnce) {
+  const Buffer data = Pattern(kHugeSize);
+  Buffer memory(kHugeSize);
+  Region region = Must(bob.Register(memory));
+  Request put = to_bob.Put(region.key(), 0, data);
+  RunUntil([&memory] { return memory.front() != std::byte{0}; });
+  region.Revoke();
+  FillWithPoison(memory);
+  EXPECT_FALSE(Await(put).ok());
+  EXPECT_EQ(put.Wait().status.delivery(), Delivery::kUnknown);
+  ExpectEndpointWorks();
+  EXPECT_TRUE(SameBytes(memory, Poison(kHugeSize)));
+
+  Buffer buffer(kHugeSize);
+  region = Must(bob.Register(memory));
+  Request get = to_bob.Get(region.key(), 0, buffer);
+  RunUntil([&buffer] { return buffer.front() != std::byte{0}; });
+  region = {};
+  memory = Buffer();
+  EXPECT_FAILS(Await(get), Code::kRemoteAccess);
+  ExpectEndpointWorks();
+}
+
+TEST_P(OneSided, CancellingInMidTransferFreesTheBufferAtOnce) {
+  const Region region = Filled(bob, Pattern(kHugeSize));
+  Buffer buffer(kHugeSize);
+  Buffer beside(kRendezvousSize);
+  Request get = to_bob.Get(region.key(), 0, buffer);
+  Request get_beside = to_bob.Get(region.key(), 0, beside);
+  RunUntil([&buffer] { return buffer.front() != std::byte{0}; });
+  get.Cancel();
+  EXPECT_TRUE(get.done());
+  FillWithPoison(buffer);
+  EXPECT_FAILS(get.Wait(), Code::kCancelled);
+  EXPECT_OK(Await(get_beside));
+  EXPECT_TRUE(SameBytes(beside, region.bytes().first(beside.size())));
+  EXPECT_TRUE(SameBytes(buffer, Poison(kHugeSize)));
+
+  Request put = to_bob.Put(region.key(), 0, buffer, {.notify = 1});
+  RunUntil([&] { return region.bytes().front() == buffer.front(); });
+  put.Cancel();
+  buffer = Buffer();
+  EXPECT_FAILS(put.Wait(), Code::kCancelled, Delivery::kUnknown);
+  ExpectEndpointWorks();
+  EXPECT_FAILS(bob.Probe(1), Code::kNoMessage);
+}
+
+TEST_P(OneSided, TheLocalRegionMayBeRevokedWhileAGetFillsIt) {
+  const Region remote = Filled(bob, Pattern(8 * kMiB));
+  Region local = Must(alice.Allocate(remote.bytes().size()));
+  Request get = to_bob.Get(remote.key(), 0, local.bytes());
+  RunUntil([&local] { return local.bytes().front() != std::byte{0}; });
+  local.Revoke();
+  EXPECT_OK(Await(get));
+  EXPECT_TRUE(SameBytes(local.bytes(), remote.bytes()));
+}
+
+TEST_P(OneSided, TheyFailWithTheirEndpointAndRegionsOutliveTheirWorker) {
+  const Buffer data = Pattern(kHugeSize);
+  const Region region = Must(bob.Allocate(kHugeSize));
+  Request moving = to_bob.Put(region.key(), 0, data, {.notify = 1});
+  Request waiting = to_bob.Put(region.key(), 0, data);
+  RunUntil([&region] { return region.bytes().front() != std::byte{0}; });
+  bob = {};
+  FillWithPoison(region.bytes());
+  EXPECT_FALSE(Await(moving).ok());
+  EXPECT_FAILS(moving.Wait(), to_bob.status().code(), Delivery::kUnknown);
+  EXPECT_FAILS(Await(waiting), to_bob.status().code(), Delivery::kNotDelivered);
+  EXPECT_TRUE(SameBytes(region.bytes(), Poison(kHugeSize)));
+}
+
+TEST_P(OneSided, AReadOnlyMappingIsASourceAndARemappedOneGivesItsNewBytes) {
+  constexpr std::size_t kSize = 128 * kKiB;
+  const Region region = Must(bob.Allocate(kSize));
+  void* address = nullptr;
+  for (std::uint64_t round = 0; round < 2; ++round) {
+    address = mmap(address, kSize, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    const MutableBytes mapping(static_cast<std::byte*>(address), kSize);
+    std::ranges::copy(Pattern(kSize, round), mapping.begin());
+    mprotect(address, kSize, PROT_READ);
+    EXPECT_OK(Await(to_bob.Put(region.key(), 0, mapping)));
+    EXPECT_TRUE(SameBytes(region.bytes(), Pattern(kSize, round)));
+    {
+      const Region readable = Must(alice.Register(mapping, {.put = false, .atomic = false}));
+      Buffer buffer(kSize);
+      EXPECT_OK(Await(to_alice.Get(readable.key(), 0, buffer)));
+      EXPECT_TRUE(SameBytes(buffer, mapping));
+    }
+    munmap(address, kSize);
+  }
+}
+
+TEST_P(OneSided, AWorkerReachesItsOwnRegionsAndKeysTravelAsText) {
+  const Region region = Must(alice.Allocate(kRendezvousSize));
+  const RemoteKey key = Must(RemoteKey::Parse(" " + region.key().ToString() + "\n"));
+  EXPECT_EQ(key, region.key());
+  EXPECT_EQ(key.worker(), alice.id());
+  EXPECT_EQ(key.size(), kRendezvousSize);
+  Endpoint self = Must(alice.Connect(Must(alice.address())));
+  const Buffer data = Pattern(kRendezvousSize);
+  EXPECT_OK(Await(self.Put(key, 0, data)));
+  EXPECT_TRUE(SameBytes(region.bytes(), data));
+}
+
+}  // namespace
+}  // namespace towline::test

@@ -1,0 +1,429 @@
+// Making, changing and destroying verbs objects.
+#include <gtest/gtest.h>
+#include <sys/mman.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "verbs_model/objects.h"
+
+namespace towline::model {
+namespace {
+
+constexpr std::uintptr_t kPage = 4096;
+
+Context& Of(ibv_context* context) { return static_cast<Context&>(*context); }
+int& UsersOf(ibv_pd* pd) { return static_cast<Pd*>(pd)->users; }
+
+std::nullptr_t Refuse(int error) {
+  errno = error;
+  return nullptr;
+}
+
+// Null if this is the allocation that is to fail.
+template <typename Object>
+Object* Allocate() {
+  Fabric::State& fabric = *Current();
+  if (fabric.tally.allocations++ == fabric.faults.failing_allocation) return Refuse(ENOMEM);
+  ++fabric.tally.objects;
+  return new Object();
+}
+
+template <typename Object>
+int Free(Object* object, int users = 0) {
+  EXPECT_EQ(users, 0)
+      << "a verbs object is destroyed while it is in use, or its events are unacknowledged";
+  --Current()->tally.objects;
+  delete object;
+  return 0;
+}
+
+template <typename Map>
+std::uint32_t LowestFree(const Map& used) {
+  std::uint32_t number = 16;
+  for (auto entry = used.begin(); entry != used.end() && entry->first == number; ++entry) ++number;
+  return number;
+}
+
+void ExpectOnSideline(const char* call) {
+  EXPECT_TRUE(Current()->tasks.empty() || Current()->in_turn) << call << " may block a worker";
+}
+
+bool IsValid(const Nic& nic, const ibv_ah_attr& path) {
+  if (path.port_num != 1) return false;
+  if (path.is_global == 0) return nic.spec.infiniband;
+  return path.grh.sgid_index < nic.gids.size() && path.grh.hop_limit != 0 &&
+         !nic.spec.gids[path.grh.sgid_index].address.empty();
+}
+
+ibv_device** GetDeviceList(int* count) {
+  auto* list = new ibv_device*[Current()->nics.size() + 1]();
+  *count = 0;
+  for (Nic& nic : Current()->nics) list[(*count)++] = &nic;
+  return list;
+}
+
+void FreeDeviceList(ibv_device** list) { delete[] list; }
+
+ibv_context* OpenDevice(ibv_device* device) {
+  auto* context = Allocate<Context>();
+  if (context == nullptr) return nullptr;
+  context->device = device;
+  context->async_fd = context->events.fd();
+  InstallOperations(context->ops);
+  context->nic().contexts.insert(context);
+  return context;
+}
+
+int CloseDevice(ibv_context* handle) {
+  Context& context = Of(handle);
+  context.nic().contexts.erase(&context);
+  return Free(&context, context.users + context.unacknowledged);
+}
+
+int QueryDevice(ibv_context* context, ibv_device_attr* out) {
+  const DeviceSpec& spec = Of(context).nic().spec;
+  *out = {};
+  out->max_cqe = 1 << 16;
+  out->max_qp_rd_atom = spec.responder_depth;
+  out->max_qp_init_rd_atom = spec.initiator_depth;
+  out->atomic_cap = IBV_ATOMIC_HCA;
+  out->phys_port_cnt = 1;
+  return 0;
+}
+
+int QueryPort(ibv_context* context, std::uint8_t port, _compat_ibv_port_attr* compatible) {
+  const Nic& nic = Of(context).nic();
+  auto& out = *reinterpret_cast<ibv_port_attr*>(compatible);
+  out.state = nic.spec.up ? IBV_PORT_ACTIVE : IBV_PORT_DOWN;
+  out.active_mtu = nic.spec.mtu;
+  out.gid_tbl_len = 16;
+  out.max_msg_sz = nic.spec.max_message;
+  out.lid = nic.lid;
+  out.link_layer = nic.spec.infiniband ? IBV_LINK_LAYER_INFINIBAND : IBV_LINK_LAYER_ETHERNET;
+  return port == 1 ? 0 : EINVAL;
+}
+
+int QueryGid(ibv_context* context, std::uint32_t index, ibv_gid_entry* out) {
+  const Nic& nic = Of(context).nic();
+  if (index >= nic.gids.size() || nic.spec.gids[index].address.empty()) return ENODATA;
+  if (!nic.spec.gids[index].readable) return EINVAL;
+  *out = {nic.gids[index], index, 1, nic.spec.gids[index].type, 0};
+  return 0;
+}
+
+ibv_pd* AllocatePd(ibv_context* context) {
+  auto* pd = Allocate<Pd>();
+  if (pd == nullptr) return nullptr;
+  pd->context = context;
+  ++Of(context).users;
+  return pd;
+}
+
+int FreePd(ibv_pd* pd) {
+  --Of(pd->context).users;
+  return Free(static_cast<Pd*>(pd), UsersOf(pd));
+}
+
+ibv_mr* Register(ibv_pd* pd, void* address, std::size_t size, std::uint64_t iova, unsigned access) {
+  const auto start = reinterpret_cast<std::uintptr_t>(address);
+  const bool writable = (access & IBV_ACCESS_LOCAL_WRITE) != 0;
+  if (size == 0 || (start - iova) % kPage != 0 ||
+      (!writable && (access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)) != 0)) {
+    return Refuse(EINVAL);
+  }
+  // Whole pages count, each time that they are pinned.
+  const std::size_t pinned = ((start % kPage) + size + kPage - 1) / kPage * kPage;
+  Fabric::State& fabric = *Current();
+  if (fabric.tally.pinned_bytes + pinned > fabric.faults.memlock_bytes) return Refuse(ENOMEM);
+  if (madvise(static_cast<std::byte*>(address) - (start % kPage), pinned,
+              writable ? MADV_POPULATE_WRITE : MADV_POPULATE_READ) != 0) {
+    return Refuse(EFAULT);
+  }
+  auto* mr = Allocate<Mr>();
+  if (mr == nullptr) return nullptr;
+  auto& registrations = Of(pd->context).nic().registrations;
+  const std::uint32_t key = LowestFree(registrations);
+  static_cast<ibv_mr&>(*mr) = {pd->context, pd, address, size, 0, key, key};
+  mr->pages = static_cast<std::byte*>(address);
+  mr->iova = iova;
+  mr->access = access;
+  fabric.tally.pinned_bytes += mr->pinned_bytes = pinned;
+  registrations[key] = mr;
+  ++UsersOf(pd);
+  return mr;
+}
+
+int Deregister(ibv_mr* handle) {
+  auto* mr = static_cast<Mr*>(handle);
+  Of(mr->context).nic().registrations.erase(mr->lkey);
+  Current()->tally.pinned_bytes -= mr->pinned_bytes;
+  --UsersOf(mr->pd);
+  return Free(mr);
+}
+
+// A registration keeps its pages, whatever is mapped at their addresses afterwards.
+void KeepPinnedPages(const void* address, std::size_t size) {
+  const auto* start = static_cast<const std::byte*>(address);
+  for (Nic& nic : Current()->nics) {
+    for (const auto& [key, mr] : nic.registrations) {
+      if (mr->pages >= start + size || mr->pages + mr->length <= start) continue;
+      mr->unmapped_pages.assign(mr->pages, mr->pages + mr->length);
+      mr->pages = mr->unmapped_pages.data();
+    }
+  }
+}
+
+ibv_comp_channel* CreateChannel(ibv_context* context) {
+  auto* channel = Allocate<Channel>();
+  if (channel == nullptr) return nullptr;
+  static_cast<ibv_comp_channel&>(*channel) = {context, channel->events.fd(), 0};
+  ++Of(context).users;
+  return channel;
+}
+
+int DestroyChannel(ibv_comp_channel* channel) {
+  --Of(channel->context).users;
+  return Free(static_cast<Channel*>(channel), channel->refcnt);
+}
+
+ibv_cq* CreateCq(ibv_context* context, int size, ibv_comp_channel* channel) {
+  auto* cq = Allocate<Cq>();
+  if (cq == nullptr) return nullptr;
+  cq->context = context;
+  cq->channel = channel;
+  cq->cqe = size;
+  if (channel != nullptr) ++channel->refcnt;
+  ++Of(context).users;
+  return cq;
+}
+
+int DestroyCq(ibv_cq* handle) {
+  auto* cq = static_cast<Cq*>(handle);
+  if (auto* channel = static_cast<Channel*>(cq->channel)) {
+    channel->events.Purge([cq](ibv_cq* event) { return event == cq; });
+    --channel->refcnt;
+  }
+  --Of(cq->context).users;
+  return Free(cq, cq->users + cq->unacknowledged);
+}
+
+int GetCqEvent(ibv_comp_channel* channel, ibv_cq** cq) {
+  const std::optional<ibv_cq*> event = static_cast<Channel*>(channel)->events.Pop();
+  errno = EAGAIN;
+  if (!event) return -1;
+  ++static_cast<Cq*>(*cq = *event)->unacknowledged;
+  return 0;
+}
+
+void AcknowledgeCqEvents(ibv_cq* cq, unsigned count) {
+  static_cast<Cq*>(cq)->unacknowledged -= static_cast<int>(count);
+}
+
+ibv_srq* CreateSrq(ibv_pd* pd, const ibv_srq_init_attr* wanted) {
+  auto* srq = Allocate<Srq>();
+  if (srq == nullptr) return nullptr;
+  srq->context = pd->context;
+  srq->pd = pd;
+  srq->capacity = wanted->attr.max_wr;
+  ++UsersOf(pd);
+  return srq;
+}
+
+int DestroySrq(ibv_srq* srq) {
+  --UsersOf(srq->pd);
+  return Free(static_cast<Srq*>(srq), static_cast<Srq*>(srq)->users);
+}
+
+void CountUse(const Qp& qp, int change) {
+  UsersOf(qp.pd) += change;
+  static_cast<Cq*>(qp.send_cq)->users += change;
+  static_cast<Cq*>(qp.recv_cq)->users += change;
+  if (qp.srq != nullptr) static_cast<Srq*>(qp.srq)->users += change;
+}
+
+ibv_qp* CreateQp(ibv_pd* pd, const ibv_qp_init_attr* wanted) {
+  Nic& nic = Of(pd->context).nic();
+  if (wanted->cap.max_inline_data > nic.spec.max_inline || wanted->cap.max_send_sge > 1 ||
+      (wanted->qp_type != IBV_QPT_RC && wanted->qp_type != IBV_QPT_UD)) {
+    return Refuse(EINVAL);
+  }
+  auto* qp = Allocate<Qp>();
+  if (qp == nullptr) return nullptr;
+  qp->context = pd->context;
+  qp->pd = pd;
+  qp->send_cq = wanted->send_cq;
+  qp->recv_cq = wanted->recv_cq;
+  qp->srq = wanted->srq;
+  qp->qp_type = wanted->qp_type;
+  qp->qp_num = LowestFree(nic.queue_pairs);
+  qp->limits = wanted->cap;
+  qp->signal_all = wanted->sq_sig_all != 0;
+  nic.queue_pairs[qp->qp_num] = qp;
+  CountUse(*qp, 1);
+  ++Current()->tally.queue_pairs;
+  return qp;
+}
+
+// Its work vanishes, and so do its completions that nobody has polled.
+void Reset(Qp& qp) {
+  for (ibv_cq* cq : {qp.send_cq, qp.recv_cq}) {
+    std::erase_if(static_cast<Cq*>(cq)->entries, [&qp](const Cq::Entry& entry) {
+      Current()->tally.lost_receives += entry.qp == &qp && entry.shared_receive ? 1 : 0;
+      return entry.qp == &qp;
+    });
+  }
+  qp.sends.clear();
+  qp.receives.clear();
+  qp.occupied = qp.unsignalled = 0;
+  qp.reads = 0;
+  qp.attributes = {};
+}
+
+int DestroyQp(ibv_qp* handle) {
+  Qp& qp = static_cast<Qp&>(*handle);
+  Reset(qp);
+  Of(qp.context).events.Purge([&qp](const ibv_async_event& event) {
+    return event.element.qp == &qp;
+  });
+  std::erase(Current()->busy, &qp);
+  qp.nic().queue_pairs.erase(qp.qp_num);
+  CountUse(qp, -1);
+  --Current()->tally.queue_pairs;
+  return Free(&qp);
+}
+
+// Exactly the attributes that a transition requires, or nothing if it is not allowed.
+std::optional<int> FieldsOf(const Qp& qp, ibv_qp_state next) {
+  const bool rc = qp.qp_type == IBV_QPT_RC;
+  if (next == IBV_QPS_RESET || next == IBV_QPS_ERR) return 0;
+  if (next != qp.state + 1) return std::nullopt;
+  if (next == IBV_QPS_INIT)
+    return IBV_QP_PKEY_INDEX | IBV_QP_PORT | (rc ? IBV_QP_ACCESS_FLAGS : IBV_QP_QKEY);
+  if (next == IBV_QPS_RTR) {
+    return rc ? IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+                    IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER
+              : 0;
+  }
+  return IBV_QP_SQ_PSN |
+         (rc ? IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC : 0);
+}
+
+int ModifyQp(ibv_qp* handle, const ibv_qp_attr* wanted, int mask) {
+  Qp& qp = static_cast<Qp&>(*handle);
+  const Nic& nic = qp.nic();
+  if (nic.unplugged) return EIO;
+  if (FieldsOf(qp, wanted->qp_state) != (mask ^ IBV_QP_STATE)) return EINVAL;
+  ibv_qp_attr& set = qp.attributes;
+  if ((mask & IBV_QP_PORT) != 0) {
+    if (wanted->port_num != 1) return EINVAL;
+    set.qp_access_flags = wanted->qp_access_flags;
+    set.qkey = wanted->qkey;
+  }
+  if ((mask & IBV_QP_AV) != 0) {
+    ExpectOnSideline("connecting a queue pair");
+    if (!IsValid(nic, wanted->ah_attr) || wanted->path_mtu > nic.spec.mtu ||
+        wanted->max_dest_rd_atomic > nic.spec.responder_depth) {
+      return EINVAL;
+    }
+    set.ah_attr = wanted->ah_attr;
+    set.path_mtu = wanted->path_mtu;
+    set.dest_qp_num = wanted->dest_qp_num;
+    set.rq_psn = wanted->rq_psn;
+    set.max_dest_rd_atomic = wanted->max_dest_rd_atomic;
+  }
+  if ((mask & IBV_QP_TIMEOUT) != 0) {
+    if (wanted->max_rd_atomic > nic.spec.initiator_depth || wanted->retry_cnt > 7) return EINVAL;
+    set.sq_psn = wanted->sq_psn;
+    set.timeout = wanted->timeout;
+    set.retry_cnt = wanted->retry_cnt;
+    set.rnr_retry = wanted->rnr_retry;
+    set.max_rd_atomic = wanted->max_rd_atomic;
+  }
+  if (wanted->qp_state == IBV_QPS_ERR) EnterError(qp);
+  if (wanted->qp_state == IBV_QPS_RESET) Reset(qp);
+  qp.state = wanted->qp_state;
+  return 0;
+}
+
+ibv_ah* CreateAh(ibv_pd* pd, const ibv_ah_attr* path) {
+  ExpectOnSideline("making an address handle");
+  if (!IsValid(Of(pd->context).nic(), *path)) return Refuse(EINVAL);
+  auto* ah = Allocate<Ah>();
+  if (ah == nullptr) return nullptr;
+  ah->context = pd->context;
+  ah->pd = pd;
+  ah->path = *path;
+  ++UsersOf(pd);
+  return ah;
+}
+
+int DestroyAh(ibv_ah* ah) {
+  --UsersOf(ah->pd);
+  return Free(static_cast<Ah*>(ah));
+}
+
+// An event does not name its context, so the model acknowledges the one that was got last.
+Context*& LastToGetEvent() {
+  static Context* context = nullptr;  // NOLINT(*-non-const-global-variables)
+  return context;
+}
+
+int GetAsyncEvent(ibv_context* context, ibv_async_event* out) {
+  const std::optional<ibv_async_event> event = Of(context).events.Pop();
+  errno = EAGAIN;
+  if (!event) return -1;
+  *out = *event;
+  ++(LastToGetEvent() = &Of(context))->unacknowledged;
+  return 0;
+}
+
+void AcknowledgeAsyncEvent() { --LastToGetEvent()->unacknowledged; }
+
+}  // namespace
+
+// tests/CMakeLists.txt finds these lines, and has the linker wrap each name.
+// NOLINTBEGIN(*-reserved-identifier, *-macro-parentheses, *-internal-linkage)
+#define TOWLINE_WRAP(name, Returned, parameters, arguments, modelled) \
+  extern "C" Returned __real_##name parameters;                       \
+  extern "C" Returned __wrap_##name parameters {                      \
+    return Current() != nullptr ? modelled : __real_##name arguments; \
+  }
+
+// clang-format off
+TOWLINE_WRAP(ibv_get_device_list, ibv_device**, (int* n), (n), GetDeviceList(n))
+TOWLINE_WRAP(ibv_free_device_list, void, (ibv_device** l), (l), FreeDeviceList(l))
+TOWLINE_WRAP(ibv_open_device, ibv_context*, (ibv_device* d), (d), OpenDevice(d))
+TOWLINE_WRAP(ibv_close_device, int, (ibv_context* c), (c), CloseDevice(c))
+TOWLINE_WRAP(ibv_query_device, int, (ibv_context* c, ibv_device_attr* a), (c, a), QueryDevice(c, a))
+TOWLINE_WRAP(ibv_query_port, int, (ibv_context* c, std::uint8_t p, _compat_ibv_port_attr* a),
+             (c, p, a), QueryPort(c, p, a))
+TOWLINE_WRAP(_ibv_query_gid_ex, int, (ibv_context* c, std::uint32_t p, std::uint32_t i,
+             ibv_gid_entry* e, std::uint32_t f, std::size_t s), (c, p, i, e, f, s), QueryGid(c, i, e))
+TOWLINE_WRAP(ibv_alloc_pd, ibv_pd*, (ibv_context* c), (c), AllocatePd(c))
+TOWLINE_WRAP(ibv_dealloc_pd, int, (ibv_pd* p), (p), FreePd(p))
+TOWLINE_WRAP(ibv_reg_mr_iova2, ibv_mr*, (ibv_pd* p, void* a, std::size_t s, std::uint64_t i,
+             unsigned f), (p, a, s, i, f), Register(p, a, s, i, f))
+TOWLINE_WRAP(ibv_dereg_mr, int, (ibv_mr* m), (m), Deregister(m))
+TOWLINE_WRAP(munmap, int, (void* a, std::size_t s), (a, s), (KeepPinnedPages(a, s), __real_munmap(a, s)))
+TOWLINE_WRAP(ibv_create_comp_channel, ibv_comp_channel*, (ibv_context* c), (c), CreateChannel(c))
+TOWLINE_WRAP(ibv_destroy_comp_channel, int, (ibv_comp_channel* c), (c), DestroyChannel(c))
+TOWLINE_WRAP(ibv_create_cq, ibv_cq*, (ibv_context* c, int n, void* u, ibv_comp_channel* h, int v),
+             (c, n, u, h, v), CreateCq(c, n, h))
+TOWLINE_WRAP(ibv_destroy_cq, int, (ibv_cq* q), (q), DestroyCq(q))
+TOWLINE_WRAP(ibv_get_cq_event, int, (ibv_comp_channel* h, ibv_cq** q, void** u), (h, q, u),
+             GetCqEvent(h, q))
+TOWLINE_WRAP(ibv_ack_cq_events, void, (ibv_cq* q, unsigned n), (q, n), AcknowledgeCqEvents(q, n))
+TOWLINE_WRAP(ibv_create_srq, ibv_srq*, (ibv_pd* p, ibv_srq_init_attr* a), (p, a), CreateSrq(p, a))
+TOWLINE_WRAP(ibv_destroy_srq, int, (ibv_srq* s), (s), DestroySrq(s))
+TOWLINE_WRAP(ibv_create_qp, ibv_qp*, (ibv_pd* p, ibv_qp_init_attr* a), (p, a), CreateQp(p, a))
+TOWLINE_WRAP(ibv_modify_qp, int, (ibv_qp* q, ibv_qp_attr* a, int m), (q, a, m), ModifyQp(q, a, m))
+TOWLINE_WRAP(ibv_destroy_qp, int, (ibv_qp* q), (q), DestroyQp(q))
+TOWLINE_WRAP(ibv_create_ah, ibv_ah*, (ibv_pd* p, ibv_ah_attr* a), (p, a), CreateAh(p, a))
+TOWLINE_WRAP(ibv_destroy_ah, int, (ibv_ah* a), (a), DestroyAh(a))
+TOWLINE_WRAP(ibv_get_async_event, int, (ibv_context* c, ibv_async_event* e), (c, e), GetAsyncEvent(c, e))
+TOWLINE_WRAP(ibv_ack_async_event, void, (ibv_async_event* e), (e), AcknowledgeAsyncEvent())
+// clang-format on
+// NOLINTEND(*-reserved-identifier, *-macro-parentheses, *-internal-linkage)
+
+}  // namespace towline::model

@@ -1,0 +1,375 @@
+// Posting and polling, and the turns in which the devices execute work.
+#include <gtest/gtest.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+
+#include "verbs_model/objects.h"
+
+namespace towline::model {
+namespace {
+
+constexpr std::size_t kGrhBytes = 40;
+
+// What became of one step of a work request. Empty: it is not done yet.
+using Outcome = std::optional<ibv_wc_status>;
+
+std::size_t BytesOf(ibv_mtu mtu) { return std::size_t{128} << mtu; }
+bool IsAtomic(ibv_wr_opcode opcode) {
+  return opcode == IBV_WR_ATOMIC_CMP_AND_SWP || opcode == IBV_WR_ATOMIC_FETCH_AND_ADD;
+}
+bool IsRead(ibv_wr_opcode opcode) { return opcode == IBV_WR_RDMA_READ || IsAtomic(opcode); }
+
+// Null unless the key covers the range, in the queue pair's domain and with that access.
+std::byte* Translate(const Qp& qp, std::uint32_t key, std::uint64_t address, std::size_t size,
+                     unsigned access) {
+  const auto found = qp.nic().registrations.find(key);
+  if (found == qp.nic().registrations.end()) return nullptr;
+  const Mr& mr = *found->second;
+  const std::uint64_t offset = address - mr.iova;
+  const bool ok = mr.pd == qp.pd && (mr.access & access) == access && offset <= mr.length &&
+                  size <= mr.length - offset;
+  return ok ? mr.pages + offset : nullptr;
+}
+
+void Push(ibv_cq* handle, Cq::Entry entry) {
+  Cq& cq = static_cast<Cq&>(*handle);
+  EXPECT_LT(std::ssize(cq.entries), cq.cqe) << "a completion queue has overrun";
+  entry.completion.qp_num = entry.qp->qp_num;
+  if (entry.completion.status != IBV_WC_SUCCESS) {
+    // Nothing else is defined.
+    entry.completion.opcode = IBV_WC_BIND_MW;
+    entry.completion.byte_len = entry.completion.imm_data = 0xdeadbeef;
+  }
+  cq.entries.push_back(entry);
+  if (std::exchange(cq.armed, false)) static_cast<Channel*>(cq.channel)->events.Push(&cq);
+}
+
+void CompleteSend(Qp& qp, ibv_wc_status status) {
+  const ibv_send_wr request = qp.sends.front().request;
+  qp.sends.pop_front();
+  qp.reads -= IsRead(request.opcode) ? 1U : 0U;
+  ++qp.unsignalled;
+  if (status == IBV_WC_SUCCESS && !qp.signal_all && (request.send_flags & IBV_SEND_SIGNALED) == 0)
+    return;
+  ibv_wc completion{};
+  completion.wr_id = request.wr_id;
+  completion.status = status;
+  Push(qp.send_cq, {completion, &qp, std::exchange(qp.unsignalled, 0), false});
+}
+
+std::deque<Receive>& ReceivesOf(Qp& qp) {
+  return qp.srq != nullptr ? static_cast<Srq*>(qp.srq)->receives : qp.receives;
+}
+
+// Fills the oldest receive from `skip` on. Returns false if that has failed the queue pair.
+bool Land(Qp& qp, Bytes data, std::size_t skip, ibv_wc completion) {
+  const Receive receive = ReceivesOf(qp).front();
+  ReceivesOf(qp).pop_front();
+  std::byte* place = Translate(qp, receive.place.lkey, receive.place.addr, receive.place.length,
+                               IBV_ACCESS_LOCAL_WRITE);
+  completion.wr_id = receive.id;
+  completion.opcode = IBV_WC_RECV;
+  completion.byte_len = static_cast<std::uint32_t>(skip + data.size());
+  if (place == nullptr) completion.status = IBV_WC_LOC_PROT_ERR;
+  if (completion.byte_len > receive.place.length) completion.status = IBV_WC_LOC_LEN_ERR;
+  const bool ok = completion.status == IBV_WC_SUCCESS;
+  if (ok) std::ranges::copy(data, place + skip);
+  Push(qp.recv_cq, {completion, &qp, 0, qp.srq != nullptr});
+  if (!ok) EnterError(qp);
+  return ok;
+}
+
+Nic* Route(const Nic& from, const ibv_ah_attr& path) {
+  for (Nic& to : Current()->nics) {
+    if (!from.spec.up || !to.spec.up || to.unplugged ||
+        to.spec.infiniband != from.spec.infiniband ||
+        (Current()->faults.partitioned && &to != &from)) {
+      continue;
+    }
+    if (to.spec.infiniband && to.lid == path.dlid) return &to;
+    for (std::size_t i = 0; !to.spec.infiniband && i < to.gids.size(); ++i) {
+      if (std::ranges::equal(to.gids[i].raw, path.grh.dgid.raw) &&
+          to.spec.gids[i].type == from.spec.gids[path.grh.sgid_index].type) {
+        return &to;
+      }
+    }
+  }
+  return nullptr;
+}
+
+Qp* Receiving(Nic* nic, std::uint32_t number, ibv_qp_type type) {
+  if (nic == nullptr || !nic->queue_pairs.contains(number)) return nullptr;
+  Qp* qp = nic->queue_pairs.at(number);
+  return qp->qp_type == type && (qp->state == IBV_QPS_RTR || qp->state == IBV_QPS_RTS) ? qp
+                                                                                       : nullptr;
+}
+
+// Null if its packets would go unanswered.
+Qp* PeerOf(const Qp& qp) {
+  const ibv_qp_attr& ours = qp.attributes;
+  Qp* peer = Receiving(Route(qp.nic(), ours.ah_attr), ours.dest_qp_num, IBV_QPT_RC);
+  const bool answers = peer != nullptr && peer->attributes.dest_qp_num == qp.qp_num &&
+                       Route(peer->nic(), peer->attributes.ah_attr) == &qp.nic() &&
+                       peer->attributes.rq_psn == ours.sq_psn &&
+                       peer->attributes.path_mtu == ours.path_mtu;
+  return answers ? peer : nullptr;
+}
+
+Outcome Reject(Qp& responder, ibv_wc_status status) {
+  EnterError(responder);
+  return status;
+}
+
+Outcome StepSend(const Qp& qp, Qp& peer, Qp::Work& work, Bytes data) {
+  if (ReceivesOf(peer).empty()) {
+    Current()->tally.receiver_not_ready += std::exchange(work.waited, true) ? 0U : 1U;
+    return qp.attributes.rnr_retry == 7 ? Outcome() : IBV_WC_RNR_RETRY_EXC_ERR;
+  }
+  ibv_wc completion{};
+  completion.imm_data = work.request.imm_data;
+  completion.wc_flags = work.request.opcode == IBV_WR_SEND_WITH_IMM ? unsigned{IBV_WC_WITH_IMM} : 0;
+  return Land(peer, data, 0, completion) ? IBV_WC_SUCCESS : IBV_WC_REM_INV_REQ_ERR;
+}
+
+Outcome StepAtomic(Qp& peer, const ibv_send_wr& request, MutableBytes local) {
+  const auto& [address, compare_add, swap, key] = request.wr.atomic;
+  if (address % 8 != 0 || local.size() != 8) return Reject(peer, IBV_WC_REM_INV_REQ_ERR);
+  std::byte* remote = Translate(peer, key, address, 8, IBV_ACCESS_REMOTE_ATOMIC);
+  if (remote == nullptr || (peer.attributes.qp_access_flags & IBV_ACCESS_REMOTE_ATOMIC) == 0) {
+    return Reject(peer, IBV_WC_REM_ACCESS_ERR);
+  }
+  std::uint64_t word = 0;
+  std::memcpy(&word, remote, 8);
+  std::memcpy(local.data(), &word, 8);
+  if (request.opcode == IBV_WR_ATOMIC_FETCH_AND_ADD) {
+    word += compare_add;
+  } else if (word == compare_add) {
+    word = swap;
+  }
+  std::memcpy(remote, &word, 8);
+  return IBV_WC_SUCCESS;
+}
+
+// One packet, and the keys are checked for each.
+Outcome StepRdma(const Qp& qp, Qp& peer, Qp::Work& work, MutableBytes local) {
+  const bool reads = work.request.opcode == IBV_WR_RDMA_READ;
+  const unsigned access = reads ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE;
+  if ((peer.attributes.qp_access_flags & access) == 0) return Reject(peer, IBV_WC_REM_ACCESS_ERR);
+  if (local.empty()) return IBV_WC_SUCCESS;
+  std::byte* remote = Translate(peer, work.request.wr.rdma.rkey, work.request.wr.rdma.remote_addr,
+                                local.size(), access);
+  if (remote == nullptr) return Reject(peer, IBV_WC_REM_ACCESS_ERR);
+
+  const std::size_t size = std::min(local.size() - work.moved, BytesOf(qp.attributes.path_mtu));
+  std::memmove((reads ? local.data() : remote) + work.moved,
+               (reads ? remote : local.data()) + work.moved, size);
+  work.moved += size;
+  Current()->tally.rdma_bytes += size;
+  return work.moved == local.size() ? Outcome(IBV_WC_SUCCESS) : Outcome();
+}
+
+Outcome StepConnected(Qp& qp, Qp::Work& work, MutableBytes local) {
+  Fabric::State& fabric = *Current();
+  const ibv_wr_opcode opcode = work.request.opcode;
+  Qp* peer = PeerOf(qp);
+  if (peer == nullptr) {
+    const core::Instant now = fabric.clock->Now();
+    const Duration patience((qp.attributes.retry_cnt + 1) *
+                            (std::int64_t{4096} << qp.attributes.timeout));
+    work.silent_since = work.silent_since.value_or(now);
+    return qp.attributes.timeout != 0 && now - *work.silent_since >= patience ? IBV_WC_RETRY_EXC_ERR
+                                                                              : Outcome();
+  }
+  work.silent_since.reset();
+  if (!std::exchange(work.begun, true) && fabric.faults.work) {
+    if (const ibv_wc_status fault = fabric.faults.work(opcode); fault != IBV_WC_SUCCESS)
+      return fault;
+  }
+  if (IsRead(opcode) && std::min<std::size_t>(qp.reads, qp.attributes.max_rd_atomic) >
+                            peer->attributes.max_dest_rd_atomic) {
+    return Reject(*peer, IBV_WC_REM_INV_REQ_ERR);
+  }
+  Outcome outcome;
+  if (IsAtomic(opcode)) {
+    outcome = StepAtomic(*peer, work.request, local);
+  } else if (opcode == IBV_WR_RDMA_READ || opcode == IBV_WR_RDMA_WRITE) {
+    outcome = StepRdma(qp, *peer, work, local);
+  } else {
+    outcome = StepSend(qp, *peer, work, local);
+  }
+  if (outcome == IBV_WC_SUCCESS)
+    peer->attributes.rq_psn = qp.attributes.sq_psn = (qp.attributes.sq_psn + 1) & 0xffffff;
+  return outcome;
+}
+
+Outcome StepDatagram(const Qp& qp, const ibv_send_wr& request, Bytes data) {
+  Fabric::State& fabric = *Current();
+  if (data.size() > BytesOf(qp.nic().spec.mtu)) return IBV_WC_LOC_LEN_ERR;
+  const Datagram& datagram = fabric.datagrams.emplace_back(
+      Datagram{Route(qp.nic(), static_cast<Ah*>(request.wr.ud.ah)->path),
+               request.wr.ud.remote_qpn,
+               qp.qp_num,
+               request.wr.ud.remote_qkey,
+               {data.begin(), data.end()}});
+  for (int copies = fabric.faults.datagram ? fabric.faults.datagram(data) : 1; copies > 0;
+       --copies) {
+    Deliver(datagram);
+  }
+  return IBV_WC_SUCCESS;
+}
+
+// Returns whether it got anywhere.
+bool Step(Qp& qp) {
+  Qp::Work& work = qp.sends.front();
+  const std::size_t moved = work.moved;
+  MutableBytes local = work.inline_data;
+  Outcome outcome;
+  if (local.empty() && work.local.length != 0) {
+    local = {Translate(qp, work.local.lkey, work.local.addr, work.local.length,
+                       IsRead(work.request.opcode) ? unsigned{IBV_ACCESS_LOCAL_WRITE} : 0),
+             work.local.length};
+    if (local.data() == nullptr) outcome = IBV_WC_LOC_PROT_ERR;
+  }
+  if (local.size() > qp.nic().spec.max_message) outcome = IBV_WC_LOC_LEN_ERR;
+  if (!outcome) {
+    outcome = qp.qp_type == IBV_QPT_RC ? StepConnected(qp, work, local)
+                                       : StepDatagram(qp, work.request, local);
+  }
+  if (!outcome) return work.moved != moved;
+  CompleteSend(qp, *outcome);
+  if (outcome != IBV_WC_SUCCESS) EnterError(qp);
+  return true;
+}
+
+void TakeTurn() {
+  Fabric::State& fabric = *Current();
+  if (std::exchange(fabric.in_turn, true)) return;
+  for (Task& task : fabric.tasks) {
+    if (task.due > fabric.clock->Now()) continue;
+    task.due = core::kNever;
+    task.due = std::min(task.chore->Step(), task.due);
+  }
+  for (Qp* qp : fabric.busy) {
+    for (auto steps = fabric.random.Skewed(128);
+         steps != 0 && !qp->sends.empty() && !qp->nic().unplugged; --steps) {
+      if (!Step(*qp)) break;
+      fabric.active = true;
+    }
+    // One that only drew no steps has not come to rest.
+    fabric.active |= !qp->sends.empty() && !qp->sends.front().begun &&
+                     !qp->sends.front().silent_since && !qp->nic().unplugged;
+  }
+  std::erase_if(fabric.busy, [](const Qp* qp) { return qp->sends.empty(); });
+  fabric.in_turn = false;
+}
+
+int Admit(const Qp& qp, const ibv_send_wr& request) {
+  const bool inlined = (request.send_flags & IBV_SEND_INLINE) != 0;
+  const std::uint32_t size = request.num_sge == 0 ? 0 : request.sg_list->length;
+  EXPECT_TRUE(request.num_sge == 0 || size != 0) << "to some devices a length of 0 means 2 GiB";
+  if (qp.nic().unplugged) return EIO;
+  if ((qp.state != IBV_QPS_RTS && qp.state != IBV_QPS_ERR) || request.num_sge > 1 ||
+      (inlined && (size > qp.limits.max_inline_data || IsRead(request.opcode)))) {
+    return EINVAL;
+  }
+  return qp.occupied == qp.limits.max_send_wr ? ENOMEM : 0;
+}
+
+int PostSend(ibv_qp* handle, ibv_send_wr* request, ibv_send_wr** refused) {
+  Qp& qp = static_cast<Qp&>(*handle);
+  Tally& tally = Current()->tally;
+  const bool connected = qp.qp_type == IBV_QPT_RC;
+  tally.doorbells += connected ? 1 : 0;
+  for (; request != nullptr; request = request->next) {
+    *refused = request;
+    if (const int error = Admit(qp, *request)) return error;
+    Qp::Work& work = qp.sends.emplace_back(
+        Qp::Work{*request, request->num_sge == 0 ? ibv_sge{} : *request->sg_list, {}});
+    if ((request->send_flags & IBV_SEND_INLINE) != 0) {
+      const auto* data =
+          reinterpret_cast<const std::byte*>(work.local.addr);  // NOLINT(*-int-to-ptr)
+      work.inline_data.assign(data, data + work.local.length);
+    }
+    ++qp.occupied;
+    qp.reads += IsRead(request->opcode) ? 1U : 0U;
+    tally.most_reads_posted = std::max(tally.most_reads_posted, qp.reads);
+    tally.longest_message = std::max<std::size_t>(tally.longest_message, work.local.length);
+    tally.sends += connected ? 1 : 0;
+    tally.signalled_sends += connected && (request->send_flags & IBV_SEND_SIGNALED) != 0 ? 1 : 0;
+    if (qp.state == IBV_QPS_ERR) CompleteSend(qp, IBV_WC_WR_FLUSH_ERR);
+  }
+  if (std::ranges::count(Current()->busy, &qp) == 0) Current()->busy.push_back(&qp);
+  return 0;
+}
+
+int PostReceives(std::deque<Receive>& queue, std::size_t capacity, ibv_recv_wr* request,
+                 ibv_recv_wr** refused) {
+  for (; request != nullptr; request = request->next) {
+    *refused = request;
+    if (request->num_sge != 1 || request->sg_list->length == 0) return EINVAL;
+    if (queue.size() == capacity) return ENOMEM;
+    queue.push_back({request->wr_id, *request->sg_list});
+  }
+  return 0;
+}
+
+int PostSharedReceives(ibv_srq* handle, ibv_recv_wr* request, ibv_recv_wr** refused) {
+  Srq& srq = static_cast<Srq&>(*handle);
+  const int error = PostReceives(srq.receives, srq.capacity, request, refused);
+  EXPECT_EQ(error, 0) << "a shared receive was refused";
+  return error;
+}
+
+int PollCq(ibv_cq* handle, int capacity, ibv_wc* out) {
+  TakeTurn();
+  auto& entries = static_cast<Cq*>(handle)->entries;
+  int count = 0;
+  for (; count < capacity && !entries.empty(); entries.pop_front()) {
+    entries.front().qp->occupied -= entries.front().frees;
+    out[count++] = entries.front().completion;
+  }
+  return count;
+}
+
+}  // namespace
+
+void EnterError(Qp& qp) {
+  if (std::exchange(qp.state, IBV_QPS_ERR) == IBV_QPS_ERR) return;
+  while (!qp.sends.empty()) CompleteSend(qp, IBV_WC_WR_FLUSH_ERR);
+  for (const Receive& receive : std::exchange(qp.receives, {})) {
+    ibv_wc completion{};
+    completion.wr_id = receive.id;
+    completion.status = IBV_WC_WR_FLUSH_ERR;
+    Push(qp.recv_cq, {completion, &qp, 0, false});
+  }
+  if (qp.srq != nullptr)
+    Raise(static_cast<Context&>(*qp.context), IBV_EVENT_QP_LAST_WQE_REACHED, &qp);
+}
+
+void Deliver(const Datagram& datagram) {
+  Qp* qp = Receiving(datagram.to, datagram.to_qp, IBV_QPT_UD);
+  if (qp == nullptr || qp->attributes.qkey != datagram.qkey || ReceivesOf(*qp).empty()) return;
+  ibv_wc completion{};
+  completion.src_qp = datagram.from_qp;
+  Land(*qp, datagram.bytes, kGrhBytes, completion);
+  for (Task& task : Current()->tasks) task.due = {};
+}
+
+void InstallOperations(ibv_context_ops& operations) {
+  operations.post_send = PostSend;
+  operations.poll_cq = PollCq;
+  operations.post_recv = [](ibv_qp* handle, ibv_recv_wr* request, ibv_recv_wr** refused) {
+    Qp& qp = static_cast<Qp&>(*handle);
+    if (qp.state == IBV_QPS_RESET || qp.srq != nullptr) return EINVAL;
+    return PostReceives(qp.receives, qp.limits.max_recv_wr, request, refused);
+  };
+  operations.post_srq_recv = PostSharedReceives;
+  operations.req_notify_cq = [](ibv_cq* cq, int) {
+    static_cast<Cq*>(cq)->armed = true;
+    return 0;
+  };
+}
+
+}  // namespace towline::model

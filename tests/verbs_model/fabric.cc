@@ -1,0 +1,134 @@
+#include <arpa/inet.h>
+#include <gtest/gtest.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+
+#include "verbs_model/objects.h"
+
+namespace towline::model {
+namespace {
+
+class ModelSideline final : public ib::Sideline {
+ public:
+  ModelSideline(std::list<Task>& tasks, ib::Chore& chore)
+      : tasks_(tasks), task_(tasks.insert(tasks.end(), {&chore})) {}
+  ~ModelSideline() override { tasks_.erase(task_); }
+
+  void Wake() override { task_->due = {}; }
+
+ private:
+  std::list<Task>& tasks_;
+  std::list<Task>::iterator task_;
+};
+
+ibv_gid ParseGid(const std::string& text) {
+  ibv_gid gid{};
+  inet_pton(AF_INET6, (text.find('.') == std::string::npos ? text : "::ffff:" + text).c_str(),
+            gid.raw);
+  return gid;
+}
+
+Nic& Named(std::list<Nic>& nics, const std::string& name) {
+  return *std::ranges::find_if(nics, [&name](const Nic& nic) { return nic.spec.name == name; });
+}
+
+}  // namespace
+
+template <typename Event>
+EventQueue<Event>::EventQueue() : bell_(eventfd(0, EFD_SEMAPHORE | EFD_NONBLOCK | EFD_CLOEXEC)) {}
+
+template <typename Event>
+void EventQueue<Event>::Push(Event event) {
+  events_.push_back(event);
+  eventfd_write(fd(), 1);
+}
+
+template <typename Event>
+std::optional<Event> EventQueue<Event>::Pop() {
+  if (events_.empty()) return std::nullopt;
+  eventfd_t one = 0;
+  eventfd_read(fd(), &one);
+  const Event event = events_.front();
+  events_.pop_front();
+  return event;
+}
+
+template <typename Event>
+void EventQueue<Event>::Purge(const std::function<bool(const Event&)>& stale) {
+  for (std::size_t left = events_.size(); left != 0; --left) {
+    if (const Event event = *Pop(); !stale(event)) Push(event);
+  }
+}
+
+template class EventQueue<ibv_async_event>;
+template class EventQueue<ibv_cq*>;
+
+Fabric::State*& Current() {
+  static Fabric::State* current = nullptr;  // NOLINT(*-non-const-global-variables)
+  return current;
+}
+
+void Raise(Context& context, ibv_event_type type, ibv_qp* qp) {
+  ibv_async_event event{};
+  event.event_type = type;
+  if (qp != nullptr) {
+    event.element.qp = qp;
+  } else {
+    event.element.port_num = 1;
+  }
+  context.events.Push(event);
+}
+
+Fabric::Fabric(std::shared_ptr<const core::Clock> clock, std::uint64_t stream)
+    : state_(std::make_unique<State>(std::move(clock), stream)) {
+  EXPECT_EQ(std::exchange(Current(), state_.get()), nullptr) << "only one fabric at a time";
+}
+
+Fabric::~Fabric() {
+  EXPECT_EQ(state_->tally.objects, 0) << "verbs objects have leaked";
+  Current() = nullptr;
+}
+
+void Fabric::AddDevice(DeviceSpec spec) {
+  Nic& nic = state_->nics.emplace_back();
+  const std::string number = std::to_string(state_->nics.size());
+  if (spec.gids.empty() && spec.infiniband) spec.gids = {{"fe80::" + number, IBV_GID_TYPE_IB}};
+  if (spec.gids.empty()) spec.gids = {{"fe80::" + number}, {"192.0.2." + number}};
+  for (const Gid& gid : spec.gids) nic.gids.push_back(ParseGid(gid.address));
+  nic.lid = spec.infiniband ? static_cast<std::uint16_t>(state_->nics.size()) : 0;
+  nic.transport_type = IBV_TRANSPORT_IB;
+  spec.name.copy(nic.name, sizeof nic.name - 1);
+  nic.spec = std::move(spec);
+}
+
+void Fabric::SetPort(const std::string& device, bool up) {
+  Nic& nic = Named(state_->nics, device);
+  nic.spec.up = up;
+  for (Context* context : nic.contexts)
+    Raise(*context, up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
+}
+
+void Fabric::Unplug(const std::string& device) {
+  Nic& nic = Named(state_->nics, device);
+  nic.unplugged = true;
+  for (Context* context : nic.contexts) Raise(*context, IBV_EVENT_DEVICE_FATAL);
+}
+
+ib::Threading Fabric::threading() {
+  const auto start = [&tasks = state_->tasks](ib::Chore& chore) {
+    return Result<std::unique_ptr<ib::Sideline>>(std::make_unique<ModelSideline>(tasks, chore));
+  };
+  return {.start = start, .launch = std::launch::deferred};
+}
+
+bool Fabric::TakeActivity() { return std::exchange(state_->active, false); }
+
+void Fabric::ReplayDatagrams() {
+  for (const Datagram& datagram : state_->datagrams) Deliver(datagram);
+}
+
+const Tally& Fabric::tally() const { return state_->tally; }
+Faults& Fabric::faults() { return state_->faults; }
+
+}  // namespace towline::model

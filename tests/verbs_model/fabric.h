@@ -1,0 +1,97 @@
+// A model of RDMA devices and their network, on one thread and a virtual clock.
+//
+// While a Fabric exists, this program's calls to libibverbs go to it: the linker wraps them, so the
+// library itself has no hook. It is as strict as hardware where soft-RoCE forgives. Misuse that
+// hardware would report returns its error; misuse that it would suffer in silence fails the test.
+#pragma once
+
+#include <infiniband/verbs.h>
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "core/base/clock.h"
+#include "transport/ib_common/sideline.h"
+
+namespace towline::model {
+
+struct Gid {
+  std::string address;  // IPv4 or IPv6. Empty: a hole in the table.
+  ibv_gid_type type = IBV_GID_TYPE_ROCE_V2;
+  bool readable = true;
+};
+
+struct DeviceSpec {
+  std::string name;
+  bool infiniband = false;
+  std::vector<Gid> gids{};  // Default: a link-local one, and 192.0.2.N.
+  ibv_mtu mtu = IBV_MTU_4096;
+  int initiator_depth = 16;
+  int responder_depth = 16;
+  std::uint32_t max_message = 1 << 30;
+  std::uint32_t max_inline = 220;
+  bool up = true;
+};
+
+struct Tally {
+  std::size_t objects = 0;  // Alive, of all kinds.
+  std::size_t queue_pairs = 0;
+  std::size_t pinned_bytes = 0;
+  std::size_t allocations = 0;
+  std::size_t receiver_not_ready = 0;  // Sends that had to wait for a receive.
+  std::size_t lost_receives = 0;      // Shared ones, whose queue pair went before they were polled.
+  std::size_t most_reads_posted = 0;  // With atomics, on one queue pair at a time.
+  std::size_t longest_message = 0;
+  std::uint64_t rdma_bytes = 0;
+  std::uint64_t sends = 0;  // On RC.
+  std::uint64_t signalled_sends = 0;
+  std::uint64_t doorbells = 0;
+};
+
+struct Faults {
+  // Nothing gets from one device to another.
+  bool partitioned = false;
+  std::size_t memlock_bytes = SIZE_MAX;
+  // This allocation, counted as in the tally, fails with ENOMEM.
+  std::size_t failing_allocation = SIZE_MAX;
+  // Asked as each RC work request begins. Anything but success is how it completes.
+  std::function<ibv_wc_status(ibv_wr_opcode)> work;
+  // Asked for each datagram: how many copies arrive.
+  std::function<int(Bytes)> datagram;
+};
+
+class Fabric {
+ public:
+  struct State;
+
+  // `stream` selects how far the devices get in each turn.
+  Fabric(std::shared_ptr<const core::Clock> clock, std::uint64_t stream);
+  Fabric(const Fabric&) = delete;
+  Fabric& operator=(const Fabric&) = delete;
+  // Fails the test if anything has leaked.
+  ~Fabric();
+
+  void AddDevice(DeviceSpec spec);
+  void SetPort(const std::string& device, bool up);
+  void Unplug(const std::string& device);
+
+  // Sidelines run within the fabric's turns. Calls that may block are a failure anywhere else.
+  ib::Threading threading();
+
+  // The devices take a turn in each poll of a completion queue. Returns whether any has done
+  // something since the last call.
+  bool TakeActivity();
+  // Delivers every datagram so far once more.
+  void ReplayDatagrams();
+
+  const Tally& tally() const;
+  Faults& faults();
+
+ private:
+  std::unique_ptr<State> state_;
+};
+
+}  // namespace towline::model

@@ -1,0 +1,161 @@
+// What the model's verbs objects hold.
+#pragma once
+
+#include <deque>
+#include <list>
+#include <map>
+#include <optional>
+#include <set>
+
+#include "core/base/unique_fd.h"
+#include "support/random.h"
+#include "verbs_model/fabric.h"
+
+namespace towline::model {
+
+struct Context;
+struct Mr;
+struct Qp;
+
+// Events behind a real descriptor, which is readable while there are any.
+template <typename Event>
+class EventQueue {
+ public:
+  EventQueue();
+
+  int fd() const { return bell_.get(); }
+  void Push(Event event);
+  std::optional<Event> Pop();
+  void Purge(const std::function<bool(const Event&)>& stale);
+
+ private:
+  core::UniqueFd bell_;
+  std::deque<Event> events_;
+};
+
+struct Nic : ibv_device {
+  DeviceSpec spec;
+  std::uint16_t lid = 0;
+  std::vector<ibv_gid> gids;
+  bool unplugged = false;
+  std::set<Context*> contexts;
+  // Numbers and keys are reused as soon as they are free, which is the worst that hardware may do.
+  std::map<std::uint32_t, Qp*> queue_pairs;
+  std::map<std::uint32_t, Mr*> registrations;
+};
+
+struct Context : ibv_context {
+  Nic& nic() const { return static_cast<Nic&>(*device); }
+
+  EventQueue<ibv_async_event> events;
+  int unacknowledged = 0;
+  int users = 0;
+};
+
+struct Pd : ibv_pd {
+  int users = 0;
+};
+
+struct Mr : ibv_mr {
+  std::byte* pages = nullptr;
+  std::vector<std::byte> unmapped_pages;  // What it goes on using once its addresses are unmapped.
+  std::uint64_t iova = 0;
+  unsigned access = 0;
+  std::size_t pinned_bytes = 0;
+};
+
+struct Channel : ibv_comp_channel {
+  EventQueue<ibv_cq*> events;
+};
+
+struct Cq : ibv_cq {
+  struct Entry {
+    ibv_wc completion;
+    Qp* qp;
+    std::uint32_t frees;  // Places in the send queue. They are free only once this is polled.
+    bool shared_receive;
+  };
+
+  std::deque<Entry> entries;
+  bool armed = false;
+  int unacknowledged = 0;
+  int users = 0;
+};
+
+struct Receive {
+  std::uint64_t id;
+  ibv_sge place;
+};
+
+struct Srq : ibv_srq {
+  std::deque<Receive> receives;
+  std::size_t capacity = 0;
+  int users = 0;
+};
+
+struct Ah : ibv_ah {
+  ibv_ah_attr path{};
+};
+
+struct Qp : ibv_qp {
+  struct Work {
+    ibv_send_wr request;  // Without its pointers.
+    ibv_sge local;
+    std::vector<std::byte> inline_data;
+    std::size_t moved = 0;
+    bool begun = false;
+    bool waited = false;
+    std::optional<core::Instant> silent_since{};
+  };
+
+  Nic& nic() const { return static_cast<Context*>(context)->nic(); }
+
+  ibv_qp_cap limits{};
+  bool signal_all = false;
+  ibv_qp_attr attributes{};
+  std::deque<Work> sends;
+  std::deque<Receive> receives;
+  std::uint32_t occupied = 0;
+  std::uint32_t unsignalled = 0;  // Done since the last completion.
+  std::size_t reads = 0;          // Among `sends`.
+};
+
+struct Datagram {
+  Nic* to;
+  std::uint32_t to_qp;
+  std::uint32_t from_qp;
+  std::uint32_t qkey;
+  std::vector<std::byte> bytes;
+};
+
+struct Task {
+  ib::Chore* chore;
+  core::Instant due{};
+};
+
+struct Fabric::State {
+  State(std::shared_ptr<const core::Clock> clock, std::uint64_t stream)
+      : clock(std::move(clock)), random(stream) {}
+
+  std::shared_ptr<const core::Clock> clock;
+  test::Random random;
+  std::list<Nic> nics;
+  std::vector<Qp*> busy;  // Those that may have sends, oldest first.
+  std::list<Task> tasks;
+  std::vector<Datagram> datagrams;
+  Tally tally;
+  Faults faults;
+  bool active = false;
+  bool in_turn = false;
+};
+
+// Null unless a Fabric exists.
+Fabric::State*& Current();
+
+// Of the data path.
+void InstallOperations(ibv_context_ops& operations);
+void EnterError(Qp& qp);
+void Deliver(const Datagram& datagram);
+void Raise(Context& context, ibv_event_type type, ibv_qp* qp = nullptr);
+
+}  // namespace towline::model
