@@ -13,8 +13,9 @@
 namespace towline::test {
 namespace {
 
-// Long enough for a loaded machine under a sanitizer. No test depends on being faster.
-constexpr Duration kRealPatience = 60s;
+// Long enough for a loaded machine under a sanitizer or an emulator. No test depends on being
+// faster.
+constexpr Duration kRealPatience = 180s;
 constexpr Duration kVirtualPatience = 24h;
 constexpr Duration kQuietTime = 10ms;
 
