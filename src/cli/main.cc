@@ -98,6 +98,7 @@ struct PerfCommand {
         AddCount(perf, "--window", options.window, 1, Plan::kMaxWindow,
                  "Outstanding sends in a bandwidth test (default: 32)"),
         perf.add_flag("--verify", options.verify, "Check every byte; this is timed too"),
+        perf.add_flag("--poll", options.poll, "Both sides poll and never sleep; each needs a CPU"),
         perf.add_flag("--unregistered", options.unregistered,
                       "Put from and get into memory that is in no region"),
         perf.add_flag("--json", options.json, "One object a line")};

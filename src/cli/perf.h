@@ -26,6 +26,7 @@ struct PerfOptions {
   std::optional<std::uint64_t> iterations;
   std::uint64_t window = 32;
   bool verify = false;
+  bool poll = false;
   bool unregistered = false;
   bool json = false;
 };

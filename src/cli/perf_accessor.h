@@ -11,8 +11,8 @@ namespace towline::cli {
 // and for gets each slot there holds the pattern of its number.
 class Accessor {
  public:
-  Accessor(Endpoint& server, const RemoteKey& key, const Plan& plan)
-      : server_(server), key_(key), plan_(plan), slots_(plan), patterns_(plan.window) {}
+  Accessor(Worker& worker, Endpoint& server, const RemoteKey& key, const Plan& plan)
+      : worker_(worker), server_(server), key_(key), plan_(plan), slots_(plan), patterns_(plan.window) {}
 
   MutableBytes memory() { return slots_.memory(); }
   std::uint64_t damaged() const { return damaged_; }
@@ -49,9 +49,8 @@ class Accessor {
 
  private:
   Status Reap(std::size_t slot) {
-    Request request = std::move(slots_.request(slot));
-    if (!request) return {};
-    Completion done = request.Wait();
+    if (!slots_.request(slot)) return {};
+    Completion done = Await(worker_, plan_, std::move(slots_.request(slot)));
     fetched_ += done.fetched;
     if (!done.ok() || !plan_.verify || plan_.op == Op::kAtomic) return done.status;
     const MutableBytes buffer = slots_.buffer(slot);
@@ -63,6 +62,7 @@ class Accessor {
     return done.status;
   }
 
+  Worker& worker_;
   Endpoint& server_;
   const RemoteKey key_;
   const Plan& plan_;

@@ -24,7 +24,8 @@ std::uint64_t WarmUp(const Plan& plan) { return (plan.iterations / 10) + 1; }
 
 class Outbox {
  public:
-  Outbox(Endpoint& peer, const Plan& plan) : peer_(peer), plan_(plan), slots_(plan) {}
+  Outbox(Worker& worker, Endpoint& peer, const Plan& plan)
+      : worker_(worker), peer_(peer), plan_(plan), slots_(plan) {}
 
   // First waits for the send a window ago.
   Status Send() {
@@ -48,10 +49,11 @@ class Outbox {
 
  private:
   Status Reap(std::size_t slot) {
-    Request request = std::move(slots_.request(slot));
-    return request ? request.Wait().status : Status();
+    Request& request = slots_.request(slot);
+    return request ? Await(worker_, plan_, std::move(request)).status : Status();
   }
 
+  Worker& worker_;
   Endpoint& peer_;
   const Plan& plan_;
   Slots slots_;
@@ -73,9 +75,9 @@ class Inbox {
   Status Receive() {
     for (Post(); posted_ == received_; Post()) {
       if (Status status = peer_.status(); !status.ok()) return status;
-      worker_.Wait();
+      plan_.poll ? worker_.Progress() : worker_.Wait();
     }
-    const Completion done = Request(std::move(slots_.request(oldest_))).Wait();
+    const Completion done = Await(worker_, plan_, std::move(slots_.request(oldest_)));
     if (!done.ok()) return done.status;
     if (done.message.length != plan_.size ||
         (plan_.verify && !HasPattern(slots_.buffer(oldest_), received_))) {
@@ -139,9 +141,9 @@ Status AwaitVerdict(Endpoint& peer) {
 }
 
 Status SendPlan(Endpoint& server, const Plan& plan) {
-  return SendWords<6>(server, kPlanTag,
+  return SendWords<7>(server, kPlanTag,
                       {static_cast<std::uint64_t>(plan.test), static_cast<std::uint64_t>(plan.op),
-                       plan.size, plan.iterations, plan.window, plan.verify ? 1U : 0U});
+                       plan.size, plan.iterations, plan.window, plan.verify ? 1U : 0U, plan.poll ? 1U : 0U});
 }
 
 // Warms up, and then times. `step` starts one operation, and `finish` waits for all.
@@ -160,7 +162,7 @@ Result<Measurement> Time(const Plan& plan, const auto& step, const auto& finish)
 }
 
 Result<Measurement> TimeMessages(Worker& worker, Endpoint& server, const Plan& plan) {
-  Outbox outbox(server, plan);
+  Outbox outbox(worker, server, plan);
   std::optional<Inbox> inbox;
   if (plan.test == Test::kLatency) inbox.emplace(worker, server, plan);
   if (Status status = AwaitVerdict(server); !status.ok()) return status;
@@ -180,7 +182,7 @@ Result<Measurement> TimeAccesses(Worker& worker, Endpoint& server, const Plan& p
   if (Completion got = server.Receive(kKeyTag, encoded).Wait(); !got.ok()) return got.status;
   const Result<RemoteKey> key = RemoteKey::FromBytes(encoded);
   if (!key.ok()) return key.status();
-  Accessor accessor(server, *key, plan);
+  Accessor accessor(worker, server, *key, plan);
   const Result<Region> local = plan.unregistered ? Region() : worker.Register(accessor.memory());
   if (!local.ok()) return local.status();
 
@@ -210,7 +212,11 @@ Status ServeAccesses(Worker& worker, Endpoint& client, const Plan& plan) {
   }
   const RemoteKey key = region->key();
   const Completion sent = client.Send(kKeyTag, key.bytes()).Wait();
-  return sent.ok() ? AwaitVerdict(client) : sent.status;
+  if (!sent.ok()) return sent.status;
+  while (plan.poll && client.Probe(kVerdictTag).status().code() == Code::kNoMessage) {
+    worker.Progress();
+  }
+  return AwaitVerdict(client);
 }
 
 }  // namespace
@@ -238,12 +244,12 @@ Result<Measurement> RunAsClient(Worker& worker, Endpoint& server, const Plan& pl
 }
 
 Result<bool> RunAsServer(Worker& worker, Endpoint& client) {
-  const auto words = ReceiveWords<6>(client, kPlanTag);
+  const auto words = ReceiveWords<7>(client, kPlanTag);
   if (words.status().code() == Code::kPeerClosed) return false;
   if (!words.ok()) return words.status();
-  const auto [test, op, size, iterations, window, verify] = *words;
+  const auto [test, op, size, iterations, window, verify, poll] = *words;
   const Plan plan{
-      static_cast<Test>(test), static_cast<Op>(op), size, iterations, window, verify != 0};
+      static_cast<Test>(test), static_cast<Op>(op), size, iterations, window, verify != 0, poll != 0};
   if (Status status = plan.Check(); !status.ok()) return status;
   if (plan.one_sided()) {
     const Status status = ServeAccesses(worker, client, plan);
@@ -252,7 +258,7 @@ Result<bool> RunAsServer(Worker& worker, Endpoint& client) {
 
   Inbox inbox(worker, client, plan);
   std::optional<Outbox> outbox;
-  if (plan.test == Test::kLatency) outbox.emplace(client, plan);
+  if (plan.test == Test::kLatency) outbox.emplace(worker, client, plan);
   for (const std::uint64_t steps : {std::uint64_t{0}, WarmUp(plan), plan.iterations}) {
     Status status;
     for (std::uint64_t i = 0; i < steps && status.ok(); ++i) {

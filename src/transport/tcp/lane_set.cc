@@ -40,10 +40,10 @@ void LaneSet::Bury(TcpLane& lane) {
 
 core::Transport::Polled LaneSet::Poll(core::Instant now) {
   now_ = now;
-  FreeClosed();
-  core::Transport::Polled polled{.progressed = ServiceDue()};
+  if (!closed_.empty()) FreeClosed();
+  core::Transport::Polled polled{.progressed = !due_.empty() && ServiceDue()};
   for (HotLane& hot : hot_) {
-    if (now - hot.last_data > kCoolingTime) Cool(hot);
+    if (hot.lane != nullptr && now - hot.last_data > kCoolingTime) Cool(hot);
     if (hot.lane == nullptr) continue;
     polled.progressed |= hot.lane->Read();
     polled.bypasses_loop = true;
