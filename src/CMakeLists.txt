@@ -42,11 +42,14 @@ add_library(
   transport/built_in.cc
   transport/ib_common/cm_meeting.cc
   transport/ib_common/completion_queue.cc
-  transport/ib_common/datagram_socket.cc
+  transport/ib_common/datagram_queue.cc
   transport/ib_common/device.cc
+  transport/ib_common/device_watch.cc
   transport/ib_common/memory.cc
+  transport/ib_common/paths.cc
   transport/ib_common/port.cc
   transport/ib_common/receive_queue.cc
+  transport/ib_common/services.cc
   transport/ib_common/setup_channel.cc
   transport/ib_common/sideline.cc
   transport/ib_common/slots.cc
@@ -59,6 +62,14 @@ add_library(
   transport/ib_rc/rc_lane.cc
   transport/ib_rc/rc_transport.cc
   transport/ib_rc/resources.cc
+  transport/ib_ud/engine/connection.cc
+  transport/ib_ud/engine/dispatch.cc
+  transport/ib_ud/engine/inbound.cc
+  transport/ib_ud/engine/outbound.cc
+  transport/ib_ud/hub.cc
+  transport/ib_ud/sentry.cc
+  transport/ib_ud/ud_lane.cc
+  transport/ib_ud/ud_transport.cc
   transport/ip/socket_address.cc
   transport/stream/frame_reader.cc
   transport/stream/frame_writer.cc

@@ -61,6 +61,8 @@ struct Counters {
 struct WorkerCounters {
   Counters traffic;                      // Over all endpoints, ended ones too.
   std::uint64_t strangers_dropped = 0;   // Connections that never gave a valid hello.
+  std::uint64_t packets_resent = 0;      // Over UD.
+  std::uint64_t packets_dropped = 0;     // Over UD: malformed, stale, repeated or foreign.
   std::uint64_t endpoints = 0;           // Now: not yet ended.
   std::uint64_t pending_operations = 0;  // Now: accepted and not complete.
   std::uint64_t held_bytes = 0;          // Now: budget used by messages not yet received.

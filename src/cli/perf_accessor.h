@@ -12,7 +12,12 @@ namespace towline::cli {
 class Accessor {
  public:
   Accessor(Worker& worker, Endpoint& server, const RemoteKey& key, const Plan& plan)
-      : worker_(worker), server_(server), key_(key), plan_(plan), slots_(plan), patterns_(plan.window) {}
+      : worker_(worker),
+        server_(server),
+        key_(key),
+        plan_(plan),
+        slots_(plan),
+        patterns_(plan.window) {}
 
   MutableBytes memory() { return slots_.memory(); }
   std::uint64_t damaged() const { return damaged_; }

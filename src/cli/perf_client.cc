@@ -29,7 +29,8 @@ std::vector<Plan> MakePlans(const PerfOptions& options) {
     const std::uint64_t usual = std::clamp<std::uint64_t>(
         (latency ? 512 << 20 : 1024 << 20) / (size + 1), 2, latency ? 20'000 : 1'000'000);
     plans.push_back({options.test, options.op, size, options.iterations.value_or(usual),
-                     latency ? 1 : options.window, options.verify, options.poll, options.unregistered});
+                     latency ? 1 : options.window, options.verify, options.poll,
+                     options.unregistered});
   }
   return plans;
 }

@@ -141,9 +141,10 @@ Status AwaitVerdict(Endpoint& peer) {
 }
 
 Status SendPlan(Endpoint& server, const Plan& plan) {
-  return SendWords<7>(server, kPlanTag,
-                      {static_cast<std::uint64_t>(plan.test), static_cast<std::uint64_t>(plan.op),
-                       plan.size, plan.iterations, plan.window, plan.verify ? 1U : 0U, plan.poll ? 1U : 0U});
+  return SendWords<7>(
+      server, kPlanTag,
+      {static_cast<std::uint64_t>(plan.test), static_cast<std::uint64_t>(plan.op), plan.size,
+       plan.iterations, plan.window, plan.verify ? 1U : 0U, plan.poll ? 1U : 0U});
 }
 
 // Warms up, and then times. `step` starts one operation, and `finish` waits for all.
@@ -248,8 +249,13 @@ Result<bool> RunAsServer(Worker& worker, Endpoint& client) {
   if (words.status().code() == Code::kPeerClosed) return false;
   if (!words.ok()) return words.status();
   const auto [test, op, size, iterations, window, verify, poll] = *words;
-  const Plan plan{
-      static_cast<Test>(test), static_cast<Op>(op), size, iterations, window, verify != 0, poll != 0};
+  const Plan plan{static_cast<Test>(test),
+                  static_cast<Op>(op),
+                  size,
+                  iterations,
+                  window,
+                  verify != 0,
+                  poll != 0};
   if (Status status = plan.Check(); !status.ok()) return status;
   if (plan.one_sided()) {
     const Status status = ServeAccesses(worker, client, plan);

@@ -84,7 +84,7 @@ class RawVerbs : public TransportTest {
   ib::WorkChain chain;
   std::uint64_t last_id = 0;
 };
-TOWLINE_RUN_ON(RcTransports(), RawVerbs);
+TOWLINE_RUN_ON(TransportsOf("rc"), RawVerbs);
 
 TEST_P(RawVerbs, AQueuePairTakesOnlyTheNextStateWithItsAttributesAndNoEarlyWork) {
   const ib::QpPtr qp = MakeQp();

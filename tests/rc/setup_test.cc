@@ -17,7 +17,7 @@ TEST_P(SettingUp, EveryWayOfDroppingAndDoublingTheFirstSixPacketsMakesOnePair) {
   for (int pattern = 0; pattern < 729; ++pattern) {
     SCOPED_TRACE(pattern);
     fabric.faults().datagram = [rest = pattern + 729](Bytes) mutable {
-      return rest == 1 ? 1 : std::exchange(rest, rest / 3) % 3;
+      return model::Fate{.copies = rest == 1 ? 1 : std::exchange(rest, rest / 3) % 3};
     };
     Endpoint there = Must(alice.Connect(Must(bob.address())));
     Endpoint back = Must(bob.Connect(Must(alice.address())));

@@ -7,9 +7,8 @@ namespace {
 
 class CrossedConnects : public TransportTest {
  protected:
-  static WorkerOptions OnOneDevice() {
-    if (GetParam() == "rc_model") return {.devices = "model0"};
-    return {.devices = GetParam() == "rc" ? RdmaDevices().front() : "lo"};
+  WorkerOptions OnOneDevice() const {
+    return {.devices = rdma_devices().empty() ? "lo" : rdma_devices().front()};
   }
 
   // Through a listener, so that it takes real connections, whose numbers are then free for reuse.

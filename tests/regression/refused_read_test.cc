@@ -27,7 +27,7 @@ class RefusedRead : public testing::TestWithParam<std::string_view>, public Test
   Worker& sender = AddWorker();
   Worker& receiver = AddWorker();
 };
-TOWLINE_RUN_ON(RcTransports(), RefusedRead);
+TOWLINE_RUN_ON(TransportsOf("rc"), RefusedRead);
 
 TEST_P(RefusedRead, TheSmallerDepthIsKeptSoNothingIsRefused) {
   Link link = Connect(sender, receiver);

@@ -8,7 +8,9 @@
 
 #include "core/base/text.h"
 #include "core/handles/handles.h"
+#include "support/random.h"
 #include "transport/ib_rc/rc_transport.h"
+#include "transport/ib_ud/ud_transport.h"
 
 namespace towline::test {
 namespace {
@@ -28,29 +30,42 @@ std::vector<std::string> RdmaDevices() {
 
 std::vector<std::string_view> ProcessTransports() {
   std::vector<std::string_view> transports = {"tcp"};
-  if (!RdmaDevices().empty()) transports.emplace_back("rc");
+  if (!RdmaDevices().empty()) transports.insert(transports.end(), {"rc", "ud"});
   return transports;
 }
 
 std::vector<std::string_view> Transports() {
   std::vector<std::string_view> transports = ProcessTransports();
-  transports.insert(transports.end(), {"memory", "rc_model"});
+  transports.insert(transports.end(), {"memory", "rc_model", "ud_model", "ud_rough_model"});
   return transports;
 }
 
-std::vector<std::string_view> RcTransports() {
+std::vector<std::string_view> TransportsOf(std::string_view kind) {
   std::vector<std::string_view> transports = Transports();
-  std::erase_if(transports, [](std::string_view name) { return !name.starts_with("rc"); });
+  std::erase_if(transports, [kind](std::string_view name) { return !name.starts_with(kind); });
   return transports;
+}
+
+std::function<model::Fate(Bytes)> RoughNetwork(std::uint64_t random_stream) {
+  return [random = Random(random_stream)](Bytes) mutable -> model::Fate {
+    if (random.OneIn(20)) return {.copies = 0};
+    return {.copies = random.OneIn(20) ? 2 : 1,
+            .delay = random.OneIn(20) ? Duration(random.Skewed(3'000'000)) : Duration()};
+  };
 }
 
 Testbed::Testbed(std::string_view transport, std::uint64_t random_stream,
                  std::vector<model::DeviceSpec> model_devices)
     : transport_(transport) {
-  if (transport == "memory" || transport == "rc_model") network_.emplace(random_stream);
-  if (transport == "rc") rdma_devices_ = RdmaDevices();
-  if (transport == "rc_model") {
+  const bool modelled = transport.ends_with("_model");
+  if (transport == "memory" || modelled) network_.emplace(random_stream);
+  if (transport == "rc" || transport == "ud") rdma_devices_ = RdmaDevices();
+  if (modelled) {
     fabric_.emplace(network_->platform().clock, random_stream);
+    if (transport == "ud_rough_model") {
+      fabric_->faults().datagram = RoughNetwork(random_stream);
+      model_devices.back().mtu = IBV_MTU_1024;
+    }
     for (model::DeviceSpec& device : model_devices) {
       rdma_devices_.push_back(device.name);
       fabric_->AddDevice(std::move(device));
@@ -84,7 +99,12 @@ Result<Worker> Testbed::TryWorker(WorkerOptions options) {
   };
   if (!network_) return Worker::Create(options);
   core::Platform platform = network_->platform();
-  if (fabric_) platform.drivers.insert(platform.drivers.begin(), rc::Driver(fabric_->threading()));
+  if (fabric_) {
+    ib::Threading threading = fabric_->threading();
+    threading.pause = [this](Duration time) { Stall(std::max<Duration>(time, 1ms)); };
+    platform.drivers.insert(platform.drivers.begin(), ud::Driver(threading));
+    platform.drivers.insert(platform.drivers.begin(), rc::Driver(threading));
+  }
   return core::Handles::MakeWorker(options, platform);
 }
 
@@ -120,7 +140,8 @@ bool Testbed::Step() {
     idle_since_ = now();
   } else if (network_) {
     // So that a timer fires at most 1 ms or 1% late, yet hours pass in a few steps.
-    Stall(std::max<Duration>(1ms, (now() - idle_since_) / 100));
+    const Duration arrival = fabric_ ? fabric_->next_arrival().time_since_epoch() : kForever;
+    Stall(std::min(arrival - now(), std::max<Duration>(1ms, (now() - idle_since_) / 100)));
   } else if (now() - idle_since_ > 1ms) {
     Stall(100us);
   }

@@ -25,11 +25,15 @@ using namespace std::chrono_literals;  // NOLINT(*-using-namespace)
 // The RDMA devices in TOWLINE_TEST_DEVICES. Workers take them in turn.
 std::vector<std::string> RdmaDevices();
 
-// A transport joins the conformance and regression suites by being named in these. "rc" runs on
-// RdmaDevices(), if there are any, and "rc_model" on the model of tests/verbs_model.
+// A transport joins the conformance and regression suites by being named in these. "rc" and "ud"
+// run on RdmaDevices(), if there are any, and those that end in "_model" on tests/verbs_model.
+// "ud_rough_model" has a RoughNetwork, between ports of different MTUs.
 std::vector<std::string_view> ProcessTransports();  // Between processes too.
 std::vector<std::string_view> Transports();
-std::vector<std::string_view> RcTransports();
+std::vector<std::string_view> TransportsOf(std::string_view kind);
+
+// Of every twenty datagrams it loses one, doubles one and delays one.
+std::function<model::Fate(Bytes)> RoughNetwork(std::uint64_t random_stream = 0);
 
 // Sizes, for the default settings.
 inline constexpr std::size_t kEagerSize = 100;
@@ -51,6 +55,8 @@ class Testbed {
 
   // As Endpoint::transport has it.
   std::string_view transport() const;
+  // Real or modelled; none for other transports.
+  const std::vector<std::string>& rdma_devices() const { return rdma_devices_; }
   // Whether the network between RdmaDevices() drops packets: TOWLINE_TEST_LOSSY is set.
   static bool lossy();
 

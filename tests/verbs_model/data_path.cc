@@ -1,5 +1,6 @@
 // Posting and polling, and the turns in which the devices execute work.
 #include <gtest/gtest.h>
+#include <netinet/ip.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -11,6 +12,7 @@ namespace towline::model {
 namespace {
 
 constexpr std::size_t kGrhBytes = 40;
+constexpr std::size_t kRememberedDatagrams = 1000;
 
 // What became of one step of a work request. Empty: it is not done yet.
 using Outcome = std::optional<ibv_wc_status>;
@@ -43,7 +45,11 @@ void Push(ibv_cq* handle, Cq::Entry entry) {
     entry.completion.byte_len = entry.completion.imm_data = 0xdeadbeef;
   }
   cq.entries.push_back(entry);
-  if (std::exchange(cq.armed, false)) static_cast<Channel*>(cq.channel)->events.Push(&cq);
+  if (!std::exchange(cq.armed, false)) return;
+  static_cast<Channel*>(cq.channel)->events.Push(&cq);
+  for (Task& task : Current()->tasks) {
+    if (task.chore->fd() == cq.channel->fd) Current()->tasks_due = task.due = {};
+  }
 }
 
 void CompleteSend(Qp& qp, ibv_wc_status status) {
@@ -63,19 +69,19 @@ std::deque<Receive>& ReceivesOf(Qp& qp) {
   return qp.srq != nullptr ? static_cast<Srq*>(qp.srq)->receives : qp.receives;
 }
 
-// Fills the oldest receive from `skip` on. Returns false if that has failed the queue pair.
-bool Land(Qp& qp, Bytes data, std::size_t skip, ibv_wc completion) {
+// Fills the oldest receive. Returns false if that has failed the queue pair.
+bool Land(Qp& qp, Bytes route_header, Bytes data, ibv_wc completion) {
   const Receive receive = ReceivesOf(qp).front();
   ReceivesOf(qp).pop_front();
   std::byte* place = Translate(qp, receive.place.lkey, receive.place.addr, receive.place.length,
                                IBV_ACCESS_LOCAL_WRITE);
   completion.wr_id = receive.id;
   completion.opcode = IBV_WC_RECV;
-  completion.byte_len = static_cast<std::uint32_t>(skip + data.size());
+  completion.byte_len = static_cast<std::uint32_t>(route_header.size() + data.size());
   if (place == nullptr) completion.status = IBV_WC_LOC_PROT_ERR;
   if (completion.byte_len > receive.place.length) completion.status = IBV_WC_LOC_LEN_ERR;
   const bool ok = completion.status == IBV_WC_SUCCESS;
-  if (ok) std::ranges::copy(data, place + skip);
+  if (ok) std::ranges::copy(data, std::ranges::copy(route_header, place).out);
   Push(qp.recv_cq, {completion, &qp, 0, qp.srq != nullptr});
   if (!ok) EnterError(qp);
   return ok;
@@ -130,7 +136,7 @@ Outcome StepSend(const Qp& qp, Qp& peer, Qp::Work& work, Bytes data) {
   ibv_wc completion{};
   completion.imm_data = work.request.imm_data;
   completion.wc_flags = work.request.opcode == IBV_WR_SEND_WITH_IMM ? unsigned{IBV_WC_WITH_IMM} : 0;
-  return Land(peer, data, 0, completion) ? IBV_WC_SUCCESS : IBV_WC_REM_INV_REQ_ERR;
+  return Land(peer, {}, data, completion) ? IBV_WC_SUCCESS : IBV_WC_REM_INV_REQ_ERR;
 }
 
 Outcome StepAtomic(Qp& peer, const ibv_send_wr& request, MutableBytes local) {
@@ -207,17 +213,54 @@ Outcome StepConnected(Qp& qp, Qp::Work& work, MutableBytes local) {
 Outcome StepDatagram(const Qp& qp, const ibv_send_wr& request, Bytes data) {
   Fabric::State& fabric = *Current();
   if (data.size() > BytesOf(qp.nic().spec.mtu)) return IBV_WC_LOC_LEN_ERR;
-  const Datagram& datagram = fabric.datagrams.emplace_back(
-      Datagram{Route(qp.nic(), static_cast<Ah*>(request.wr.ud.ah)->path),
-               request.wr.ud.remote_qpn,
-               qp.qp_num,
-               request.wr.ud.remote_qkey,
-               {data.begin(), data.end()}});
-  for (int copies = fabric.faults.datagram ? fabric.faults.datagram(data) : 1; copies > 0;
-       --copies) {
-    Deliver(datagram);
+  const Fate fate = fabric.faults.datagram ? fabric.faults.datagram(data) : Fate();
+  if (fate.status != IBV_WC_SUCCESS) return fate.status;
+  const ibv_ah_attr& path = static_cast<Ah*>(request.wr.ud.ah)->path;
+  const Datagram datagram{&qp.nic(),
+                          path,
+                          Route(qp.nic(), path),
+                          request.wr.ud.remote_qpn,
+                          qp.qp_num,
+                          request.wr.ud.remote_qkey,
+                          {data.begin(), data.end()}};
+  if (fabric.datagrams.size() < kRememberedDatagrams) fabric.datagrams.push_back(datagram);
+  for (int copy = 0; copy < fate.copies; ++copy) {
+    if (fate.delay == Duration()) {
+      Deliver(datagram);
+    } else {
+      fabric.delayed.emplace(fabric.clock->Now() + fate.delay, datagram);
+    }
   }
   return IBV_WC_SUCCESS;
+}
+
+// What a datagram's receive begins with. The parts that verbs leaves undefined are nonsense.
+std::array<std::byte, kGrhBytes> RouteHeaderOf(const Datagram& datagram) {
+  std::array<std::byte, kGrhBytes> header;
+  header.fill(std::byte{0xee});
+  if (datagram.path.is_global == 0) return header;
+  const std::size_t index = datagram.path.grh.sgid_index;
+  const Gid& source = datagram.from->spec.gids[index];
+  const std::uint8_t* gid = datagram.from->gids[index].raw;
+  if (source.type == IBV_GID_TYPE_ROCE_V2 && source.address.find('.') != std::string::npos) {
+    std::memcpy(&header[20 + offsetof(iphdr, saddr)], gid + 12, 4);
+  } else {
+    std::memcpy(&header[offsetof(ibv_grh, sgid)], gid, 16);
+  }
+  return header;
+}
+
+void StepTasks(Fabric::State& fabric, core::Instant now) {
+  if (fabric.tasks_due > now) return;
+  fabric.tasks_due = core::kNever;
+  for (Task& task : fabric.tasks) {
+    if (task.due <= now) {
+      task.due = core::kNever;
+      const core::Instant due = task.chore->Step();
+      task.due = std::min(due, task.due);
+    }
+    fabric.tasks_due = std::min(fabric.tasks_due, task.due);
+  }
 }
 
 // Returns whether it got anywhere.
@@ -246,11 +289,12 @@ bool Step(Qp& qp) {
 void TakeTurn() {
   Fabric::State& fabric = *Current();
   if (std::exchange(fabric.in_turn, true)) return;
-  for (Task& task : fabric.tasks) {
-    if (task.due > fabric.clock->Now()) continue;
-    task.due = core::kNever;
-    task.due = std::min(task.chore->Step(), task.due);
+  const core::Instant now = fabric.clock->Now();
+  while (!fabric.delayed.empty() && fabric.delayed.begin()->first <= now) {
+    Deliver(fabric.delayed.extract(fabric.delayed.begin()).mapped());
+    fabric.active = true;
   }
+  StepTasks(fabric, now);
   for (Qp* qp : fabric.busy) {
     for (auto steps = fabric.random.Skewed(128);
          steps != 0 && !qp->sends.empty() && !qp->nic().unplugged; --steps) {
@@ -261,7 +305,7 @@ void TakeTurn() {
     fabric.active |= !qp->sends.empty() && !qp->sends.front().begun &&
                      !qp->sends.front().silent_since && !qp->nic().unplugged;
   }
-  std::erase_if(fabric.busy, [](const Qp* qp) { return qp->sends.empty(); });
+  std::erase_if(fabric.busy, [](Qp* qp) { return !(qp->busy = !qp->sends.empty()); });
   fabric.in_turn = false;
 }
 
@@ -281,7 +325,7 @@ int PostSend(ibv_qp* handle, ibv_send_wr* request, ibv_send_wr** refused) {
   Qp& qp = static_cast<Qp&>(*handle);
   Tally& tally = Current()->tally;
   const bool connected = qp.qp_type == IBV_QPT_RC;
-  tally.doorbells += connected ? 1 : 0;
+  ++(connected ? tally.doorbells : tally.datagram_doorbells);
   for (; request != nullptr; request = request->next) {
     *refused = request;
     if (const int error = Admit(qp, *request)) return error;
@@ -296,11 +340,12 @@ int PostSend(ibv_qp* handle, ibv_send_wr* request, ibv_send_wr** refused) {
     qp.reads += IsRead(request->opcode) ? 1U : 0U;
     tally.most_reads_posted = std::max(tally.most_reads_posted, qp.reads);
     tally.longest_message = std::max<std::size_t>(tally.longest_message, work.local.length);
-    tally.sends += connected ? 1 : 0;
+    ++(connected ? tally.sends : tally.datagrams);
+    tally.inlined_datagrams += !connected && !work.inline_data.empty() ? 1U : 0U;
     tally.signalled_sends += connected && (request->send_flags & IBV_SEND_SIGNALED) != 0 ? 1 : 0;
     if (qp.state == IBV_QPS_ERR) CompleteSend(qp, IBV_WC_WR_FLUSH_ERR);
   }
-  if (std::ranges::count(Current()->busy, &qp) == 0) Current()->busy.push_back(&qp);
+  if (!std::exchange(qp.busy, true)) Current()->busy.push_back(&qp);
   return 0;
 }
 
@@ -350,11 +395,19 @@ void EnterError(Qp& qp) {
 
 void Deliver(const Datagram& datagram) {
   Qp* qp = Receiving(datagram.to, datagram.to_qp, IBV_QPT_UD);
-  if (qp == nullptr || qp->attributes.qkey != datagram.qkey || ReceivesOf(*qp).empty()) return;
+  if (qp == nullptr || qp->attributes.qkey != datagram.qkey ||
+      datagram.bytes.size() > BytesOf(datagram.to->spec.mtu)) {
+    return;
+  }
+  if (ReceivesOf(*qp).empty()) {
+    ++Current()->tally.overflows;
+    return;
+  }
   ibv_wc completion{};
   completion.src_qp = datagram.from_qp;
-  Land(*qp, datagram.bytes, kGrhBytes, completion);
-  for (Task& task : Current()->tasks) task.due = {};
+  completion.slid = datagram.from->lid;
+  completion.wc_flags = datagram.path.is_global != 0 ? unsigned{IBV_WC_GRH} : 0;
+  Land(*qp, RouteHeaderOf(datagram), datagram.bytes, completion);
 }
 
 void InstallOperations(ibv_context_ops& operations) {

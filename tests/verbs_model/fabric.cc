@@ -12,10 +12,12 @@ namespace {
 class ModelSideline final : public ib::Sideline {
  public:
   ModelSideline(std::list<Task>& tasks, ib::Chore& chore)
-      : tasks_(tasks), task_(tasks.insert(tasks.end(), {&chore})) {}
+      : tasks_(tasks), task_(tasks.insert(tasks.end(), {&chore})) {
+    Wake();
+  }
   ~ModelSideline() override { tasks_.erase(task_); }
 
-  void Wake() override { task_->due = {}; }
+  void Wake() override { Current()->tasks_due = task_->due = {}; }
 
  private:
   std::list<Task>& tasks_;
@@ -123,6 +125,10 @@ ib::Threading Fabric::threading() {
 }
 
 bool Fabric::TakeActivity() { return std::exchange(state_->active, false); }
+
+core::Instant Fabric::next_arrival() const {
+  return state_->delayed.empty() ? core::kNever : state_->delayed.begin()->first;
+}
 
 void Fabric::ReplayDatagrams() {
   for (const Datagram& datagram : state_->datagrams) Deliver(datagram);

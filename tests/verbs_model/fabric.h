@@ -49,6 +49,17 @@ struct Tally {
   std::uint64_t sends = 0;  // On RC.
   std::uint64_t signalled_sends = 0;
   std::uint64_t doorbells = 0;
+  std::uint64_t datagrams = 0;
+  std::uint64_t datagram_doorbells = 0;
+  std::uint64_t inlined_datagrams = 0;
+  std::uint64_t overflows = 0;  // Datagrams that found no receive.
+};
+
+// What becomes of a datagram.
+struct Fate {
+  int copies = 1;
+  Duration delay{};                       // Later ones overtake it meanwhile.
+  ibv_wc_status status = IBV_WC_SUCCESS;  // Of its send. Any other puts the queue pair in error.
 };
 
 struct Faults {
@@ -59,8 +70,8 @@ struct Faults {
   std::size_t failing_allocation = SIZE_MAX;
   // Asked as each RC work request begins. Anything but success is how it completes.
   std::function<ibv_wc_status(ibv_wr_opcode)> work;
-  // Asked for each datagram: how many copies arrive.
-  std::function<int(Bytes)> datagram;
+  // Asked for each datagram.
+  std::function<Fate(Bytes)> datagram;
 };
 
 class Fabric {
@@ -84,7 +95,9 @@ class Fabric {
   // The devices take a turn in each poll of a completion queue. Returns whether any has done
   // something since the last call.
   bool TakeActivity();
-  // Delivers every datagram so far once more.
+  // When the next delayed datagram arrives.
+  core::Instant next_arrival() const;
+  // Delivers each of the first thousand datagrams once more.
   void ReplayDatagrams();
 
   const Tally& tally() const;

@@ -115,12 +115,15 @@ struct Qp : ibv_qp {
   ibv_qp_attr attributes{};
   std::deque<Work> sends;
   std::deque<Receive> receives;
+  bool busy = false;
   std::uint32_t occupied = 0;
   std::uint32_t unsignalled = 0;  // Done since the last completion.
   std::size_t reads = 0;          // Among `sends`.
 };
 
 struct Datagram {
+  const Nic* from;
+  ibv_ah_attr path;
   Nic* to;
   std::uint32_t to_qp;
   std::uint32_t from_qp;
@@ -142,7 +145,9 @@ struct Fabric::State {
   std::list<Nic> nics;
   std::vector<Qp*> busy;  // Those that may have sends, oldest first.
   std::list<Task> tasks;
+  core::Instant tasks_due{};  // None is due before this.
   std::vector<Datagram> datagrams;
+  std::multimap<core::Instant, Datagram> delayed;
   Tally tally;
   Faults faults;
   bool active = false;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <memory>
 
 #include "core/base/block_pool.h"
@@ -9,6 +10,12 @@
 #include "core/base/timer.h"
 
 namespace towline::core {
+
+// Kept by transports that make their own reliability.
+struct PacketCounters {
+  std::uint64_t resent = 0;
+  std::uint64_t dropped = 0;
+};
 
 // What every part of one worker shares, transports included. None of it does I/O.
 struct Runtime {
@@ -20,6 +27,7 @@ struct Runtime {
   const std::shared_ptr<const Clock> clock;
   TimerQueue timers{*clock};
   BlockPool pool;
+  PacketCounters packets;
 };
 
 }  // namespace towline::core

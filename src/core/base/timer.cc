@@ -39,9 +39,11 @@ void TimerQueue::Settle(std::size_t hole, Entry entry) {
   entry.timer->index_ = hole;
 }
 
-void Timer::Start(Duration delay) {
+void Timer::Start(Duration delay) { StartAt(After(queue_.clock_.Now(), delay)); }
+
+void Timer::StartAt(Instant expiry) {
   Stop();
-  if (delay != kForever) queue_.Insert(*this, After(queue_.clock_.Now(), delay));
+  if (expiry != kNever) queue_.Insert(*this, expiry);
 }
 
 void PatientTimer::Start(Duration timeout) {

@@ -48,6 +48,7 @@ class Timer {
   bool running() const { return index_ != kStopped; }
 
   void Start(Duration delay);
+  void StartAt(Instant expiry);
   void Stop() {
     if (running()) queue_.Erase(*this);
   }

@@ -81,9 +81,15 @@ class Transport {
 
 // How the core learns of a transport without naming it.
 struct TransportDriver {
+  bool IsEnabled(const Settings& settings) const {
+    return settings.transports.empty() ? !only_if_named : settings.Enables(name);
+  }
+
   std::string_view name;
   // Whether "host:port" means this one. It then runs even if the settings keep data off it.
   bool meets = false;
+  // Whether automatic choice passes it over.
+  bool only_if_named = false;
   // Every device that it sees, usable or not.
   std::vector<HostInfo::Device> (*inspect)(const Settings& settings);
   // Fails with ENODEV if there is no device for it, which in automatic choice is not worth a

@@ -33,7 +33,7 @@ Status Engine::Start(std::span<const TransportDriver> drivers) {
 
   const Settings& settings = context_.settings;
   for (const TransportDriver& driver : drivers) {
-    const bool carries = settings.Enables(driver.name);
+    const bool carries = driver.IsEnabled(settings);
     if (!carries)
       skipped_.emplace_back(driver.name,
                             Status(Code::kUnavailable, "it is not in TOWLINE_TRANSPORTS"));

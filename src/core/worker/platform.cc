@@ -27,7 +27,7 @@ std::vector<HostInfo::Device> ListDevices(const Settings& settings, const Platfo
   std::vector<HostInfo::Device> devices;
   for (const TransportDriver& driver : platform.drivers) {
     for (HostInfo::Device& device : driver.inspect(settings)) {
-      if (!settings.Enables(driver.name)) device.problem = "not in TOWLINE_TRANSPORTS";
+      if (!driver.IsEnabled(settings)) device.problem = "not in TOWLINE_TRANSPORTS";
       devices.push_back(std::move(device));
     }
   }

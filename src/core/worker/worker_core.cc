@@ -61,6 +61,8 @@ WorkerCore::WorkerCore(Settings settings, Log log, const Platform& platform, con
 WorkerCounters WorkerCore::counters() const {
   return {.traffic = directory_.traffic(),
           .strangers_dropped = lobby_.strangers_dropped,
+          .packets_resent = packets.resent,
+          .packets_dropped = packets.dropped,
           .endpoints = directory_.size(),
           .pending_operations = pending_operations,
           .held_bytes = budget.held};

@@ -42,6 +42,12 @@ auto Routability(const PortAddress& address) {
   return std::tuple(address.link == Link::kRoceV2, !address.link_local(), address.ipv4());
 }
 
+// Within one InfiniBand subnet, whose prefix leads the GID, the LID is enough.
+bool RoutesByLid(const PortAddress& from, const PortAddress& to) {
+  return from.link == Link::kInfiniBand &&
+         std::equal(to.gid.begin(), to.gid.begin() + 8, from.gid.begin());
+}
+
 Status ChooseGid(ibv_context* context, int table_size, int wanted, Port& port) {
   std::optional<PortAddress> best;
   for (int index = 0; index < std::min(table_size, 256); ++index) {
@@ -135,13 +141,23 @@ std::string Port::name() const {
   return device.empty() ? "" : absl::StrFormat("%s:%d", device, number);
 }
 
+Status Port::CheckReach(const PortAddress& peer) const {
+  if (address.CanReach(peer)) return {};
+  return {Code::kRefused,
+          absl::StrFormat("our port %s, at %s, is on another kind of network than %s; see "
+                          "TOWLINE_DEVICES and TOWLINE_GID_INDEX",
+                          name(), address.ToString(), peer.ToString())};
+}
+
+PortAddress Port::RoutedPart(const PortAddress& peer) const {
+  return RoutesByLid(address, peer) ? PortAddress{peer.link, peer.lid} : peer;
+}
+
 ibv_ah_attr Port::PathTo(const PortAddress& peer) const {
   ibv_ah_attr path{};
   path.port_num = number;
   path.dlid = peer.lid;
-  // Within one InfiniBand subnet, whose prefix leads the GID, the LID is enough.
-  if (address.link != Link::kInfiniBand ||
-      !std::equal(peer.gid.begin(), peer.gid.begin() + 8, address.gid.begin())) {
+  if (!RoutesByLid(address, peer)) {
     path.is_global = 1;
     path.grh.sgid_index = gid_index;
     path.grh.hop_limit = 64;
@@ -167,6 +183,17 @@ std::vector<Port> ListPorts(const core::Settings& settings) {
                       port.address.link_local() && port.address.lid == 0, port.device);
   });
   return ports;
+}
+
+std::vector<HostInfo::Device> InspectPorts(const core::Settings& settings,
+                                           std::string_view transport) {
+  std::vector<HostInfo::Device> devices;
+  for (const Port& port : ListPorts(settings)) {
+    devices.push_back({std::string(transport), port.name(),
+                       port.problem.ok() ? port.address.ToString() : "",
+                       std::string(port.problem.message())});
+  }
+  return devices;
 }
 
 Result<ContextPtr> OpenDevice(const std::string& name) {

@@ -34,9 +34,21 @@ struct PortAddress {
   std::array<std::uint8_t, 16> gid{};
 };
 
+// A UD queue pair somewhere.
+struct DatagramAddress {
+  bool operator==(const DatagramAddress&) const = default;
+
+  PortAddress port;
+  std::uint32_t qp = 0;
+};
+
 struct Port {
   std::string name() const;  // As "mlx5_0:1".
+  // Fails, with the remedy, unless the two addresses are of a kind.
+  Status CheckReach(const PortAddress& peer) const;
   ibv_ah_attr PathTo(const PortAddress& peer) const;
+  // Without what PathTo ignores, which a packet from there does not tell either.
+  PortAddress RoutedPart(const PortAddress& peer) const;
 
   std::string device;
   std::uint8_t number = 0;
@@ -49,6 +61,10 @@ struct Port {
 
 // The usable ones come first, best first. Never empty: with no device, one entry says so.
 std::vector<Port> ListPorts(const core::Settings& settings);
+
+// The same, for people.
+std::vector<HostInfo::Device> InspectPorts(const core::Settings& settings,
+                                           std::string_view transport);
 
 Result<ContextPtr> OpenDevice(const std::string& name);
 

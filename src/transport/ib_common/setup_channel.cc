@@ -4,54 +4,85 @@
 #include <cerrno>
 #include <chrono>
 
+#include "absl/cleanup/cleanup.h"
 #include "core/base/text.h"
+#include "transport/ib_common/memory.h"
 
 namespace towline::ib {
 namespace {
 
 constexpr std::uint32_t kSetupMagic = 'T' | ('W' << 8) | ('S' << 16) | (1 << 24);
+constexpr DatagramQueue::Shape kSetupQueue{
+    .key = 0x54574c31, .sends = 64, .send_bytes = SetupChannel::kMaxPacket, .receives = 64};
 constexpr Duration kFirstInterval = std::chrono::milliseconds(20);
 constexpr Duration kLongestInterval = std::chrono::milliseconds(320);
 
 }  // namespace
 
-void SetupChannel::Ask(Id id, const DatagramAddress& peer, Body request) {
-  asking_[id] = {.peer = peer, .request = std::move(request)};
-  next_due_ = {};
+Status SetupChannel::Open() {
+  Result<std::unique_ptr<DatagramQueue>> queue = DatagramQueue::Create(device_, kSetupQueue);
+  const Status status = queue.status();
+  queue_ = *std::move(queue);
+  return status;
+}
+
+SetupChannel::Id SetupChannel::Ask(const DatagramAddress& peer, Body request) {
+  const Id id = DrawRandom();
+  const core::Instant now = clock_.Now();
+  asking_[id] = {.peer = peer, .request = std::move(request), .due = now};
+  schedule_.emplace(now, id);
+  return id;
+}
+
+void SetupChannel::Cancel(Id id) {
+  if (const auto exchange = asking_.extract(id)) schedule_.erase({exchange.mapped().due, id});
 }
 
 core::Instant SetupChannel::Step() {
-  socket_.Receive([this](Bytes packet, std::uint32_t qp) { OnPacket(packet, qp); });
+  Receive();
   const core::Instant now = clock_.Now();
-  if (now < next_due_) return next_due_;
-
-  next_due_ = core::kNever;
-  std::vector<std::pair<Id, Status>> failed;
-  for (auto& [id, exchange] : asking_) {
-    if (exchange.due <= now) {
-      if (Status status = Repeat(id, exchange); !status.ok()) failed.emplace_back(id, status);
+  while (!schedule_.empty()) {
+    const auto [due, id] = *schedule_.begin();
+    if (due > now) return due;
+    // The rest is for replies. A completion will wake us.
+    if (queue_->room() <= kSetupQueue.sends / 2) return now + kFirstInterval;
+    if (const Status status = Repeat(id, asking_.at(id)); !status.ok()) {
+      Cancel(id);
+      client_.OnOutcome(id, status);
     }
-    next_due_ = std::min(next_due_, exchange.due);
   }
-  for (const auto& [id, cause] : failed) {
-    asking_.erase(id);
-    client_.OnOutcome(id, cause);
-  }
-  return next_due_;
+  return core::kNever;
 }
 
 Status SetupChannel::Repeat(Id id, Exchange& exchange) {
   exchange.silence += exchange.interval;
-  exchange.interval = std::clamp(2 * exchange.interval, kFirstInterval, kLongestInterval);
+  // A little apart for each exchange, so that those that lost together do not try again together.
+  const Duration doubled = std::clamp(2 * exchange.interval, kFirstInterval, kLongestInterval);
+  exchange.interval = doubled - (doubled * static_cast<int>(id % 16) / 64);
   if (exchange.silence + exchange.interval > patience_) {
-    return {Code::kRefused,
-            "no answer within the peer timeout of " + core::FormatDuration(patience_), ETIMEDOUT};
+    return {Code::kRefused, "no answer for " + core::FormatDuration(patience_), ETIMEDOUT};
   }
-  const Result<bool> resolved = socket_.Resolve(exchange.peer.port);
-  if (!resolved.ok()) return resolved.status();
-  Send(exchange.peer, Type::kRequest, id, exchange.request);
-  exchange.due = clock_.Now() + exchange.interval;
+  const Result<Path> path = paths_.Resolve(exchange.peer.port);
+  if (!path.ok()) return path.status();
+  Send(*path, exchange.peer.qp, Type::kRequest, id, exchange.request);
+  auto entry = schedule_.extract({exchange.due, id});
+  entry.value().first = exchange.due = clock_.Now() + exchange.interval;
+  schedule_.insert(std::move(entry));
   return {};
+}
+
+void SetupChannel::Receive() {
+  const auto on_arrival = [this](const DatagramQueue::Arrival& arrival) {
+    const absl::Cleanup release = [&] { queue_->Release(arrival.slot); };
+    OnPacket(arrival.bytes, arrival.completion.src_qp);
+  };
+  queue_->cq().TakeEvents();
+  // Bounded, so that a flood cannot keep the sideline from ending. With more to come the event is
+  // on its way, since the queue was armed before it.
+  for (std::uint32_t turn = 0; turn < kSetupQueue.receives; ++turn) {
+    std::ignore = queue_->cq().Arm();
+    if (!queue_->Dispatch(on_arrival, [](const DatagramQueue::Fault&) {})) break;
+  }
 }
 
 void SetupChannel::OnPacket(Bytes packet, std::uint32_t sender_qp) {
@@ -60,29 +91,34 @@ void SetupChannel::OnPacket(Bytes packet, std::uint32_t sender_qp) {
   const auto type = in.Get<Type>();
   const DatagramAddress from{PortAddress::Decode(in), sender_qp};
   const auto id = in.Get<Id>();
-  if (!in.ok() || magic != kSetupMagic || !socket_.address().port.CanReach(from.port)) return;
+  if (!in.ok() || magic != kSetupMagic || !address().port.CanReach(from.port)) return;
 
   if (type == Type::kRequest) {
-    if (!*socket_.Resolve(from.port)) return;
+    const Path path = *paths_.Resolve(from.port);
+    if (path == nullptr) return;
     const std::optional<Body> reply = client_.OnRequest(from, in.rest());
-    return Send(from, reply ? Type::kReply : Type::kWait, id, reply.value_or(Body()));
+    return Send(path, from.qp, reply ? Type::kReply : Type::kWait, id, reply.value_or(Body()));
   }
   const auto exchange = asking_.find(id);
   if (exchange == asking_.end() || exchange->second.peer != from) return;
   if (type == Type::kWait) exchange->second.silence = {};
   if (type != Type::kReply) return;
-  asking_.erase(exchange);
+  Cancel(id);
   client_.OnOutcome(id, in.rest());
 }
 
-void SetupChannel::Send(const DatagramAddress& to, Type type, Id id, Bytes body) {
+// With no path or no room it is lost, like any datagram.
+void SetupChannel::Send(const Path& path, std::uint32_t qp, Type type, Id id, Bytes body) {
+  if (path == nullptr || queue_->room() == 0) return;
   core::WireWriter out;
   out.Put(kSetupMagic);
   out.Put(type);
-  socket_.address().port.Encode(out);
+  address().port.Encode(out);
   out.Put(id);
   out.PutBytes(body.first(std::min(body.size(), kMaxBody)));
-  socket_.Send(to, out.bytes());
+  std::ranges::copy(out.bytes(), queue_->Add(path, qp, out.bytes().size(), 0).begin());
+  queue_->Signal();
+  queue_->Post();
 }
 
 }  // namespace towline::ib

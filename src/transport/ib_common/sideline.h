@@ -4,6 +4,7 @@
 #include <functional>
 #include <future>
 #include <memory>
+#include <thread>
 
 #include "core/base/clock.h"
 #include "towline/status.h"
@@ -33,11 +34,13 @@ class Sideline {
 // A sleeping thread, which takes no signals.
 Result<std::unique_ptr<Sideline>> StartThread(Chore& chore);
 
-// Tests replace both, to run everything on one thread and a virtual clock.
+// Tests replace these, to run everything on one thread and a virtual clock.
 struct Threading {
   std::function<Result<std::unique_ptr<Sideline>>(Chore&)> start = StartThread;
   // For a chore's own calls that may block for long.
   std::launch launch = std::launch::async | std::launch::deferred;
+  // For a worker that is being destroyed, and so has no event loop to sleep in.
+  std::function<void(Duration)> pause = [](Duration time) { std::this_thread::sleep_for(time); };
 };
 
 }  // namespace towline::ib

@@ -10,6 +10,15 @@
 
 namespace towline::ib {
 
+QpPtr CreateWithInlineData(ibv_pd* domain, ibv_qp_init_attr& attributes) {
+  for (std::uint32_t& wanted = attributes.cap.max_inline_data;;
+       wanted = wanted > 32 ? wanted / 2 : 0) {
+    ibv_qp_init_attr granted = attributes;
+    QpPtr qp(ibv_create_qp(domain, &granted));
+    if (qp != nullptr || errno != EINVAL || wanted == 0) return qp;
+  }
+}
+
 Status VerbsFailure(std::string_view action, int error) {
   std::string message = absl::StrFormat("cannot %s", action);
   rlimit locked{};

@@ -26,6 +26,10 @@ using SrqPtr = std::unique_ptr<ibv_srq, Destroyer<ibv_destroy_srq>>;
 
 constexpr unsigned FlagIf(bool condition, unsigned flag) { return condition ? flag : 0; }
 
+// Lowers the inline size in `attributes` until the device agrees, since no attribute of the device
+// tells it. Null, with errno, on failure.
+QpPtr CreateWithInlineData(ibv_pd* domain, ibv_qp_init_attr& attributes);
+
 // "cannot ACTION". If the limit on locked memory may be the cause, it is named, with the remedy.
 Status VerbsFailure(std::string_view action, int error);
 

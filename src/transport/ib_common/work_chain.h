@@ -14,6 +14,8 @@ class WorkChain {
   static constexpr std::size_t kMaxInline = 128;
 
   bool empty() const { return size_ == 0; }
+  bool full() const { return size_ == kCapacity; }
+  void Clear() { size_ = 0; }
   ibv_send_wr& back() { return requests_[size_ - 1]; }
 
   // Room for the next request's inline data, which lasts until Post.

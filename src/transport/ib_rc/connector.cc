@@ -38,10 +38,11 @@ std::vector<std::byte> Reply(SetupReply verdict, const Terms* terms = nullptr,
 Result<std::unique_ptr<Connector>> Connector::Start(const core::Runtime& runtime,
                                                     core::EventLoop& loop,
                                                     const Resources& resources,
+                                                    const ib::Services& services,
                                                     const ib::Threading& threading) {
-  auto socket = ib::DatagramSocket::Create(*resources.device, threading.launch);
-  if (!socket.ok()) return socket.status();
-  auto connector = std::make_unique<Connector>(runtime, loop, resources, *std::move(socket));
+  auto connector =
+      std::make_unique<Connector>(runtime, loop, resources, services, threading.launch);
+  if (Status status = connector->channel_.Open(); !status.ok()) return status;
   auto sideline = threading.start(*connector);
   if (!sideline.ok()) return sideline.status();
   connector->sideline_ = *std::move(sideline);
@@ -49,32 +50,14 @@ Result<std::unique_ptr<Connector>> Connector::Start(const core::Runtime& runtime
 }
 
 Connector::Connector(const core::Runtime& runtime, core::EventLoop& loop,
-                     const Resources& resources, std::unique_ptr<ib::DatagramSocket> socket)
+                     const Resources& resources, const ib::Services& services, std::launch launch)
     : peer_timeout_(runtime.settings.peer_timeout),
       loop_(loop),
       resources_(resources),
-      socket_(std::move(socket)),
-      address_(socket_->address()),
-      channel_(*socket_, *runtime.clock, peer_timeout_, *this),
-      // So that a stale contact is unlikely to name a service of our queue pair's next owner.
-      last_service_(static_cast<Service>(ib::DrawRandom())) {}
+      services_(services),
+      channel_(*resources.device, launch, *runtime.clock, peer_timeout_, *this) {}
 
-Result<Destination> Connector::OpenService() {
-  const std::lock_guard lock(mutex_);
-  if (services_.size() > UINT16_MAX) {
-    return Status(Code::kLimit, "a worker can have up to 65,536 listeners over RC");
-  }
-  while (!services_.insert(++last_service_).second) {
-  }
-  return Destination{address_, last_service_};
-}
-
-void Connector::CloseService(Service service) {
-  const std::lock_guard lock(mutex_);
-  services_.erase(service);
-}
-
-void Connector::Dial(LinkId link, const Destination& to) {
+void Connector::Dial(LinkId link, const ib::Destination& to) {
   Command([this, link, to] { StartDial(link, to); });
 }
 
@@ -93,37 +76,21 @@ void Connector::Forget(LinkId link) {
 
 void Connector::Command(absl::AnyInvocable<void()> command) {
   if (sideline_ == nullptr) return;
-  {
-    const std::lock_guard lock(mutex_);
-    commands_.push_back(std::move(command));
-  }
+  commands_.Push(std::move(command));
   sideline_->Wake();
 }
 
-std::vector<Connector::News> Connector::TakeNews() {
-  const std::lock_guard lock(mutex_);
-  has_news_ = false;
-  return std::exchange(news_, {});
-}
-
 void Connector::Report(News news) {
-  const std::lock_guard lock(mutex_);
-  news_.push_back(std::move(news));
-  has_news_ = true;
+  news_.Push(std::move(news));
   loop_.Interrupt();
 }
 
 core::Instant Connector::Step() {
-  std::vector<absl::AnyInvocable<void()>> commands;
-  {
-    const std::lock_guard lock(mutex_);
-    commands.swap(commands_);
-  }
-  for (auto& command : commands) command();
+  for (auto& command : commands_.TakeAll()) command();
   return channel_.Step();
 }
 
-void Connector::StartDial(LinkId id, const Destination& to) {
+void Connector::StartDial(LinkId id, const ib::Destination& to) {
   Link link{.peer = to.setup};
   if (Status status = CreateQueuePairs(link); !status.ok()) {
     return Report({News::Kind::kDialed, id, std::move(status)});
@@ -152,9 +119,8 @@ void Connector::StartRenewal(LinkId id) {
 
 // Each exchange has an id of its own, so a late reply to an earlier one answers nothing.
 void Connector::Ask(LinkId id, Link& link, core::WireWriter request) {
-  link.exchange = ib::DrawRandom();
+  link.exchange = channel_.Ask(link.peer, std::move(request).Finish());
   exchanges_[link.exchange] = id;
-  channel_.Ask(link.exchange, link.peer, std::move(request).Finish());
 }
 
 void Connector::OnOutcome(ib::SetupChannel::Id exchange, const Result<Bytes>& reply) {
@@ -198,13 +164,10 @@ std::optional<Connector::Body> Connector::OnConnect(const ib::DatagramAddress& f
     const bool repeated = known->second.peer == from;
     return repeated ? Reply(SetupReply::kDone, &known->second.ours) : Reply(SetupReply::kUnknown);
   }
-  const auto service = in.Get<Service>();
+  const auto service = in.Get<ib::Service>();
   const std::optional<Terms> theirs = Terms::Decode(in);
-  {
-    const std::lock_guard lock(mutex_);
-    if (!theirs || !services_.contains(service)) return Reply(SetupReply::kUnknown);
-    if (news_.size() >= kMaxBacklog) return std::nullopt;
-  }
+  if (!theirs || !services_.IsOpen(service)) return Reply(SetupReply::kUnknown);
+  if (news_.size() >= kMaxBacklog) return std::nullopt;
   Link link{.peer = from, .theirs = *theirs};
   Status status = CreateQueuePairs(link);
   if (status.ok()) status = WireAll(link);

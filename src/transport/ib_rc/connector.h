@@ -1,15 +1,14 @@
 #pragma once
 
-#include <atomic>
 #include <memory>
-#include <mutex>
-#include <set>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/node_hash_map.h"
 #include "core/base/event_loop.h"
 #include "core/base/runtime.h"
+#include "transport/ib_common/handoff.h"
+#include "transport/ib_common/services.h"
 #include "transport/ib_common/setup_channel.h"
 #include "transport/ib_common/sideline.h"
 #include "transport/ib_rc/queue_pair.h"
@@ -42,27 +41,27 @@ class Connector final : private ib::Chore, private ib::SetupChannel::Client {
     Kind kind;
     LinkId link;
     Result<Connection> connection;  // When renewed, only its initiator.
-    Service service = 0;
+    ib::Service service = 0;
   };
 
   static Result<std::unique_ptr<Connector>> Start(const core::Runtime& runtime,
                                                   core::EventLoop& loop, const Resources& resources,
+                                                  const ib::Services& services,
                                                   const ib::Threading& threading);
   Connector(const core::Runtime& runtime, core::EventLoop& loop, const Resources& resources,
-            std::unique_ptr<ib::DatagramSocket> socket);
+            const ib::Services& services, std::launch launch);
 
   // The worker's side.
-  Result<Destination> OpenService();
-  void CloseService(Service service);
+  ib::DatagramAddress address() const { return channel_.address(); }
   // Each yields one piece of news, unless the link is forgotten first.
-  void Dial(LinkId link, const Destination& to);
+  void Dial(LinkId link, const ib::Destination& to);
   void Renew(LinkId link);
   void Forget(LinkId link);
   // Afterwards there is no further news.
   void Stop() { sideline_.reset(); }
 
-  bool has_news() const { return has_news_.load(std::memory_order_acquire); }
-  std::vector<News> TakeNews();
+  bool has_news() const { return !news_.empty(); }
+  std::vector<News> TakeNews() { return news_.TakeAll(); }
 
  private:
   using Body = ib::SetupChannel::Body;
@@ -82,11 +81,11 @@ class Connector final : private ib::Chore, private ib::SetupChannel::Client {
 
   // The sideline's side.
   core::Instant Step() override;
-  int fd() const override { return socket_->fd(); }
+  int fd() const override { return channel_.fd(); }
   std::optional<Body> OnRequest(const ib::DatagramAddress& from, Bytes request) override;
   void OnOutcome(ib::SetupChannel::Id exchange, const Result<Bytes>& reply) override;
 
-  void StartDial(LinkId id, const Destination& to);
+  void StartDial(LinkId id, const ib::Destination& to);
   void StartRenewal(LinkId id);
   void Ask(LinkId id, Link& link, core::WireWriter request);
   std::optional<Body> OnConnect(const ib::DatagramAddress& from, LinkId id, core::WireReader in);
@@ -101,18 +100,12 @@ class Connector final : private ib::Chore, private ib::SetupChannel::Client {
   const Duration peer_timeout_;
   core::EventLoop& loop_;
   const Resources& resources_;
-  const std::unique_ptr<ib::DatagramSocket> socket_;
-  const ib::DatagramAddress address_;
+  const ib::Services& services_;
   ib::SetupChannel channel_;
   absl::node_hash_map<LinkId, Link> links_;
   absl::flat_hash_map<ib::SetupChannel::Id, LinkId> exchanges_;
-
-  std::mutex mutex_;  // For the next five.
-  std::vector<absl::AnyInvocable<void()>> commands_;
-  std::vector<News> news_;
-  std::atomic<bool> has_news_ = false;
-  std::set<Service> services_;
-  Service last_service_;
+  ib::Handoff<absl::AnyInvocable<void()>> commands_;
+  ib::Handoff<News> news_;
 
   std::unique_ptr<ib::Sideline> sideline_;  // Last, so that it ends first.
 };

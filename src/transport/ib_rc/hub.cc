@@ -2,22 +2,20 @@
 
 #include <algorithm>
 #include <chrono>
-#include <thread>
-
-#include "absl/strings/str_format.h"
 
 namespace towline::rc {
 
 Result<std::unique_ptr<Hub>> Hub::Create(core::Runtime& runtime, core::EventLoop& loop,
                                          const ib::Threading& threading) {
-  auto hub = std::make_unique<Hub>(runtime, loop);
+  auto hub = std::make_unique<Hub>(runtime, loop, threading);
   auto resources = Resources::Create(runtime.settings, [self = hub.get()](const ibv_mr& region) {
     for (const auto& [id, lane] : self->lanes_) lane->Release(region);
   });
   if (!resources.ok()) return resources.status();
   hub->resources_ = *std::move(resources);
-  if (Status status = hub->Watch(); !status.ok()) return status;
-  auto connector = Connector::Start(runtime, loop, *hub->resources_, threading);
+  hub->health_.emplace(runtime.log, *hub->resources_->device, static_cast<Observer&>(*hub));
+  if (Status status = hub->health_->Start(loop, *hub->resources_->cq); !status.ok()) return status;
+  auto connector = Connector::Start(runtime, loop, *hub->resources_, hub->services_, threading);
   if (!connector.ok()) return connector.status();
   hub->connector_ = *std::move(connector);
 
@@ -27,8 +25,11 @@ Result<std::unique_ptr<Hub>> Hub::Create(core::Runtime& runtime, core::EventLoop
   return hub;
 }
 
-Hub::Hub(core::Runtime& runtime, core::EventLoop& loop)
-    : runtime_(runtime), loop_(loop), probe_timer_(runtime.timers, [this] { ProbeAll(); }) {}
+Hub::Hub(core::Runtime& runtime, core::EventLoop& loop, const ib::Threading& threading)
+    : runtime_(runtime),
+      loop_(loop),
+      pause_(threading.pause),
+      probe_timer_(runtime.timers, [this] { ProbeAll(); }) {}
 
 // No kernel sends a lane's last words once we are gone. So this waits for the peers' devices to
 // acknowledge them, long enough for one loss. It waits for no peer's application.
@@ -37,42 +38,18 @@ Hub::~Hub() {
   connector_->Stop();
   TakeNews();
   for (const auto& [id, lane] : lanes_) lane->Hurry();
-  using std::chrono::steady_clock;
   const Duration patience = std::min<Duration>(2 * AckTimeout(runtime_.settings.peer_timeout),
                                                std::chrono::milliseconds(600));
   const auto lingers = [](const auto& entry) { return entry.second->lingering(); };
-  for (const auto deadline = steady_clock::now() + patience;
-       std::ranges::any_of(lanes_, lingers) && steady_clock::now() < deadline;) {
-    if (!Poll().progressed) std::this_thread::sleep_for(std::chrono::microseconds(100));
+  for (const auto deadline = runtime_.clock->Now() + patience;
+       std::ranges::any_of(lanes_, lingers) && runtime_.clock->Now() < deadline;) {
+    if (!Poll().progressed) pause_(std::chrono::microseconds(100));
   }
-}
-
-Status Hub::Watch() {
-  auto completions = core::FdWatcher::Create(loop_, resources_->cq->fd(),
-                                             [this](auto) { resources_->cq->TakeEvents(); });
-  if (!completions.ok()) return completions.status();
-  auto events = core::FdWatcher::Create(loop_, resources_->device->event_fd(),
-                                        [this](auto) { OnDeviceEvents(); });
-  if (!events.ok()) return events.status();
-  completion_watcher_ = *std::move(completions);
-  event_watcher_ = *std::move(events);
-  completion_watcher_.Watch({.readable = true, .writable = false});
-  event_watcher_.Watch({.readable = true, .writable = false});
-  return {};
 }
 
 RcLane& Hub::AddLane(LinkId id, std::string peer_name) {
   if (!probe_timer_.running()) probe_timer_.Start(runtime_.settings.peer_timeout / 4);
   return *(lanes_[id] = std::make_unique<RcLane>(*this, id, std::move(peer_name)));
-}
-
-void Hub::SetHandler(Service service, core::Acceptor::Handler handler) {
-  if (handler) {
-    handlers_[service] = std::move(handler);
-  } else {
-    handlers_.erase(service);
-    connector_->CloseService(service);
-  }
 }
 
 void Hub::Unmap(std::uint32_t queue_pair, const RcLane& lane) {
@@ -94,16 +71,8 @@ void Hub::FreeBuried() {
   if (lanes_.empty()) probe_timer_.Stop();
 }
 
-Status Hub::Explain(const Status& failure) const {
-  if (!port_down_) return failure;
-  return {failure.code(),
-          absl::StrFormat("%s; our port %s is down", failure.message(),
-                          resources_->device->port().name()),
-          failure.system_error()};
-}
-
 core::Transport::Polled Hub::Poll() {
-  ++round_;
+  ++packet_lanes_.round;
   bool progressed = TakeNews();
   ib::CompletionQueue& cq = *resources_->cq;
   // A lane was buried after its last completion had been made, so one empty queue since is enough.
@@ -152,9 +121,8 @@ void Hub::Adopt(Connector::News news) {
   RcLane& lane = AddLane(repeated ? ib::DrawRandom() : news.link, news.connection->peer.ToString());
   lane.Open(*std::move(news.connection));
   core::LanePtr owner(&lane);
-  const auto handler = handlers_.find(news.service);
-  if (news.kind == Connector::News::Kind::kAccepted && !repeated && handler != handlers_.end()) {
-    handler->second(std::move(owner));
+  if (news.kind == Connector::News::Kind::kAccepted && !repeated) {
+    services_.Deliver(news.service, std::move(owner));
   }
 }
 
@@ -179,26 +147,13 @@ void Hub::ProbeAll() {
   probe_timer_.Start(runtime_.settings.peer_timeout / 4);
 }
 
-void Hub::OnDeviceEvents() {
-  using Kind = ib::Device::Event::Kind;
-  const std::string port = resources_->device->port().name();
-  while (const std::optional<ib::Device::Event> event = resources_->device->NextEvent()) {
-    if (event->kind == Kind::kQueueDrained) {
-      if (RcLane* lane = Find(event->qp)) lane->OnDrained();
-    } else if (event->kind == Kind::kFatal) {
-      status_ = {Code::kDevice, absl::StrFormat("%s has failed: %s", port, event->description)};
-      runtime_.log(LogLevel::kWarning, "op=device %s", status_.message());
-      for (const auto& [id, lane] : lanes_) lane->Break(status_);
-      // Its descriptors stay ready from now on.
-      completion_watcher_ = {};
-      event_watcher_ = {};
-      return connector_->Stop();
-    } else {
-      // Lanes outlast a short outage, and fail by themselves in a long one.
-      port_down_ = event->kind == Kind::kPortDown;
-      runtime_.log(LogLevel::kWarning, "op=device port %s is %s", port, port_down_ ? "down" : "up");
-    }
-  }
+void Hub::OnDeviceFailed(const Status& cause) {
+  for (const auto& [id, lane] : lanes_) lane->Break(cause);
+  connector_->Stop();
+}
+
+void Hub::OnQueueDrained(std::uint32_t queue_pair) {
+  if (RcLane* lane = Find(queue_pair)) lane->OnDrained();
 }
 
 }  // namespace towline::rc

@@ -34,23 +34,19 @@ unsigned AccessOf(Role role, bool atomics) {
 Duration AckTimeout(Duration peer_timeout) { return TimeoutOf(TimeoutCode(peer_timeout)); }
 
 Result<QueuePair> CreateQueuePair(const Resources& resources, Role role) {
-  // No attribute tells how much a device can inline, so ask for less until it agrees.
-  for (std::uint32_t wanted = role == Role::kResponder ? 0 : ib::WorkChain::kMaxInline;;
-       wanted = wanted > 32 ? wanted / 2 : 0) {
-    ibv_qp_init_attr attributes{};
-    attributes.send_cq = attributes.recv_cq = resources.cq->get();
-    attributes.srq = role == Role::kMessages ? resources.receives->get() : nullptr;
-    attributes.qp_type = IBV_QPT_RC;
-    attributes.cap = {.max_send_wr = role == Role::kResponder ? 1 : std::uint32_t{kQueueDepth} + 1,
-                      .max_recv_wr = role == Role::kMessages ? 0U : 1U,
-                      .max_send_sge = 1,
-                      .max_recv_sge = 1,
-                      .max_inline_data = wanted};
-    if (ib::QpPtr qp{ibv_create_qp(resources.device->domain(), &attributes)}) {
-      return QueuePair{std::move(qp), wanted};
-    }
-    if (errno != EINVAL || wanted == 0) return ib::VerbsFailure("make a queue pair", errno);
-  }
+  ibv_qp_init_attr attributes{};
+  attributes.send_cq = attributes.recv_cq = resources.cq->get();
+  attributes.srq = role == Role::kMessages ? resources.receives->get() : nullptr;
+  attributes.qp_type = IBV_QPT_RC;
+  attributes.cap = {
+      .max_send_wr = role == Role::kResponder ? 1 : std::uint32_t{kQueueDepth} + 1,
+      .max_recv_wr = role == Role::kMessages ? 0U : 1U,
+      .max_send_sge = 1,
+      .max_recv_sge = 1,
+      .max_inline_data = role == Role::kResponder ? 0 : std::uint32_t{ib::WorkChain::kMaxInline}};
+  ib::QpPtr qp = ib::CreateWithInlineData(resources.device->domain(), attributes);
+  if (qp == nullptr) return ib::VerbsFailure("make a queue pair", errno);
+  return QueuePair{std::move(qp), attributes.cap.max_inline_data};
 }
 
 Status Wire(ibv_qp& qp, Role role, const Wiring& wiring) {

@@ -11,36 +11,28 @@
 namespace towline::rc {
 namespace {
 
-// A lane takes no more data while this much waits: the core's queue can still withdraw it.
-constexpr std::size_t kMaxGatheredBytes = 4 * kPacketBytes;
-// A burst is more than this many frames between two polls, each soon after the last.
-constexpr std::uint32_t kFramesBeforeBurst = 4;
-constexpr Duration kGapInBurst = std::chrono::microseconds(20);
 // For each stage of closing, which goes on beside the application.
 constexpr Duration kClosingPatience = std::chrono::seconds(1);
 
 }  // namespace
 
 RcLane::RcLane(Hub& hub, LinkId id, std::string peer_name)
-    : hub_(hub),
+    : PacketLane(hub.packet_lanes()),
+      hub_(hub),
       id_(id),
       peer_name_(std::move(peer_name)),
       closing_timer_(hub.runtime().timers, [this] { OnClosingTimeout(); }) {}
 
-void RcLane::Dial(const Destination& to) {
-  const ib::Port& port = hub_.resources().device->port();
-  if (port.address.CanReach(to.setup.port)) return hub_.connector().Dial(id_, to);
-  Break({Code::kRefused,
-         absl::StrFormat("our port %s, at %s, is on another kind of network than %s; see "
-                         "TOWLINE_DEVICES and TOWLINE_GID_INDEX",
-                         port.name(), port.address.ToString(), to.setup.port.ToString())});
+void RcLane::Dial(const ib::Destination& to) {
+  const Status reach = hub_.resources().device->port().CheckReach(to.setup.port);
+  reach.ok() ? hub_.connector().Dial(id_, to) : Break(reach);
 }
 
 Status RcLane::Meet(const ip::SocketAddress& listener) {
   auto meeting = ib::CmMeeting::Ask(hub_.loop(), listener, [this](const auto& contact) {
     meeting_.reset();
     if (!contact.ok()) return Break(contact.status());
-    const std::optional<Destination> to = Destination::FromContact(*contact);
+    const auto to = ib::Destination::FromContact(*contact);
     to ? Dial(*to) : Break({Code::kProtocol, "the listener's contact is malformed"});
   });
   const Status status = meeting.status();
@@ -67,58 +59,7 @@ void RcLane::OnDialed(Result<Connection> connection) {
 
 core::Lane::Device RcLane::device() { return {&*bulk_, hub_.resources().memory.get()}; }
 
-core::Lane::SendResult RcLane::Send(Bytes header, core::Gather payload, core::SendToken* token) {
-  if (stage_ != Stage::kOpen || broken_) [[unlikely]] {
-    return SendResult::kBusy;  // It will fail, or say when it is up.
-  }
-  const bool gather = ShouldGather();
-  if (!writer_) {
-    if (!gather && SendWhole(header, payload)) return SendResult::kDone;
-    writer_ = hub_.writers().Borrow();
-  }
-  hub_.Schedule(*this);
-  const bool backed_up =
-      writer_->unwritten_bytes() >= kMaxGatheredBytes || writer_->owes_many_receipts();
-  if (writer_->full() || (token != nullptr && backed_up)) {
-    owes_writable_ = true;
-    return SendResult::kBusy;
-  }
-  writer_->Append(header, payload, token);
-  if (!gather || writer_->unwritten_bytes() >= kMaxGatheredBytes) Write();
-  return token == nullptr || writer_->TakeSoleReceipt() ? SendResult::kDone : SendResult::kPending;
-}
-
-bool RcLane::ShouldGather() {
-  if (reading_) return true;
-  if (std::exchange(round_, hub_.round()) != round_) frames_in_round_ = 0;
-  if (++frames_in_round_ <= kFramesBeforeBurst) return false;
-  if (writer_ && writer_->has_unwritten()) return true;
-  const core::Instant now = hub_.runtime().clock->Now();
-  return now - std::exchange(last_frame_, now) < kGapInBurst;
-}
-
-bool RcLane::SendWhole(Bytes header, core::Gather payload) {
-  const std::size_t size =
-      stream::PreambleSize(stream::MakePrefix(header.size(), payload.size())) + payload.size();
-  const MutableBytes packet =
-      size <= kPacketBytes ? messages_->AddData(size, size) : MutableBytes();
-  if (packet.empty()) return false;
-  core::Flatten(payload, stream::WritePreamble(packet.data(), header, payload.size()));
-  Commit();
-  return true;
-}
-
-bool RcLane::Write() {
-  bool wrote = false;
-  while (writer_ && writer_->has_unwritten() && !broken_) {
-    const MutableBytes packet = messages_->AddData(1, writer_->unwritten_bytes());
-    if (packet.empty()) break;
-    writer_->WriteTo(packet);
-    wrote = true;
-  }
-  Commit();
-  return wrote;
-}
+void RcLane::Schedule() { hub_.Schedule(*this); }
 
 // Returns false if some must wait.
 bool RcLane::WriteSignals() {
@@ -147,12 +88,10 @@ void RcLane::OnPacket(const ibv_wc& completion) {
   const bool has_data = completion.opcode == IBV_WC_RECV && completion.byte_len != 0;
   PacketCredit& credit = messages_->credit();
   credit.OnReceive(immediate, has_data);
-  if (writer_ || credit.has_news()) hub_.Schedule(*this);
+  if (has_output() || credit.has_news()) Schedule();
   if (has_data && !closed() && failure_.code() != Code::kProtocol) {
-    reading_ = true;
-    const bool framed = reader_.Feed(hub_.resources().receives->DataOf(completion), events_);
-    reading_ = false;
-    if (!framed) Break({Code::kProtocol, "the other side does not speak Towline"});
+    const Status read = Read(hub_.resources().receives->DataOf(completion));
+    if (!read.ok()) Break(read);
   }
   if ((immediate & PacketCredit::kHangUp) != 0) {
     Break({Code::kPeerLost, "the connection ended without a goodbye"});
@@ -162,7 +101,7 @@ void RcLane::OnPacket(const ibv_wc& completion) {
 void RcLane::OnSent(const ibv_wc& completion) {
   messages_->OnSent(completion.wr_id);
   if (completion.status != IBV_WC_SUCCESS) Break(ib::WorkFailure("a send", completion.status));
-  if (closed()) hub_.Schedule(*this);
+  if (closed()) Schedule();
 }
 
 void RcLane::OnDrained() {
@@ -175,13 +114,13 @@ void RcLane::Probe() {
   if (stage_ == Stage::kDialing) return;
   owes_probe_ = true;
   messages_->credit().ReturnIfIdle();
-  hub_.Schedule(*this);
+  Schedule();
 }
 
 void RcLane::Break(const Status& cause) {
   if (failure_.ok()) failure_ = cause;
   broken_ = true;
-  hub_.Schedule(*this);
+  Schedule();
 }
 
 void RcLane::OnBulkBusy() {
@@ -197,7 +136,7 @@ void RcLane::OnBulkLost(std::uint32_t queue_pair) {
 
 void RcLane::OnBulkFailed(const Status& cause) {
   if (failure_.ok()) failure_ = cause;
-  hub_.Schedule(*this);
+  Schedule();
 }
 
 void RcLane::OnRenewed(Result<Connection> connection) {
@@ -211,20 +150,11 @@ void RcLane::OnRenewed(Result<Connection> connection) {
   }
   bulk_->Renew(std::move(connection->initiator));
   hub_.Map(bulk_->number(), *this);
-  hub_.Schedule(*this);
+  Schedule();
 }
 
 void RcLane::Release(const ibv_mr& region) {
   if (bulk_) bulk_->Release(region);
-}
-
-bool RcLane::ReportSent() {
-  bool reported = false;
-  while (core::SendToken* token = writer_ && !closed() ? writer_->PopSent() : nullptr) {
-    token->OnSent();
-    reported = true;
-  }
-  return reported;
 }
 
 bool RcLane::Service() {
@@ -235,37 +165,22 @@ bool RcLane::Service() {
   if (failure_.ok()) return stage_ == Stage::kOpen && ServiceOpen();
   ReportSent();
   // Every owner closes the lane in this call.
-  if (!closed()) events_->OnLaneFailed(hub_.Explain(failure_));
+  if (!closed()) events_->OnLaneFailed(hub_.health().Explain(failure_));
   return true;
 }
 
 bool RcLane::ServiceOpen() {
-  bool progressed = Write();
-  progressed |= ReportSent();
-  bool waits = !closed() && !bulk_->Resume();
-  const bool has_room =
-      !writer_ || (!writer_->full() && writer_->unwritten_bytes() < kMaxGatheredBytes);
-  if (!closed() && (bulk_waits_ || (owes_writable_ && has_room))) {
-    progressed |= owes_writable_ && has_room;
-    owes_writable_ = bulk_waits_ = false;
-    events_->OnWritable();
-    if (!closed()) progressed |= Write();
-    progressed |= ReportSent();
-  }
+  bool waits = !bulk_->Resume();
+  const bool progressed = closed() || ServiceOutput(std::exchange(bulk_waits_, false));
   if (closed()) return true;
-
   waits |= !broken_ && !WriteSignals();
-  if (writer_ && writer_->idle()) hub_.writers().Return(std::move(writer_));
-  const bool unwritten = writer_ && writer_->has_unwritten();
-  if (owes_writable_ && !unwritten) hub_.Schedule(*this);
-  if (waits || bulk_waits_ || (unwritten && messages_->credit().available()))
+  if (waits || bulk_waits_ || (has_unwritten() && messages_->credit().available()))
     hub_.AwaitResources(*this);
   return progressed;
 }
 
 void RcLane::Close() {
-  events_ = nullptr;
-  closed_ = true;
+  Quiesce();
   meeting_.reset();
   if (stage_ == Stage::kDialing) {
     stage_ = Stage::kDead;
@@ -273,7 +188,6 @@ void RcLane::Close() {
     hub_.Unmap(bulk_->number(), *this);
     bulk_->Close();
     responder_.reset();
-    if (writer_) writer_->AbandonAll();
     messages_->credit().Overdraw();
     stage_ = Stage::kLingering;
     closing_timer_.Start(kClosingPatience);
@@ -285,7 +199,7 @@ void RcLane::Close() {
 void RcLane::ServiceClosed() {
   if (stage_ == Stage::kLingering) {
     Write();
-    if (!broken_ && !hung_up_ && !(writer_ && writer_->has_unwritten()) && messages_->has_room()) {
+    if (!broken_ && !hung_up_ && !has_unwritten() && messages_->has_room()) {
       messages_->AddEmpty(PacketCredit::kHangUp);
       Commit();
       hung_up_ = true;
@@ -312,20 +226,20 @@ void RcLane::ServiceClosed() {
 
 void RcLane::StartFlushing() {
   stage_ = Stage::kFlushing;
-  if (writer_) hub_.writers().Return(std::move(writer_));
+  DropOutput();
   messages_->Stop();
   closing_timer_.Start(kClosingPatience);
 }
 
 void RcLane::Hurry() {
-  if (writer_) hub_.writers().Return(std::move(writer_));
+  DropOutput();
   ServiceClosed();
 }
 
 void RcLane::OnClosingTimeout() {
   if (stage_ != Stage::kLingering) {
     stage_ = Stage::kDead;  // The device is gone.
-  } else if (writer_ && writer_->has_unwritten()) {
+  } else if (has_unwritten()) {
     closing_timer_.Start(kClosingPatience);
   } else {
     StartFlushing();

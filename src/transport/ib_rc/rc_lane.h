@@ -11,34 +11,30 @@
 #include "transport/ib_rc/bulk_queue.h"
 #include "transport/ib_rc/connector.h"
 #include "transport/ib_rc/message_queue.h"
-#include "transport/stream/frame_reader.h"
-#include "transport/stream/frame_writer.h"
+#include "transport/stream/packet_lane.h"
 
 namespace towline::rc {
 
 class Hub;
 struct Due;
 
-// One RC connection. Frames form a byte stream, cut into packets: a frame that finds the lane idle
-// is posted at once, and those of a burst share packets.
+// One RC connection.
 //
 //   kDialing -> kOpen -Close-> kLingering -hang-up acknowledged-> kFlushing -> kDraining -> kDead
 //                 \---Close, if broken or the peer has hung up--------/
-class RcLane final : public core::Lane, public core::ListLink<Due>, private BulkQueue::Owner {
+class RcLane final : public stream::PacketLane<RcLane>,
+                     public core::ListLink<Due>,
+                     private BulkQueue::Owner {
  public:
   RcLane(Hub& hub, LinkId id, std::string peer_name);
   ~RcLane() override = default;
 
   // One of these three comes first.
-  void Dial(const Destination& to);
+  void Dial(const ib::Destination& to);
   Status Meet(const ip::SocketAddress& listener);
   void Open(Connection connection);
 
-  SendResult Send(Bytes header, core::Gather payload, core::SendToken* token) override;
-  bool Abandon(const core::SendToken& token) override { return writer_->Abandon(token); }
-  std::size_t Redirect(core::Scatter replacement) override { return reader_.Redirect(replacement); }
   Device device() override;
-  std::size_t chunk_bytes() const override { return std::size_t{64} << 10; }
   std::string_view transport() const override { return "rc"; }
   std::string peer_name() const override { return peer_name_; }
 
@@ -61,6 +57,8 @@ class RcLane final : public core::Lane, public core::ListLink<Due>, private Bulk
   void Release(const ibv_mr& region);
 
  private:
+  friend PacketLane;
+
   enum class Stage : std::uint8_t {
     kDialing,
     kOpen,
@@ -71,18 +69,19 @@ class RcLane final : public core::Lane, public core::ListLink<Due>, private Bulk
   };
 
   void Close() override;
-  bool closed() const { return closed_; }
 
   void OnBulkBusy() override;
   void OnBulkLost(std::uint32_t queue_pair) override;
   void OnBulkFailed(const Status& cause) override;
 
-  bool ShouldGather();
-  bool SendWhole(Bytes header, core::Gather payload);
-  bool Write();
-  bool WriteSignals();
+  bool up() const { return (stage_ == Stage::kOpen || lingering()) && !broken_; }
+  MutableBytes AddPacket(std::size_t least, std::size_t most) {
+    return least <= kPacketBytes ? messages_->AddData(least, most) : MutableBytes();
+  }
   void Commit();
-  bool ReportSent();
+  void Schedule();
+
+  bool WriteSignals();
   bool ServiceOpen();
   void ServiceClosed();
   void StartFlushing();
@@ -96,24 +95,14 @@ class RcLane final : public core::Lane, public core::ListLink<Due>, private Bulk
   std::optional<MessageQueue> messages_;
   std::optional<BulkQueue> bulk_;
   std::shared_ptr<ibv_qp> responder_;
-  stream::FrameReader reader_;
-  std::unique_ptr<stream::FrameWriter>
-      writer_;  // Only while there is something to write or report.
   core::Timer closing_timer_;
   Status failure_;  // To be reported at the next Service.
 
-  bool closed_ = false;
   bool broken_ = false;  // Nothing more can reach the peer.
   bool hung_up_ = false;
   bool drained_ = false;
-  bool owes_writable_ = false;
   bool owes_probe_ = false;
   bool bulk_waits_ = false;
-  bool reading_ = false;
-  // Of the current burst.
-  std::uint64_t round_ = 0;
-  std::uint32_t frames_in_round_ = 0;
-  core::Instant last_frame_{};
 };
 
 }  // namespace towline::rc

@@ -7,17 +7,15 @@ namespace {
 
 class RcAcceptor final : public core::Acceptor {
  public:
-  RcAcceptor(Hub& hub, const Destination& destination, Handler handler)
-      : hub_(hub), destination_(destination) {
-    hub_.SetHandler(destination_.service, std::move(handler));
-  }
-  ~RcAcceptor() override { hub_.SetHandler(destination_.service, nullptr); }
+  RcAcceptor(Hub& hub, ib::Service service)
+      : hub_(hub), destination_{hub.connector().address(), service} {}
+  ~RcAcceptor() override { hub_.services().Close(destination_.service); }
 
   // Tells its contact to those who ask at the first of `addresses` that can be bound.
   Status Announce(std::span<const ip::SocketAddress> addresses) {
     Status first_failure;
     for (const ip::SocketAddress& address : addresses) {
-      auto meeting = ib::CmMeeting::Listen(hub_.loop(), address, destination_.ToContact().bytes);
+      auto meeting = ib::CmMeeting::Listen(hub_.loop(), address, contact().bytes);
       if (meeting.ok()) {
         meeting_ = *std::move(meeting);
         WarnOfAnotherDevice();
@@ -29,8 +27,8 @@ class RcAcceptor final : public core::Acceptor {
   }
 
   std::vector<core::Contact> contacts() const override {
-    if (!hub_.status().ok()) return {};
-    return {destination_.ToContact()};
+    if (!hub_.health().status().ok()) return {};
+    return {contact()};
   }
   std::string address() const override {
     return meeting_ ? meeting_->local_address().ToString() : destination_.setup.port.ToString();
@@ -38,6 +36,8 @@ class RcAcceptor final : public core::Acceptor {
   std::uint16_t port() const override { return meeting_ ? meeting_->local_address().port() : 0; }
 
  private:
+  core::Contact contact() const { return destination_.ToContact(core::TransportId::kRc); }
+
   void WarnOfAnotherDevice() const {
     const std::string& ours = hub_.resources().device->port().device;
     if (const std::string met_on = meeting_->device(); !met_on.empty() && met_on != ours) {
@@ -49,7 +49,7 @@ class RcAcceptor final : public core::Acceptor {
   }
 
   Hub& hub_;
-  const Destination destination_;
+  const ib::Destination destination_;
   std::unique_ptr<ib::CmMeeting> meeting_;
 };
 
@@ -78,15 +78,14 @@ class RcTransport final : public core::Transport {
   }
 
   Result<std::unique_ptr<core::Acceptor>> Advertise(core::Acceptor::Handler handler) override {
-    const Result<Destination> destination = hub_->connector().OpenService();
-    if (!destination.ok()) return destination.status();
-    return std::unique_ptr<core::Acceptor>(
-        std::make_unique<RcAcceptor>(*hub_, *destination, std::move(handler)));
+    const Result<ib::Service> service = hub_->services().Open(std::move(handler));
+    if (!service.ok()) return service.status();
+    return std::unique_ptr<core::Acceptor>(std::make_unique<RcAcceptor>(*hub_, *service));
   }
 
   Result<core::LanePtr> Dial(const core::Contact& contact) override {
-    if (!hub_->status().ok()) return hub_->status();
-    if (const std::optional<Destination> to = Destination::FromContact(contact.bytes)) {
+    if (!hub_->health().status().ok()) return hub_->health().status();
+    if (const auto to = ib::Destination::FromContact(contact.bytes)) {
       RcLane& lane = hub_->AddLane(ib::DrawRandom(), to->setup.port.ToString());
       lane.Dial(*to);
       return core::LanePtr(&lane);
@@ -110,15 +109,6 @@ class RcTransport final : public core::Transport {
   const std::unique_ptr<Hub> hub_;
 };
 
-std::vector<HostInfo::Device> InspectPorts(const core::Settings& settings) {
-  std::vector<HostInfo::Device> devices;
-  for (const ib::Port& port : ib::ListPorts(settings)) {
-    devices.push_back({"rc", port.name(), port.problem.ok() ? port.address.ToString() : "",
-                       std::string(port.problem.message())});
-  }
-  return devices;
-}
-
 }  // namespace
 
 core::TransportDriver Driver(ib::Threading threading) {
@@ -129,7 +119,10 @@ core::TransportDriver Driver(ib::Threading threading) {
     if (!hub.ok()) return hub.status();
     return std::unique_ptr<core::Transport>(std::make_unique<RcTransport>(*std::move(hub)));
   };
-  return {.name = "rc", .inspect = InspectPorts, .open = std::move(open)};
+  const auto inspect = [](const core::Settings& settings) {
+    return ib::InspectPorts(settings, "rc");
+  };
+  return {.name = "rc", .inspect = inspect, .open = std::move(open)};
 }
 
 }  // namespace towline::rc

@@ -1,41 +1,16 @@
-// RC's contact, and the bodies of its set-up packets. docs/wire-format.md describes them.
+// The bodies of RC's set-up packets. docs/wire-format.md describes them.
 #pragma once
 
 #include <cstdint>
 #include <optional>
 
 #include "core/base/wire.h"
-#include "core/lane/transport.h"
-#include "transport/ib_common/datagram_socket.h"
+#include "transport/ib_common/verbs.h"
 
 namespace towline::rc {
 
-// Tells a worker's acceptors apart.
-using Service = std::uint16_t;
-
 // Names one end of a lane. The dialler draws its own, and the other end's is the complement.
 using LinkId = std::uint64_t;
-
-struct Destination {
-  core::Contact ToContact() const {
-    core::WireWriter out;
-    setup.port.Encode(out);
-    out.Put(static_cast<std::uint16_t>(setup.qp));
-    out.Put(static_cast<std::uint8_t>(setup.qp >> 16));
-    out.Put(service);
-    return {core::TransportId::kRc, false, std::move(out).Finish()};
-  }
-  static std::optional<Destination> FromContact(Bytes contact) {
-    core::WireReader in(contact);
-    Destination to{.setup = {ib::PortAddress::Decode(in), in.Get<std::uint16_t>()}};
-    to.setup.qp |= std::uint32_t{in.Get<std::uint8_t>()} << 16;
-    to.service = in.Get<Service>();
-    return in.ok() ? std::optional(to) : std::nullopt;
-  }
-
-  ib::DatagramAddress setup;
-  Service service = 0;
-};
 
 enum class SetupRequest : std::uint8_t { kConnect = 1, kRenew = 2 };
 enum class SetupReply : std::uint8_t { kDone = 0, kUnknown = 1, kFailed = 2 };

@@ -1,0 +1,65 @@
+#include "transport/ib_common/paths.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <chrono>
+
+namespace towline::ib {
+namespace {
+
+constexpr std::size_t kCachedPaths = 4096;
+constexpr std::size_t kMaxPendingPaths = 16;
+constexpr Duration kUsualResolution = std::chrono::milliseconds(20);
+
+}  // namespace
+
+Path Paths::Find(const PortAddress& port) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = resolved_.find(device_.port().RoutedPart(port));
+  return found == resolved_.end() ? nullptr : found->second;
+}
+
+// Making an address handle asks the neighbour, and a silent one takes a second to time out. So each
+// is made on a thread of its own, and we wait only as long as a live neighbour takes.
+Result<Path> Paths::Resolve(const PortAddress& port) {
+  if (Path path = Find(port)) return path;
+  auto entry = pending_.find(port);
+  Duration patience{};
+  if (entry == pending_.end()) {
+    if (pending_.size() == kMaxPendingPaths) DropAbandoned();
+    if (pending_.size() == kMaxPendingPaths) return Path();
+    const auto resolve = [&device = device_, port]() -> Result<AddressHandlePtr> {
+      ibv_ah_attr route = device.port().PathTo(port);
+      if (AddressHandlePtr handle{ibv_create_ah(device.domain(), &route)}) return handle;
+      return VerbsFailure("find a path to the peer", errno);
+    };
+    entry = pending_.emplace(port, std::async(launch_, resolve)).first;
+    patience = kUsualResolution;
+  }
+  if (entry->second.wait_for(patience) == std::future_status::timeout) return Path();
+
+  Result<AddressHandlePtr> handle = pending_.extract(entry).mapped().get();
+  // The neighbour's answer may just have been lost.
+  if (handle.status().system_error() == ETIMEDOUT) return Path();
+  if (!handle.ok()) return handle.status();
+  Path path = *std::move(handle);
+  Remember(port, path);
+  return path;
+}
+
+void Paths::DropAbandoned() {
+  std::erase_if(pending_, [](const auto& entry) {
+    return entry.second.wait_for(Duration()) != std::future_status::timeout;
+  });
+}
+
+void Paths::Remember(const PortAddress& port, Path path) {
+  const std::lock_guard lock(mutex_);
+  if (resolved_.size() >= std::max(sweep_at_, kCachedPaths)) {
+    std::erase_if(resolved_, [](const auto& entry) { return entry.second.use_count() == 1; });
+    sweep_at_ = 2 * resolved_.size();
+  }
+  resolved_[device_.port().RoutedPart(port)] = std::move(path);
+}
+
+}  // namespace towline::ib

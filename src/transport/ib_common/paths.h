@@ -1,0 +1,37 @@
+#pragma once
+
+#include <future>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "transport/ib_common/device.h"
+
+namespace towline::ib {
+
+// An address handle. Whoever sends along it holds it until the send completes.
+using Path = std::shared_ptr<ibv_ah>;
+
+// The paths from one port to others.
+class Paths {
+ public:
+  Paths(const Device& device, std::launch launch) : device_(device), launch_(launch) {}
+
+  // For the sideline, since it may block for a moment. Null means not yet, and a failure never.
+  Result<Path> Resolve(const PortAddress& port);
+  // For any thread. Null unless it has been resolved.
+  Path Find(const PortAddress& port) const;
+
+ private:
+  void DropAbandoned();
+  void Remember(const PortAddress& port, Path path);
+
+  const Device& device_;
+  const std::launch launch_;
+  std::map<PortAddress, std::future<Result<AddressHandlePtr>>> pending_;
+  std::size_t sweep_at_ = 0;
+  mutable std::mutex mutex_;
+  std::map<PortAddress, Path> resolved_;
+};
+
+}  // namespace towline::ib

@@ -1,0 +1,210 @@
+#include "transport/ib_ud/ud_lane.h"
+
+#include <cerrno>
+#include <chrono>
+
+#include "absl/strings/str_format.h"
+#include "transport/ib_common/memory.h"
+#include "transport/ib_ud/hub.h"
+
+namespace towline::ud {
+namespace {
+
+// A route may be gone only for a moment. But each try costs the other lanes their packets in
+// flight, so the tries are few, and ever further apart: a second and a half in all.
+constexpr std::uint8_t kMaxSendFaults = 5;
+constexpr Duration kFirstMute = std::chrono::milliseconds(100);
+
+constexpr std::uint8_t kMaxRelays = 8;
+
+Incarnation DrawIncarnation() { return Incarnation{ib::DrawRandom() | 1}; }
+
+}  // namespace
+
+UdLane::UdLane(Hub& hub, const ib::Destination& peer)
+    : PacketLane(hub.packet_lanes()),
+      Connection(hub.commons(), DrawIncarnation(), static_cast<Psn>(ib::DrawRandom())),
+      hub_(hub),
+      sentry_(peer.setup),
+      timer_(hub.runtime().timers, [this] { OnTimer(); }),
+      service_(peer.service) {}
+
+UdLane::~UdLane() { hub_.sentry().Forget(id()); }
+
+void UdLane::Locate() {
+  const Status reach = hub_.port().CheckReach(sentry_.port);
+  if (!reach.ok()) return Break(reach);
+  hub_.sentry().Watch(id(), {.sentry = sentry_, .service = service_});
+}
+
+void UdLane::SetDoor(ib::Path path, Sentry::Door door) {
+  path_ = std::move(path);
+  door_ = {door.qp, std::min(door.packet_bytes, hub_.door().packet_bytes)};
+}
+
+void UdLane::OnNews(Sentry::News& news) {
+  using Kind = Sentry::News::Kind;
+  if (news.kind == Kind::kLocated) {
+    SetDoor(std::move(news.path), news.door);
+    Dial({service_, door_.packet_bytes, hub_.sentry().address().qp});
+    Schedule();
+  } else if (news.kind == Kind::kRelayed) {
+    --relays_;
+  } else if (news.subject == peer()) {  // Or else the service, which no longer matters.
+    Break(news.cause);
+  }
+}
+
+void UdLane::OnDispatched() {
+  Schedule();
+  if (!came_up_) [[unlikely]] {
+    ComeUp();
+  }
+  Commons& commons = hub_.commons();
+  while (Datagram* next = commons.in_order.front()) {
+    commons.spent.PushBack(*next);
+    if (closed() || !failure_.ok()) continue;
+    if (Status read = Read(next->payload()); !read.ok()) failure_ = std::move(read);
+  }
+}
+
+void UdLane::ComeUp() {
+  if (state() != State::kAnswering && state() != State::kOpen) return;
+  if (!std::exchange(watched_, true)) hub_.sentry().Watch(id(), {sentry_, peer()});
+  came_up_ = state() == State::kOpen;
+  if (!came_up_) return;
+  // Only a lane that was dialled has an owner yet.
+  if (events_ != nullptr) return events_->OnWritable();
+  hub_.services().Deliver(service_, core::LanePtr(this));
+}
+
+bool UdLane::Service() {
+  bool progressed = false;
+  if (!closed() && (state() == State::kEnded || !failure_.ok())) [[unlikely]] {
+    ReportSent();
+    // Every owner closes the lane in this call.
+    events_ != nullptr ? events_->OnLaneFailed(hub_.health().Explain(CauseOfEnd())) : Quiesce();
+    progressed = true;
+  } else if (!closed() && up()) {
+    progressed = ServiceOutput();
+  }
+  if (closed()) Linger();
+  if (TransmitPackets() && has_ack() && HasRoomInQueue()) Transmit(TakeAck());
+  ArmTimer();
+  return progressed;
+}
+
+Status UdLane::CauseOfEnd() const {
+  if (!failure_.ok()) return failure_;
+  switch (ending()) {
+    case Ending::kRefused: return {Code::kRefused, "cannot connect", ECONNREFUSED};
+    case Ending::kReset:
+      return {Code::kPeerLost, "the peer no longer knows the connection", ECONNRESET};
+    case Ending::kBlackHole:
+      return {Code::kPeerLost,
+              absl::StrFormat("the peer answers, but packets of up to %d bytes do not reach it; "
+                              "check the MTU of the network between",
+                              door_.packet_bytes)};
+    case Ending::kHungUp:
+    case Ending::kClosed:
+    case Ending::kAborted: break;
+  }
+  return {Code::kPeerLost, "the connection ended without a goodbye"};
+}
+
+void UdLane::Break(const Status& cause) {
+  if (state() != State::kEnded && failure_.ok()) failure_ = cause;
+  Abort();
+  Schedule();
+}
+
+void UdLane::OnSendFault(ibv_wc_status status) {
+  const core::Instant now = hub_.runtime().clock->Now();
+  if (now - muted_until_ > hub_.runtime().settings.peer_timeout) send_faults_ = 0;
+  if (send_faults_ == 0) first_fault_ = static_cast<std::uint8_t>(status);
+  muted_until_ = now + (kFirstMute * (1 << send_faults_));
+  if (++send_faults_ == kMaxSendFaults) {
+    Break(ib::WorkFailure("a send", static_cast<ibv_wc_status>(first_fault_)));
+  }
+}
+
+void UdLane::Close() {
+  Quiesce();
+  if (state() == State::kNew || state() == State::kCalling) Abort();
+  Overdraw();
+  Linger();
+  Schedule();
+}
+
+void UdLane::Linger() {
+  Write();
+  if (!has_unwritten() || !up()) DropOutput();
+  if (has_output() || !has_room()) return;
+  HangUp();
+  Commit();
+}
+
+void UdLane::RelayLastPackets() {
+  ForEachUnacknowledged([this](const Packet& packet) {
+    if (relays_ == kMaxRelays || Header::kBytes + packet.payload.size() > Sentry::kMaxRelayedPacket)
+      return;
+    hub_.sentry().Relay(id(), packet);
+    ++relays_;
+  });
+}
+
+MutableBytes UdLane::AddPacket(std::size_t least, std::size_t most) {
+  const std::size_t capacity = door_.packet_bytes - Header::kBytes;
+  // It must be able to leave at once, since its frames will count as sent.
+  if (least > capacity || !TransmitPackets() || !has_room() || !HasRoomInQueue()) return {};
+  return Append(std::min(most, capacity));
+}
+
+void UdLane::Commit() {
+  TransmitPackets();
+  hub_.Post();
+  ArmTimer();
+}
+
+void UdLane::Schedule() { hub_.Schedule(*this); }
+
+// Returns false if some must wait.
+bool UdLane::TransmitPackets() {
+  while (has_packet()) {
+    if (!HasRoomInQueue()) return false;
+    Transmit(TakePacket(hub_.Now()));
+  }
+  return true;
+}
+
+bool UdLane::HasRoomInQueue() {
+  if (hub_.queue().room() != 0) return true;
+  hub_.AwaitRoom(*this);
+  return false;
+}
+
+void UdLane::Transmit(const Packet& packet) {
+  if (send_faults_ != 0 && hub_.Now() < muted_until_) return;
+  hub_.Transmit(path_, door_.qp, packet);
+  // A worker that leaves must see it out, or the peer would linger in vain.
+  if (state() == State::kEnded) hub_.queue().Signal();
+}
+
+// Deadlines mostly move away, so the timer is left to fire early and look again.
+void UdLane::ArmTimer() {
+  const core::Instant due = deadline();
+  if (due < timer_due_) {
+    timer_.StartAt(timer_due_ = due);
+  } else if (due == core::kNever) {
+    timer_.Stop();
+    timer_due_ = core::kNever;
+  }
+}
+
+void UdLane::OnTimer() {
+  timer_due_ = core::kNever;
+  OnTimeout(hub_.Now());
+  Schedule();
+}
+
+}  // namespace towline::ud
