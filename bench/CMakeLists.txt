@@ -2,11 +2,11 @@ find_package(benchmark CONFIG REQUIRED)
 
 add_executable(floor floor.cc)
 
-add_executable(parts framing.cc matching.cc pools.cc worker.cc)
+add_executable(parts framing.cc matching.cc pools.cc ud_engine.cc worker.cc)
 target_link_libraries(parts PRIVATE towline_internal benchmark::benchmark_main)
 
 # On the tests' model of a device.
 if(BUILD_TESTING)
-  add_executable(rc_parts rc.cc)
-  target_link_libraries(rc_parts PRIVATE test_support benchmark::benchmark_main)
+  add_executable(rdma_parts rdma.cc)
+  target_link_libraries(rdma_parts PRIVATE test_support benchmark::benchmark_main)
 endif()

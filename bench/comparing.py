@@ -35,7 +35,8 @@ class Case:
             return f"{us:.2f} us"
         if self.size < KIB:
             return f"{1 / us:.2f} M/s"
-        return f"{self.size / MIB / us * 1e6:,.0f} MiB/s"
+        mib_per_s = self.size / MIB / us * 1e6
+        return f"{mib_per_s:,.{0 if mib_per_s >= 10 else 2}f} MiB/s"
 
     def judge(self, theirs, ours):
         """The cells for the ratio and the target, from each round's times."""

@@ -76,10 +76,13 @@ add_test_program(
 add_test_program(waiting_test conformance/waiting_test.cc)
 add_test_program(allocation_test conformance/allocation_test.cc)
 add_test_program(scale_test conformance/scale_test.cc)
-add_test_program(regression_test regression/crossed_connects_test.cc regression/peers_leave_test.cc
-                 regression/refused_read_test.cc)
+add_test_program(
+  regression_test regression/allgather_test.cc regression/crossed_connects_test.cc
+  regression/peers_leave_test.cc regression/refused_read_test.cc regression/ud_handshake_test.cc)
 add_test_program(rc_test rc/choice_test.cc rc/data_path_test.cc rc/host_test.cc rc/raw_verbs_test.cc
                  rc/setup_test.cc)
+add_test_program(ud_test ud/datagram_path_test.cc ud/dispatch_test.cc ud/explore_test.cc
+                 ud/fault_test.cc ud/host.cc ud/transfer_test.cc ud/world.cc)
 add_test_program(simulation_test simulation/reset_test.cc simulation/timeout_test.cc)
 add_test_program(tcp_test tcp/bad_peer_test.cc tcp/handshake_test.cc tcp/host_port_test.cc
                  tcp/namespace_test.cc tcp/raw_peer.cc)
@@ -99,10 +102,14 @@ add_suite(conformance.rc_model conformance_test */rc_model quick asan)
 add_suite(conformance.ud_model conformance_test */ud_model asan)
 add_suite(conformance.ud_rough_model conformance_test */ud_rough_model quick asan)
 foreach(transport rc_model ud_model ud_rough_model)
-  add_suite(regression.${transport} regression_test */${transport} asan)
+  add_suite(regression.${transport} regression_test */${transport}-Large* asan)
   add_suite(scale.${transport} scale_test */${transport} long)
 endforeach()
 add_suite(rc.rc_model rc_test */rc_model asan)
+add_suite(regression.large regression_test LargeAllgather.* release)
+add_suite(ud ud_test -*/faults_2:*/faults_3 asan)
+add_suite(ud.explore ud_test */faults_2 release)
+add_suite(ud.explore_deeper ud_test */faults_3 long)
 add_suite(simulation simulation_test * asan)
 add_suite(tcp tcp_test * asan)
 add_suite(unit unit_test * asan)

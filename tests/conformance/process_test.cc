@@ -48,6 +48,9 @@ class Processes : public TransportTest {
     EXPECT_TRUE(SameBytes(buffer, data));
   }
 
+  // Elsewhere the peer's kernel or adapter shows it.
+  bool LifeIsShownByAThread() const { return transport() == "ud"; }
+
   void ExpectCleanEnd(Child& child) {
     EXPECT_OK(Await(peer.Close()));
     EXPECT_EQ(child.Join(), "exit 0");
@@ -119,7 +122,7 @@ TEST_P(Processes, WritingToAKilledReceiverRaisesNoSignal) {
   EXPECT_FAILS(Await(peer.Close()), Code::kPeerLost, Delivery::kUnknown);
 }
 
-TEST_P(Processes, AStoppedPeerIsNotDeadEvenWithItsBuffersFull) {
+TEST_P(Processes, APeerThatStandsStillIsNotDeadEvenWithItsBuffersFull) {
   const auto child = Spawn([](Endpoint& parent, const Line& line) {
     Buffer buffer(kHugeSize);
     ASSERT_OK(parent.Receive(2, MutableBytes()).Wait());
@@ -134,7 +137,7 @@ TEST_P(Processes, AStoppedPeerIsNotDeadEvenWithItsBuffersFull) {
   Request send = peer.Send(1, data);
   Request offered = peer.Send(2, Bytes());
   ASSERT_OK(Await(peer.Receive(2, MutableBytes())));
-  child->Stop();
+  if (!LifeIsShownByAThread()) child->Stop();
   RunFor(kPeerTimeout + 1s);
   EXPECT_OK(peer.status());
   EXPECT_FALSE(send.done());
@@ -143,6 +146,25 @@ TEST_P(Processes, AStoppedPeerIsNotDeadEvenWithItsBuffersFull) {
   child->Say("go on");
   EXPECT_OK(Await(send));
   ExpectCleanEnd(*child);
+}
+
+TEST_P(Processes, AStoppedPeerEitherStaysOrIsLostOnBothSidesWithTheCause) {
+  const auto child = Spawn([this](Endpoint& parent, const Line&) {
+    const Completion received = parent.Receive(1, MutableBytes()).Wait();
+    EXPECT_FAILS(received, LifeIsShownByAThread() ? Code::kPeerLost : Code::kPeerAborted);
+  });
+  child->Stop();
+  if (LifeIsShownByAThread()) {
+    EXPECT_FAILS(Await(peer.Receive(1, MutableBytes())), Code::kPeerLost);
+    EXPECT_CONTAINS(peer.status().message(), "no sign of life");
+  } else {
+    RunFor(kPeerTimeout + 1s);
+    EXPECT_OK(peer.status());
+    peer.Abort();
+  }
+  child->Continue();
+  RunUntil([&child] { return child->has_news(); });
+  EXPECT_EQ(child->Join(), "exit 0");
 }
 
 TEST_P(Processes, AForkedChildsDestructorsLeaveTheParentUnharmed) {

@@ -14,6 +14,7 @@ enum class Departure : std::uint8_t { kClose, kAbort, kKill };
 
 constexpr HandlerId kCall = 1;
 constexpr Duration kExitTime = 2s;
+constexpr Duration kPeerTimeout = 4s;  // On UD, nothing else tells of a death.
 
 // Through the static destructors.
 [[noreturn]] void Exit(int status) { std::exit(status); }  // NOLINT(*-mt-unsafe)
@@ -90,7 +91,7 @@ class Rank {
 
   std::vector<Buffer> call_;
   Testbed bed_;
-  Worker& worker_ = bed_.AddWorker();
+  Worker& worker_ = bed_.AddWorker({.peer_timeout = kPeerTimeout});
   std::deque<Endpoint> endpoints_;
   Listener listener_ = Must(worker_.Listen(
       bed_.any_port(), [this](ConnectionRequest request) { Keep(request.Accept()); }));
@@ -221,7 +222,7 @@ TEST_P(PeersLeave, ByDyingAfterExecutingACallWhichIsThenNotCalledUndelivered) {
     test.Say(listener.address());
     own.RunUntil([] { return false; });
   });
-  Endpoint endpoint = Must(bed.AddWorker().Connect(callee.Hear()));
+  Endpoint endpoint = Must(bed.AddWorker({.peer_timeout = kPeerTimeout}).Connect(callee.Hear()));
   ASSERT_OK(bed.Await(endpoint.Flush()));
   Request executed = endpoint.SendMessage(kCall, {}, {}, {.synchronous = true});
   EXPECT_EQ(callee.Join(), "signal 9");

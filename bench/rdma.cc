@@ -1,6 +1,7 @@
-// RC's send, receive and completion paths, on the model of a device. The model executes work
+// The send, receive and completion paths of the RDMA transports, on the model of a device. It works
 // outside the timed parts, but its cost of posting and polling is in them.
 #include <benchmark/benchmark.h>
+#include <malloc.h>
 
 #include <array>
 #include <chrono>
@@ -11,7 +12,7 @@ namespace towline::test {
 namespace {
 
 struct ModelPair : Testbed {
-  ModelPair() : Testbed("rc_model") {}
+  using Testbed::Testbed;
 
   // Has the devices finish what was posted, with neither worker seeing it.
   void RunDevices() {
@@ -42,9 +43,8 @@ double Seconds(const auto& action) {
 enum class Timed : std::uint8_t { kSend, kReceive };
 
 // One message of a ping-pong.
-template <Timed kTimed>
-void RcMessage(benchmark::State& state) {
-  ModelPair pair;
+void Message(benchmark::State& state, std::string_view transport, Timed timed) {
+  ModelPair pair(transport);
   Endpoint* from = &pair.link.client;
   Endpoint* to = &pair.link.server;
   bool ok = true;
@@ -52,17 +52,35 @@ void RcMessage(benchmark::State& state) {
     const double send = Seconds([&] { ok &= SendWord(*from, pair.word); });
     pair.RunDevices();
     const double receive = Seconds([&] { ok &= ReceiveWord(*to, pair.word); });
-    state.SetIterationTime(kTimed == Timed::kSend ? send : receive);
+    state.SetIterationTime(timed == Timed::kSend ? send : receive);
     std::swap(from, to);
   }
   if (!ok) state.SkipWithError("a message failed");
 }
-BENCHMARK(RcMessage<Timed::kSend>)->UseManualTime()->Iterations(100'000);
-BENCHMARK(RcMessage<Timed::kReceive>)->UseManualTime()->Iterations(100'000);
+void PingPong(benchmark::internal::Benchmark* run) { run->UseManualTime()->Iterations(100'000); }
+BENCHMARK_CAPTURE(Message, rc/send, "rc_model", Timed::kSend)->Apply(PingPong);
+BENCHMARK_CAPTURE(Message, rc/receive, "rc_model", Timed::kReceive)->Apply(PingPong);
+BENCHMARK_CAPTURE(Message, ud/send, "ud_model", Timed::kSend)->Apply(PingPong);
+BENCHMARK_CAPTURE(Message, ud/receive, "ud_model", Timed::kReceive)->Apply(PingPong);
+
+// Both ends and the model's copy between them, for messages of 64 KiB.
+void Stream(benchmark::State& state, std::string_view transport) {
+  ModelPair pair(transport);
+  const Buffer data = Pattern(64 * kKiB);
+  Buffer buffer(data.size());
+  for ([[maybe_unused]] auto round : state) {
+    const Request send = pair.link.client.Send(1, data);
+    if (!pair.Await(pair.link.server.Receive(1, buffer)).ok())
+      return state.SkipWithError("a message failed");
+  }
+  state.SetBytesProcessed(state.iterations() * std::ssize(data));
+}
+BENCHMARK_CAPTURE(Stream, rc, "rc_model");
+BENCHMARK_CAPTURE(Stream, ud, "ud_model");
 
 // From the completions of a window of puts to their requests being done.
 void RcCompletions(benchmark::State& state) {
-  ModelPair pair;
+  ModelPair pair("rc_model");
   const Region region = Must(pair.bob.Allocate(8));
   std::array<Request, 32> puts;
   for ([[maybe_unused]] auto round : state) {
@@ -96,7 +114,44 @@ void PutBatch(benchmark::State& state, std::string_view transport) {
   state.SetItemsProcessed(state.iterations() * state.range(0));
 }
 
-const bool kBatchesRegistered = [] {
+std::size_t HeapInUse() {
+  const struct mallinfo2 heap = mallinfo2();
+  return heap.uordblks + heap.hblkhd;
+}
+
+// Targets: at most 2 KiB each, and Progress within 20% for any number. Each has carried a message.
+void IdleEndpoints(benchmark::State& state, std::string_view transport) {
+  Testbed bed(transport);
+  Worker& alice = bed.AddWorker();
+  Worker& bob = bed.AddWorker();
+  std::vector<Endpoint> ends;
+  ends.reserve(2 * static_cast<std::size_t>(state.range(0) + 1));
+  const Listener listener = Must(bob.Listen(
+      bed.any_port(), [&ends](ConnectionRequest request) { ends.push_back(request.Accept()); }));
+  const auto add_pair = [&] {
+    Endpoint& client = ends.emplace_back(Must(alice.Connect(listener.address())));
+    std::ignore = bed.Await(client.Flush());
+    bed.ExpectTraffic(client, ends.back());
+    bed.ExpectTraffic(ends.back(), client);
+  };
+  add_pair();
+  const std::size_t before = HeapInUse();
+  for (std::int64_t i = 0; i < state.range(0); ++i) add_pair();
+  bed.RunUntilQuiet();
+  state.counters["bytes_each"] =
+      static_cast<double>(HeapInUse() - before) / static_cast<double>(2 * state.range(0));
+  for ([[maybe_unused]] auto round : state) alice.Progress();
+}
+
+const bool kRegistered = [] {
+  for (const std::string_view transport : TransportsOf("ud")) {
+    if (transport == "ud_rough_model") continue;
+    benchmark::RegisterBenchmark(("IdleEndpoints/" + std::string(transport)).c_str(), IdleEndpoints,
+                                 transport)
+        ->Arg(10)
+        ->Arg(10'000)
+        ->Iterations(1'000'000);
+  }
   for (const std::string_view transport : Transports()) {
     if (transport == "memory") continue;
     benchmark::RegisterBenchmark(("PutBatch/" + std::string(transport)).c_str(), PutBatch,
