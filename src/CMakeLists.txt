@@ -40,11 +40,15 @@ add_library(
   core/worker/platform.cc
   core/worker/worker_core.cc
   transport/built_in.cc
+  transport/ib_common/agent.cc
+  transport/ib_common/bulk_queue.cc
   transport/ib_common/cm_meeting.cc
   transport/ib_common/completion_queue.cc
+  transport/ib_common/connected_pair.cc
   transport/ib_common/datagram_queue.cc
   transport/ib_common/device.cc
   transport/ib_common/device_watch.cc
+  transport/ib_common/liveness.cc
   transport/ib_common/memory.cc
   transport/ib_common/paths.cc
   transport/ib_common/port.cc
@@ -54,11 +58,10 @@ add_library(
   transport/ib_common/sideline.cc
   transport/ib_common/slots.cc
   transport/ib_common/verbs.cc
-  transport/ib_rc/bulk_queue.cc
   transport/ib_rc/connector.cc
   transport/ib_rc/hub.cc
+  transport/ib_rc/initiator.cc
   transport/ib_rc/message_queue.cc
-  transport/ib_rc/queue_pair.cc
   transport/ib_rc/rc_lane.cc
   transport/ib_rc/rc_transport.cc
   transport/ib_rc/resources.cc

@@ -216,5 +216,18 @@ TEST_P(Closing, DestructorsDoNotWaitForAStalledPeer) {
   EXPECT_FALSE(Await(receive).ok());
 }
 
+TEST_P(Closing, OnceOursHasSucceededThePeersNeedsNoProgressOfOurs) {
+  // Often, so that a rough network loses the last packets.
+  for (int round = 0; round < 30; ++round) {
+    ExpectTraffic(to_bob, to_alice);
+    Request close = to_bob.Close();
+    ASSERT_OK(Await(close));
+    Pause(alice);
+    ASSERT_OK(Await(to_alice.Close()));
+    Resume(alice);
+    link = Connect(alice, bob);
+  }
+}
+
 }  // namespace
 }  // namespace towline::test

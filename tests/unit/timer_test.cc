@@ -27,12 +27,13 @@ TEST_F(Timers, EachFiresOnceAtItsTimeUnlessStoppedOrRestarted) {
   std::vector<Instant> due(200, kNever);
   std::deque<Timer> timers;
   Instant latest{};
+  std::deque<std::function<void()>> checks;
   for (Instant& expiry : due) {
-    timers.emplace_back(queue, [this, &expiry, &latest] {
+    timers.emplace_back(queue, std::ref(checks.emplace_back([this, &expiry, &latest] {
       EXPECT_LE(expiry, now);
       EXPECT_GE(expiry, latest);
       latest = std::exchange(expiry, kNever);
-    });
+    })));
   }
   for (int step = 0; step < 10'000 && !HasFailure(); ++step) {
     const std::size_t chosen = random.Between(0, due.size() - 1);
@@ -48,10 +49,11 @@ TEST_F(Timers, EachFiresOnceAtItsTimeUnlessStoppedOrRestarted) {
 TEST_F(Timers, OneThatKeepsRestartingItselfDoesNotTrapFire) {
   int fired = 0;
   std::unique_ptr<Timer> timer;
-  timer = std::make_unique<Timer>(queue, [&] {
+  const auto restart = [&] {
     ++fired;
     timer->Start(0s);
-  });
+  };
+  timer = std::make_unique<Timer>(queue, std::ref(restart));
   timer->Start(0s);
   Advance(0s);
   EXPECT_EQ(fired, 1);

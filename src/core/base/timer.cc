@@ -6,7 +6,7 @@ void TimerQueue::Fire(Instant now) {
   for (std::size_t quota = heap_.size(); quota != 0 && next_expiry() <= now; --quota) {
     Timer& timer = *heap_.front().timer;
     Erase(timer);
-    timer.action_();
+    timer.run_(timer.capture_);
   }
 }
 

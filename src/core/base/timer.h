@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bit>
 #include <cstddef>
 #include <vector>
 
@@ -39,8 +40,12 @@ class TimerQueue {
 // Fires once for each Start. Its action may restart or destroy it.
 class Timer {
  public:
-  Timer(TimerQueue& queue, absl::AnyInvocable<void()> action)
-      : queue_(queue), action_(std::move(action)) {}
+  // Each endpoint and operation has room for timers, so an action captures just one pointer.
+  template <typename Action>
+  Timer(TimerQueue& queue, Action action)
+      : queue_(queue),
+        run_([](void* capture) { std::bit_cast<Action>(capture)(); }),
+        capture_(std::bit_cast<void*>(action)) {}
   Timer(const Timer&) = delete;
   Timer& operator=(const Timer&) = delete;
   ~Timer() { Stop(); }
@@ -58,7 +63,8 @@ class Timer {
   static constexpr std::size_t kStopped = SIZE_MAX;
 
   TimerQueue& queue_;
-  absl::AnyInvocable<void()> action_;
+  void (*run_)(void*);
+  void* capture_;
   std::size_t index_ = kStopped;
 };
 

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstddef>
-#include <optional>
 #include <vector>
 
 #include "core/endpoint/frames.h"
@@ -16,30 +15,29 @@ class ControlQueue {
   bool empty() const { return next_ == frames_.size(); }
   const Control& front() const { return frames_[next_]; }
   // What has been granted, but cannot be known to the peer yet.
-  std::uint64_t credit() const {
-    return credit_ && *credit_ >= next_ ? frames_[*credit_].value : 0;
-  }
+  std::uint64_t credit() const { return credit_ > next_ ? frames_[credit_ - 1].value : 0; }
 
   void Push(const Control& control) {
-    std::optional<std::size_t>* slot = MergeSlot(control.type);
-    if (slot != nullptr && *slot && **slot >= next_) {
-      Control& queued = frames_[**slot];
+    Position* latest = LatestToMerge(control.type);
+    if (latest != nullptr && *latest > next_) {
+      Control& queued = frames_[*latest - 1];
       queued = {control.type, control.detail, control.id, queued.value + control.value};
       return;
     }
-    if (slot != nullptr) *slot = frames_.size();
     frames_.push_back(control);
+    if (latest != nullptr) *latest = frames_.size();
   }
 
   void Pop() {
     if (++next_ < frames_.size()) return;
     frames_.clear();
-    next_ = 0;
-    credit_ = flushed_ = denied_ = std::nullopt;
+    next_ = credit_ = flushed_ = denied_ = 0;
   }
 
  private:
-  std::optional<std::size_t>* MergeSlot(FrameType type) {
+  using Position = std::size_t;  // Counts from 1.
+
+  Position* LatestToMerge(FrameType type) {
     if (type == FrameType::kCredit) return &credit_;
     if (type == FrameType::kFlushed) return &flushed_;
     return type == FrameType::kDenied ? &denied_ : nullptr;
@@ -47,9 +45,9 @@ class ControlQueue {
 
   std::vector<Control> frames_;
   std::size_t next_ = 0;
-  std::optional<std::size_t> credit_;
-  std::optional<std::size_t> flushed_;
-  std::optional<std::size_t> denied_;
+  Position credit_ = 0;
+  Position flushed_ = 0;
+  Position denied_ = 0;
 };
 
 }  // namespace towline::core

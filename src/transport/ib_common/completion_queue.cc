@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <chrono>
 
 namespace towline::ib {
 
@@ -14,6 +15,20 @@ Result<std::unique_ptr<CompletionQueue>> CompletionQueue::Create(const Device& d
                                  queue->channel_.get(), 0));
   if (queue->cq_ == nullptr) return VerbsFailure("make a completion queue", errno);
   return queue;
+}
+
+// By the real clock, whatever the worker's is: it bounds how long the caller is held up.
+bool CompletionQueue::Await(std::uint64_t id, absl::FunctionRef<bool(const ibv_wc&)> ours) {
+  const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(2);
+  for (std::size_t seen = 0;; GatherAll()) {
+    for (const ibv_wc& completion : backlog().subspan(seen)) {
+      if (!ours(completion)) continue;
+      if (completion.status != IBV_WC_SUCCESS) return false;
+      if (completion.wr_id >= id) return true;
+    }
+    seen = backlog().size();
+    if (std::chrono::steady_clock::now() > deadline) return false;
+  }
 }
 
 bool CompletionQueue::Arm() {

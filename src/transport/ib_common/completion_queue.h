@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "transport/ib_common/device.h"
 
 namespace towline::ib {
@@ -38,6 +39,10 @@ class CompletionQueue {
     if (++next_ == end_) next_ = end_ = 0;
     return oldest;
   }
+
+  // Whether work up to `id` succeeds within a moment, among the completions that are `ours`. They
+  // stay in the backlog.
+  bool Await(std::uint64_t id, absl::FunctionRef<bool(const ibv_wc&)> ours);
 
   // Returns true if the backlog is empty and fd() will be readable after the next completion.
   bool Arm();

@@ -52,17 +52,13 @@ Status DatagramQueue::Start() {
   ibv_qp_attr attributes{};
   attributes.port_num = device_.port().number;
   attributes.qkey = key_;
-  for (const auto& [state, fields] : std::initializer_list<std::pair<ibv_qp_state, int>>{
-           {IBV_QPS_RESET, 0},
-           {IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY},
-           {IBV_QPS_RTR, 0},
-           {IBV_QPS_RTS, IBV_QP_SQ_PSN}}) {
-    attributes.qp_state = state;
-    if (const int error = ibv_modify_qp(qp_.get(), &attributes, IBV_QP_STATE | fields)) {
-      return VerbsFailure("start a UD queue pair", error);
-    }
-    if (state == IBV_QPS_RESET) cq_->GatherAll();  // So that restarts cannot overrun it.
-  }
+  const int error = Walk(*qp_, attributes,
+                         {{IBV_QPS_RESET},
+                          {IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_QKEY},
+                          {IBV_QPS_RTR},
+                          {IBV_QPS_RTS, IBV_QP_SQ_PSN}});
+  if (error != 0) return VerbsFailure("start a UD queue pair", error);
+  cq_->GatherAll();  // So that restarts cannot overrun it.
   for (std::uint32_t slot = 0; slot < lent_.size(); ++slot) {
     if (!lent_[slot]) Release(slot);
   }

@@ -26,11 +26,13 @@ Status SetupChannel::Open() {
   return status;
 }
 
-SetupChannel::Id SetupChannel::Ask(const DatagramAddress& peer, Body request) {
-  const Id id = DrawRandom();
-  const core::Instant now = clock_.Now();
-  asking_[id] = {.peer = peer, .request = std::move(request), .due = now};
-  schedule_.emplace(now, id);
+SetupChannel::Id SetupChannel::Ask(const DatagramAddress& peer, Body request, OnOutcome on_outcome,
+                                   Duration delay) {
+  const Id id = DrawRandom() | (Id{1} << 63);
+  const core::Instant due = clock_.Now() + delay;
+  asking_[id] = {
+      .peer = peer, .request = std::move(request), .on_outcome = std::move(on_outcome), .due = due};
+  schedule_.emplace(due, id);
   return id;
 }
 
@@ -38,8 +40,17 @@ void SetupChannel::Cancel(Id id) {
   if (const auto exchange = asking_.extract(id)) schedule_.erase({exchange.mapped().due, id});
 }
 
-core::Instant SetupChannel::Step() {
-  Receive();
+void SetupChannel::Conclude(Id id, const Result<Reply>& outcome) {
+  OnOutcome on_outcome = std::move(asking_.at(id).on_outcome);
+  Cancel(id);
+  on_outcome(outcome);
+}
+
+void SetupChannel::Answer(const Request& request, Bytes reply) {
+  Transmit(request.path, request.from.qp, Type::kReply, request.id, reply);
+}
+
+core::Instant SetupChannel::Send() {
   const core::Instant now = clock_.Now();
   while (!schedule_.empty()) {
     const auto [due, id] = *schedule_.begin();
@@ -47,8 +58,8 @@ core::Instant SetupChannel::Step() {
     // The rest is for replies. A completion will wake us.
     if (queue_->room() <= kSetupQueue.sends / 2) return now + kFirstInterval;
     if (const Status status = Repeat(id, asking_.at(id)); !status.ok()) {
-      Cancel(id);
-      client_.OnOutcome(id, status);
+      Conclude(id, status);
+      return now;  // That may have given our owner work.
     }
   }
   return core::kNever;
@@ -64,7 +75,8 @@ Status SetupChannel::Repeat(Id id, Exchange& exchange) {
   }
   const Result<Path> path = paths_.Resolve(exchange.peer.port);
   if (!path.ok()) return path.status();
-  Send(*path, exchange.peer.qp, Type::kRequest, id, exchange.request);
+  exchange.path = *path;
+  Transmit(*path, exchange.peer.qp, Type::kRequest, id, exchange.request);
   auto entry = schedule_.extract({exchange.due, id});
   entry.value().first = exchange.due = clock_.Now() + exchange.interval;
   schedule_.insert(std::move(entry));
@@ -94,21 +106,19 @@ void SetupChannel::OnPacket(Bytes packet, std::uint32_t sender_qp) {
   if (!in.ok() || magic != kSetupMagic || !address().port.CanReach(from.port)) return;
 
   if (type == Type::kRequest) {
-    const Path path = *paths_.Resolve(from.port);
-    if (path == nullptr) return;
-    const std::optional<Body> reply = client_.OnRequest(from, in.rest());
-    return Send(path, from.qp, reply ? Type::kReply : Type::kWait, id, reply.value_or(Body()));
+    const Request request{from, *paths_.Resolve(from.port), id, in.rest()};
+    if (request.path == nullptr) return;
+    const std::optional<Body> reply = on_request_(request);
+    return reply ? Answer(request, *reply) : Transmit(request.path, from.qp, Type::kWait, id, {});
   }
   const auto exchange = asking_.find(id);
   if (exchange == asking_.end() || exchange->second.peer != from) return;
   if (type == Type::kWait) exchange->second.silence = {};
-  if (type != Type::kReply) return;
-  Cancel(id);
-  client_.OnOutcome(id, in.rest());
+  if (type == Type::kReply) Conclude(id, Reply{in.rest(), exchange->second.path});
 }
 
 // With no path or no room it is lost, like any datagram.
-void SetupChannel::Send(const Path& path, std::uint32_t qp, Type type, Id id, Bytes body) {
+void SetupChannel::Transmit(const Path& path, std::uint32_t qp, Type type, Id id, Bytes body) {
   if (path == nullptr || queue_->room() == 0) return;
   core::WireWriter out;
   out.Put(kSetupMagic);

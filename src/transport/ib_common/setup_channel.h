@@ -6,6 +6,7 @@
 #include <set>
 #include <vector>
 
+#include "absl/functional/any_invocable.h"
 #include "core/base/clock.h"
 #include "transport/ib_common/datagram_queue.h"
 
@@ -16,7 +17,7 @@ namespace towline::ib {
 //
 // Each packet has an explicit type, and the random id of its exchange. A request is repeated until
 // its own reply arrives, and nothing else counts as one. The answering side keeps no state here:
-// its client must answer a repeated request as it did the first. Whatever fits no exchange is
+// its owner must answer a repeated request as it did the first. Whatever fits no exchange is
 // dropped.
 class SetupChannel {
  public:
@@ -26,23 +27,28 @@ class SetupChannel {
   static constexpr std::size_t kMaxPacket = 256;  // The smallest MTU.
   static constexpr std::size_t kMaxBody = kMaxPacket - 32;
 
-  class Client {
-   public:
-    // With no reply for now, the asker learns that we live, and asks again.
-    virtual std::optional<Body> OnRequest(const DatagramAddress& from, Bytes request) = 0;
-    // Once for each Ask that is not cancelled. Silence fails it with Code::kRefused and ETIMEDOUT.
-    virtual void OnOutcome(Id id, const Result<Bytes>& reply) = 0;
-
-   protected:
-    ~Client() = default;
+  struct Request {
+    DatagramAddress from;
+    Path path;
+    Id id = 0;
+    Bytes body{};
+  };
+  struct Reply {
+    Bytes body;
+    Path path;
   };
 
+  // With no reply for now, the asker learns that we live, and asks again.
+  using OnRequest = absl::AnyInvocable<std::optional<Body>(const Request&)>;
+  // Silence fails it with Code::kRefused and ETIMEDOUT.
+  using OnOutcome = absl::AnyInvocable<void(const Result<Reply>&)>;
+
   SetupChannel(const Device& device, std::launch launch, const core::Clock& clock,
-               Duration patience, Client& client)
+               Duration patience, OnRequest on_request)
       : device_(device),
         clock_(clock),
         patience_(patience),
-        client_(client),
+        on_request_(std::move(on_request)),
         paths_(device, launch) {}
 
   // Must succeed before any other call.
@@ -51,11 +57,15 @@ class SetupChannel {
   DatagramAddress address() const { return queue_->address(); }
   Paths& paths() { return paths_; }
 
-  Id Ask(const DatagramAddress& peer, Body request);
+  // `on_outcome` is called once, unless the exchange is cancelled. Its id is never 0.
+  Id Ask(const DatagramAddress& peer, Body request, OnOutcome on_outcome, Duration delay = {});
   void Cancel(Id id);
+  // For a request that had no reply at first, so that its asker need not wait until it repeats it.
+  void Answer(const Request& request, Bytes reply);
 
-  // Takes in packets and sends those that are due. Returns when it is next due.
-  core::Instant Step();
+  void Receive();
+  // Sends the requests that are due. Returns when it is next due.
+  core::Instant Send();
   // Readable when it is due earlier.
   int fd() const { return queue_->cq().fd(); }
 
@@ -65,20 +75,22 @@ class SetupChannel {
   struct Exchange {
     DatagramAddress peer;
     Body request;
+    OnOutcome on_outcome;
+    Path path{};
     core::Instant due{};
     Duration interval{};
     Duration silence{};  // The sum of intervals, so that a stall of ours does not count (G6).
   };
 
-  void Receive();
   void OnPacket(Bytes packet, std::uint32_t sender_qp);
   Status Repeat(Id id, Exchange& exchange);
-  void Send(const Path& path, std::uint32_t qp, Type type, Id id, Bytes body);
+  void Conclude(Id id, const Result<Reply>& outcome);
+  void Transmit(const Path& path, std::uint32_t qp, Type type, Id id, Bytes body);
 
   const Device& device_;
   const core::Clock& clock_;
   const Duration patience_;
-  Client& client_;
+  OnRequest on_request_;
   Paths paths_;
   std::unique_ptr<DatagramQueue> queue_;
   std::map<Id, Exchange> asking_;

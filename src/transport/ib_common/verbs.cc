@@ -19,6 +19,15 @@ QpPtr CreateWithInlineData(ibv_pd* domain, ibv_qp_init_attr& attributes) {
   }
 }
 
+int Walk(ibv_qp& qp, ibv_qp_attr attributes, std::initializer_list<Transition> transitions) {
+  for (const auto& [state, fields] : transitions) {
+    if (state == IBV_QPS_RESET && qp.state == IBV_QPS_RESET) continue;
+    attributes.qp_state = state;
+    if (const int error = ibv_modify_qp(&qp, &attributes, IBV_QP_STATE | fields)) return error;
+  }
+  return 0;
+}
+
 Status VerbsFailure(std::string_view action, int error) {
   std::string message = absl::StrFormat("cannot %s", action);
   rlimit locked{};

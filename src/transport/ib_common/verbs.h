@@ -3,6 +3,7 @@
 
 #include <infiniband/verbs.h>
 
+#include <initializer_list>
 #include <memory>
 #include <string_view>
 
@@ -29,6 +30,13 @@ constexpr unsigned FlagIf(bool condition, unsigned flag) { return condition ? fl
 // Lowers the inline size in `attributes` until the device agrees, since no attribute of the device
 // tells it. Null, with errno, on failure.
 QpPtr CreateWithInlineData(ibv_pd* domain, ibv_qp_init_attr& attributes);
+
+struct Transition {
+  ibv_qp_state state;
+  int fields = 0;  // Beside the state.
+};
+// Returns 0, or the errno of the first that fails.
+int Walk(ibv_qp& qp, ibv_qp_attr attributes, std::initializer_list<Transition> transitions);
 
 // "cannot ACTION". If the limit on locked memory may be the cause, it is named, with the remedy.
 Status VerbsFailure(std::string_view action, int error);

@@ -15,9 +15,9 @@ Result<std::unique_ptr<Hub>> Hub::Create(core::Runtime& runtime, core::EventLoop
   hub->resources_ = *std::move(resources);
   hub->health_.emplace(runtime.log, *hub->resources_->device, static_cast<Observer&>(*hub));
   if (Status status = hub->health_->Start(loop, *hub->resources_->cq); !status.ok()) return status;
-  auto connector = Connector::Start(runtime, loop, *hub->resources_, hub->services_, threading);
-  if (!connector.ok()) return connector.status();
-  hub->connector_ = *std::move(connector);
+  hub->connector_ =
+      std::make_unique<Connector>(runtime, loop, *hub->resources_, hub->services_, threading.launch);
+  if (Status status = hub->connector_->Start(threading); !status.ok()) return status;
 
   const ib::Port& port = hub->resources_->device->port();
   runtime.log(LogLevel::kInfo, "op=start uses %s for rc, at %s (GID index %d)", port.name(),
@@ -38,7 +38,7 @@ Hub::~Hub() {
   connector_->Stop();
   TakeNews();
   for (const auto& [id, lane] : lanes_) lane->Hurry();
-  const Duration patience = std::min<Duration>(2 * AckTimeout(runtime_.settings.peer_timeout),
+  const Duration patience = std::min<Duration>(2 * ib::AckTimeout(runtime_.settings.peer_timeout),
                                                std::chrono::milliseconds(600));
   const auto lingers = [](const auto& entry) { return entry.second->lingering(); };
   for (const auto deadline = runtime_.clock->Now() + patience;
@@ -91,7 +91,7 @@ void Hub::Dispatch(const ibv_wc& completion) {
     if (lane != nullptr) lane->OnPacket(completion);
     resources_->receives->Release(completion.wr_id);
   } else if (lane != nullptr) {
-    (completion.wr_id & BulkQueue::kIdBit) != 0 ? lane->OnBulkDone(completion)
+    (completion.wr_id & Initiator::kIdBit) != 0 ? lane->OnBulkDone(completion)
                                                 : lane->OnSent(completion);
   }
 }

@@ -73,10 +73,6 @@ void MessageQueue::OnSent(std::uint64_t id) {
   }
 }
 
-void MessageQueue::Stop() const {
-  ibv_qp_attr attributes{};
-  attributes.qp_state = IBV_QPS_ERR;
-  ibv_modify_qp(pair_.qp.get(), &attributes, IBV_QP_STATE);
-}
+void MessageQueue::Stop() const { ib::Walk(*pair_.qp, {}, {{IBV_QPS_ERR}}); }
 
 }  // namespace towline::rc

@@ -3,7 +3,8 @@
 #include <cstdint>
 
 #include "transport/ib_rc/packet_credit.h"
-#include "transport/ib_rc/queue_pair.h"
+#include "transport/ib_common/connected_pair.h"
+#include "transport/ib_rc/resources.h"
 
 namespace towline::rc {
 
@@ -11,7 +12,7 @@ namespace towline::rc {
 // the device never holds an application's buffer, and a send is done once it is posted.
 class MessageQueue {
  public:
-  MessageQueue(Resources& resources, QueuePair pair)
+  MessageQueue(Resources& resources, ib::ConnectedPair pair)
       : resources_(resources), pair_(std::move(pair)), credit_(resources.unpromised_receives) {}
   MessageQueue(const MessageQueue&) = delete;
   MessageQueue& operator=(const MessageQueue&) = delete;
@@ -43,7 +44,7 @@ class MessageQueue {
   ibv_send_wr& Add(ibv_wr_opcode opcode, const ibv_sge& data, unsigned flags);
 
   Resources& resources_;
-  QueuePair pair_;
+  ib::ConnectedPair pair_;
   PacketCredit credit_;
   std::uint64_t posted_ = 0;  // Also the id of the latest.
   std::uint64_t signalled_ = 0;

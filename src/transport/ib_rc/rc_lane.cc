@@ -45,7 +45,7 @@ void RcLane::Open(Connection connection) {
   messages_.emplace(hub_.resources(), std::move(connection.messages));
   bulk_.emplace(hub_.resources(), hub_.runtime().pool, static_cast<Owner&>(*this),
                 std::move(connection.initiator),
-                BulkQueue::Limits{connection.read_depth, connection.max_message});
+                ib::BulkQueue::Limits{connection.read_depth, connection.max_message});
   responder_ = std::move(connection.responder);
   hub_.Map(messages_->number(), *this);
   hub_.Map(bulk_->number(), *this);
@@ -57,7 +57,7 @@ void RcLane::OnDialed(Result<Connection> connection) {
   events_->OnWritable();
 }
 
-core::Lane::Device RcLane::device() { return {&*bulk_, hub_.resources().memory.get()}; }
+core::Lane::Device RcLane::device() { return {&bulk_->queue(), hub_.resources().memory.get()}; }
 
 void RcLane::Schedule() { hub_.Schedule(*this); }
 
@@ -154,7 +154,7 @@ void RcLane::OnRenewed(Result<Connection> connection) {
 }
 
 void RcLane::Release(const ibv_mr& region) {
-  if (bulk_) bulk_->Release(region);
+  if (bulk_) bulk_->queue().Release(region);
 }
 
 bool RcLane::Service() {
@@ -170,7 +170,7 @@ bool RcLane::Service() {
 }
 
 bool RcLane::ServiceOpen() {
-  bool waits = !bulk_->Resume();
+  bool waits = !bulk_->queue().Resume();
   const bool progressed = closed() || ServiceOutput(std::exchange(bulk_waits_, false));
   if (closed()) return true;
   waits |= !broken_ && !WriteSignals();

@@ -8,7 +8,7 @@
 #include "core/base/timer.h"
 #include "core/lane/lane.h"
 #include "transport/ib_common/cm_meeting.h"
-#include "transport/ib_rc/bulk_queue.h"
+#include "transport/ib_rc/initiator.h"
 #include "transport/ib_rc/connector.h"
 #include "transport/ib_rc/message_queue.h"
 #include "transport/stream/packet_lane.h"
@@ -24,7 +24,7 @@ struct Due;
 //                 \---Close, if broken or the peer has hung up--------/
 class RcLane final : public stream::PacketLane<RcLane>,
                      public core::ListLink<Due>,
-                     private BulkQueue::Owner {
+                     private Initiator::Owner {
  public:
   RcLane(Hub& hub, LinkId id, std::string peer_name);
   ~RcLane() override = default;
@@ -93,7 +93,7 @@ class RcLane final : public stream::PacketLane<RcLane>,
   Stage stage_ = Stage::kDialing;
   std::unique_ptr<ib::CmMeeting> meeting_;
   std::optional<MessageQueue> messages_;
-  std::optional<BulkQueue> bulk_;
+  std::optional<Initiator> bulk_;
   std::shared_ptr<ibv_qp> responder_;
   core::Timer closing_timer_;
   Status failure_;  // To be reported at the next Service.

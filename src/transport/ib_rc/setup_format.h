@@ -5,18 +5,12 @@
 #include <optional>
 
 #include "core/base/wire.h"
-#include "transport/ib_common/verbs.h"
+#include "transport/ib_common/connected_pair.h"
 
 namespace towline::rc {
 
 // Names one end of a lane. The dialler draws its own, and the other end's is the complement.
 using LinkId = std::uint64_t;
-
-enum class SetupRequest : std::uint8_t { kConnect = 1, kRenew = 2 };
-enum class SetupReply : std::uint8_t { kDone = 0, kUnknown = 1, kFailed = 2 };
-
-// Queue pair numbers and sequence numbers have 24 bits.
-inline constexpr std::uint32_t kNumberMask = 0xffffff;
 
 // What each side tells the other when they connect.
 struct Terms {
@@ -26,7 +20,7 @@ struct Terms {
     for (const std::uint8_t field : {mtu, responder_depth}) out.Put(field);
   }
   static std::optional<Terms> Decode(core::WireReader& in) {
-    const auto number = [&in] { return in.Get<std::uint32_t>() & kNumberMask; };
+    const auto number = [&in] { return in.Get<std::uint32_t>() & ib::kNumberMask; };
     const Terms terms{number(),
                       number(),
                       number(),

@@ -71,7 +71,9 @@ void Hub::SayFarewell() {
   const core::Instant deadline = Now() + kLongestFarewell;
   queue_->cq().GatherAll();
   Poll(Now());
-  for (UdLane& lane : lanes_) lane.RelayLastPackets();
+  for (UdLane& lane : lanes_) {
+    if (!lane.relaying()) lane.RelayLastPackets({});
+  }
   const auto waits = [this] {
     for (const UdLane& lane : lanes_) {
       if (lane.relaying()) return true;

@@ -15,7 +15,9 @@ namespace {
 constexpr std::uint8_t kMaxSendFaults = 5;
 constexpr Duration kFirstMute = std::chrono::milliseconds(100);
 
-constexpr std::uint8_t kMaxRelays = 8;
+constexpr int kMaxRelays = 8;
+// By then the lane has usually ended in the ordinary way.
+constexpr Duration kDelayOfRelays = std::chrono::milliseconds(20);
 
 Incarnation DrawIncarnation() { return Incarnation{ib::DrawRandom() | 1}; }
 
@@ -34,7 +36,7 @@ UdLane::~UdLane() { hub_.sentry().Forget(id()); }
 void UdLane::Locate() {
   const Status reach = hub_.port().CheckReach(sentry_.port);
   if (!reach.ok()) return Break(reach);
-  hub_.sentry().Watch(id(), {.sentry = sentry_, .service = service_});
+  hub_.sentry().Locate(id(), {sentry_, service_});
 }
 
 void UdLane::SetDoor(ib::Path path, Sentry::Door door) {
@@ -70,7 +72,7 @@ void UdLane::OnDispatched() {
 
 void UdLane::ComeUp() {
   if (state() != State::kAnswering && state() != State::kOpen) return;
-  if (!std::exchange(watched_, true)) hub_.sentry().Watch(id(), {sentry_, peer()});
+  if (!std::exchange(watched_, true)) hub_.sentry().Watch(id(), sentry_, peer());
   came_up_ = state() == State::kOpen;
   if (!came_up_) return;
   // Only a lane that was dialled has an owner yet.
@@ -99,7 +101,7 @@ Status UdLane::CauseOfEnd() const {
   switch (ending()) {
     case Ending::kRefused: return {Code::kRefused, "cannot connect", ECONNREFUSED};
     case Ending::kReset:
-      return {Code::kPeerLost, "the peer no longer knows the connection", ECONNRESET};
+      return ib::Liveness::Forgotten();
     case Ending::kBlackHole:
       return {Code::kPeerLost,
               absl::StrFormat("the peer answers, but packets of up to %d bytes do not reach it; "
@@ -142,13 +144,16 @@ void UdLane::Linger() {
   if (has_output() || !has_room()) return;
   HangUp();
   Commit();
+  // The application has done with this lane, and may not poll again for long. The peer's Close must
+  // not wait for that.
+  RelayLastPackets(kDelayOfRelays);
 }
 
-void UdLane::RelayLastPackets() {
-  ForEachUnacknowledged([this](const Packet& packet) {
-    if (relays_ == kMaxRelays || Header::kBytes + packet.payload.size() > Sentry::kMaxRelayedPacket)
+void UdLane::RelayLastPackets(Duration delay) {
+  ForEachUnacknowledged([this, delay, most = relays_ + kMaxRelays](const Packet& packet) {
+    if (relays_ == most || Header::kBytes + packet.payload.size() > Sentry::kMaxRelayedPacket)
       return;
-    hub_.sentry().Relay(id(), packet);
+    hub_.sentry().Relay(id(), packet, delay);
     ++relays_;
   });
 }

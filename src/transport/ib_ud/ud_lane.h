@@ -44,8 +44,8 @@ class UdLane final : public stream::PacketLane<UdLane>,
   // Nobody needs it any more.
   bool dead() const { return closed() && state() == State::kEnded && !has_ack(); }
 
-  // For a worker that is leaving: has the peer's sentry take the last small packets.
-  void RelayLastPackets();
+  // Has the peer's sentry take the last small packets.
+  void RelayLastPackets(Duration delay);
   bool relaying() const { return relays_ != 0 && state() != State::kEnded; }
 
  private:

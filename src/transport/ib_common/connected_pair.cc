@@ -1,0 +1,88 @@
+#include "transport/ib_common/connected_pair.h"
+
+#include <algorithm>
+#include <cerrno>
+
+#include "transport/ib_common/memory.h"
+#include "transport/ib_common/work_chain.h"
+
+namespace towline::ib {
+namespace {
+
+// Soft-RoCE takes 7 to mean for ever, and so does every device for a receiver that is not ready.
+constexpr std::uint8_t kRetries = 6;
+constexpr std::uint8_t kEndlessRetries = 7;
+constexpr std::uint8_t kNotReadyDelay = 12;  // 0.64 ms.
+constexpr int kMaxReadDepth = 16;
+
+constexpr Duration TimeoutOf(std::uint8_t code) { return Duration(std::int64_t{4096} << code); }
+
+// A device may take four times the nominal timeout, and an idle lane is probed only now and then.
+// So all retries together get an eighth of the peer timeout, though never less than a second.
+std::uint8_t TimeoutCode(Duration peer_timeout) {
+  std::uint8_t code = 15;
+  while (code < 18 && (kRetries + 1) * TimeoutOf(code + 1) <= peer_timeout / 8) ++code;
+  return code;
+}
+
+}  // namespace
+
+std::uint32_t DrawPsn() { return static_cast<std::uint32_t>(DrawRandom()) & kNumberMask; }
+
+std::uint8_t DepthOf(int limit) {
+  return static_cast<std::uint8_t>(std::clamp(limit, 1, kMaxReadDepth));
+}
+
+Duration AckTimeout(Duration peer_timeout) { return TimeoutOf(TimeoutCode(peer_timeout)); }
+
+unsigned FullAccess(const Device& device) {
+  return IBV_ACCESS_REMOTE_READ | IBV_ACCESS_REMOTE_WRITE |
+         FlagIf(device.limits().atomic_cap != IBV_ATOMIC_NONE, IBV_ACCESS_REMOTE_ATOMIC);
+}
+
+Result<ConnectedPair> ConnectedPair::Create(const Device& device, const Shape& shape) {
+  ibv_qp_init_attr attributes{};
+  attributes.send_cq = attributes.recv_cq = shape.cq;
+  attributes.srq = shape.receives;
+  attributes.qp_type = IBV_QPT_RC;
+  attributes.cap = {.max_send_wr = shape.sends + 1,
+                    .max_recv_wr = shape.receives == nullptr ? 1U : 0U,
+                    .max_send_sge = 1,
+                    .max_recv_sge = 1,
+                    .max_inline_data = shape.sends == 0 ? 0 : std::uint32_t{WorkChain::kMaxInline}};
+  QpPtr qp = CreateWithInlineData(device.domain(), attributes);
+  if (qp == nullptr) return VerbsFailure("make a queue pair", errno);
+  return ConnectedPair{std::move(qp), attributes.cap.max_inline_data};
+}
+
+ibv_qp_attr Wiring::ToAttributes() const {
+  ibv_qp_attr attributes{};
+  attributes.port_num = path.port_num;
+  attributes.qp_access_flags = access;
+  attributes.ah_attr = path;
+  attributes.path_mtu = mtu;
+  attributes.dest_qp_num = peer_qp;
+  attributes.rq_psn = receive_psn;
+  attributes.max_dest_rd_atomic = responder_depth;
+  attributes.min_rnr_timer = kNotReadyDelay;
+  attributes.sq_psn = send_psn;
+  attributes.timeout = TimeoutCode(peer_timeout);
+  attributes.retry_cnt = kRetries;
+  attributes.rnr_retry = waits_for_receiver ? kEndlessRetries : kRetries;
+  attributes.max_rd_atomic = initiator_depth;
+  return attributes;
+}
+
+Status Wire(ibv_qp& qp, const Wiring& wiring) {
+  const int error = Walk(
+      qp, wiring.ToAttributes(),
+      {{IBV_QPS_RESET, 0},
+       {IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS},
+       {IBV_QPS_RTR, IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
+                         IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER},
+       {IBV_QPS_RTS, IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
+                         IBV_QP_MAX_QP_RD_ATOMIC}});
+  return error == 0 ? Status() : VerbsFailure("connect a queue pair", error);
+}
+
+}  // namespace towline::ib
