@@ -58,6 +58,19 @@ add_library(
   transport/ib_common/sideline.cc
   transport/ib_common/slots.cc
   transport/ib_common/verbs.cc
+  transport/ib_dc/connector.cc
+  transport/ib_dc/credit.cc
+  transport/ib_dc/dc_lane.cc
+  transport/ib_dc/dc_transport.cc
+  transport/ib_dc/hub.cc
+  transport/ib_dc/initiator_pool.cc
+  transport/ib_dc/mlx5/mlx5_back_end.cc
+  transport/ib_dc/mlx5/self_test.cc
+  transport/ib_dc/outflow.cc
+  transport/ib_dc/rc/attacher.cc
+  transport/ib_dc/rc/rc_back_end.cc
+  transport/ib_dc/rc/targets.cc
+  transport/ib_dc/resources.cc
   transport/ib_rc/connector.cc
   transport/ib_rc/hub.cc
   transport/ib_rc/initiator.cc
@@ -93,7 +106,7 @@ set_target_properties(towline PROPERTIES POSITION_INDEPENDENT_CODE ON)
 target_compile_options(towline PRIVATE -fno-semantic-interposition)
 
 set(private_dependencies
-    absl::any_invocable absl::cleanup absl::flat_hash_map absl::node_hash_map absl::str_format
+    absl::any_invocable absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::node_hash_map absl::str_format
     absl::strings PkgConfig::towline_libuv PkgConfig::towline_rdma Threads::Threads)
 target_link_libraries(towline PRIVATE ${private_dependencies})
 

@@ -11,10 +11,13 @@ add_library(
   support/memory_network.cc
   support/process.cc
   support/random.cc
+  support/sleeping_peer.cc
   support/testbed.cc
+  verbs_model/attributes.cc
   verbs_model/control_path.cc
   verbs_model/data_path.cc
-  verbs_model/fabric.cc)
+  verbs_model/fabric.cc
+  verbs_model/mlx5.cc)
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC towline_internal GTest::gtest)
 target_precompile_headers(test_support PRIVATE support/testbed.h)
@@ -34,7 +37,7 @@ function(add_test_program name)
 endfunction()
 
 # scripts/test builds the target for_LABEL, and runs the suites that have that label.
-foreach(label quick asan tsan release long rdma rdma_long rc_lossy ud_lossy rdma_asan rdma_tsan)
+foreach(label quick asan tsan release long rdma rdma_long rc_lossy ud_lossy dc_lossy rdma_asan rdma_tsan)
   add_custom_target(for_${label})
 endforeach()
 
@@ -101,7 +104,12 @@ endforeach()
 add_suite(conformance.rc_model conformance_test */rc_model quick asan)
 add_suite(conformance.ud_model conformance_test */ud_model asan)
 add_suite(conformance.ud_rough_model conformance_test */ud_rough_model quick asan)
-foreach(transport rc_model ud_model ud_rough_model)
+add_suite(conformance.dc_model conformance_test */dc_model quick asan)
+foreach(transport dc_mlx5_model dc_lean_rough_model dc_lean_mlx5_model)
+  add_suite(conformance.${transport} conformance_test */${transport} asan)
+  add_suite(regression.${transport} regression_test */${transport}-Large* asan)
+endforeach()
+foreach(transport rc_model ud_model ud_rough_model dc_model)
   add_suite(regression.${transport} regression_test */${transport}-Large* asan)
   add_suite(scale.${transport} scale_test */${transport} long)
 endforeach()
@@ -115,13 +123,14 @@ add_suite(tcp tcp_test * asan)
 add_suite(unit unit_test * asan)
 
 # These need the devices of TOWLINE_TEST_DEVICES, and fail without them.
-foreach(transport rc ud)
+foreach(transport rc ud dc)
   add_suite(conformance.${transport} conformance_test */${transport} rdma ${transport}_lossy)
   add_suite(waiting.${transport} waiting_test */${transport} rdma rdma_tsan)
   add_suite(regression.${transport} regression_test */${transport} rdma ${transport}_lossy)
   add_suite(allocation.${transport} allocation_test */${transport} rdma_long)
   add_suite(scale.${transport} scale_test LargeBatch.*/${transport} rdma_long)
 endforeach()
+add_suite(conformance.dc_lean conformance_test */dc_lean rdma_long)
 add_suite(rc.rc rc_test */rc rdma rdma_asan)
 
 if(TOWLINE_BUILD_CLI AND TOWLINE_BUILD_EXAMPLES)

@@ -15,6 +15,9 @@ namespace towline {
 
 enum class LogLevel : std::uint8_t { kOff, kWarning, kInfo, kDebug };
 
+// What DC runs on: an mlx5 adapter's own DC, or pools of RC queue pairs on any device.
+enum class DcBackEnd : std::uint8_t { kAuto, kMlx5, kRc };
+
 // A field left unset takes its value from the variable named beside it, or else the default.
 struct WorkerOptions {
   // Names the worker in the log. Default: its id.
@@ -43,6 +46,10 @@ struct WorkerOptions {
   std::optional<Duration> close_timeout{};
   // TOWLINE_SPIN: how long a wait polls before it sleeps. Default: 100 us.
   std::optional<Duration> spin{};
+  // TOWLINE_DC_INITIATORS: the peers that DC sends to at one time. Default: 8.
+  std::optional<int> dc_initiators{};
+  // TOWLINE_DC_BACK_END. Default: mlx5 if it passes a self-test, and else rc.
+  std::optional<DcBackEnd> dc_back_end{};
 };
 
 struct ConnectOptions {
@@ -59,6 +66,7 @@ struct HostInfo {
     std::string name;
     std::string address;
     std::string problem;  // Empty if usable.
+    std::string variant{};  // For DC: its back end, and why.
   };
   struct Setting {
     std::string variable;

@@ -11,9 +11,10 @@ namespace {
 std::string AsJson(const HostInfo& info) {
   const auto device = [](std::string* out, const HostInfo::Device& d) {
     absl::StrAppendFormat(
-        out, R"({"transport":%s,"device":%s,"address":%s,"usable":%s,"problem":%s})",
+        out, R"({"transport":%s,"device":%s,"address":%s,"usable":%s,"problem":%s,"variant":%s})",
         JsonString(d.transport), JsonString(d.name), JsonString(d.address),
-        d.problem.empty() ? "true" : "false", d.problem.empty() ? "null" : JsonString(d.problem));
+        d.problem.empty() ? "true" : "false", d.problem.empty() ? "null" : JsonString(d.problem),
+        d.variant.empty() ? "null" : JsonString(d.variant));
   };
   const auto setting = [](std::string* out, const HostInfo::Setting& s) {
     absl::StrAppendFormat(out, R"(%s:{"value":%s,"origin":%s})", JsonString(s.variable),
@@ -26,8 +27,9 @@ std::string AsJson(const HostInfo& info) {
 
 std::string AsTables(const HostInfo& info) {
   std::vector<std::vector<std::string>> devices{{"Transport", "Device", "Address", "Usable"}};
-  for (const auto& [transport, name, address, problem] : info.devices) {
-    devices.push_back({transport, name, address, problem.empty() ? "yes" : "no: " + problem});
+  for (const auto& [transport, name, address, problem, variant] : info.devices) {
+    const std::string yes = variant.empty() ? "yes" : "yes, " + variant;
+    devices.push_back({transport, name, address, problem.empty() ? yes : "no: " + problem});
   }
   std::vector<std::vector<std::string>> settings{{"Setting", "Value", "From"}};
   for (const auto& [variable, value, origin] : info.settings) {

@@ -1,5 +1,6 @@
 // The one file that names the concrete transports.
 #include "core/lane/transport.h"
+#include "transport/ib_dc/dc_transport.h"
 #include "transport/ib_rc/rc_transport.h"
 #include "transport/ib_ud/ud_transport.h"
 #include "transport/tcp/tcp_transport.h"
@@ -9,6 +10,7 @@ namespace towline::core {
 std::vector<TransportDriver> BuiltInTransports() {
   std::vector<TransportDriver> drivers;
   drivers.push_back(rc::Driver());
+  drivers.push_back(dc::Driver());
   drivers.push_back(ud::Driver());
   drivers.push_back(tcp::Driver());
   return drivers;

@@ -12,7 +12,7 @@ namespace {
 class Atomics : public PairTest {
  protected:
   std::vector<AtomicsBy> Executors() const {
-    if (transport() == "rc") return {AtomicsBy::kCpu, AtomicsBy::kNic};
+    if (transport() == "rc" || transport() == "dc") return {AtomicsBy::kCpu, AtomicsBy::kNic};
     return {AtomicsBy::kCpu};
   }
 

@@ -49,7 +49,7 @@ class Processes : public TransportTest {
   }
 
   // Elsewhere the peer's kernel or adapter shows it.
-  bool LifeIsShownByAThread() const { return transport() == "ud"; }
+  bool LifeIsShownByAThread() const { return transport() == "ud" || transport() == "dc"; }
 
   void ExpectCleanEnd(Child& child) {
     EXPECT_OK(Await(peer.Close()));

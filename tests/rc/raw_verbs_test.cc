@@ -4,7 +4,9 @@
 #include <cerrno>
 
 #include "support/testbed.h"
-#include "transport/ib_rc/queue_pair.h"
+#include "transport/ib_common/completion_queue.h"
+#include "transport/ib_common/connected_pair.h"
+#include "transport/ib_common/work_chain.h"
 
 namespace towline::test {
 namespace {
@@ -17,8 +19,8 @@ constexpr std::size_t kMapping = 64 * kKiB;
 class RawVerbs : public TransportTest {
  protected:
   RawVerbs() {
-    Wire(*initiator, rc::Role::kInitiator, *responder);
-    Wire(*responder, rc::Role::kResponder, *initiator);
+    Wire(*initiator, 0, *responder);
+    Wire(*responder, ib::FullAccess(*device), *initiator);
   }
   ~RawVerbs() override {
     mr.reset();
@@ -48,10 +50,10 @@ class RawVerbs : public TransportTest {
     return ib::QpPtr(ibv_create_qp(device->domain(), &attributes));
   }
 
-  void Wire(ibv_qp& qp, rc::Role role, const ibv_qp& peer) const {
+  void Wire(ibv_qp& qp, unsigned access, const ibv_qp& peer) const {
     const ib::Port& port = device->port();
-    ASSERT_OK(rc::Wire(qp, role,
-                       {port.PathTo(port.address), port.mtu, peer.qp_num, 5, 5, 1, 1, 3s, true}));
+    ASSERT_OK(ib::Wire(qp, {port.PathTo(port.address), port.mtu, peer.qp_num, 5, 5, 1, 1, access, 3s,
+                            true}));
   }
 
   // From the first bytes of `memory`.

@@ -9,6 +9,8 @@
 #include "core/base/text.h"
 #include "core/handles/handles.h"
 #include "support/random.h"
+#include "support/sleeping_peer.h"
+#include "transport/ib_dc/dc_transport.h"
 #include "transport/ib_rc/rc_transport.h"
 #include "transport/ib_ud/ud_transport.h"
 
@@ -30,13 +32,13 @@ std::vector<std::string> RdmaDevices() {
 
 std::vector<std::string_view> ProcessTransports() {
   std::vector<std::string_view> transports = {"tcp"};
-  if (!RdmaDevices().empty()) transports.insert(transports.end(), {"rc", "ud"});
+  if (!RdmaDevices().empty()) transports.insert(transports.end(), {"rc", "ud", "dc", "dc_lean"});
   return transports;
 }
 
 std::vector<std::string_view> Transports() {
   std::vector<std::string_view> transports = ProcessTransports();
-  transports.insert(transports.end(), {"memory", "rc_model", "ud_model", "ud_rough_model"});
+  transports.insert(transports.end(), {"memory", "rc_model", "ud_model", "ud_rough_model", "dc_model", "dc_mlx5_model", "dc_lean_rough_model", "dc_lean_mlx5_model"});
   return transports;
 }
 
@@ -57,16 +59,17 @@ std::function<model::Fate(Bytes)> RoughNetwork(std::uint64_t random_stream) {
 Testbed::Testbed(std::string_view transport, std::uint64_t random_stream,
                  std::vector<model::DeviceSpec> model_devices)
     : transport_(transport) {
-  const bool modelled = transport.ends_with("_model");
+  const bool modelled = Has("model");
   if (transport == "memory" || modelled) network_.emplace(random_stream);
-  if (transport == "rc" || transport == "ud") rdma_devices_ = RdmaDevices();
+  if (!network_ && transport != "tcp") rdma_devices_ = RdmaDevices();
   if (modelled) {
     fabric_.emplace(network_->platform().clock, random_stream);
-    if (transport == "ud_rough_model") {
+    if (Has("rough")) {
       fabric_->faults().datagram = RoughNetwork(random_stream);
       model_devices.back().mtu = IBV_MTU_1024;
     }
     for (model::DeviceSpec& device : model_devices) {
+      if (Has("mlx5")) device.dc = model::Dc::kWorks;
       rdma_devices_.push_back(device.name);
       fabric_->AddDevice(std::move(device));
     }
@@ -97,13 +100,19 @@ Result<Worker> Testbed::TryWorker(WorkerOptions options) {
     log_.append(line).push_back('\n');
     std::cout << line << '\n';
   };
-  if (!network_) return Worker::Create(options);
-  core::Platform platform = network_->platform();
+  if (Has("lean")) options.dc_initiators = 1;
+  if (Has("mlx5")) options.dc_back_end = DcBackEnd::kMlx5;
+  if (!network_ && !Has("lean")) return Worker::Create(options);
+  core::Platform platform = network_ ? network_->platform() : core::Platform();
+  ib::Threading threading;
   if (fabric_) {
-    ib::Threading threading = fabric_->threading();
+    threading = fabric_->threading();
     threading.pause = [this](Duration time) { Stall(std::max<Duration>(time, 1ms)); };
-    platform.drivers.insert(platform.drivers.begin(), ud::Driver(threading));
-    platform.drivers.insert(platform.drivers.begin(), rc::Driver(threading));
+    for (const auto driver : {ud::Driver, dc::Driver, rc::Driver})
+      platform.drivers.insert(platform.drivers.begin(), driver(threading));
+  }
+  for (core::TransportDriver& driver : platform.drivers) {
+    if (Has("lean") && driver.name == "dc") driver = WithSleepingPeer(std::move(driver), threading);
   }
   return core::Handles::MakeWorker(options, platform);
 }

@@ -25,9 +25,12 @@ using namespace std::chrono_literals;  // NOLINT(*-using-namespace)
 // The RDMA devices in TOWLINE_TEST_DEVICES. Workers take them in turn.
 std::vector<std::string> RdmaDevices();
 
-// A transport joins the conformance and regression suites by being named in these. "rc" and "ud"
-// run on RdmaDevices(), if there are any, and those that end in "_model" on tests/verbs_model.
-// "ud_rough_model" has a RoughNetwork, between ports of different MTUs.
+// A transport joins the conformance and regression suites by being named in these. RDMA runs on
+// RdmaDevices(), if there are any. After the transport, a name may have these words:
+//   model   It runs on tests/verbs_model.
+//   rough   With a RoughNetwork, between ports of different MTUs.
+//   mlx5    DC has that back end.
+//   lean    DC has one initiator, and each worker a peer that never polls.
 std::vector<std::string_view> ProcessTransports();  // Between processes too.
 std::vector<std::string_view> Transports();
 std::vector<std::string_view> TransportsOf(std::string_view kind);
@@ -55,6 +58,7 @@ class Testbed {
 
   // As Endpoint::transport has it.
   std::string_view transport() const;
+  bool Has(std::string_view word) const { return transport_.find(word) != std::string::npos; }
   // Real or modelled; none for other transports.
   const std::vector<std::string>& rdma_devices() const { return rdma_devices_; }
   // Whether the network between RdmaDevices() drops packets: TOWLINE_TEST_LOSSY is set.

@@ -49,13 +49,6 @@ void ExpectOnSideline(const char* call) {
   EXPECT_TRUE(Current()->tasks.empty() || Current()->in_turn) << call << " may block a worker";
 }
 
-bool IsValid(const Nic& nic, const ibv_ah_attr& path) {
-  if (path.port_num != 1) return false;
-  if (path.is_global == 0) return nic.spec.infiniband;
-  return path.grh.sgid_index < nic.gids.size() && path.grh.hop_limit != 0 &&
-         !nic.spec.gids[path.grh.sgid_index].address.empty();
-}
-
 ibv_device** GetDeviceList(int* count) {
   auto* list = new ibv_device*[Current()->nics.size() + 1]();
   *count = 0;
@@ -243,26 +236,8 @@ void CountUse(const Qp& qp, int change) {
 }
 
 ibv_qp* CreateQp(ibv_pd* pd, const ibv_qp_init_attr* wanted) {
-  Nic& nic = Of(pd->context).nic();
-  if (wanted->cap.max_inline_data > nic.spec.max_inline || wanted->cap.max_send_sge > 1 ||
-      (wanted->qp_type != IBV_QPT_RC && wanted->qp_type != IBV_QPT_UD)) {
-    return Refuse(EINVAL);
-  }
-  auto* qp = Allocate<Qp>();
-  if (qp == nullptr) return nullptr;
-  qp->context = pd->context;
-  qp->pd = pd;
-  qp->send_cq = wanted->send_cq;
-  qp->recv_cq = wanted->recv_cq;
-  qp->srq = wanted->srq;
-  qp->qp_type = wanted->qp_type;
-  qp->qp_num = LowestFree(nic.queue_pairs);
-  qp->limits = wanted->cap;
-  qp->signal_all = wanted->sq_sig_all != 0;
-  nic.queue_pairs[qp->qp_num] = qp;
-  CountUse(*qp, 1);
-  ++Current()->tally.queue_pairs;
-  return qp;
+  if (wanted->qp_type != IBV_QPT_RC && wanted->qp_type != IBV_QPT_UD) return Refuse(EINVAL);
+  return AddQp(pd, *wanted, wanted->qp_type == IBV_QPT_RC ? Qp::Kind::kRc : Qp::Kind::kUd);
 }
 
 // Its work vanishes, and so do its completions that nobody has polled.
@@ -287,59 +262,20 @@ int DestroyQp(ibv_qp* handle) {
     return event.element.qp == &qp;
   });
   std::erase(Current()->busy, &qp);
-  qp.nic().queue_pairs.erase(qp.qp_num);
+  qp.nic().queue_pairs.erase(qp.number);
   CountUse(qp, -1);
   --Current()->tally.queue_pairs;
   return Free(&qp);
 }
 
-// Exactly the attributes that a transition requires, or nothing if it is not allowed.
-std::optional<int> FieldsOf(const Qp& qp, ibv_qp_state next) {
-  const bool rc = qp.qp_type == IBV_QPT_RC;
-  if (next == IBV_QPS_RESET || next == IBV_QPS_ERR) return 0;
-  if (next != qp.state + 1) return std::nullopt;
-  if (next == IBV_QPS_INIT)
-    return IBV_QP_PKEY_INDEX | IBV_QP_PORT | (rc ? IBV_QP_ACCESS_FLAGS : IBV_QP_QKEY);
-  if (next == IBV_QPS_RTR) {
-    return rc ? IBV_QP_AV | IBV_QP_PATH_MTU | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN |
-                    IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER
-              : 0;
-  }
-  return IBV_QP_SQ_PSN |
-         (rc ? IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC : 0);
-}
-
 int ModifyQp(ibv_qp* handle, const ibv_qp_attr* wanted, int mask) {
   Qp& qp = static_cast<Qp&>(*handle);
-  const Nic& nic = qp.nic();
-  if (nic.unplugged) return EIO;
-  if (FieldsOf(qp, wanted->qp_state) != (mask ^ IBV_QP_STATE)) return EINVAL;
-  ibv_qp_attr& set = qp.attributes;
-  if ((mask & IBV_QP_PORT) != 0) {
-    if (wanted->port_num != 1) return EINVAL;
-    set.qp_access_flags = wanted->qp_access_flags;
-    set.qkey = wanted->qkey;
-  }
-  if ((mask & IBV_QP_AV) != 0) {
+  if (qp.nic().unplugged) return EIO;
+  if (qp.kind == Qp::Kind::kRc && (mask & IBV_QP_AV) != 0) {
     ExpectOnSideline("connecting a queue pair");
-    if (!IsValid(nic, wanted->ah_attr) || wanted->path_mtu > nic.spec.mtu ||
-        wanted->max_dest_rd_atomic > nic.spec.responder_depth) {
-      return EINVAL;
-    }
-    set.ah_attr = wanted->ah_attr;
-    set.path_mtu = wanted->path_mtu;
-    set.dest_qp_num = wanted->dest_qp_num;
-    set.rq_psn = wanted->rq_psn;
-    set.max_dest_rd_atomic = wanted->max_dest_rd_atomic;
+    ++Current()->tally.wirings;
   }
-  if ((mask & IBV_QP_TIMEOUT) != 0) {
-    if (wanted->max_rd_atomic > nic.spec.initiator_depth || wanted->retry_cnt > 7) return EINVAL;
-    set.sq_psn = wanted->sq_psn;
-    set.timeout = wanted->timeout;
-    set.retry_cnt = wanted->retry_cnt;
-    set.rnr_retry = wanted->rnr_retry;
-    set.max_rd_atomic = wanted->max_rd_atomic;
-  }
+  if (const int error = SetAttributes(qp, *wanted, mask)) return error;
   if (wanted->qp_state == IBV_QPS_ERR) EnterError(qp);
   if (wanted->qp_state == IBV_QPS_RESET) Reset(qp);
   qp.state = wanted->qp_state;
@@ -347,8 +283,9 @@ int ModifyQp(ibv_qp* handle, const ibv_qp_attr* wanted, int mask) {
 }
 
 ibv_ah* CreateAh(ibv_pd* pd, const ibv_ah_attr* path) {
-  ExpectOnSideline("making an address handle");
-  if (!IsValid(Of(pd->context).nic(), *path)) return Refuse(EINVAL);
+  const Nic& nic = Of(pd->context).nic();
+  if (!IsValid(nic, *path)) return Refuse(EINVAL);
+  if (Route(nic, *path) != &nic) ExpectOnSideline("making an address handle");
   auto* ah = Allocate<Ah>();
   if (ah == nullptr) return nullptr;
   ah->context = pd->context;
@@ -359,6 +296,9 @@ ibv_ah* CreateAh(ibv_pd* pd, const ibv_ah_attr* path) {
 }
 
 int DestroyAh(ibv_ah* ah) {
+  for (const Qp* qp : Current()->busy) {
+    for (const Qp::Work& work : qp->sends) EXPECT_NE(work.address.path, ah) << "it is in use";
+  }
   --UsersOf(ah->pd);
   return Free(static_cast<Ah*>(ah));
 }
@@ -381,6 +321,30 @@ int GetAsyncEvent(ibv_context* context, ibv_async_event* out) {
 void AcknowledgeAsyncEvent() { --LastToGetEvent()->unacknowledged; }
 
 }  // namespace
+
+Qp* AddQp(ibv_pd* pd, const ibv_qp_init_attr& wanted, Qp::Kind kind) {
+  Nic& nic = Of(pd->context).nic();
+  if (wanted.cap.max_inline_data > nic.spec.max_inline || wanted.cap.max_send_sge > 1) {
+    return Refuse(EINVAL);
+  }
+  auto* qp = Allocate<Qp>();
+  if (qp == nullptr) return nullptr;
+  qp->context = pd->context;
+  qp->pd = pd;
+  qp->send_cq = wanted.send_cq;
+  qp->recv_cq = wanted.recv_cq;
+  qp->srq = wanted.srq;
+  qp->qp_type = wanted.qp_type;
+  qp->kind = kind;
+  qp->number = LowestFree(nic.queue_pairs);
+  qp->qp_num = kind == Qp::Kind::kDcTarget ? 0 : qp->number;
+  qp->limits = wanted.cap;
+  qp->signal_all = wanted.sq_sig_all != 0;
+  nic.queue_pairs[qp->number] = qp;
+  CountUse(*qp, 1);
+  ++Current()->tally.queue_pairs;
+  return qp;
+}
 
 // tests/CMakeLists.txt finds these lines, and has the linker wrap each name.
 // NOLINTBEGIN(*-reserved-identifier, *-macro-parentheses, *-internal-linkage)
@@ -423,6 +387,11 @@ TOWLINE_WRAP(ibv_create_ah, ibv_ah*, (ibv_pd* p, ibv_ah_attr* a), (p, a), Create
 TOWLINE_WRAP(ibv_destroy_ah, int, (ibv_ah* a), (a), DestroyAh(a))
 TOWLINE_WRAP(ibv_get_async_event, int, (ibv_context* c, ibv_async_event* e), (c, e), GetAsyncEvent(c, e))
 TOWLINE_WRAP(ibv_ack_async_event, void, (ibv_async_event* e), (e), AcknowledgeAsyncEvent())
+TOWLINE_WRAP(mlx5dv_is_supported, bool, (ibv_device* d), (d), IsMlx5(d))
+TOWLINE_WRAP(mlx5dv_create_qp, ibv_qp*, (ibv_context* c, ibv_qp_init_attr_ex* a,
+             mlx5dv_qp_init_attr* k), (c, a, k), CreateDcQp(*a, *k))
+TOWLINE_WRAP(ibv_qp_to_qp_ex, ibv_qp_ex*, (ibv_qp* q), (q), BuilderOf(q))
+TOWLINE_WRAP(mlx5dv_qp_ex_from_ibv_qp_ex, mlx5dv_qp_ex*, (ibv_qp_ex* q), (q), AddresserOf(q))
 // clang-format on
 // NOLINTEND(*-reserved-identifier, *-macro-parentheses, *-internal-linkage)
 

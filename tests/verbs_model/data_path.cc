@@ -47,9 +47,9 @@ void Push(ibv_cq* handle, Cq::Entry entry) {
   cq.entries.push_back(entry);
   if (!std::exchange(cq.armed, false)) return;
   static_cast<Channel*>(cq.channel)->events.Push(&cq);
-  for (Task& task : Current()->tasks) {
-    if (task.chore->fd() == cq.channel->fd) Current()->tasks_due = task.due = {};
-  }
+  const auto& tasks = Current()->task_by_fd;
+  if (const auto task = tasks.find(cq.channel->fd); task != tasks.end())
+    ScheduleTask(task->second, {});
 }
 
 void CompleteSend(Qp& qp, ibv_wc_status status) {
@@ -87,35 +87,25 @@ bool Land(Qp& qp, Bytes route_header, Bytes data, ibv_wc completion) {
   return ok;
 }
 
-Nic* Route(const Nic& from, const ibv_ah_attr& path) {
-  for (Nic& to : Current()->nics) {
-    if (!from.spec.up || !to.spec.up || to.unplugged ||
-        to.spec.infiniband != from.spec.infiniband ||
-        (Current()->faults.partitioned && &to != &from)) {
-      continue;
-    }
-    if (to.spec.infiniband && to.lid == path.dlid) return &to;
-    for (std::size_t i = 0; !to.spec.infiniband && i < to.gids.size(); ++i) {
-      if (std::ranges::equal(to.gids[i].raw, path.grh.dgid.raw) &&
-          to.spec.gids[i].type == from.spec.gids[path.grh.sgid_index].type) {
-        return &to;
-      }
-    }
-  }
-  return nullptr;
-}
-
-Qp* Receiving(Nic* nic, std::uint32_t number, ibv_qp_type type) {
+Qp* Receiving(Nic* nic, std::uint32_t number, Qp::Kind kind) {
   if (nic == nullptr || !nic->queue_pairs.contains(number)) return nullptr;
   Qp* qp = nic->queue_pairs.at(number);
-  return qp->qp_type == type && (qp->state == IBV_QPS_RTR || qp->state == IBV_QPS_RTS) ? qp
+  return qp->kind == kind && (qp->state == IBV_QPS_RTR || qp->state == IBV_QPS_RTS) ? qp
                                                                                        : nullptr;
 }
 
 // Null if its packets would go unanswered.
-Qp* PeerOf(const Qp& qp) {
+Qp* PeerOf(const Qp& qp, const DcAddress& address) {
   const ibv_qp_attr& ours = qp.attributes;
-  Qp* peer = Receiving(Route(qp.nic(), ours.ah_attr), ours.dest_qp_num, IBV_QPT_RC);
+  if (qp.kind == Qp::Kind::kDcInitiator) {
+    Qp* target = Receiving(Route(qp.nic(), static_cast<const Ah*>(address.path)->path),
+                           address.target, Qp::Kind::kDcTarget);
+    const bool answers = target != nullptr && target->dc_key == address.key &&
+                         target->attributes.path_mtu == ours.path_mtu &&
+                         target->nic().spec.dc == Dc::kWorks;
+    return answers ? target : nullptr;
+  }
+  Qp* peer = Receiving(Route(qp.nic(), ours.ah_attr), ours.dest_qp_num, Qp::Kind::kRc);
   const bool answers = peer != nullptr && peer->attributes.dest_qp_num == qp.qp_num &&
                        Route(peer->nic(), peer->attributes.ah_attr) == &qp.nic() &&
                        peer->attributes.rq_psn == ours.sq_psn &&
@@ -179,7 +169,7 @@ Outcome StepRdma(const Qp& qp, Qp& peer, Qp::Work& work, MutableBytes local) {
 Outcome StepConnected(Qp& qp, Qp::Work& work, MutableBytes local) {
   Fabric::State& fabric = *Current();
   const ibv_wr_opcode opcode = work.request.opcode;
-  Qp* peer = PeerOf(qp);
+  Qp* peer = PeerOf(qp, work.address);
   if (peer == nullptr) {
     const core::Instant now = fabric.clock->Now();
     const Duration patience((qp.attributes.retry_cnt + 1) *
@@ -251,15 +241,14 @@ std::array<std::byte, kGrhBytes> RouteHeaderOf(const Datagram& datagram) {
 }
 
 void StepTasks(Fabric::State& fabric, core::Instant now) {
-  if (fabric.tasks_due > now) return;
-  fabric.tasks_due = core::kNever;
-  for (Task& task : fabric.tasks) {
-    if (task.due <= now) {
-      task.due = core::kNever;
-      const core::Instant due = task.chore->Step();
-      task.due = std::min(due, task.due);
-    }
-    fabric.tasks_due = std::min(fabric.tasks_due, task.due);
+  std::vector<std::size_t> due;
+  while (!fabric.agenda.empty() && fabric.agenda.begin()->first <= now) {
+    due.push_back(fabric.agenda.extract(fabric.agenda.begin()).value().second);
+  }
+  for (const std::size_t index : due) {
+    Task& task = fabric.tasks.at(index);
+    task.due = core::kNever;
+    if (!task.stopped) ScheduleTask(index, task.chore->Step());
   }
 }
 
@@ -277,7 +266,7 @@ bool Step(Qp& qp) {
   }
   if (local.size() > qp.nic().spec.max_message) outcome = IBV_WC_LOC_LEN_ERR;
   if (!outcome) {
-    outcome = qp.qp_type == IBV_QPT_RC ? StepConnected(qp, work, local)
+    outcome = qp.kind != Qp::Kind::kUd ? StepConnected(qp, work, local)
                                        : StepDatagram(qp, work.request, local);
   }
   if (!outcome) return work.moved != moved;
@@ -323,29 +312,13 @@ int Admit(const Qp& qp, const ibv_send_wr& request) {
 
 int PostSend(ibv_qp* handle, ibv_send_wr* request, ibv_send_wr** refused) {
   Qp& qp = static_cast<Qp&>(*handle);
+  EXPECT_NE(qp.qp_type, IBV_QPT_DRIVER) << "work posted like this has no DC address";
   Tally& tally = Current()->tally;
-  const bool connected = qp.qp_type == IBV_QPT_RC;
-  ++(connected ? tally.doorbells : tally.datagram_doorbells);
+  ++(qp.kind == Qp::Kind::kUd ? tally.datagram_doorbells : tally.doorbells);
   for (; request != nullptr; request = request->next) {
     *refused = request;
-    if (const int error = Admit(qp, *request)) return error;
-    Qp::Work& work = qp.sends.emplace_back(
-        Qp::Work{*request, request->num_sge == 0 ? ibv_sge{} : *request->sg_list, {}});
-    if ((request->send_flags & IBV_SEND_INLINE) != 0) {
-      const auto* data =
-          reinterpret_cast<const std::byte*>(work.local.addr);  // NOLINT(*-int-to-ptr)
-      work.inline_data.assign(data, data + work.local.length);
-    }
-    ++qp.occupied;
-    qp.reads += IsRead(request->opcode) ? 1U : 0U;
-    tally.most_reads_posted = std::max(tally.most_reads_posted, qp.reads);
-    tally.longest_message = std::max<std::size_t>(tally.longest_message, work.local.length);
-    ++(connected ? tally.sends : tally.datagrams);
-    tally.inlined_datagrams += !connected && !work.inline_data.empty() ? 1U : 0U;
-    tally.signalled_sends += connected && (request->send_flags & IBV_SEND_SIGNALED) != 0 ? 1 : 0;
-    if (qp.state == IBV_QPS_ERR) CompleteSend(qp, IBV_WC_WR_FLUSH_ERR);
+    if (const int error = Enqueue(qp, *request)) return error;
   }
-  if (!std::exchange(qp.busy, true)) Current()->busy.push_back(&qp);
   return 0;
 }
 
@@ -380,7 +353,30 @@ int PollCq(ibv_cq* handle, int capacity, ibv_wc* out) {
 
 }  // namespace
 
+int Enqueue(Qp& qp, const ibv_send_wr& request, const DcAddress& address) {
+  if (const int error = Admit(qp, request)) return error;
+  Qp::Work& work = qp.sends.emplace_back(
+      Qp::Work{request, request.num_sge == 0 ? ibv_sge{} : *request.sg_list, {}, address});
+  if ((request.send_flags & IBV_SEND_INLINE) != 0) {
+    const auto* data = reinterpret_cast<const std::byte*>(work.local.addr);  // NOLINT(*-int-to-ptr)
+    work.inline_data.assign(data, data + work.local.length);
+  }
+  ++qp.occupied;
+  qp.reads += IsRead(request.opcode) ? 1U : 0U;
+  Tally& tally = Current()->tally;
+  const bool connected = qp.kind != Qp::Kind::kUd;
+  tally.most_reads_posted = std::max(tally.most_reads_posted, qp.reads);
+  tally.longest_message = std::max<std::size_t>(tally.longest_message, work.local.length);
+  ++(connected ? tally.sends : tally.datagrams);
+  tally.inlined_datagrams += !connected && !work.inline_data.empty() ? 1U : 0U;
+  tally.signalled_sends += connected && (request.send_flags & IBV_SEND_SIGNALED) != 0 ? 1 : 0;
+  if (qp.state == IBV_QPS_ERR) CompleteSend(qp, IBV_WC_WR_FLUSH_ERR);
+  if (!std::exchange(qp.busy, true)) Current()->busy.push_back(&qp);
+  return 0;
+}
+
 void EnterError(Qp& qp) {
+  if (qp.kind == Qp::Kind::kDcTarget) return;  // It goes on serving the others.
   if (std::exchange(qp.state, IBV_QPS_ERR) == IBV_QPS_ERR) return;
   while (!qp.sends.empty()) CompleteSend(qp, IBV_WC_WR_FLUSH_ERR);
   for (const Receive& receive : std::exchange(qp.receives, {})) {
@@ -394,7 +390,7 @@ void EnterError(Qp& qp) {
 }
 
 void Deliver(const Datagram& datagram) {
-  Qp* qp = Receiving(datagram.to, datagram.to_qp, IBV_QPT_UD);
+  Qp* qp = Receiving(datagram.to, datagram.to_qp, Qp::Kind::kUd);
   if (qp == nullptr || qp->attributes.qkey != datagram.qkey ||
       datagram.bytes.size() > BytesOf(datagram.to->spec.mtu)) {
     return;

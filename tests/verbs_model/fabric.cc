@@ -11,17 +11,23 @@ namespace {
 
 class ModelSideline final : public ib::Sideline {
  public:
-  ModelSideline(std::list<Task>& tasks, ib::Chore& chore)
-      : tasks_(tasks), task_(tasks.insert(tasks.end(), {&chore})) {
-    Wake();
+  ModelSideline(Fabric::State& fabric, ib::Chore& chore)
+      : fabric_(fabric), task_(fabric.tasks_started++) {
+    fabric.tasks.emplace(task_, &chore);
+    fabric.task_by_fd[chore.fd()] = task_;
+    ScheduleTask(task_, {});
   }
-  ~ModelSideline() override { tasks_.erase(task_); }
+  ~ModelSideline() override {
+    const Task task = fabric_.tasks.extract(task_).mapped();
+    fabric_.agenda.erase({task.due, task_});
+    fabric_.task_by_fd.erase(task.chore->fd());
+  }
 
-  void Wake() override { Current()->tasks_due = task_->due = {}; }
+  void Wake() override { ScheduleTask(task_, {}); }
 
  private:
-  std::list<Task>& tasks_;
-  std::list<Task>::iterator task_;
+  Fabric::State& fabric_;
+  const std::size_t task_;
 };
 
 ibv_gid ParseGid(const std::string& text) {
@@ -71,6 +77,32 @@ Fabric::State*& Current() {
   return current;
 }
 
+void ScheduleTask(std::size_t task, core::Instant due) {
+  Fabric::State& fabric = *Current();
+  core::Instant& planned = fabric.tasks.at(task).due;
+  if (due >= planned) return;
+  fabric.agenda.erase({std::exchange(planned, due), task});
+  fabric.agenda.emplace(due, task);
+}
+
+Nic* Route(const Nic& from, const ibv_ah_attr& path) {
+  for (Nic& to : Current()->nics) {
+    if (!from.spec.up || !to.spec.up || to.unplugged ||
+        to.spec.infiniband != from.spec.infiniband ||
+        (Current()->faults.partitioned && &to != &from)) {
+      continue;
+    }
+    if (to.spec.infiniband && to.lid == path.dlid) return &to;
+    for (std::size_t i = 0; !to.spec.infiniband && i < to.gids.size(); ++i) {
+      if (std::ranges::equal(to.gids[i].raw, path.grh.dgid.raw) &&
+          to.spec.gids[i].type == from.spec.gids[path.grh.sgid_index].type) {
+        return &to;
+      }
+    }
+  }
+  return nullptr;
+}
+
 void Raise(Context& context, ibv_event_type type, ibv_qp* qp) {
   ibv_async_event event{};
   event.event_type = type;
@@ -118,8 +150,8 @@ void Fabric::Unplug(const std::string& device) {
 }
 
 ib::Threading Fabric::threading() {
-  const auto start = [&tasks = state_->tasks](ib::Chore& chore) {
-    return Result<std::unique_ptr<ib::Sideline>>(std::make_unique<ModelSideline>(tasks, chore));
+  const auto start = [&fabric = *state_](ib::Chore& chore) {
+    return Result<std::unique_ptr<ib::Sideline>>(std::make_unique<ModelSideline>(fabric, chore));
   };
   return {.start = start, .launch = std::launch::deferred};
 }
@@ -128,6 +160,11 @@ bool Fabric::TakeActivity() { return std::exchange(state_->active, false); }
 
 core::Instant Fabric::next_arrival() const {
   return state_->delayed.empty() ? core::kNever : state_->delayed.begin()->first;
+}
+
+void Fabric::StopSideline(std::size_t index, bool stopped) {
+  state_->tasks.at(index).stopped = stopped;
+  ScheduleTask(index, {});
 }
 
 void Fabric::ReplayDatagrams() {

@@ -24,6 +24,14 @@ struct Gid {
   bool readable = true;
 };
 
+// What a device has of mlx5's DC.
+enum class Dc : std::uint8_t {
+  kNone,
+  kWorks,
+  kRefusesTargets,  // As a bonded port may.
+  kSilent,          // It makes the queue pairs, but they carry nothing.
+};
+
 struct DeviceSpec {
   std::string name;
   bool infiniband = false;
@@ -34,6 +42,8 @@ struct DeviceSpec {
   std::uint32_t max_message = 1 << 30;
   std::uint32_t max_inline = 220;
   bool up = true;
+  Dc dc = Dc::kNone;
+  int dc_initiator_depth = 8;  // No query tells it.
 };
 
 struct Tally {
@@ -46,7 +56,8 @@ struct Tally {
   std::size_t most_reads_posted = 0;  // With atomics, on one queue pair at a time.
   std::size_t longest_message = 0;
   std::uint64_t rdma_bytes = 0;
-  std::uint64_t sends = 0;  // On RC.
+  std::uint64_t wirings = 0;  // Of an RC queue pair to a peer.
+  std::uint64_t sends = 0;    // On RC and DC.
   std::uint64_t signalled_sends = 0;
   std::uint64_t doorbells = 0;
   std::uint64_t datagrams = 0;
@@ -68,7 +79,7 @@ struct Faults {
   std::size_t memlock_bytes = SIZE_MAX;
   // This allocation, counted as in the tally, fails with ENOMEM.
   std::size_t failing_allocation = SIZE_MAX;
-  // Asked as each RC work request begins. Anything but success is how it completes.
+  // Asked as each RC or DC work request begins. Anything but success is how it completes.
   std::function<ibv_wc_status(ibv_wr_opcode)> work;
   // Asked for each datagram.
   std::function<Fate(Bytes)> datagram;
@@ -97,6 +108,8 @@ class Fabric {
   bool TakeActivity();
   // When the next delayed datagram arrives.
   core::Instant next_arrival() const;
+  // As SIGSTOP does to the sideline that was started as the `index`th.
+  void StopSideline(std::size_t index, bool stopped);
   // Delivers each of the first thousand datagrams once more.
   void ReplayDatagrams();
 

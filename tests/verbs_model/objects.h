@@ -1,9 +1,12 @@
 // What the model's verbs objects hold.
 #pragma once
 
+#include <infiniband/mlx5dv.h>
+
 #include <deque>
 #include <list>
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 
@@ -97,11 +100,22 @@ struct Ah : ibv_ah {
   ibv_ah_attr path{};
 };
 
+struct DcAddress {
+  const ibv_ah* path = nullptr;
+  std::uint32_t target = 0;
+  std::uint64_t key = 0;
+};
+
+struct Builder;
+
 struct Qp : ibv_qp {
+  enum class Kind : std::uint8_t { kRc, kUd, kDcInitiator, kDcTarget };
+
   struct Work {
     ibv_send_wr request;  // Without its pointers.
     ibv_sge local;
     std::vector<std::byte> inline_data;
+    DcAddress address{};
     std::size_t moved = 0;
     bool begun = false;
     bool waited = false;
@@ -110,6 +124,10 @@ struct Qp : ibv_qp {
 
   Nic& nic() const { return static_cast<Context*>(context)->nic(); }
 
+  Kind kind{};
+  std::uint32_t number = 0;  // A DC target's qp_num only from RTR on.
+  std::uint64_t dc_key = 0;
+  std::shared_ptr<Builder> builder;  // A DC initiator's.
   ibv_qp_cap limits{};
   bool signal_all = false;
   ibv_qp_attr attributes{};
@@ -133,7 +151,8 @@ struct Datagram {
 
 struct Task {
   ib::Chore* chore;
-  core::Instant due{};
+  core::Instant due = core::kNever;
+  bool stopped = false;
 };
 
 struct Fabric::State {
@@ -144,8 +163,10 @@ struct Fabric::State {
   test::Random random;
   std::list<Nic> nics;
   std::vector<Qp*> busy;  // Those that may have sends, oldest first.
-  std::list<Task> tasks;
-  core::Instant tasks_due{};  // None is due before this.
+  std::size_t tasks_started = 0;
+  std::map<std::size_t, Task> tasks;  // In that order.
+  std::map<int, std::size_t> task_by_fd;
+  std::set<std::pair<core::Instant, std::size_t>> agenda;
   std::vector<Datagram> datagrams;
   std::multimap<core::Instant, Datagram> delayed;
   Tally tally;
@@ -157,7 +178,25 @@ struct Fabric::State {
 // Null unless a Fabric exists.
 Fabric::State*& Current();
 
+// Null if nothing gets there.
+Nic* Route(const Nic& from, const ibv_ah_attr& path);
+
+// Has it step at `due`, if not earlier.
+void ScheduleTask(std::size_t task, core::Instant due);
+
+// Of the control path. Null, with errno, on failure.
+Qp* AddQp(ibv_pd* pd, const ibv_qp_init_attr& wanted, Qp::Kind kind);
+bool IsValid(const Nic& nic, const ibv_ah_attr& path);
+int SetAttributes(Qp& qp, const ibv_qp_attr& wanted, int mask);
+
+// Of mlx5.
+bool IsMlx5(ibv_device* device);
+ibv_qp* CreateDcQp(const ibv_qp_init_attr_ex& wanted, const mlx5dv_qp_init_attr& kind);
+ibv_qp_ex* BuilderOf(ibv_qp* qp);
+mlx5dv_qp_ex* AddresserOf(ibv_qp_ex* builder);
+
 // Of the data path.
+int Enqueue(Qp& qp, const ibv_send_wr& request, const DcAddress& address = {});
 void InstallOperations(ibv_context_ops& operations);
 void EnterError(Qp& qp);
 void Deliver(const Datagram& datagram);

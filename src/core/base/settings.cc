@@ -51,6 +51,28 @@ std::string FormatIndex(int index) {
   return index == Settings::kAutomatic ? "auto" : std::to_string(index);
 }
 
+Result<int> ParseCount(std::string_view text) {
+  if (int count = 0; absl::SimpleAtoi(View(text), &count)) return count;
+  return Status(Code::kInvalidArgument, Quote(text) + " is not a whole number");
+}
+
+std::string FormatCount(int count) { return std::to_string(count); }
+
+std::string FormatBackEnd(DcBackEnd back_end) {
+  if (back_end == DcBackEnd::kAuto) return "auto";
+  return back_end == DcBackEnd::kMlx5 ? "mlx5" : "rc";
+}
+
+Result<DcBackEnd> ParseBackEnd(std::string_view text) {
+  const std::string name = absl::AsciiStrToLower(absl::StripAsciiWhitespace(View(text)));
+  for (const DcBackEnd back_end : {DcBackEnd::kAuto, DcBackEnd::kMlx5, DcBackEnd::kRc}) {
+    if (name == FormatBackEnd(back_end)) return back_end;
+  }
+  return Status(Code::kInvalidArgument, Quote(text) + " is not one of auto, mlx5, rc");
+}
+
+using BackEndRange = Range<DcBackEnd, ParseBackEnd, FormatBackEnd>;
+using CountRange = Range<int, ParseCount, FormatCount>;
 using IndexRange = Range<int, ParseIndex, FormatIndex>;
 using SizeRange = Range<std::uint64_t, ParseSize, FormatSize>;
 using TimeRange = Range<Duration, ParseDuration, FormatDuration>;
@@ -139,6 +161,10 @@ Result<Settings> Settings::Resolve(const WorkerOptions& options) {
   resolver.Resolve("close_timeout", options.close_timeout, TimeRange{1ms, kForever},
                    settings.close_timeout);
   resolver.Resolve("spin", options.spin, TimeRange{0s, kForever}, settings.spin);
+  resolver.Resolve("dc_initiators", options.dc_initiators, CountRange{1, 64},
+                   settings.dc_initiators);
+  resolver.Resolve("dc_back_end", options.dc_back_end,
+                   BackEndRange{DcBackEnd::kAuto, DcBackEnd::kRc}, settings.dc_back_end);
   if (!resolver.status.ok()) return resolver.status;
 
   for (std::string& name : settings.transports) absl::AsciiStrToLower(&name);

@@ -47,6 +47,11 @@ inline std::uint64_t Digest(Bytes bytes) {
   return hash;
 }
 
+// Between counters that wrap. Negative if `to` comes first.
+constexpr std::int32_t Distance(std::uint32_t from, std::uint32_t to) {
+  return static_cast<std::int32_t>(to - from);
+}
+
 // Builds a record of variable length.
 class WireWriter {
  public:

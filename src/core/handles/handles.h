@@ -46,6 +46,7 @@ struct Handles {
   }
 
   static Result<Worker> MakeWorker(const WorkerOptions& options, const Platform& platform);
+  static WorkerCore& CoreOf(const Worker& worker) { return *worker.core_; }
 
  private:
   template <typename Public, typename Core>

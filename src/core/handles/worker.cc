@@ -151,8 +151,11 @@ Result<HostInfo> InspectHost(const WorkerOptions& options) {
     const Result<Worker> trial = Worker::Create({.transports = device.transport,
                                                  .devices = device.name,
                                                  .gid_index = options.gid_index,
-                                                 .log = LogLevel::kOff});
+                                                 .log = LogLevel::kOff,
+                                                 .dc_initiators = options.dc_initiators,
+                                                 .dc_back_end = options.dc_back_end});
     device.problem = trial.status().message();
+    if (trial.ok()) device.variant = core::Handles::CoreOf(*trial).engine().carriers()[0]->variant();
   }
   return info;
 }

@@ -55,6 +55,8 @@ class Transport {
   virtual TransportId id() const = 0;
   // Its driver's.
   virtual std::string_view name() const = 0;
+  // How it works here, for people, if there is more than one way.
+  virtual std::string variant() const { return {}; }
   // Null unless its lanes have a device.
   virtual Registrar* registrar() { return nullptr; }
 

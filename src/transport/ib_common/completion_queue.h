@@ -29,6 +29,12 @@ class CompletionQueue {
     while (Gather()) {
     }
   }
+  // For those that somebody else has taken off the device.
+  void Append(std::span<const ibv_wc> completions) {
+    entries_.resize(end_);
+    entries_.insert(entries_.end(), completions.begin(), completions.end());
+    end_ = entries_.size();
+  }
   std::span<const ibv_wc> backlog() const {
     return std::span(entries_).subspan(next_, end_ - next_);
   }

@@ -4,16 +4,18 @@
 
 namespace towline::ib {
 
-Status DeviceWatch::Start(core::EventLoop& loop, CompletionQueue& cq) {
-  auto completions = core::FdWatcher::Create(loop, cq.fd(), [&cq](auto) { cq.TakeEvents(); });
-  if (!completions.ok()) return completions.status();
-  auto events = core::FdWatcher::Create(loop, device_.event_fd(), [this](auto) { OnEvents(); });
-  if (!events.ok()) return events.status();
-  completions_ = *std::move(completions);
-  events_ = *std::move(events);
-  completions_.Watch({.readable = true, .writable = false});
-  events_.Watch({.readable = true, .writable = false});
-  return {};
+Status DeviceWatch::Start(core::EventLoop& loop, std::initializer_list<CompletionQueue*> queues) {
+  const auto watch = [&](int fd, auto on_ready) {
+    Result<core::FdWatcher> watcher = core::FdWatcher::Create(loop, fd, on_ready);
+    if (!watcher.ok()) return watcher.status();
+    watchers_.emplace_back(*std::move(watcher)).Watch({.readable = true, .writable = false});
+    return Status();
+  };
+  Status status = watch(device_.event_fd(), [this](auto) { OnEvents(); });
+  for (CompletionQueue* cq : queues) {
+    if (status.ok()) status = watch(cq->fd(), [cq](auto) { cq->TakeEvents(); });
+  }
+  return status;
 }
 
 Status DeviceWatch::Explain(const Status& failure) const {
@@ -34,8 +36,7 @@ void DeviceWatch::OnEvents() {
       log_(LogLevel::kWarning, "op=device %s", status_.message());
       observer_.OnDeviceFailed(status_);
       // Its descriptors stay ready from now on.
-      completions_ = {};
-      events_ = {};
+      watchers_.clear();
       return;
     } else {
       // Lanes outlast a short outage, and fail by themselves in a long one.

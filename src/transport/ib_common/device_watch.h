@@ -1,6 +1,8 @@
 #pragma once
 
 #include <cstdint>
+#include <initializer_list>
+#include <vector>
 
 #include "core/base/event_loop.h"
 #include "core/base/log.h"
@@ -8,7 +10,7 @@
 
 namespace towline::ib {
 
-// Puts a device and its completion queue into a worker's event loop, and keeps track of its health.
+// Puts a device and its completion queues into a worker's event loop, and keeps track of its health.
 class DeviceWatch {
  public:
   class Observer {
@@ -23,7 +25,7 @@ class DeviceWatch {
   DeviceWatch(core::Log& log, const Device& device, Observer& observer)
       : log_(log), device_(device), observer_(observer) {}
 
-  Status Start(core::EventLoop& loop, CompletionQueue& cq);
+  Status Start(core::EventLoop& loop, std::initializer_list<CompletionQueue*> queues);
 
   // Not OK once the device has failed.
   const Status& status() const { return status_; }
@@ -36,8 +38,7 @@ class DeviceWatch {
   core::Log& log_;
   const Device& device_;
   Observer& observer_;
-  core::FdWatcher completions_;
-  core::FdWatcher events_;
+  std::vector<core::FdWatcher> watchers_;
   bool port_down_ = false;
   Status status_;
 };

@@ -43,6 +43,7 @@ struct DatagramAddress {
 };
 
 struct Port {
+  std::size_t mtu_bytes() const { return std::size_t{128} << mtu; }
   std::string name() const;  // As "mlx5_0:1".
   // Fails, with the remedy, unless the two addresses are of a kind.
   Status CheckReach(const PortAddress& peer) const;

@@ -42,7 +42,9 @@ class SlotPool {
  public:
   struct Slot : core::ListLink<Slot> {
     MutableBytes bytes;
-    std::uint64_t work = 0;  // The borrower's.
+    // The borrower's.
+    std::uint64_t work = 0;
+    std::size_t used = 0;
   };
 
   explicit SlotPool(SlotArray array) : array_(std::move(array)), slots_(array_.count()) {
@@ -52,6 +54,8 @@ class SlotPool {
       free_.push_back(&slots_[i]);
     }
   }
+
+  bool exhausted() const { return free_.empty(); }
 
   // Null unless more are free than the taker holds. So queues to dead peers, which hold theirs
   // until they time out, leave some for the rest.

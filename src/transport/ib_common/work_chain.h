@@ -2,7 +2,9 @@
 
 #include <array>
 #include <cstddef>
+#include <span>
 
+#include "towline/types.h"
 #include "transport/ib_common/verbs.h"
 
 namespace towline::ib {
@@ -17,6 +19,8 @@ class WorkChain {
   bool full() const { return size_ == kCapacity; }
   void Clear() { size_ = 0; }
   ibv_send_wr& back() { return requests_[size_ - 1]; }
+
+  std::span<const ibv_send_wr> requests() const { return {requests_.data(), size_}; }
 
   // Room for the next request's inline data, which lasts until Post.
   MutableBytes scratch() { return scratch_[size_]; }

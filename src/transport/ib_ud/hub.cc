@@ -49,10 +49,10 @@ Status Hub::Open(core::EventLoop& loop, const ib::Threading& threading) {
   auto queue = ib::DatagramQueue::Create(*device_, kDataQueue);
   if (!queue.ok()) return queue.status();
   queue_ = *std::move(queue);
-  door_ = {queue_->address().qp, static_cast<std::uint16_t>(128 << port().mtu)};
+  door_ = {queue_->address().qp, static_cast<std::uint16_t>(port().mtu_bytes())};
 
   health_.emplace(runtime_.log, *device_, static_cast<Observer&>(*this));
-  if (Status status = health_->Start(loop, queue_->cq()); !status.ok()) return status;
+  if (Status status = health_->Start(loop, {&queue_->cq()}); !status.ok()) return status;
   sentry_.emplace(runtime_, loop, *device_, services_, door_, threading.launch);
   return sentry_->Start(threading);
 }
@@ -89,6 +89,12 @@ UdLane& Hub::AddLane(const ib::Destination& peer) {
   UdLane& lane = *new UdLane(*this, peer);
   lanes_.PushBack(lane);
   return lane;
+}
+
+core::LanePtr Hub::Dial(const ib::Destination& callee) {
+  UdLane& lane = AddLane(callee);
+  lane.Locate();
+  return core::LanePtr(&lane);
 }
 
 UdLane* Hub::Find(Incarnation id) const {

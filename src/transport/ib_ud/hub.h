@@ -32,8 +32,9 @@ class Hub final : private ib::DeviceWatch::Observer {
   Commons& commons() { return commons_; }
   stream::PacketLanes& packet_lanes() { return packet_lanes_; }
 
-  // The lane belongs to the hub; closing it has it freed later.
-  UdLane& AddLane(const ib::Destination& peer);
+  ib::DatagramAddress address() const { return sentry_->address(); }
+
+  core::LanePtr Dial(const ib::Destination& callee);
 
   // For lanes.
   core::Instant Now() const { return runtime_.clock->Now(); }
@@ -61,6 +62,8 @@ class Hub final : private ib::DeviceWatch::Observer {
   struct Buffer;
 
   Status Open(core::EventLoop& loop, const ib::Threading& threading);
+  // The lane belongs to the hub; closing it has it freed later.
+  UdLane& AddLane(const ib::Destination& peer);
   bool TakeCompletions(core::Instant now);
   void OnArrival(const ib::DatagramQueue::Arrival& arrival, core::Instant now);
   void OnFault(const ib::DatagramQueue::Fault& fault);

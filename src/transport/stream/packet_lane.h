@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include "core/base/clock.h"
 #include "core/lane/lane.h"
@@ -59,6 +60,13 @@ class PacketLane : public core::Lane {
   bool closed() const { return closed_; }
   bool has_output() const { return writer_ != nullptr; }
   bool has_unwritten() const { return writer_ && writer_->has_unwritten(); }
+  std::size_t unwritten_bytes() const { return writer_ ? writer_->unwritten_bytes() : 0; }
+  // For sending them another way.
+  std::vector<std::byte> TakeUnwritten() {
+    std::vector<std::byte> bytes(unwritten_bytes());
+    if (!bytes.empty()) writer_->WriteTo(bytes);
+    return bytes;
+  }
 
   // As FrameReader::Feed.
   Status Read(MutableBytes packet) {

@@ -19,10 +19,7 @@ enum class Incarnation : std::uint64_t { kNone = 0 };
 using Psn = std::uint32_t;
 using Serial = std::uint32_t;
 
-// Negative if `to` comes first.
-constexpr std::int32_t Distance(std::uint32_t from, std::uint32_t to) {
-  return static_cast<std::int32_t>(to - from);
-}
+using core::Distance;
 
 // The PSNs that one selective acknowledgement covers, and so that may be outstanding.
 inline constexpr std::int32_t kMaxWindow = 64;

@@ -1,0 +1,167 @@
+#include "transport/ib_dc/initiator_pool.h"
+
+#include <algorithm>
+#include <chrono>
+
+namespace towline::dc {
+namespace {
+
+// In bytes, of which small work counts for more than it has.
+constexpr std::size_t kQuota = std::size_t{1} << 20;
+constexpr std::size_t kLeastCost = 4096;
+
+// Short, since a worker that computes holds a target for that long. It doubles for a worker that is
+// merely slow, which could otherwise lose every attachment before it has used it.
+constexpr Duration kFirstGrace = std::chrono::milliseconds(10);
+constexpr std::uint8_t kMostDoublings = 8;
+
+}  // namespace
+
+InitiatorPool::InitiatorPool(Resources& resources, BackEnd& back_end)
+    : completions_(*resources.completions), back_end_(back_end), attaching_(back_end.attaching()) {
+  for (Gate& gate : resources.gates) {
+    Initiator& initiator = initiators_.emplace_back(gate, FirstWorkId(initiators_.size()));
+    if (attaching_ == nullptr) gate.OpenAt(initiator.posted);
+    Return(initiator);
+  }
+}
+
+bool InitiatorPool::OverQuota(const Initiator& initiator) const {
+  return initiator.spent >= kQuota && (!waiting_.empty() || initiator.gate.wanted());
+}
+
+bool InitiatorPool::Begin(Borrower& borrower) {
+  while (borrower.initiator_ != nullptr || Borrow(borrower)) {
+    Initiator& initiator = *borrower.initiator_;
+    if (!OverQuota(initiator) && initiator.gate.Enter(initiator.posted)) [[likely]] {
+      adding_ = &initiator;
+      return true;
+    }
+    if (!initiator.drained() || initiator.failed) break;
+    TakeBack(initiator);
+  }
+  return false;
+}
+
+bool InitiatorPool::Borrow(Borrower& borrower) {
+  if (Initiator* initiator = idle_.PopFront()) {
+    initiator->user = &borrower;
+    borrower.initiator_ = initiator;
+    return true;
+  }
+  if (attaching_ == nullptr) {
+    if (!waiting_.Linked(borrower)) waiting_.PushBack(borrower);
+  } else if (!std::exchange(borrower.attaching_, true)) {
+    attaching_->Attach(borrower.id(), borrower.peer(),
+                       kFirstGrace * (1 << borrower.unused_attachments_));
+  }
+  return false;
+}
+
+ibv_send_wr& InitiatorPool::Add(ibv_wr_opcode opcode, const ibv_sge& data, unsigned flags) {
+  if (chain_.full()) PostChain();
+  adding_->spent += std::max<std::size_t>(data.length, kLeastCost);
+  return chain_.Add(++adding_->posted, opcode, data, flags);
+}
+
+void InitiatorPool::PostChain() {
+  // Only a completion shows that the initiator is free again.
+  chain_.back().send_flags |= IBV_SEND_SIGNALED;
+  Borrower& user = *adding_->user;
+  if (const int error = back_end_.Post(adding_->index(), chain_, user.peer())) [[unlikely]] {
+    user.OnRefusedPost(error);
+  }
+}
+
+void InitiatorPool::End() {
+  if (!chain_.empty()) PostChain();
+  adding_->gate.Leave(adding_->posted);
+  adding_ = nullptr;
+}
+
+void InitiatorPool::Settle(Borrower& borrower) {
+  Initiator* initiator = borrower.initiator_;
+  if (initiator == nullptr || !initiator->drained() || initiator->failed) return;
+  if (attaching_ == nullptr || initiator->gate.wanted()) TakeBack(*initiator);
+}
+
+void InitiatorPool::Withdraw(Borrower& borrower) {
+  waiting_.Remove(borrower);
+  if (std::exchange(borrower.attaching_, false)) attaching_->Detach(borrower.id());
+  Initiator* initiator = borrower.initiator_;
+  if (initiator == nullptr) return;
+  // One that has failed has stopped by itself.
+  if (!initiator->failed && !initiator->drained()) Reset(*initiator);
+  TakeBack(*initiator);
+}
+
+void InitiatorPool::TakeBack(Initiator& initiator) {
+  Borrower& user = *std::exchange(initiator.user, nullptr);
+  user.initiator_ = nullptr;
+  user.unused_attachments_ =
+      std::exchange(initiator.spent, 0) != 0
+          ? 0
+          : std::min<std::uint8_t>(user.unused_attachments_ + 1, kMostDoublings);
+  if (attaching_ != nullptr) attaching_->Detach(user.id());
+  if (!initiator.failed) Return(initiator);
+}
+
+void InitiatorPool::Reset(Initiator& initiator) {
+  // If the gate is shut, the sideline has seen the last of the work complete.
+  if (initiator.gate.Enter(initiator.posted)) {
+    back_end_.Reset(initiator.index());
+    initiator.gate.Leave(initiator.posted);
+    completions_.GatherAll();  // So that resets cannot overrun the queue.
+  }
+  initiator.done = initiator.posted;
+  initiator.failed = false;
+}
+
+void InitiatorPool::Return(Initiator& initiator) {
+  if (attaching_ != nullptr) return;
+  initiator.user = waiting_.PopFront();
+  if (initiator.user == nullptr) return idle_.PushBack(initiator);
+  initiator.user->initiator_ = &initiator;
+  initiator.user->OnLent();
+}
+
+bool InitiatorPool::Await(WorkId id) {
+  const Initiator& initiator = initiators_[InitiatorOf(id)];
+  const auto outstanding = [&initiator](const ibv_wc& completion) {
+    return completion.wr_id > initiator.done && completion.wr_id <= initiator.posted;
+  };
+  return completions_.Locked([&](auto& queue) { return queue.Await(id, outstanding); });
+}
+
+void InitiatorPool::OnCompletion(const ibv_wc& completion) {
+  Initiator& initiator = initiators_[InitiatorOf(completion.wr_id)];
+  if (completion.wr_id <= initiator.done) return;  // From before a reset.
+  initiator.done = completion.wr_id;
+  initiator.gate.MarkDone(initiator.done);
+  initiator.failed |= completion.status != IBV_WC_SUCCESS;
+  if (initiator.user != nullptr) initiator.user->OnCompletion(completion);
+  if (initiator.failed && initiator.drained()) [[unlikely]] {
+    Reset(initiator);
+    Return(initiator);
+  }
+}
+
+// All completions of its last user have been dealt with.
+void InitiatorPool::OnAttached(Borrower* borrower, WorkId first) {
+  Initiator& initiator = initiators_[InitiatorOf(first)];
+  if (initiator.user != nullptr) TakeBack(initiator);
+  initiator.posted = initiator.done = first;
+  initiator.failed = false;
+  if (borrower == nullptr || !std::exchange(borrower->attaching_, false)) return;
+  initiator.user = borrower;
+  borrower->initiator_ = &initiator;
+  borrower->OnLent();
+}
+
+void InitiatorPool::ForEachUser(absl::FunctionRef<void(Borrower&)> visit) {
+  for (const Initiator& initiator : initiators_) {
+    if (initiator.user != nullptr) visit(*initiator.user);
+  }
+}
+
+}  // namespace towline::dc

@@ -1,0 +1,113 @@
+#include "transport/ib_dc/mlx5/self_test.h"
+
+#include <cerrno>
+#include <chrono>
+#include <cstring>
+
+namespace towline::dc {
+namespace {
+
+constexpr Duration kLongestTest = std::chrono::seconds(1);
+
+Status TestFailure(std::string_view why) {
+  return {Code::kUnavailable, "DC failed its test over loopback: " + std::string(why)};
+}
+
+std::uint64_t WordIn(Bytes bytes) {
+  std::uint64_t word = 0;
+  std::memcpy(&word, bytes.data(), std::min(bytes.size(), sizeof word));
+  return word;
+}
+
+// Runs one work request at a time, with a word of its own as the local side.
+class Loopback {
+ public:
+  Loopback(BackEnd& back_end, Resources& resources, const Peer& self, std::function<bool()> wait)
+      : back_end_(back_end), resources_(resources), self_(self), wait_(std::move(wait)) {}
+  ~Loopback() { resources_.slots->Return(slot_); }
+
+  MutableBytes word() const { return slot_.bytes.first(sizeof(std::uint64_t)); }
+  std::uint64_t received() const { return received_; }
+
+  // Its id is below the pool's first, which so ignores a completion that comes late.
+  ibv_send_wr& Add(ibv_wr_opcode opcode) {
+    return chain_.Add(1, opcode, resources_.slots->Describe(word()), IBV_SEND_SIGNALED);
+  }
+
+  Status Run(std::string_view what, int completions = 1) {
+    if (const int error = back_end_.Post(0, chain_, self_)) return ib::VerbsFailure("post", error);
+    ib::CompletionQueue& cq = resources_.completions->queue();
+    for (; completions != 0; --completions) {
+      for (cq.Gather(); cq.backlog().empty(); cq.Gather()) {
+        if (!wait_()) return TestFailure(std::string(what) + " did not complete");
+      }
+      const ibv_wc done = cq.Pop();
+      if ((done.wr_id & ib::ReceiveQueue::kIdBit) != 0) {
+        if (done.status == IBV_WC_SUCCESS) received_ = WordIn(resources_.receives->DataOf(done));
+        resources_.receives->Release(done.wr_id);
+      }
+      if (done.status != IBV_WC_SUCCESS)
+        return TestFailure(ib::WorkFailure(what, done.status).message());
+    }
+    return {};
+  }
+
+ private:
+  BackEnd& back_end_;
+  Resources& resources_;
+  const Peer& self_;
+  const std::function<bool()> wait_;
+  ib::SlotPool::Slot& slot_ = *resources_.slots->Take(0);
+  ib::WorkChain chain_;
+  std::uint64_t received_ = 0;
+};
+
+Status Exercise(Loopback& loopback, core::DeviceKey remote, bool atomics) {
+  const std::uint64_t word = ib::DrawRandom() | 1;
+  std::memcpy(loopback.word().data(), &word, sizeof word);
+  loopback.Add(IBV_WR_SEND);
+  if (Status status = loopback.Run("a send", 2); !status.ok()) return status;
+  loopback.Add(IBV_WR_RDMA_WRITE).wr.rdma = {remote.address, remote.key};
+  if (Status status = loopback.Run("a write"); !status.ok()) return status;
+  const std::uint64_t added = atomics ? 0x0102 : 0;
+  if (atomics) {
+    loopback.Add(IBV_WR_ATOMIC_FETCH_AND_ADD).wr.atomic = {remote.address, added, 0, remote.key};
+    if (Status status = loopback.Run("an atomic"); !status.ok()) return status;
+  }
+  const std::uint64_t fetched = WordIn(loopback.word());
+  std::ranges::fill(loopback.word(), std::byte{0});
+  loopback.Add(IBV_WR_RDMA_READ).wr.rdma = {remote.address, remote.key};
+  if (Status status = loopback.Run("a read"); !status.ok()) return status;
+  const bool right =
+      loopback.received() == word && fetched == word && WordIn(loopback.word()) == word + added;
+  return right ? Status() : TestFailure("the data came back wrong");
+}
+
+}  // namespace
+
+Status TestOverLoopback(BackEnd& back_end, Resources& resources, const core::Clock& clock,
+                        const std::function<void(Duration)>& pause) {
+  const ib::Device& device = *resources.device;
+  ibv_ah_attr route = device.port().PathTo(device.port().address);
+  ib::AddressHandlePtr path(ibv_create_ah(device.domain(), &route));
+  if (path == nullptr) return ib::VerbsFailure("find a path to our own port", errno);
+  const BackEnd::Traits traits = back_end.traits();
+  const Peer self{{}, std::move(path), {.target = traits.target, .key = traits.key}};
+
+  const bool atomics = device.limits().atomic_cap != IBV_ATOMIC_NONE;
+  const auto word = std::make_unique<std::uint64_t>();
+  const Result<core::Registration> remote =
+      resources.memory->Register(std::as_writable_bytes(std::span(word.get(), 1)),
+                                 {true, true, atomics}, core::Registrar::Term::kLoan);
+  if (!remote.ok()) return remote.status();
+
+  Loopback loopback(back_end, resources, self, [&, deadline = clock.Now() + kLongestTest] {
+    pause(std::chrono::microseconds(20));
+    return clock.Now() < deadline;
+  });
+  const Status status = Exercise(loopback, remote->key(), atomics);
+  if (!status.ok()) back_end.Reset(0);  // Its work may still be under way.
+  return status;
+}
+
+}  // namespace towline::dc

@@ -1,0 +1,183 @@
+#include "transport/ib_dc/rc/attacher.h"
+
+#include <cerrno>
+#include <chrono>
+
+namespace towline::dc {
+namespace {
+
+// After this long without an answer, other attachments may name the same initiator.
+constexpr Duration kUsualAnswer = std::chrono::milliseconds(20);
+// A worker that polls gives up a wanted initiator by itself. For one that does not, we look.
+constexpr Duration kBetweenLooks = std::chrono::milliseconds(1);
+
+}  // namespace
+
+Attacher::Attacher(Resources& resources, Connector& connector, Duration peer_timeout,
+                   std::span<const ib::ConnectedPair> initiators)
+    : resources_(resources),
+      connector_(connector),
+      agent_(connector.agent()),
+      peer_timeout_(peer_timeout) {
+  for (const ib::ConnectedPair& initiator : initiators) {
+    const std::size_t index = seats_.size();
+    seats_.emplace_back(*initiator.qp, resources.gates[index], FirstWorkId(index) + 1);
+  }
+  agent_.Serve(ib::Errand::kRecall, std::bind_front(&Attacher::OnRecall, this));
+  agent_.AddRoutine([this] { return Step(); });
+}
+
+void Attacher::Attach(ConnectionId connection, const Peer& peer, Duration grace) {
+  Pending& pending = pending_[connection];
+  static_cast<Attachment&>(pending) = {connection, peer, grace};
+  queued_.PushBack(pending);
+}
+
+void Attacher::Detach(ConnectionId connection) {
+  if (Attachment* wired = FindWired(connection)) wired->given_up = true;
+  const auto pending = pending_.extract(connection);
+  if (pending.empty() || pending.mapped().serial == 0) return;
+  agent_.channel().Cancel(pending.mapped().exchange);
+  TellPeer(pending.mapped());
+}
+
+Attacher::Attachment* Attacher::FindWired(ConnectionId connection) {
+  for (Seat& seat : seats_) {
+    if (seat.wired && seat.wired->connection == connection && !seat.wired->given_up)
+      return &*seat.wired;
+  }
+  return nullptr;
+}
+
+// So that its target is free before anybody has to recall it.
+void Attacher::TellPeer(const Attachment& ended) {
+  agent_.channel().Ask(ended.peer.agent,
+                       ib::Compose(ib::Errand::kDetach, ~ended.connection, ended.serial),
+                       [](const auto&) {});
+}
+
+core::Instant Attacher::Step() {
+  const core::Instant now = agent_.Now();
+  core::Instant due = core::kNever;
+  for (Seat& seat : seats_) due = std::min(due, Tend(seat, now));
+  while (!queued_.empty()) {
+    Seat* seat = ChooseSeat(now);
+    if (seat == nullptr) return std::min(due, now + kUsualAnswer);
+    Ask(*queued_.PopFront(), *seat, now);
+  }
+  return due;
+}
+
+// Of those that nobody else is about to take: a free one, or the one that was used longest ago.
+Attacher::Seat* Attacher::ChooseSeat(core::Instant now) {
+  Seat* best = nullptr;
+  for (Seat& seat : seats_) {
+    if (std::exchange(seat.seen_work, seat.gate.last()) != seat.seen_work) seat.seen_at = now;
+    if (!seat.granted.empty() || now < seat.named_until) continue;
+    if (!seat.wired) return &seat;
+    if (best == nullptr || seat.seen_at < best->seen_at) best = &seat;
+  }
+  return best;
+}
+
+void Attacher::Ask(Pending& pending, Seat& seat, core::Instant now) {
+  seat.named_until = now + kUsualAnswer;
+  pending.seat = &seat;
+  pending.serial = ++last_serial_;
+  pending.psn = ib::DrawPsn();
+  pending.exchange = agent_.channel().Ask(
+      pending.peer.agent,
+      ib::Compose(ib::Errand::kAttach, ~pending.connection, pending.serial, seat.qp.qp_num,
+                  pending.psn, pending.peer.terms.mtu),
+      [this, &pending](const auto& outcome) { OnAnswer(pending, outcome); });
+}
+
+void Attacher::OnAnswer(Pending& pending, const ib::Agent::Outcome& outcome) {
+  pending.seat->named_until = {};
+  const Result<Bytes> reply = ib::ReadVerdict(outcome);
+  if (!reply.ok()) return Retry(pending, reply.status());
+  pending.target = core::WireReader(*reply).Get<std::uint32_t>() & ib::kNumberMask;
+  pending.seat->granted.PushBack(pending);
+}
+
+// Whether silence is death is not for us to judge.
+void Attacher::Retry(Pending& pending, const Status& failure) {
+  if (failure.system_error() == ETIMEDOUT) {
+    pending.recalled = false;
+    return queued_.PushBack(pending);
+  }
+  const ConnectionId connection = pending.connection;
+  connector_.news().Report(
+      {Event::Kind::kLost, connection,
+       failure.system_error() == ECONNREFUSED
+           ? ib::Liveness::Forgotten()
+           : Status(Code::kDevice, "cannot attach: " + std::string(failure.message()),
+                    failure.system_error())});
+  pending_.erase(connection);
+}
+
+core::Instant Attacher::Tend(Seat& seat, core::Instant now) {
+  while (!seat.granted.empty() || (seat.wired && (seat.wired->recalled || seat.wired->given_up))) {
+    if (!seat.wired) {
+      WireNext(seat);
+    } else if (const core::Instant retry = TryToShut(seat, now); seat.wired) {
+      return retry;
+    }
+  }
+  return core::kNever;
+}
+
+// Ends the seat's attachment, or else returns when to try again.
+core::Instant Attacher::TryToShut(Seat& seat, core::Instant now) {
+  Gate& gate = seat.gate;
+  if (!gate.wanted()) seat.wanted_at = now;
+  gate.Want();
+  const WorkId last = gate.last();
+  bool finished = seat.wired->given_up ||
+                  (last == seat.first_work ? now >= seat.wired_at + seat.wired->grace
+                                           : last == gate.done());
+  if (!finished && last != seat.first_work && now >= seat.wanted_at + kBetweenLooks) {
+    const auto look = [&](const ibv_wc& completion) { finished |= completion.wr_id == last; };
+    if (!resources_.completions->Rescue(look)) return now;
+  }
+  if (!finished || !gate.ShutAfter(last)) return now + kBetweenLooks;
+  seat.first_work = last + 1;
+  TellPeer(*std::exchange(seat.wired, std::nullopt));
+  return core::kNever;
+}
+
+void Attacher::WireNext(Seat& seat) {
+  Pending& next = *seat.granted.PopFront();
+  const Status status =
+      ib::Wire(seat.qp, {.path = resources_.device->port().PathTo(next.peer.agent.port),
+                         .mtu = static_cast<ibv_mtu>(next.peer.terms.mtu),
+                         .peer_qp = next.target,
+                         .send_psn = next.psn,
+                         .initiator_depth = next.peer.terms.read_depth,
+                         .peer_timeout = peer_timeout_});
+  if (!status.ok()) return Retry(next, status);
+  seat.wired = std::move(static_cast<Attachment&>(next));
+  pending_.erase(seat.wired->connection);
+  seat.wired_at = agent_.Now();
+  seat.gate.OpenAt(seat.first_work);
+  connector_.news().Report({.kind = Event::Kind::kAttached,
+                            .connection = seat.wired->connection,
+                            .first_work = seat.first_work});
+}
+
+// Even one that has only just been granted gets its turn, or nobody might ever send.
+ib::Agent::Body Attacher::OnRecall(const ib::Agent::Request& request) {
+  core::WireReader in(request.body);
+  const auto connection = in.Get<ConnectionId>();
+  const auto serial = in.Get<std::uint64_t>();
+  const auto pending = pending_.find(connection);
+  Attachment* attachment = pending != pending_.end() ? &pending->second : FindWired(connection);
+  if (attachment == nullptr || attachment->serial != serial ||
+      attachment->peer.agent != request.from) {
+    return ib::Compose(ib::Verdict::kUnknown);
+  }
+  attachment->recalled = true;
+  return ib::Compose(ib::Verdict::kDone);
+}
+
+}  // namespace towline::dc
