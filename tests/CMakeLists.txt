@@ -86,6 +86,8 @@ add_test_program(rc_test rc/choice_test.cc rc/data_path_test.cc rc/host_test.cc 
                  rc/setup_test.cc)
 add_test_program(ud_test ud/datagram_path_test.cc ud/dispatch_test.cc ud/explore_test.cc
                  ud/fault_test.cc ud/host.cc ud/transfer_test.cc ud/world.cc)
+add_test_program(dc_test dc/all_to_all_test.cc dc/attach_test.cc dc/back_end_test.cc
+                 dc/credit_test.cc dc/pool_test.cc)
 add_test_program(simulation_test simulation/reset_test.cc simulation/timeout_test.cc)
 add_test_program(tcp_test tcp/bad_peer_test.cc tcp/handshake_test.cc tcp/host_port_test.cc
                  tcp/namespace_test.cc tcp/raw_peer.cc)
@@ -118,6 +120,9 @@ add_suite(regression.large regression_test LargeAllgather.* release)
 add_suite(ud ud_test -*/faults_2:*/faults_3 asan)
 add_suite(ud.explore ud_test */faults_2 release)
 add_suite(ud.explore_deeper ud_test */faults_3 long)
+add_suite(dc dc_test */*model-Large* asan)
+add_suite(dc.large dc_test Large*/dc_model long)
+add_suite(dc.large_mlx5 dc_test Large*/dc_mlx5_model long)
 add_suite(simulation simulation_test * asan)
 add_suite(tcp tcp_test * asan)
 add_suite(unit unit_test * asan)
@@ -131,6 +136,7 @@ foreach(transport rc ud dc)
   add_suite(scale.${transport} scale_test LargeBatch.*/${transport} rdma_long)
 endforeach()
 add_suite(conformance.dc_lean conformance_test */dc_lean rdma_long)
+add_suite(dc.dc dc_test */dc rdma_long)
 add_suite(rc.rc rc_test */rc rdma rdma_asan)
 
 if(TOWLINE_BUILD_CLI AND TOWLINE_BUILD_EXAMPLES)

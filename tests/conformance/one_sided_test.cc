@@ -269,8 +269,14 @@ TEST_P(OneSided, TheyFailWithTheirEndpointAndRegionsOutliveTheirWorker) {
   bob = {};
   FillWithPoison(region.bytes());
   EXPECT_FALSE(Await(moving).ok());
-  EXPECT_FAILS(moving.Wait(), to_bob.status().code(), Delivery::kUnknown);
-  EXPECT_FAILS(Await(waiting), to_bob.status().code(), Delivery::kNotDelivered);
+  EXPECT_FALSE(Await(waiting).ok());
+  EXPECT_EQ(moving.Wait().status.delivery(), Delivery::kUnknown);
+  RunUntil([this] { return !to_bob.status().ok(); });
+  // A device may meet the revoked key before the abort has come.
+  if (moving.Wait().status.code() != Code::kRemoteAccess) {
+    EXPECT_FAILS(moving.Wait(), to_bob.status().code());
+    EXPECT_FAILS(waiting.Wait(), to_bob.status().code(), Delivery::kNotDelivered);
+  }
   EXPECT_TRUE(SameBytes(region.bytes(), Poison(kHugeSize)));
 }
 

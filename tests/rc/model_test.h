@@ -14,4 +14,4 @@ class ModelTest : public testing::TestWithParam<std::string_view> {
 
 }  // namespace towline::test
 
-#define TOWLINE_RUN_ON_MODEL(Suite) TOWLINE_RUN_ON(std::vector<std::string_view>{"rc_model"}, Suite)
+#define TOWLINE_RUN_ON_MODEL(Suite) TOWLINE_RUN_ON(Named("rc_model"), Suite)

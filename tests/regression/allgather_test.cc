@@ -1,7 +1,5 @@
 // Every rank connects to every other at the same moment, and sends it one block. Races in a
 // handshake that four ranks never meet are certain here (G3, G5).
-#include <sys/resource.h>
-
 #include <algorithm>
 #include <memory>
 
@@ -52,11 +50,7 @@ class Gathering {
 };
 
 void GatherAmongWorkers(Testbed& bed, std::size_t count) {
-  rlimit descriptors{};
-  getrlimit(RLIMIT_NOFILE, &descriptors);
-  descriptors.rlim_cur = descriptors.rlim_max;
-  setrlimit(RLIMIT_NOFILE, &descriptors);
-
+  AllowManyDescriptors();
   std::vector<Worker*> workers;
   std::vector<Address> addresses;
   for (std::size_t rank = 0; rank < count; ++rank)
@@ -79,7 +73,7 @@ TOWLINE_RUN_ON(Transports(), Allgather);
 TEST_P(Allgather, AmongEightWorkers) { GatherAmongWorkers(*this, 8); }
 
 using LargeAllgather = TransportTest;
-TOWLINE_RUN_ON(std::vector<std::string_view>{"ud_rough_model"}, LargeAllgather);
+TOWLINE_RUN_ON(Named("ud_rough_model"), LargeAllgather);
 TEST_P(LargeAllgather, Among256Workers) { GatherAmongWorkers(*this, 256); }
 
 using ProcessAllgather = testing::TestWithParam<std::string_view>;

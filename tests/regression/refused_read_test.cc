@@ -24,14 +24,22 @@ class RefusedRead : public testing::TestWithParam<std::string_view>, public Test
   }
 
   const Buffer data = Pattern(kOddSize);
-  Worker& sender = AddWorker();
-  Worker& receiver = AddWorker();
+  // Over DC the third peer needs the very initiator that has failed.
+  Worker& sender = AddWorker({.dc_initiators = 1});
+  Worker& receiver = AddWorker({.dc_initiators = 1});
 };
-TOWLINE_RUN_ON(TransportsOf("rc"), RefusedRead);
+
+std::vector<std::string_view> WithDevicesThatRead() {
+  std::vector<std::string_view> transports = TransportsOf("rc");
+  std::ranges::copy(TransportsOf("dc"), std::back_inserter(transports));
+  return transports;
+}
+TOWLINE_RUN_ON(WithDevicesThatRead(), RefusedRead);
 
 TEST_P(RefusedRead, TheSmallerDepthIsKeptSoNothingIsRefused) {
   Link link = Connect(sender, receiver);
   const Region counter = Must(sender.Allocate(8, {.atomics_by = AtomicsBy::kNic}));
+  const std::uint64_t before = Has("model") ? fabric().tally().rdma_bytes : 0;
   Buffer buffer(kOddSize);
   Request send = Offer(link);
   Request receive = Must(link.server.Claim(1)).Receive(buffer);
@@ -43,14 +51,14 @@ TEST_P(RefusedRead, TheSmallerDepthIsKeptSoNothingIsRefused) {
   EXPECT_OK(Await(send));
   EXPECT_TRUE(SameBytes(buffer, data));
   EXPECT_EQ(Await(link.server.Atomic64(counter.key(), 0, AtomicOp::kAdd, 0)).fetched, adds.size());
-  if (GetParam() != "rc_model") return;
+  if (!Has("model") || Has("lean")) return;
   EXPECT_EQ(fabric().tally().most_reads_posted, 1);
   EXPECT_EQ(fabric().tally().longest_message, kFragment);
-  EXPECT_EQ(fabric().tally().rdma_bytes, kOddSize);
+  EXPECT_EQ(fabric().tally().rdma_bytes - before, kOddSize);
 }
 
 using FailedRead = RefusedRead;
-TOWLINE_RUN_ON(std::vector<std::string_view>{"rc_model"}, FailedRead);
+TOWLINE_RUN_ON(Named("rc_model", "dc_model", "dc_mlx5_model"), FailedRead);
 
 TEST_P(FailedRead, OfEachFragmentFailsBothRequestsOnceWithTheCauseAndHarmsNobodyElse) {
   Link third = Connect(AddWorker(), receiver);

@@ -42,7 +42,7 @@ class UdHandshake : public TransportTest {
   Endpoint back;
   std::array<Request, 2> greetings;
 };
-TOWLINE_RUN_ON(std::vector<std::string_view>{"ud_model"}, UdHandshake);
+TOWLINE_RUN_ON(Named("ud_model"), UdHandshake);
 
 TEST_P(UdHandshake, OneSidesRequestAndReplyAreLostUntilTheLinkHeals) {
   for (const std::size_t unlucky : {0U, 1U}) {

@@ -50,6 +50,9 @@ class Child : public Line {
   pid_t pid_ = -1;
 };
 
+// As far as the hard limit, for tests with many workers.
+void AllowManyDescriptors();
+
 struct Resources {
   static Resources OfThisProcess();
 

@@ -69,6 +69,7 @@ Testbed::Testbed(std::string_view transport, std::uint64_t random_stream,
       model_devices.back().mtu = IBV_MTU_1024;
     }
     for (model::DeviceSpec& device : model_devices) {
+      device.soft = Has("soft");
       if (Has("mlx5")) device.dc = model::Dc::kWorks;
       rdma_devices_.push_back(device.name);
       fabric_->AddDevice(std::move(device));
@@ -101,7 +102,8 @@ Result<Worker> Testbed::TryWorker(WorkerOptions options) {
     std::cout << line << '\n';
   };
   if (Has("lean")) options.dc_initiators = 1;
-  if (Has("mlx5")) options.dc_back_end = DcBackEnd::kMlx5;
+  if (fabric_ && !options.dc_back_end)
+    options.dc_back_end = Has("mlx5") ? DcBackEnd::kMlx5 : DcBackEnd::kAuto;
   if (!network_ && !Has("lean")) return Worker::Create(options);
   core::Platform platform = network_ ? network_->platform() : core::Platform();
   ib::Threading threading;

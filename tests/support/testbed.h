@@ -29,11 +29,13 @@ std::vector<std::string> RdmaDevices();
 // RdmaDevices(), if there are any. After the transport, a name may have these words:
 //   model   It runs on tests/verbs_model.
 //   rough   With a RoughNetwork, between ports of different MTUs.
+//   soft    The model has soft-RoCE's oddities.
 //   mlx5    DC has that back end.
 //   lean    DC has one initiator, and each worker a peer that never polls.
 std::vector<std::string_view> ProcessTransports();  // Between processes too.
 std::vector<std::string_view> Transports();
 std::vector<std::string_view> TransportsOf(std::string_view kind);
+std::vector<std::string_view> Named(const auto*... names) { return {names...}; }
 
 // Of every twenty datagrams it loses one, doubles one and delays one.
 std::function<model::Fate(Bytes)> RoughNetwork(std::uint64_t random_stream = 0);

@@ -5,7 +5,7 @@ namespace towline::test {
 namespace {
 
 using DatagramPath = PairTest;
-TOWLINE_RUN_ON(std::vector<std::string_view>{"ud_model"}, DatagramPath);
+TOWLINE_RUN_ON(Named("ud_model"), DatagramPath);
 
 TEST_P(DatagramPath, APingPongIsOneInlinePacketEachWay) {
   RunUntilQuiet();
@@ -56,7 +56,7 @@ TEST_P(DatagramPath, ManySendersToOneReceiverSeldomOverflowIt) {
 }
 
 using Fabrics = testing::TestWithParam<std::string_view>;
-TOWLINE_RUN_ON(std::vector<std::string_view>{"ud_model"}, Fabrics);
+TOWLINE_RUN_ON(Named("ud_model"), Fabrics);
 
 // A callee learns its way back from the header that the device puts before the first packet.
 TEST_P(Fabrics, WorkOverInfiniBandAndIpv6AndBetweenMtusInEitherDirection) {

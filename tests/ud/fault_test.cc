@@ -10,7 +10,7 @@ namespace {
 constexpr Duration kDefaultPeerTimeout = 20s;
 
 using UdFaults = PairTest;
-TOWLINE_RUN_ON(std::vector<std::string_view>{"ud_model"}, UdFaults);
+TOWLINE_RUN_ON(Named("ud_model"), UdFaults);
 
 TEST_P(UdFaults, APeerThatComputesForMinutesStaysAliveWithOrWithoutDataWaiting) {
   Pause(bob);

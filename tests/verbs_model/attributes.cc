@@ -1,4 +1,6 @@
 // What each transition of a queue pair takes.
+#include <gtest/gtest.h>
+
 #include <cerrno>
 
 #include "verbs_model/objects.h"
@@ -55,6 +57,10 @@ int SetAttributes(Qp& qp, const ibv_qp_attr& wanted, int mask) {
         wanted.max_dest_rd_atomic > spec.responder_depth ||
         (qp.kind == kDcTarget && spec.dc == Dc::kRefusesTargets)) {
       return EINVAL;
+    }
+    if (spec.soft && qp.kind == kRc) {
+      const Nic* destination = Route(qp.nic(), wanted.ah_attr);
+      EXPECT_EQ(std::exchange(qp.first_destination, destination).value_or(destination), destination);
     }
     set.ah_attr = wanted.ah_attr;
     set.path_mtu = wanted.path_mtu;

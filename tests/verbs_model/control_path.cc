@@ -77,6 +77,7 @@ int CloseDevice(ibv_context* handle) {
 int QueryDevice(ibv_context* context, ibv_device_attr* out) {
   const DeviceSpec& spec = Of(context).nic().spec;
   *out = {};
+  out->vendor_id = spec.soft ? 0xffffff : 0;
   out->max_cqe = 1 << 16;
   out->max_qp_rd_atom = spec.responder_depth;
   out->max_qp_init_rd_atom = spec.initiator_depth;
@@ -320,7 +321,18 @@ int GetAsyncEvent(ibv_context* context, ibv_async_event* out) {
 
 void AcknowledgeAsyncEvent() { --LastToGetEvent()->unacknowledged; }
 
+// For the calls that go to real devices.
+auto* Counted(auto* argument, int change) {
+  RealQueuePairs() += change;
+  return argument;
+}
+
 }  // namespace
+
+std::atomic<int>& RealQueuePairs() {
+  static std::atomic<int> count = 0;
+  return count;
+}
 
 Qp* AddQp(ibv_pd* pd, const ibv_qp_init_attr& wanted, Qp::Kind kind) {
   Nic& nic = Of(pd->context).nic();
@@ -380,16 +392,16 @@ TOWLINE_WRAP(ibv_get_cq_event, int, (ibv_comp_channel* h, ibv_cq** q, void** u),
 TOWLINE_WRAP(ibv_ack_cq_events, void, (ibv_cq* q, unsigned n), (q, n), AcknowledgeCqEvents(q, n))
 TOWLINE_WRAP(ibv_create_srq, ibv_srq*, (ibv_pd* p, ibv_srq_init_attr* a), (p, a), CreateSrq(p, a))
 TOWLINE_WRAP(ibv_destroy_srq, int, (ibv_srq* s), (s), DestroySrq(s))
-TOWLINE_WRAP(ibv_create_qp, ibv_qp*, (ibv_pd* p, ibv_qp_init_attr* a), (p, a), CreateQp(p, a))
+TOWLINE_WRAP(ibv_create_qp, ibv_qp*, (ibv_pd* p, ibv_qp_init_attr* a), (p, Counted(a, 1)), CreateQp(p, a))
 TOWLINE_WRAP(ibv_modify_qp, int, (ibv_qp* q, ibv_qp_attr* a, int m), (q, a, m), ModifyQp(q, a, m))
-TOWLINE_WRAP(ibv_destroy_qp, int, (ibv_qp* q), (q), DestroyQp(q))
+TOWLINE_WRAP(ibv_destroy_qp, int, (ibv_qp* q), (Counted(q, -1)), DestroyQp(q))
 TOWLINE_WRAP(ibv_create_ah, ibv_ah*, (ibv_pd* p, ibv_ah_attr* a), (p, a), CreateAh(p, a))
 TOWLINE_WRAP(ibv_destroy_ah, int, (ibv_ah* a), (a), DestroyAh(a))
 TOWLINE_WRAP(ibv_get_async_event, int, (ibv_context* c, ibv_async_event* e), (c, e), GetAsyncEvent(c, e))
 TOWLINE_WRAP(ibv_ack_async_event, void, (ibv_async_event* e), (e), AcknowledgeAsyncEvent())
 TOWLINE_WRAP(mlx5dv_is_supported, bool, (ibv_device* d), (d), IsMlx5(d))
 TOWLINE_WRAP(mlx5dv_create_qp, ibv_qp*, (ibv_context* c, ibv_qp_init_attr_ex* a,
-             mlx5dv_qp_init_attr* k), (c, a, k), CreateDcQp(*a, *k))
+             mlx5dv_qp_init_attr* k), (c, Counted(a, 1), k), CreateDcQp(*a, *k))
 TOWLINE_WRAP(ibv_qp_to_qp_ex, ibv_qp_ex*, (ibv_qp* q), (q), BuilderOf(q))
 TOWLINE_WRAP(mlx5dv_qp_ex_from_ibv_qp_ex, mlx5dv_qp_ex*, (ibv_qp_ex* q), (q), AddresserOf(q))
 // clang-format on

@@ -7,6 +7,7 @@
 
 #include <infiniband/verbs.h>
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -42,6 +43,7 @@ struct DeviceSpec {
   std::uint32_t max_message = 1 << 30;
   std::uint32_t max_inline = 220;
   bool up = true;
+  bool soft = false;  // As soft-RoCE, an RC queue pair only ever reaches its first port.
   Dc dc = Dc::kNone;
   int dc_initiator_depth = 8;  // No query tells it.
 };
@@ -84,6 +86,9 @@ struct Faults {
   // Asked for each datagram.
   std::function<Fate(Bytes)> datagram;
 };
+
+// Those that this process has asked real devices for, less those that it has destroyed.
+std::atomic<int>& RealQueuePairs();
 
 class Fabric {
  public:

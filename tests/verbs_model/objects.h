@@ -126,6 +126,7 @@ struct Qp : ibv_qp {
 
   Kind kind{};
   std::uint32_t number = 0;  // A DC target's qp_num only from RTR on.
+  std::optional<const Nic*> first_destination;
   std::uint64_t dc_key = 0;
   std::shared_ptr<Builder> builder;  // A DC initiator's.
   ibv_qp_cap limits{};

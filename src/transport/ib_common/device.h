@@ -32,13 +32,17 @@ class Device {
   ibv_context* context() const { return context_.get(); }
   ibv_pd* domain() const { return domain_.get(); }
   // Soft-RoCE never says kQueueDrained.
-  bool reports_drained_queues() const { return limits_.vendor_id != 0xffffff; }
+  bool reports_drained_queues() const { return !is_soft_roce(); }
+  // Soft-RoCE keeps an RC queue pair's first IP route, even through a reset.
+  bool rewires_to_other_ports() const { return !is_soft_roce(); }
 
   // Readable while NextEvent has one.
   int event_fd() const { return context_->async_fd; }
   std::optional<Event> NextEvent() const;
 
  private:
+  bool is_soft_roce() const { return limits_.vendor_id == 0xffffff; }
+
   Port port_;
   ibv_device_attr limits_{};
   ContextPtr context_;

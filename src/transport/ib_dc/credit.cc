@@ -32,6 +32,11 @@ void ReceiveBudget::SweepSoon() {
 void ReceiveBudget::Sweep() {
   bool again = false;
   for (Promise& holder : holders_) again |= holder.Sweep();
+  // One that has stopped asking computes, and would only sit on its lease.
+  for (Promise& starved : starved_) {
+    if (holders_.Linked(starved) || ++starved.idle_sweeps_ < kSweepsUntilRecall) continue;
+    starved.WriteOff();
+  }
   if (sweeps_with_recalls_ != 0) again |= --sweeps_with_recalls_ != 0;
   if (again) SweepSoon();
   Serve();

@@ -8,20 +8,21 @@ namespace {
 
 // After this long without an answer, other attachments may name the same initiator.
 constexpr Duration kUsualAnswer = std::chrono::milliseconds(20);
+constexpr std::uint8_t kMostDoublings = 5;
 // A worker that polls gives up a wanted initiator by itself. For one that does not, we look.
 constexpr Duration kBetweenLooks = std::chrono::milliseconds(1);
 
 }  // namespace
 
 Attacher::Attacher(Resources& resources, Connector& connector, Duration peer_timeout,
-                   std::span<const ib::ConnectedPair> initiators)
+                   std::vector<PooledPair> initiators)
     : resources_(resources),
       connector_(connector),
       agent_(connector.agent()),
       peer_timeout_(peer_timeout) {
-  for (const ib::ConnectedPair& initiator : initiators) {
+  for (PooledPair& initiator : initiators) {
     const std::size_t index = seats_.size();
-    seats_.emplace_back(*initiator.qp, resources.gates[index], FirstWorkId(index) + 1);
+    seats_.emplace_back(std::move(initiator), resources.gates[index], FirstWorkId(index) + 1);
   }
   agent_.Serve(ib::Errand::kRecall, std::bind_front(&Attacher::OnRecall, this));
   agent_.AddRoutine([this] { return Step(); });
@@ -81,13 +82,21 @@ Attacher::Seat* Attacher::ChooseSeat(core::Instant now) {
 }
 
 void Attacher::Ask(Pending& pending, Seat& seat, core::Instant now) {
-  seat.named_until = now + kUsualAnswer;
+  const bool fits = seat.pair.CanReach(pending.peer.agent.port);
+  if (!fits && !seat.spare) {
+    Result<PooledPair> spare = seat.pair.MakeAnother();
+    if (!spare.ok()) return Retry(pending, spare.status());
+    seat.spare = *std::move(spare);
+  }
+  seat.named_until = now + (kUsualAnswer * (1 << pending.times_overtaken));
   pending.seat = &seat;
+  pending.named = (fits ? seat.pair : *seat.spare).qp().qp_num;
+  pending.recalled = false;
   pending.serial = ++last_serial_;
   pending.psn = ib::DrawPsn();
   pending.exchange = agent_.channel().Ask(
       pending.peer.agent,
-      ib::Compose(ib::Errand::kAttach, ~pending.connection, pending.serial, seat.qp.qp_num,
+      ib::Compose(ib::Errand::kAttach, ~pending.connection, pending.serial, pending.named,
                   pending.psn, pending.peer.terms.mtu),
       [this, &pending](const auto& outcome) { OnAnswer(pending, outcome); });
 }
@@ -102,10 +111,7 @@ void Attacher::OnAnswer(Pending& pending, const ib::Agent::Outcome& outcome) {
 
 // Whether silence is death is not for us to judge.
 void Attacher::Retry(Pending& pending, const Status& failure) {
-  if (failure.system_error() == ETIMEDOUT) {
-    pending.recalled = false;
-    return queued_.PushBack(pending);
-  }
+  if (failure.system_error() == ETIMEDOUT) return queued_.PushBack(pending);
   const ConnectionId connection = pending.connection;
   connector_.news().Report(
       {Event::Kind::kLost, connection,
@@ -148,13 +154,21 @@ core::Instant Attacher::TryToShut(Seat& seat, core::Instant now) {
 
 void Attacher::WireNext(Seat& seat) {
   Pending& next = *seat.granted.PopFront();
-  const Status status =
-      ib::Wire(seat.qp, {.path = resources_.device->port().PathTo(next.peer.agent.port),
-                         .mtu = static_cast<ibv_mtu>(next.peer.terms.mtu),
-                         .peer_qp = next.target,
-                         .send_psn = next.psn,
-                         .initiator_depth = next.peer.terms.read_depth,
-                         .peer_timeout = peer_timeout_});
+  const ib::PortAddress& port = next.peer.agent.port;
+  if (seat.spare && seat.spare->qp().qp_num == next.named) {
+    seat.pair = *std::exchange(seat.spare, std::nullopt);
+  }
+  // Its answer was slow, and meanwhile another has taken the queue pair to another port.
+  if (seat.pair.qp().qp_num != next.named || !seat.pair.CanReach(port)) {
+    TellPeer(next);
+    next.times_overtaken = std::min<std::uint8_t>(next.times_overtaken + 1, kMostDoublings);
+    return queued_.PushBack(next);
+  }
+  const Status status = seat.pair.Wire(port, {.mtu = static_cast<ibv_mtu>(next.peer.terms.mtu),
+                                              .peer_qp = next.target,
+                                              .send_psn = next.psn,
+                                              .initiator_depth = next.peer.terms.read_depth,
+                                              .peer_timeout = peer_timeout_});
   if (!status.ok()) return Retry(next, status);
   seat.wired = std::move(static_cast<Attachment&>(next));
   pending_.erase(seat.wired->connection);

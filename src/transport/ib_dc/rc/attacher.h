@@ -2,10 +2,11 @@
 
 #include <deque>
 #include <optional>
-#include <span>
+#include <vector>
 
 #include "absl/container/node_hash_map.h"
 #include "transport/ib_dc/connector.h"
+#include "transport/ib_dc/rc/pooled_pair.h"
 #include "transport/ib_dc/resources.h"
 
 namespace towline::dc {
@@ -20,7 +21,10 @@ namespace towline::dc {
 class Attacher {
  public:
   Attacher(Resources& resources, Connector& connector, Duration peer_timeout,
-           std::span<const ib::ConnectedPair> initiators);
+           std::vector<PooledPair> initiators);
+
+  // For the worker, within that initiator's gate.
+  ibv_qp& qp(std::size_t initiator) const { return seats_[initiator].pair.qp(); }
 
   // As BackEnd::Attaching's.
   void Attach(ConnectionId connection, const Peer& peer, Duration grace);
@@ -31,7 +35,7 @@ class Attacher {
     ConnectionId connection = 0;
     Peer peer;
     Duration grace{};
-    std::uint64_t serial = 0;  // Tells it from the connection's others. 0 while it is queued.
+    std::uint64_t serial = 0;  // Tells it from the connection's others. 0 until it has asked.
     std::uint32_t psn = 0;
     std::uint32_t target = 0;
     bool recalled = false;
@@ -43,14 +47,18 @@ class Attacher {
   // It is in queued_, or in its seat's granted, or else it is asking.
   struct Pending : Attachment, core::ListLink<Pending> {
     Seat* seat = nullptr;
+    std::uint32_t named = 0;  // Its queue pair, or its spare.
     ib::SetupChannel::Id exchange = 0;
+    std::uint8_t times_overtaken = 0;
   };
 
   // One initiator.
   struct Seat {
-    Seat(ibv_qp& qp, Gate& gate, WorkId first) : qp(qp), gate(gate), first_work(first) {}
+    Seat(PooledPair pair, Gate& gate, WorkId first)
+        : pair(std::move(pair)), gate(gate), first_work(first) {}
 
-    ibv_qp& qp;
+    PooledPair pair;
+    std::optional<PooledPair> spare;  // For a port that `pair` cannot reach.
     Gate& gate;
     std::optional<Attachment> wired;
     WorkId first_work;  // Of the one that is wired, or else of the next.

@@ -6,13 +6,13 @@
 namespace towline::dc {
 namespace {
 
-using Pairs = std::vector<ib::ConnectedPair>;
+using Pairs = std::vector<PooledPair>;
 
 Result<Pairs> CreatePairs(const ib::Device& device, std::size_t count,
                           const ib::ConnectedPair::Shape& shape) {
   Pairs pairs;
   while (pairs.size() < count) {
-    Result<ib::ConnectedPair> pair = ib::ConnectedPair::Create(device, shape);
+    Result<PooledPair> pair = PooledPair::Create(device, shape);
     if (!pair.ok()) return pair.status();
     pairs.push_back(*std::move(pair));
   }
@@ -25,23 +25,23 @@ class RcBackEnd final : public BackEnd, private BackEnd::Attaching {
             Pairs targets)
       : limits_(resources.device->limits()),
         agent_(connector.agent()),
-        initiators_(std::move(initiators)),
-        attacher_(resources, connector, peer_timeout, initiators_),
+        max_inline_(initiators.front().max_inline()),
+        attacher_(resources, connector, peer_timeout, std::move(initiators)),
         targets_(resources, connector, peer_timeout, std::move(targets)) {}
 
   Traits traits() const override {
     return {.id = DcBackEnd::kRc,
             .initiator_depth = ib::DepthOf(limits_.max_qp_init_rd_atom),
             .responder_depth = ib::DepthOf(limits_.max_qp_rd_atom),
-            .max_inline = initiators_.front().max_inline};
+            .max_inline = max_inline_};
   }
   BackEnd::Attaching* attaching() override { return this; }
 
   int Post(std::size_t initiator, ib::WorkChain& chain, const Peer&) override {
-    return chain.Post(*initiators_[initiator].qp);
+    return chain.Post(attacher_.qp(initiator));
   }
   void Reset(std::size_t initiator) override {
-    ib::Walk(*initiators_[initiator].qp, {}, {{IBV_QPS_RESET}});
+    ib::Walk(attacher_.qp(initiator), {}, {{IBV_QPS_RESET}});
   }
 
  private:
@@ -57,7 +57,7 @@ class RcBackEnd final : public BackEnd, private BackEnd::Attaching {
 
   const ibv_device_attr& limits_;
   ib::Agent& agent_;
-  const Pairs initiators_;
+  const std::uint32_t max_inline_;
   Attacher attacher_;
   Targets targets_;
 };

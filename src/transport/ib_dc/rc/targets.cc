@@ -13,17 +13,26 @@ constexpr Duration kUsualRecall = std::chrono::milliseconds(20);
 // A peer that has been silent for this long is stopped or dead.
 constexpr Duration kLongestSilence = std::chrono::seconds(2);
 
+Status WireOrReplace(PooledPair& pair, const ib::PortAddress& port, const ib::Wiring& wiring) {
+  if (!pair.CanReach(port)) {
+    Result<PooledPair> another = pair.MakeAnother();
+    if (!another.ok()) return another.status();
+    pair = *std::move(another);
+  }
+  return pair.Wire(port, wiring);
+}
+
 }  // namespace
 
 Targets::Targets(Resources& resources, Connector& connector, Duration peer_timeout,
-                 std::vector<ib::ConnectedPair> pairs)
+                 std::vector<PooledPair> pairs)
     : resources_(resources),
       connector_(connector),
       agent_(connector.agent()),
       peer_timeout_(peer_timeout) {
-  for (ib::ConnectedPair& pair : pairs) {
+  for (PooledPair& pair : pairs) {
     Target& target = targets_.emplace_back();
-    target.qp = std::move(pair.qp);
+    target.pair = std::move(pair);
     free_.PushBack(target);
   }
   agent_.Serve(ib::Errand::kAttach, std::bind_front(&Targets::OnAttach, this));
@@ -54,7 +63,7 @@ std::optional<ib::Agent::Body> Targets::OnAttach(const ib::Agent::Request& reque
     if (serial < claim.serial) return ib::Compose(Verdict::kUnknown);
     claim.heard_at = agent_.Now();
     if (serial == claim.serial && claim.target == nullptr) return std::nullopt;
-    if (serial == claim.serial) return ib::Compose(Verdict::kDone, claim.target->qp->qp_num);
+    if (serial == claim.serial) return ib::Compose(Verdict::kDone, claim.target->pair.qp().qp_num);
     Forget(connection);  // A connection asks again only once it has let go.
   }
 
@@ -62,8 +71,7 @@ std::optional<ib::Agent::Body> Targets::OnAttach(const ib::Agent::Request& reque
   claim.connection = connection;
   claim.serial = serial;
   claim.request = {request.from, request.path, request.id};
-  claim.wiring = {.path = device.port().PathTo(request.from.port),
-                  .mtu = static_cast<ibv_mtu>(mtu),
+  claim.wiring = {.mtu = static_cast<ibv_mtu>(mtu),
                   .peer_qp = initiator,
                   .receive_psn = psn,
                   .responder_depth = ib::DepthOf(device.limits().max_qp_rd_atom),
@@ -76,14 +84,14 @@ std::optional<ib::Agent::Body> Targets::OnAttach(const ib::Agent::Request& reque
 
 // Returns the reply, if there is one yet.
 std::optional<ib::Agent::Body> Targets::TryToGrant(Claim& claim) {
-  Target* target = free_.front();
-  if (target == nullptr) return std::nullopt;
+  if (free_.empty()) return std::nullopt;
+  PooledPair& pair = free_.front()->pair;
   // A reset would discard its completions that nobody has polled.
-  if (target->qp->state != IBV_QPS_RESET) {
-    if (target->qp->state != IBV_QPS_ERR) ib::Walk(*target->qp, {}, {{IBV_QPS_ERR}});
+  if (ibv_qp& qp = pair.qp(); qp.state != IBV_QPS_RESET) {
+    if (qp.state != IBV_QPS_ERR) ib::Walk(qp, {}, {{IBV_QPS_ERR}});
     if (!resources_.completions->Rescue([](const ibv_wc&) {})) return std::nullopt;
   }
-  if (const Status status = ib::Wire(*target->qp, claim.wiring); !status.ok()) {
+  if (const Status status = WireOrReplace(pair, claim.request.from.port, claim.wiring); !status.ok()) {
     Forget(claim.connection);
     // If the neighbour's answer was lost, the peer asks again.
     if (status.system_error() == ETIMEDOUT) return std::nullopt;
@@ -91,7 +99,7 @@ std::optional<ib::Agent::Body> Targets::TryToGrant(Claim& claim) {
   }
   claim.target = free_.PopFront();
   holding_.PushBack(claim);
-  return ib::Compose(Verdict::kDone, target->qp->qp_num);
+  return ib::Compose(Verdict::kDone, pair.qp().qp_num);
 }
 
 ib::Agent::Body Targets::OnDetach(const ib::Agent::Request& request) {

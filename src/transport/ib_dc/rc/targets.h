@@ -5,6 +5,7 @@
 
 #include "absl/container/node_hash_map.h"
 #include "transport/ib_dc/connector.h"
+#include "transport/ib_dc/rc/pooled_pair.h"
 #include "transport/ib_dc/resources.h"
 
 namespace towline::dc {
@@ -17,13 +18,13 @@ namespace towline::dc {
 class Targets {
  public:
   Targets(Resources& resources, Connector& connector, Duration peer_timeout,
-          std::vector<ib::ConnectedPair> pairs);
+          std::vector<PooledPair> pairs);
 
   void Forget(ConnectionId connection);
 
  private:
   struct Target : core::ListLink<Target> {
-    ib::QpPtr qp;
+    PooledPair pair;
   };
 
   // A connection's latest wish for a target. It is in waiting_ or in holding_.
