@@ -62,6 +62,50 @@ BENCHMARK_CAPTURE(Message, rc/send, "rc_model", Timed::kSend)->Apply(PingPong);
 BENCHMARK_CAPTURE(Message, rc/receive, "rc_model", Timed::kReceive)->Apply(PingPong);
 BENCHMARK_CAPTURE(Message, ud/send, "ud_model", Timed::kSend)->Apply(PingPong);
 BENCHMARK_CAPTURE(Message, ud/receive, "ud_model", Timed::kReceive)->Apply(PingPong);
+BENCHMARK_CAPTURE(Message, dc/send, "dc_model", Timed::kSend)->Apply(PingPong);
+BENCHMARK_CAPTURE(Message, dc/receive, "dc_model", Timed::kReceive)->Apply(PingPong);
+BENCHMARK_CAPTURE(Message, dc_mlx5/send, "dc_mlx5_model", Timed::kSend)->Apply(PingPong);
+BENCHMARK_CAPTURE(Message, dc_mlx5/receive, "dc_mlx5_model", Timed::kReceive)->Apply(PingPong);
+
+// One way, with both workers polled by this thread and the device's time included.
+bool Deliver(Worker& sender, Endpoint& from, Worker& receiver, Endpoint& to) {
+  std::array<std::byte, 8> word{};
+  Request receive = to.Receive(1, word);
+  const Request send = from.Send(1, word);
+  while (!receive.done()) {
+    if (!receiver.Progress()) sender.Progress();
+  }
+  return receive.Wait().ok();
+}
+
+// Target: DC, which stays attached here, within 10% of RC.
+void Latency(benchmark::State& state, std::string_view transport) {
+  Testbed bed(transport);
+  Worker* sender = &bed.AddWorker();
+  Worker* receiver = &bed.AddWorker();
+  Testbed::Link link = bed.Connect(*sender, *receiver);
+  for ([[maybe_unused]] auto round : state) {
+    if (!Deliver(*sender, link.client, *receiver, link.server))
+      return state.SkipWithError("a message failed");
+    std::swap(sender, receiver);
+    std::swap(link.client, link.server);
+  }
+}
+
+// The same, but one initiator serves two peers in turn. So each message needs an attach.
+void LatencyWithAttach(benchmark::State& state, std::string_view transport) {
+  Testbed bed(transport);
+  std::array<Worker*, 2> receivers{&bed.AddWorker(), nullptr};
+  Worker& sender = bed.AddWorker({.dc_initiators = 1});
+  receivers[1] = &bed.AddWorker();
+  std::array links{bed.Connect(sender, *receivers[0]), bed.Connect(sender, *receivers[1])};
+  std::size_t turn = 0;
+  for ([[maybe_unused]] auto round : state) {
+    if (!Deliver(sender, links[turn].client, *receivers[turn], links[turn].server))
+      return state.SkipWithError("a message failed");
+    turn = 1 - turn;
+  }
+}
 
 // Both ends and the model's copy between them, for messages of 64 KiB.
 void Stream(benchmark::State& state, std::string_view transport) {
@@ -77,6 +121,7 @@ void Stream(benchmark::State& state, std::string_view transport) {
 }
 BENCHMARK_CAPTURE(Stream, rc, "rc_model");
 BENCHMARK_CAPTURE(Stream, ud, "ud_model");
+BENCHMARK_CAPTURE(Stream, dc, "dc_model");
 
 // From the completions of a window of puts to their requests being done.
 void RcCompletions(benchmark::State& state) {
@@ -144,22 +189,21 @@ void IdleEndpoints(benchmark::State& state, std::string_view transport) {
 }
 
 const bool kRegistered = [] {
-  for (const std::string_view transport : TransportsOf("ud")) {
-    if (transport == "ud_rough_model") continue;
-    benchmark::RegisterBenchmark(("IdleEndpoints/" + std::string(transport)).c_str(), IdleEndpoints,
-                                 transport)
-        ->Arg(10)
-        ->Arg(10'000)
-        ->Iterations(1'000'000);
-  }
   for (const std::string_view transport : Transports()) {
-    if (transport == "memory") continue;
-    benchmark::RegisterBenchmark(("PutBatch/" + std::string(transport)).c_str(), PutBatch,
-                                 transport)
-        ->Arg(10'000)
-        ->Arg(100'000)
-        ->Unit(benchmark::kMillisecond)
-        ->UseRealTime();
+    const auto add = [transport](const std::string& name, auto* function) {
+      return benchmark::RegisterBenchmark((name + '/').append(transport).c_str(), function,
+                                          transport)
+          ->UseRealTime();
+    };
+    const auto has = [transport](const char* word) {
+      return transport.find(word) != std::string_view::npos;
+    };
+    if (has("memory") || has("rough") || has("lean")) continue;
+    add("PutBatch", PutBatch)->Arg(10'000)->Arg(100'000)->Unit(benchmark::kMillisecond);
+    if (!has("tcp")) add("Latency", Latency);
+    if (has("dc") && !has("mlx5")) add("LatencyWithAttach", LatencyWithAttach);
+    if (has("dc") || has("ud"))
+      add("IdleEndpoints", IdleEndpoints)->Arg(10)->Arg(10'000)->Iterations(1'000'000);
   }
   return true;
 }();

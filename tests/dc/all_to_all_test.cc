@@ -94,11 +94,13 @@ struct Team {
   // In many waits, because each has only so much patience.
   void Exchange(Testbed& bed, std::size_t alive) {
     for (Rank& rank : ranks) rank.Begin(alive);
+    const Duration deadline = bed.now() + 10min;
     for (bool finished = false; !finished && !testing::Test::HasFailure();) {
-      bed.RunUntil([&, step = ranks.front().steps_taken()] {
+      ASSERT_LT(bed.now(), deadline);
+      bed.RunUntil([&, step = ranks.front().steps_taken(), end = bed.now() + 1s] {
         finished = true;
         for (Rank& rank : ranks) finished &= rank.Advance();
-        return finished || ranks.front().steps_taken() != step;
+        return finished || ranks.front().steps_taken() != step || bed.now() > end;
       });
     }
   }

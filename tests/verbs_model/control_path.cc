@@ -249,6 +249,9 @@ void Reset(Qp& qp) {
       return entry.qp == &qp;
     });
   }
+  std::erase(Current()->busy, &qp);
+  std::erase(Current()->silent, &qp);
+  qp.busy = false;
   qp.sends.clear();
   qp.receives.clear();
   qp.occupied = qp.unsignalled = 0;
@@ -262,7 +265,6 @@ int DestroyQp(ibv_qp* handle) {
   Of(qp.context).events.Purge([&qp](const ibv_async_event& event) {
     return event.element.qp == &qp;
   });
-  std::erase(Current()->busy, &qp);
   qp.nic().queue_pairs.erase(qp.number);
   CountUse(qp, -1);
   --Current()->tally.queue_pairs;
@@ -297,8 +299,10 @@ ibv_ah* CreateAh(ibv_pd* pd, const ibv_ah_attr* path) {
 }
 
 int DestroyAh(ibv_ah* ah) {
-  for (const Qp* qp : Current()->busy) {
-    for (const Qp::Work& work : qp->sends) EXPECT_NE(work.address.path, ah) << "it is in use";
+  for (const auto* queue_pairs : {&Current()->busy, &Current()->silent}) {
+    for (const Qp* qp : *queue_pairs) {
+      for (const Qp::Work& work : qp->sends) EXPECT_NE(work.address.path, ah) << "it is in use";
+    }
   }
   --UsersOf(ah->pd);
   return Free(static_cast<Ah*>(ah));

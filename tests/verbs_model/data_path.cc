@@ -284,6 +284,9 @@ void TakeTurn() {
     fabric.active = true;
   }
   StepTasks(fabric, now);
+  if (std::exchange(fabric.silent_at, now) != now) {
+    std::ranges::copy(std::exchange(fabric.silent, {}), std::back_inserter(fabric.busy));
+  }
   for (Qp* qp : fabric.busy) {
     for (auto steps = fabric.random.Skewed(128);
          steps != 0 && !qp->sends.empty() && !qp->nic().unplugged; --steps) {
@@ -294,7 +297,12 @@ void TakeTurn() {
     fabric.active |= !qp->sends.empty() && !qp->sends.front().begun &&
                      !qp->sends.front().silent_since && !qp->nic().unplugged;
   }
-  std::erase_if(fabric.busy, [](Qp* qp) { return !(qp->busy = !qp->sends.empty()); });
+  std::erase_if(fabric.busy, [&fabric](Qp* qp) {
+    qp->busy = !qp->sends.empty();
+    const bool silent = qp->busy && (qp->sends.front().silent_since || qp->nic().unplugged);
+    if (silent) fabric.silent.push_back(qp);
+    return silent || !qp->busy;
+  });
   fabric.in_turn = false;
 }
 

@@ -164,6 +164,8 @@ struct Fabric::State {
   test::Random random;
   std::list<Nic> nics;
   std::vector<Qp*> busy;  // Those that may have sends, oldest first.
+  std::vector<Qp*> silent;  // Busy too, but unanswered. They try again once time has passed.
+  core::Instant silent_at{};
   std::size_t tasks_started = 0;
   std::map<std::size_t, Task> tasks;  // In that order.
   std::map<int, std::size_t> task_by_fd;
