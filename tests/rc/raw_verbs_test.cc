@@ -176,7 +176,7 @@ TEST_P(RawVerbs, APeerThatIsGoneShowsOnlyAsRetriesThatRunOut) {
   responder.reset();
   const Duration start = now();
   EXPECT_EQ(Run(IBV_WR_RDMA_WRITE, 0, 0, 0), IBV_WC_RETRY_EXC_ERR);
-  EXPECT_GE(now() - start, 6 * rc::AckTimeout(3s));
+  EXPECT_GE(now() - start, 6 * ib::AckTimeout(3s));
 }
 
 }  // namespace

@@ -33,7 +33,7 @@ class BlockPool {
     }
   }
 
-  void* Allocate(std::size_t bytes) {
+  [[gnu::always_inline]] void* Allocate(std::size_t bytes) {
     FreeBlock*& head = free_[SizeClass(bytes)];
     if (head == nullptr) [[unlikely]]
       return ::operator new(Footprint(bytes));
@@ -42,7 +42,7 @@ class BlockPool {
     return std::exchange(head, head->next);
   }
 
-  void Free(void* block, std::size_t bytes) {
+  [[gnu::always_inline]] void Free(void* block, std::size_t bytes) {
     if (idle_bytes_ + Footprint(bytes) > kMaxIdleBytes) [[unlikely]] {
       ::operator delete(block);
       return;

@@ -12,7 +12,10 @@ class ListLink {
   ListLink() = default;
   ListLink(const ListLink&) = delete;
   ListLink& operator=(const ListLink&) = delete;
-  ~ListLink() { Unlink(); }
+  ~ListLink() {
+    next_->previous_ = previous_;
+    previous_->next_ = next_;
+  }
 
   bool linked() const { return next_ != this; }
 

@@ -102,6 +102,16 @@ Scatter Channel::OnFrame(Bytes header, std::size_t payload_size) {
   return {};
 }
 
+bool Channel::OnWholeFrame(Bytes header, Bytes payload) {
+  const std::uint64_t cost = CreditCost(payload.size());
+  if (!MessageHeader::IsPlain(header) || !window_.Covers(cost, controls_.credit()) ||
+      !sides_.inbound.TryDeliver(MessageHeader::DecodePlain(header, payload.size()), payload)) {
+    return false;
+  }
+  window_.Pass(cost);
+  return true;
+}
+
 std::optional<Scatter> Channel::OnOtherFrame(Bytes header, std::size_t payload_size) {
   const auto type = Load<FrameType>(header.data());
   if (type == FrameType::kRequest) {

@@ -35,6 +35,8 @@ class Channel final : public ControlSink, private LaneEvents {
     virtual Scatter OnMessage(const MessageHeader& header) = 0;
     virtual Scatter OnChunk(std::uint64_t id, std::uint64_t offset, std::size_t size) = 0;
     virtual void OnPayloadEnd() = 0;
+    // For a whole message with no flags. Returns false, having done nothing, if no receive fits it.
+    virtual bool TryDeliver(const MessageHeader& header, Bytes data) = 0;
     virtual void OnLoan(const Loan& loan) = 0;
     virtual void OnWithdraw(std::uint64_t id) = 0;
     virtual void OnLastMessage() = 0;
@@ -101,6 +103,10 @@ class Channel final : public ControlSink, private LaneEvents {
     if (!controls_.empty()) return Lane::SendResult::kBusy;
     return lane_->Send(header.bytes(), payload, &token);
   }
+  // As Lane::SendNow.
+  bool SendNow(const EncodedHeader& header, Bytes payload) {
+    return open() && controls_.empty() && lane_->SendNow(header.bytes(), payload);
+  }
   // Does nothing unless open.
   void SendControl(const Control& control) override;
   // These two also do nothing if repeated.
@@ -143,6 +149,7 @@ class Channel final : public ControlSink, private LaneEvents {
 
   Scatter OnFrame(Bytes header, std::size_t payload_size) override;
   void OnFrameEnd() override;
+  bool OnWholeFrame(Bytes header, Bytes payload) override;
   void OnWritable() override;
   void OnLaneFailed(const Status& cause) override;
 

@@ -41,8 +41,9 @@ class ReceiveWindow {
 
   // The methods that return bool take the peer's word, and return false if it cannot be true.
   // `unsent` is the part of granted() that has not left for the peer.
+  bool Covers(std::uint64_t cost, std::uint64_t unsent) const { return cost + unsent <= granted_; }
   [[nodiscard]] bool Charge(std::uint64_t cost, std::uint64_t unsent) {
-    if (cost + unsent > granted_) return false;
+    if (!Covers(cost, unsent)) return false;
     granted_ -= cost;
     held_ += cost;
     budget_.held += cost;
@@ -54,7 +55,12 @@ class ReceiveWindow {
   void Release(std::uint64_t cost) {
     held_ -= cost;
     budget_.held -= cost;
-    if (want_ || stage_ == Stage::kFinished || owed() >= size_ / 4) Review();
+    ReviewIfDue();
+  }
+  // Charges and releases in one, for a message that was never held.
+  void Pass(std::uint64_t cost) {
+    granted_ -= cost;
+    ReviewIfDue();
   }
 
   // The application is closing, so a sender that cannot be served must not be left waiting.
@@ -72,6 +78,9 @@ class ReceiveWindow {
   std::uint64_t owed() const { return size_ - held_ - granted_; }
   std::uint64_t FairLimit() const;
   void Resize(std::uint64_t size);
+  void ReviewIfDue() {
+    if (want_ || stage_ == Stage::kFinished || owed() >= size_ / 4) Review();
+  }
   void Review();
   void Starve();
 
@@ -99,11 +108,12 @@ class SendCredit {
   // No more messages will be sent.
   void Finish() { idle_.Stop(); }
 
+  bool Covers(std::uint64_t cost) const { return balance_ >= cost; }
   // How to send a message that costs `eager` with its data and `offer` without. One that must not
   // be eager passes the same for both and treats kEager as kOffer. Short of credit it first asks,
   // so a message falls back to an offer only when the receiver is really full.
   Plan Choose(std::uint64_t eager, std::uint64_t offer) {
-    return balance_ >= eager ? Plan::kEager : ChooseWhenShort(eager, offer);
+    return Covers(eager) ? Plan::kEager : ChooseWhenShort(eager, offer);
   }
 
   void Spend(std::uint64_t cost) {

@@ -108,13 +108,22 @@ struct MessageHeader {
                          header_bytes);
   }
 
+  static bool IsPlain(Bytes header) {
+    return header.size() == 16 &&
+           Load<std::uint16_t>(header.data()) == static_cast<std::uint16_t>(FrameType::kMessage);
+  }
+  // The part that every message has.
+  static MessageHeader DecodePlain(Bytes header, std::size_t payload_size) {
+    return {.immediate = Load<std::uint32_t>(&header[4]),
+            .tag = Load<Tag>(&header[8]),
+            .length = payload_size};
+  }
+
   // Succeeds only if the header keeps the limits and agrees with the size of its payload.
   static std::optional<MessageHeader> Decode(Bytes header, std::size_t payload_size) {
     if (header.size() < 16) return std::nullopt;
-    MessageHeader message{.flags = Load<std::uint8_t>(&header[1]),
-                          .immediate = Load<std::uint32_t>(&header[4]),
-                          .tag = Load<Tag>(&header[8]),
-                          .length = payload_size};
+    MessageHeader message = DecodePlain(header, payload_size);
+    message.flags = Load<std::uint8_t>(&header[1]);
     if (message.flags == 0) return header.size() == 16 ? std::optional(message) : std::nullopt;
 
     if (header.size() != 40 || message.flags > (kActive | kSynchronous | kOffer))

@@ -19,6 +19,9 @@ Request StartAtomic(core::EndpointCore* endpoint, const RemoteKey& remote, core:
 }  // namespace
 
 Request Endpoint::Send(Tag tag, Bytes data, const SendOptions& options) {
+  if (core_ && !options.synchronous && core_->sender().SendNow(tag, data, options.immediate)) {
+    return Handles::Wrap(core::WorkerCore::Of(core_->context()).ShareSuccess());
+  }
   return Send(tag, std::span(&data, 1), options);
 }
 

@@ -5,7 +5,7 @@ namespace {
 
 // Ends a handle's hold on its worker, after `let_go` has ended its hold on the object.
 template <typename LetGo>
-void ReleaseHandle(Context& context, LetGo let_go) {
+inline void ReleaseHandle(Context& context, LetGo let_go) {
   WorkerCore& worker = WorkerCore::Of(context);
   if (worker.inherited()) return;
   let_go();

@@ -20,7 +20,10 @@ Completion Request::Wait() {
 }
 
 void Request::OnComplete(Callback<const Completion&> callback) {
-  if (!operation_ || WorkerCore::Of(operation_->context()).retired()) return callback(Wait());
+  if (!operation_) return callback(Wait());
+  WorkerCore& worker = WorkerCore::Of(operation_->context());
+  if (worker.retired()) return callback(Wait());
+  if (worker.IsShared(*operation_)) *this = core::Handles::Wrap(core::Operation::Completed(worker, {}));
   operation_->SetCallback(std::move(callback));
 }
 

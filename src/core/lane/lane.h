@@ -37,6 +37,9 @@ class LaneEvents {
   virtual Scatter OnFrame(Bytes header, std::size_t payload_size) = 0;
   // That frame is complete, even if it had no payload.
   virtual void OnFrameEnd() = 0;
+  // A short cut for a frame that is all there. Returns false, having done nothing, if it must take
+  // the two calls above after all.
+  virtual bool OnWholeFrame(Bytes /*header*/, Bytes /*payload*/) { return false; }
   // The lane has come up, or has room again after answering kBusy.
   virtual void OnWritable() = 0;
   // The last call, after every frame that had arrived. Close the lane before reusing its buffers.
@@ -67,6 +70,9 @@ class Lane {
   // Copies `header`. With a token, the lane may use `payload` until OnSent or Abandon. Without
   // one, it copies that too and reports nothing.
   virtual SendResult Send(Bytes header, Gather payload, SendToken* token) = 0;
+
+  // A short cut for a frame that can be gone at once. Returns false if it has taken nothing.
+  virtual bool SendNow(Bytes /*header*/, Bytes /*payload*/) { return false; }
 
   // Gives back the buffers of the token's pending frames. They still travel, unreported. Returns
   // whether they had all left already.

@@ -22,12 +22,6 @@ Operation& Operation::Completed(Context& context, Status status) {
   return operation;
 }
 
-void Operation::DropHandle() {
-  if (--handles_ != 0 || callback_) return;
-  if (done_) return Recycle();
-  Interrupt(Code::kCancelled);
-}
-
 void Operation::SetCallback(Callback<const Completion&> callback) {
   // The old one dies with this call, once our state is whole: it may own handles.
   std::swap(callback_, callback);

@@ -23,7 +23,10 @@ class Operation : public Task {
   const Completion& completion() const { return completion_; }
 
   void AddHandle() { ++handles_; }
-  void DropHandle();
+  void DropHandle() {
+    if (--handles_ != 0 || callback_) return;
+    done_ ? Recycle() : Interrupt(Code::kCancelled);
+  }
 
   void SetCallback(Callback<const Completion&> callback);
   void SetTimeout(Duration timeout);

@@ -28,6 +28,18 @@ Scatter Receiver::OnMessage(const MessageHeader& header) {
   return receive->buffers.all();
 }
 
+bool Receiver::TryDeliver(const MessageHeader& header, Bytes data) {
+  ReceiveOperation* receive = FindPosted(header.tag);
+  if (receive == nullptr || receive->buffers.all().size() < data.size()) return false;
+  Scatter destination = receive->buffers.all();
+  Fill(destination, data);
+  receive->Unpost();
+  receive->Bind(*this, EnvelopeOf(header));
+  Count(data.size());
+  receive->Complete();
+  return true;
+}
+
 Scatter Receiver::LandInArrival(const MessageHeader& header) {
   auto& arrival = context_.pool.New<Arrival>(*this, endpoint_, context_.pool, header);
   arrival.tag = header.tag;
@@ -168,9 +180,7 @@ void Receiver::Dispatch(Arrival& arrival) {
 }
 
 void Receiver::Finish(ReceiveOperation& receive, std::uint64_t id, bool synchronous) {
-  Counters& counters = channel_.counters();
-  ++counters.messages_received;
-  counters.bytes_received += receive.length();
+  Count(receive.length());
   if (receive.truncates()) [[unlikely]] {
     if (synchronous) Decline(id, DeclineReason::kTruncated);
     return Fail(receive, channel_.Attribute(

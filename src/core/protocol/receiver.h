@@ -61,6 +61,7 @@ class Receiver final : public Channel::Inbound {
   Scatter OnMessage(const MessageHeader& header) override;
   Scatter OnChunk(std::uint64_t id, std::uint64_t offset, std::size_t size) override;
   void OnPayloadEnd() override;
+  bool TryDeliver(const MessageHeader& header, Bytes data) override;
   void OnLoan(const Loan& loan) override;
   void OnWithdraw(std::uint64_t id) override;
   void OnLastMessage() override;
@@ -73,6 +74,10 @@ class Receiver final : public Channel::Inbound {
   void OnArrived(Arrival& arrival);
   ReceiveOperation* FindPosted(Tag tag) {
     return static_cast<ReceiveOperation*>(context_.posted.Find(tag, id()));
+  }
+  void Count(std::uint64_t length) {
+    ++channel_.counters().messages_received;
+    channel_.counters().bytes_received += length;
   }
   void Finish(ReceiveOperation& receive, std::uint64_t id, bool synchronous);
   void Fail(ReceiveOperation& receive, const Status& cause);

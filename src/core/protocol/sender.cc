@@ -325,9 +325,7 @@ void Sender::FinishIfSent(Send& send) {
 }
 
 void Sender::Finish(Send& send) {
-  Counters& counters = channel_.counters();
-  ++counters.messages_sent;
-  counters.bytes_sent += send.header.length;
+  Count(send.header.length);
   Complete(send, {});
   if (!refusal_.ok() || !unsent_flushes_.empty()) Settle();
 }

@@ -34,6 +34,20 @@ class Sender final : public Channel::Outbound {
 
   Sender(Context& context, Channel& channel) : context_(context), channel_(channel) {}
 
+  // A short cut, for a plain message that the lane takes at once and that so needs no operation.
+  // Returns false if it has done nothing.
+  bool SendNow(Tag tag, Bytes data, std::uint32_t immediate) {
+    const std::uint64_t cost = CreditCost(data.size());
+    if (!refusal_.ok() || !waiting_.empty() || data.size() > context_.settings.eager_limit ||
+        !channel_.credit().Covers(cost) ||
+        !channel_.SendNow(MessageHeader{.immediate = immediate, .tag = tag}.Encode(), data)) {
+      return false;
+    }
+    channel_.credit().Spend(cost);
+    announced_any_ = true;
+    Count(data.size());
+    return true;
+  }
   Operation& SendTagged(Tag tag, std::span<const Bytes> data, const SendOptions& options);
   Operation& SendActive(HandlerId handler, Bytes header, std::span<const Bytes> segments,
                         const SendOptions& options);
@@ -65,6 +79,10 @@ class Sender final : public Channel::Outbound {
 
   void OnAnswer(const Control& answer) override;
 
+  void Count(std::uint64_t length) {
+    ++channel_.counters().messages_sent;
+    channel_.counters().bytes_sent += length;
+  }
   Operation& Start(Send& send, const SendOptions& options);
   bool Announce(Send& send);
   void AnnounceWaiting();

@@ -31,6 +31,13 @@ class WorkerCore final : public RefCounted, public Context {
   WorkerId id() const { return ticket_.worker; }
   WorkerCounters counters() const;
 
+  // One operation stands for all that succeed as they begin. This adds a handle to it.
+  Operation& ShareSuccess() {
+    success_.AddHandle();
+    return success_;
+  }
+  bool IsShared(const Operation& operation) const { return &operation == &success_; }
+
   // Not OK after Shutdown. Check it before calling any of the six below.
   const Status& status() const { return status_; }
 
@@ -61,7 +68,7 @@ class WorkerCore final : public RefCounted, public Context {
 
   WorkerCore(Settings settings, Log log, const Platform& platform, const Ticket& ticket,
              ForkMarker fork_marker);
-  ~WorkerCore() override = default;
+  ~WorkerCore() override { success_.DropHandle(); }
 
   Result<Meeting> FindMeeting(std::string_view address) const;
   void Admit(std::unique_ptr<Caller> caller);
@@ -70,6 +77,7 @@ class WorkerCore final : public RefCounted, public Context {
   const HostId host_;
   const ForkMarker fork_marker_;
   Status status_;
+  Operation& success_ = Operation::Completed(*this, {});
   Engine engine_{*this};
   Lobby lobby_{*this};
   Directory directory_{*this, ticket_.worker};

@@ -45,10 +45,22 @@ bool FrameReader::Consume(const ReadPlan& plan, std::size_t size, ReadSpace& spa
 }
 
 bool FrameReader::Feed(MutableBytes input, core::LaneEvents* const& events) {
-  const std::size_t stashed = std::exchange(stashed_, 0);
-  std::byte* start = input.data() - stashed;
-  std::copy_n(stash_.begin(), stashed, start);
-  return Parse({start, stashed + input.size()}, events);
+  if (stashed_ != 0) [[unlikely]] {
+    input = {input.data() - stashed_, input.size() + stashed_};
+    std::copy_n(stash_.begin(), std::exchange(stashed_, 0), input.begin());
+  }
+  while (payload_missing_ == 0 && input.size() >= sizeof(Prefix) && events != nullptr) {
+    const auto prefix = core::Load<Prefix>(input.data());
+    const std::size_t size = PreambleSize(prefix) + PayloadSize(prefix);
+    if (!IsValid(prefix) || size > input.size() ||
+        !events->OnWholeFrame(input.subspan(sizeof(Prefix), HeaderSize(prefix)),
+                              input.subspan(PreambleSize(prefix), PayloadSize(prefix)))) {
+      break;
+    }
+    previous_payload_size_ = std::exchange(payload_size_, PayloadSize(prefix));
+    input = input.subspan(size);
+  }
+  return input.empty() || Parse(input, events);
 }
 
 bool FrameReader::Parse(Bytes input, core::LaneEvents* const& events) {
@@ -56,13 +68,12 @@ bool FrameReader::Parse(Bytes input, core::LaneEvents* const& events) {
     if (payload_missing_ == 0) {
       if (input.size() < sizeof(Prefix)) break;
       const auto prefix = core::Load<Prefix>(input.data());
-      const std::size_t header_size = HeaderSize(prefix);
-      if (header_size == 0 || header_size > core::kMaxFrameHeader) return false;
+      if (!IsValid(prefix)) return false;
       if (input.size() < PreambleSize(prefix)) break;
 
       previous_payload_size_ = payload_size_;
       payload_size_ = payload_missing_ = PayloadSize(prefix);
-      destination_ = events->OnFrame(input.subspan(sizeof(Prefix), header_size), payload_size_)
+      destination_ = events->OnFrame(input.subspan(sizeof(Prefix), HeaderSize(prefix)), payload_size_)
                          .First(payload_size_);
       if (events == nullptr) break;
       input = input.subspan(PreambleSize(prefix));

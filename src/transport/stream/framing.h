@@ -20,6 +20,9 @@ constexpr Prefix MakePrefix(std::size_t header_size, std::size_t payload_size) {
 }
 constexpr std::size_t HeaderSize(Prefix prefix) { return prefix & 0xff; }
 constexpr std::size_t PayloadSize(Prefix prefix) { return prefix >> 8; }
+constexpr bool IsValid(Prefix prefix) {
+  return HeaderSize(prefix) != 0 && HeaderSize(prefix) <= core::kMaxFrameHeader;
+}
 
 // The kernel often puts a write at the start of a page, and a large malloc starts 16 bytes into
 // one. On AMD Zen, its copy is ten times slower if the destination's offset in its page is 1 to 15

@@ -50,6 +50,9 @@ class PacketLane : public core::Lane {
     return token == nullptr || writer_->TakeSoleReceipt() ? SendResult::kDone
                                                           : SendResult::kPending;
   }
+  bool SendNow(Bytes header, Bytes payload) final {
+    return !writer_ && self().up() && !ShouldGather() && SendWhole(header, core::Gather(payload));
+  }
   bool Abandon(const core::SendToken& token) final { return writer_->Abandon(token); }
   std::size_t Redirect(core::Scatter replacement) final { return reader_.Redirect(replacement); }
   std::size_t chunk_bytes() const final { return std::size_t{64} << 10; }
@@ -142,7 +145,7 @@ class PacketLane : public core::Lane {
     return now - std::exchange(last_frame_, now) < kGapInBurst;
   }
 
-  bool SendWhole(Bytes header, core::Gather payload) {
+  [[gnu::always_inline]] bool SendWhole(Bytes header, core::Gather payload) {
     const std::size_t size =
         PreambleSize(MakePrefix(header.size(), payload.size())) + payload.size();
     const MutableBytes packet = self().AddPacket(size, size);
