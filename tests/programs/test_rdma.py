@@ -17,6 +17,16 @@ class Rdma(ProgramTest):
         usable = [d["device"] for d in info["devices"] if d["transport"] == "rc" and d["usable"]]
         self.assertRegex(usable[0], f"^{DEVICES[0]}")
 
+    def test_info_names_the_back_end_of_dc(self):
+        info = self.start("towline", "info", env=SERVER | {"TOWLINE_TRANSPORTS": "dc"})
+        self.assertRegex(self.assert_succeeds(info), f"dc +{DEVICES[0]}.* yes, with the (rc|mlx5) back end")
+
+    def test_perf_polls_over_each_transport(self):
+        for transport in "rc", "dc", "ud":
+            run = self.start("towline", "perf", "--transport", transport, "--poll", "--size", "8",
+                             "--iterations", 20, "--verify", "--json", env=SERVER)
+            self.assertEqual(json.loads(self.assert_succeeds(run))["transport"], transport)
+
     def test_perf_moves_to_rc_by_itself_and_verifies_each_operation(self):
         _, address = self.serve("towline", "perf", "--listen", "127.0.0.1:0", env=SERVER)
         for op in "tag", "message", "put", "get", "atomic":
