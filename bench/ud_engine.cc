@@ -23,7 +23,8 @@ struct Side {
     std::ranges::copy(packet.payload, slot.storage.begin() + Header::kBytes);
     slot.bytes = std::span(slot.storage).first(Header::kBytes + packet.payload.size());
     Dispatch(commons, slot, now, [this](const Call&) { return &connection; });
-    for (; !commons.in_order.empty(); ++delivered) commons.spent.PushBack(*commons.in_order.front());
+    for (; !commons.in_order.empty(); ++delivered)
+      commons.spent.PushBack(*commons.in_order.front());
   }
 
   struct Slot : Datagram {

@@ -65,7 +65,7 @@ struct HostInfo {
     std::string transport;
     std::string name;
     std::string address;
-    std::string problem;  // Empty if usable.
+    std::string problem;    // Empty if usable.
     std::string variant{};  // For DC: its back end, and why.
   };
   struct Setting {

@@ -202,7 +202,8 @@ Result<Measurement> TimeAccesses(Worker& worker, Endpoint& server, const Plan& p
 }
 
 Status ServeAccesses(Worker& worker, Endpoint& client, const Plan& plan) {
-  const bool by_nic = plan.op == Op::kAtomic && (client.transport() == "rc" || client.transport() == "dc");
+  const bool by_nic =
+      plan.op == Op::kAtomic && (client.transport() == "rc" || client.transport() == "dc");
   const std::uint64_t slots = plan.verify ? plan.window : 1;
   const Result<Region> region =
       worker.Allocate(plan.op == Op::kAtomic ? 8 : plan.size * slots,

@@ -153,7 +153,8 @@ TEST_P(DeviceAllToAll, Among64Workers) {
   const auto form = [](Testbed& bed, Team& team, const Line& other, bool first) {
     const std::size_t ours = first ? SurvivorsOf(kCount) : kCount - SurvivorsOf(kCount);
     const auto hear = [&] {
-      for (std::size_t i = ours; i < kCount; ++i) team.all.push_back(Must(Address::Parse(other.Hear())));
+      for (std::size_t i = ours; i < kCount; ++i)
+        team.all.push_back(Must(Address::Parse(other.Hear())));
     };
     if (!first) hear();
     while (team.workers.size() < ours) {

@@ -87,8 +87,9 @@ TEST_P(DcAttach, ItNeedsNoProgressOfTheTargetNorOfThoseWhoHoldItsTargets) {
   std::vector<Request> unpolled;
   for (std::size_t i = 0; i < links.size(); ++i) {
     Endpoint& endpoint = links[i].client;
-    EXPECT_LT(TimeOf([&] { EXPECT_OK(Await(endpoint.Atomic64(counter.key(), 0, AtomicOp::kAdd, 1))); }),
-              50ms);
+    EXPECT_LT(
+        TimeOf([&] { EXPECT_OK(Await(endpoint.Atomic64(counter.key(), 0, AtomicOp::kAdd, 1))); }),
+        50ms);
     unpolled.push_back(endpoint.Send(1, BytesOf("x")));
     unpolled.push_back(endpoint.Atomic64(counter.key(), 0, AtomicOp::kAdd, 1));
     Pause(*workers[i]);

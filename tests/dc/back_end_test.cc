@@ -10,15 +10,16 @@ using DcBackEnds = testing::TestWithParam<std::string_view>;
 TOWLINE_RUN_ON(Named("dc_model"), DcBackEnds);
 
 TEST_P(DcBackEnds, Mlx5IsChosenOnlyIfItWorksAndAskingForItInVainIsAnError) {
-  for (const auto& [dc, reason] : {std::pair(Dc::kWorks, ""),
-                                   std::pair(Dc::kNone, "nic is not an mlx5 adapter"),
-                                   std::pair(Dc::kRefusesTargets, "cannot start a DC target"),
-                                   std::pair(Dc::kSilent, "failed its test over loopback")}) {
+  for (const auto& [dc, reason] :
+       {std::pair(Dc::kWorks, ""), std::pair(Dc::kNone, "nic is not an mlx5 adapter"),
+        std::pair(Dc::kRefusesTargets, "cannot start a DC target"),
+        std::pair(Dc::kSilent, "failed its test over loopback")}) {
     SCOPED_TRACE(reason);
     Testbed bed(GetParam(), 0, {{.name = "nic", .dc = dc}});
     Testbed::Link link = bed.Connect(bed.AddWorker({.log = LogLevel::kInfo}), bed.AddWorker());
     bed.ExpectTraffic(link.client, link.server, kRendezvousSize);
-    EXPECT_CONTAINS(bed.log(), dc == Dc::kWorks ? "with the mlx5 back end" : "with the rc back end");
+    EXPECT_CONTAINS(bed.log(),
+                    dc == Dc::kWorks ? "with the mlx5 back end" : "with the rc back end");
     EXPECT_CONTAINS(bed.log(), reason);
 
     const Status forced = bed.TryWorker({.dc_back_end = DcBackEnd::kMlx5}).status();
@@ -40,12 +41,13 @@ TEST_P(DcBackEnds, TheSelfTestNoticesEachKindOfWorkThatFails) {
 }
 
 TEST_P(DcBackEnds, SidesThatCannotTalkAreToldWhatToChange) {
-  Testbed bed(GetParam(), 0,
-              {{.name = "a", .dc = Dc::kWorks},
-               {.name = "b", .mtu = IBV_MTU_1024, .dc = Dc::kWorks}});
+  Testbed bed(
+      GetParam(), 0,
+      {{.name = "a", .dc = Dc::kWorks}, {.name = "b", .mtu = IBV_MTU_1024, .dc = Dc::kWorks}});
   const auto connect = [&bed](DcBackEnd first, DcBackEnd second) {
     Worker& caller = bed.AddWorker({.dc_back_end = first});
-    Endpoint endpoint = Must(caller.Connect(Must(bed.AddWorker({.dc_back_end = second}).address())));
+    Endpoint endpoint =
+        Must(caller.Connect(Must(bed.AddWorker({.dc_back_end = second}).address())));
     return bed.Await(endpoint.Flush()).status;
   };
   EXPECT_CONTAINS(connect(DcBackEnd::kAuto, DcBackEnd::kRc).message(),
@@ -56,8 +58,9 @@ TEST_P(DcBackEnds, SidesThatCannotTalkAreToldWhatToChange) {
 
 TEST_P(DcBackEnds, BothWorkOnInfiniBand) {
   for (const Dc dc : {Dc::kNone, Dc::kWorks}) {
-    Testbed bed(GetParam(), 0,
-                {{.name = "a", .infiniband = true, .dc = dc}, {.name = "b", .infiniband = true, .dc = dc}});
+    Testbed bed(
+        GetParam(), 0,
+        {{.name = "a", .infiniband = true, .dc = dc}, {.name = "b", .infiniband = true, .dc = dc}});
     Testbed::Link link = bed.Connect(bed.AddWorker(), bed.AddWorker());
     bed.ExpectTraffic(link.client, link.server, kRendezvousSize);
   }

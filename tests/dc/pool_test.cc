@@ -87,7 +87,8 @@ TEST_P(DcPool, ALongTransferYieldsToOthersAndEqualOnesShareAlike) {
     regions.push_back(Must(target.Allocate(data.size())));
   }
   std::vector<Request> puts;
-  for (std::size_t i = 0; i < 3; ++i) puts.push_back(links[i].client.Put(regions[i].key(), 0, data));
+  for (std::size_t i = 0; i < 3; ++i)
+    puts.push_back(links[i].client.Put(regions[i].key(), 0, data));
   const auto moved = [this, before = fabric().tally().rdma_bytes] {
     return fabric().tally().rdma_bytes - before;
   };

@@ -52,8 +52,8 @@ class RawVerbs : public TransportTest {
 
   void Wire(ibv_qp& qp, unsigned access, const ibv_qp& peer) const {
     const ib::Port& port = device->port();
-    ASSERT_OK(ib::Wire(qp, {port.PathTo(port.address), port.mtu, peer.qp_num, 5, 5, 1, 1, access, 3s,
-                            true}));
+    ASSERT_OK(ib::Wire(
+        qp, {port.PathTo(port.address), port.mtu, peer.qp_num, 5, 5, 1, 1, access, 3s, true}));
   }
 
   // From the first bytes of `memory`.

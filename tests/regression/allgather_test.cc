@@ -84,8 +84,9 @@ TEST_P(ProcessAllgather, AmongSixteenProcesses) {
   const auto play = [](std::size_t rank, const Line& test) {
     Testbed bed(GetParam());
     const std::vector<std::string>& devices = bed.rdma_devices();
-    Worker& worker = bed.AddWorker({.devices = devices.empty() ? "lo" : devices[rank % devices.size()],
-                                    .connect_timeout = 120s});
+    Worker& worker =
+        bed.AddWorker({.devices = devices.empty() ? "lo" : devices[rank % devices.size()],
+                       .connect_timeout = 120s});
     test.Say(Must(worker.address()).ToString());
     std::vector<Address> addresses;
     while (addresses.size() < kRanks) addresses.push_back(Must(Address::Parse(test.Hear())));

@@ -53,8 +53,8 @@ TEST_P(UdHandshake, OneSidesRequestAndReplyAreLostUntilTheLinkHeals) {
       if (!header) return {};
       if (header->type == PacketType::kCreq && std::ranges::count(callers, header->from) == 0)
         callers.push_back(header->from);
-      const bool unluckys_request = header->type == PacketType::kCreq &&
-                                    callers.size() > unlucky && header->from == callers[unlucky];
+      const bool unluckys_request = header->type == PacketType::kCreq && callers.size() > unlucky &&
+                                    header->from == callers[unlucky];
       const bool lose = unluckys_request || header->type == PacketType::kCrep;
       lost += lose ? 1 : 0;
       return {.copies = lose ? 0 : 1};

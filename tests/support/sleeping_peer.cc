@@ -54,8 +54,8 @@ class SleeperBeside final : public core::Transport, private core::WorkToken {
     run_until([this] { return theirs_.lane != nullptr; });
     theirs_.Send({});
     run_until([this] { return ours_.heard; });
-    region_ = Must(sleeper_->registrar()->Register(memory_, {.get = true},
-                                                   core::Registrar::Term::kLoan));
+    region_ =
+        Must(sleeper_->registrar()->Register(memory_, {.get = true}, core::Registrar::Term::kLoan));
     ours_.Send(Buffer(64 * kKiB));  // More than it has credit for.
   }
 
@@ -119,7 +119,8 @@ core::TransportDriver WithSleepingPeer(core::TransportDriver driver,
   driver.open = [open = std::move(driver.open), threading](
                     core::Runtime& runtime,
                     core::EventLoop& loop) -> Result<std::unique_ptr<core::Transport>> {
-    auto both = std::make_unique<SleeperBeside>(Must(open(runtime, loop)), Must(open(runtime, loop)));
+    auto both =
+        std::make_unique<SleeperBeside>(Must(open(runtime, loop)), Must(open(runtime, loop)));
     both->Meet(runtime, threading);
     return std::unique_ptr<core::Transport>(std::move(both));
   };

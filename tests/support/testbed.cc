@@ -38,7 +38,9 @@ std::vector<std::string_view> ProcessTransports() {
 
 std::vector<std::string_view> Transports() {
   std::vector<std::string_view> transports = ProcessTransports();
-  transports.insert(transports.end(), {"memory", "rc_model", "ud_model", "ud_rough_model", "dc_model", "dc_mlx5_model", "dc_lean_rough_model", "dc_lean_mlx5_model"});
+  transports.insert(transports.end(),
+                    {"memory", "rc_model", "ud_model", "ud_rough_model", "dc_model",
+                     "dc_mlx5_model", "dc_lean_rough_model", "dc_lean_mlx5_model"});
   return transports;
 }
 

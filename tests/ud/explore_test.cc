@@ -70,9 +70,8 @@ class Explorer {
 
 // The parameter is the number of faults.
 class Explore : public testing::TestWithParam<int> {};
-INSTANTIATE_TEST_SUITE_P(, Explore, testing::Values(1, 2, 3), [](const auto& run) {
-  return "faults_" + std::to_string(run.param);
-});
+INSTANTIATE_TEST_SUITE_P(, Explore, testing::Values(1, 2, 3),
+                         [](const auto& run) { return "faults_" + std::to_string(run.param); });
 
 constexpr Script kAsksAndHangsUp{.sends = 1, .expects = 1, .hangs_up = true};
 constexpr Script kAnswers{.sends = 1, .expects = 1};

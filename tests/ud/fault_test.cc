@@ -120,9 +120,8 @@ TEST_P(UdFaults, ACloseSurvivesTheLossOfAnyOfItsPackets) {
     SCOPED_TRACE(pattern);
     RunUntilQuiet();
     fabric().faults().datagram = [rest = pattern](Bytes datagram) mutable {
-      return model::Fate{.copies = EngineHeader(datagram) && std::exchange(rest, rest / 2) % 2 == 1
-                                       ? 0
-                                       : 1};
+      return model::Fate{
+          .copies = EngineHeader(datagram) && std::exchange(rest, rest / 2) % 2 == 1 ? 0 : 1};
     };
     Request last_words = to_bob.Send(1, BytesOf("bye"));
     Buffer buffer(3);

@@ -24,10 +24,10 @@ ud::Header HeaderOf(const Wire& wire) { return ud::Header::Decode(wire.data()); 
 std::string Describe(const Wire& wire) {
   constexpr std::array kNames{"?", "CREQ", "CREP", "ACK", "DATA", "FIN", "RESET"};
   const ud::Header header = HeaderOf(wire);
-  return absl::StrFormat("%s %x>%x psn=%d ack=%d sack=%x",
-                         kNames.at(static_cast<std::size_t>(header.type)),
-                         static_cast<std::uint64_t>(header.from),
-                         static_cast<std::uint64_t>(header.to), header.psn, header.ack, header.sack);
+  return absl::StrFormat(
+      "%s %x>%x psn=%d ack=%d sack=%x", kNames.at(static_cast<std::size_t>(header.type)),
+      static_cast<std::uint64_t>(header.from), static_cast<std::uint64_t>(header.to), header.psn,
+      header.ack, header.sack);
 }
 
 Host::Host(const Spec& spec)

@@ -116,7 +116,8 @@ Outcome Upload(Weather weather, int clients, std::uint32_t segments) {
   Random random;
   Star star(weather, random);
   star.AddHost({.expects = segments});
-  for (int i = 0; i < clients; ++i) star.Call(star.AddHost(), {.sends = segments, .hangs_up = true});
+  for (int i = 0; i < clients; ++i)
+    star.Call(star.AddHost(), {.sends = segments, .hangs_up = true});
   const Duration time = star.Run();
   star.ExpectAllDeliveredAndEnded();
   return {time, star.resent()};

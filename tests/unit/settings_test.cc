@@ -91,7 +91,10 @@ TEST_F(Settings, ABadValueIsAnErrorThatNamesIt) {
                                                         {"TOWLINE_PEER_TIMEOUT", "20"},
                                                         {"TOWLINE_CONNECT_TIMEOUT", "0 s"},
                                                         {"TOWLINE_CLOSE_TIMEOUT", "-1s"},
-                                                        {"TOWLINE_DC_INITIATORS", "0"}, {"TOWLINE_DC_INITIATORS", "many"}, {"TOWLINE_DC_BACK_END", "mlx4"}, {"TOWLINE_SPIN", "fast"}}) {
+                                                        {"TOWLINE_DC_INITIATORS", "0"},
+                                                        {"TOWLINE_DC_INITIATORS", "many"},
+                                                        {"TOWLINE_DC_BACK_END", "mlx4"},
+                                                        {"TOWLINE_SPIN", "fast"}}) {
     Set(variable, value);
     const std::string error = Worker::Create().status().ToString();
     EXPECT_CONTAINS(error, variable);

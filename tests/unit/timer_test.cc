@@ -30,10 +30,10 @@ TEST_F(Timers, EachFiresOnceAtItsTimeUnlessStoppedOrRestarted) {
   std::deque<std::function<void()>> checks;
   for (Instant& expiry : due) {
     timers.emplace_back(queue, std::ref(checks.emplace_back([this, &expiry, &latest] {
-      EXPECT_LE(expiry, now);
-      EXPECT_GE(expiry, latest);
-      latest = std::exchange(expiry, kNever);
-    })));
+                          EXPECT_LE(expiry, now);
+                          EXPECT_GE(expiry, latest);
+                          latest = std::exchange(expiry, kNever);
+                        })));
   }
   for (int step = 0; step < 10'000 && !HasFailure(); ++step) {
     const std::size_t chosen = random.Between(0, due.size() - 1);

@@ -17,8 +17,8 @@ std::optional<int> FieldsOf(const Qp& qp, ibv_qp_state next) {
   if (next != qp.state + 1) return std::nullopt;
   constexpr int kPort = IBV_QP_PKEY_INDEX | IBV_QP_PORT;
   constexpr int kPath = IBV_QP_AV | IBV_QP_PATH_MTU;
-  constexpr int kSending =
-      IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC;
+  constexpr int kSending = IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
+                           IBV_QP_MAX_QP_RD_ATOMIC;
   const auto step = [next](int init, int rtr, int rts) {
     return std::array{init, rtr, rts}[next - IBV_QPS_INIT];
   };
@@ -28,10 +28,10 @@ std::optional<int> FieldsOf(const Qp& qp, ibv_qp_state next) {
     case kDcTarget: return step(kPort | IBV_QP_ACCESS_FLAGS, kPath | IBV_QP_MIN_RNR_TIMER, 0);
     case kRc: break;
   }
-  return step(kPort | IBV_QP_ACCESS_FLAGS,
-              kPath | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC |
-                  IBV_QP_MIN_RNR_TIMER,
-              kSending);
+  return step(
+      kPort | IBV_QP_ACCESS_FLAGS,
+      kPath | IBV_QP_DEST_QPN | IBV_QP_RQ_PSN | IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER,
+      kSending);
 }
 
 }  // namespace
@@ -60,7 +60,8 @@ int SetAttributes(Qp& qp, const ibv_qp_attr& wanted, int mask) {
     }
     if (spec.soft && qp.kind == kRc) {
       const Nic* destination = Route(qp.nic(), wanted.ah_attr);
-      EXPECT_EQ(std::exchange(qp.first_destination, destination).value_or(destination), destination);
+      EXPECT_EQ(std::exchange(qp.first_destination, destination).value_or(destination),
+                destination);
     }
     set.ah_attr = wanted.ah_attr;
     set.path_mtu = wanted.path_mtu;

@@ -90,8 +90,7 @@ bool Land(Qp& qp, Bytes route_header, Bytes data, ibv_wc completion) {
 Qp* Receiving(Nic* nic, std::uint32_t number, Qp::Kind kind) {
   if (nic == nullptr || !nic->queue_pairs.contains(number)) return nullptr;
   Qp* qp = nic->queue_pairs.at(number);
-  return qp->kind == kind && (qp->state == IBV_QPS_RTR || qp->state == IBV_QPS_RTS) ? qp
-                                                                                       : nullptr;
+  return qp->kind == kind && (qp->state == IBV_QPS_RTR || qp->state == IBV_QPS_RTS) ? qp : nullptr;
 }
 
 // Null if its packets would go unanswered.

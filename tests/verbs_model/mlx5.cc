@@ -101,8 +101,9 @@ ibv_qp* CreateDcQp(const ibv_qp_init_attr_ex& wanted, const mlx5dv_qp_init_attr&
       target ? wanted.comp_mask == IBV_QP_INIT_ATTR_PD && wanted.srq != nullptr
              : wanted.comp_mask == (IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS) &&
                    wanted.cap.max_recv_wr == 0 && wanted.cap.max_recv_sge == 0;
-  if (!shaped || kind.comp_mask != MLX5DV_QP_INIT_ATTR_MASK_DC || wanted.qp_type != IBV_QPT_DRIVER ||
-      wanted.send_cq == nullptr || wanted.recv_cq == nullptr || !IsMlx5(wanted.pd->context->device)) {
+  if (!shaped || kind.comp_mask != MLX5DV_QP_INIT_ATTR_MASK_DC ||
+      wanted.qp_type != IBV_QPT_DRIVER || wanted.send_cq == nullptr || wanted.recv_cq == nullptr ||
+      !IsMlx5(wanted.pd->context->device)) {
     errno = EINVAL;
     return nullptr;
   }

@@ -163,7 +163,7 @@ struct Fabric::State {
   std::shared_ptr<const core::Clock> clock;
   test::Random random;
   std::list<Nic> nics;
-  std::vector<Qp*> busy;  // Those that may have sends, oldest first.
+  std::vector<Qp*> busy;    // Those that may have sends, oldest first.
   std::vector<Qp*> silent;  // Busy too, but unanswered. They try again once time has passed.
   core::Instant silent_at{};
   std::size_t tasks_started = 0;

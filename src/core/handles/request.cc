@@ -23,7 +23,8 @@ void Request::OnComplete(Callback<const Completion&> callback) {
   if (!operation_) return callback(Wait());
   WorkerCore& worker = WorkerCore::Of(operation_->context());
   if (worker.retired()) return callback(Wait());
-  if (worker.IsShared(*operation_)) *this = core::Handles::Wrap(core::Operation::Completed(worker, {}));
+  if (worker.IsShared(*operation_))
+    *this = core::Handles::Wrap(core::Operation::Completed(worker, {}));
   operation_->SetCallback(std::move(callback));
 }
 

@@ -155,7 +155,8 @@ Result<HostInfo> InspectHost(const WorkerOptions& options) {
                                                  .dc_initiators = options.dc_initiators,
                                                  .dc_back_end = options.dc_back_end});
     device.problem = trial.status().message();
-    if (trial.ok()) device.variant = core::Handles::CoreOf(*trial).engine().carriers()[0]->variant();
+    if (trial.ok())
+      device.variant = core::Handles::CoreOf(*trial).engine().carriers()[0]->variant();
   }
   return info;
 }

@@ -13,7 +13,14 @@
 namespace towline::core {
 
 // Part of the address and key formats: a number is never reused.
-enum class TransportId : std::uint8_t { kNone = 0, kTcp = 1, kRc = 2, kUd = 3, kDc = 4, kTest = 127 };
+enum class TransportId : std::uint8_t {
+  kNone = 0,
+  kTcp = 1,
+  kRc = 2,
+  kUd = 3,
+  kDc = 4,
+  kTest = 127
+};
 
 // A region, as software knows it: random, and so unguessable (G9).
 using RegionToken = std::array<std::uint64_t, 2>;

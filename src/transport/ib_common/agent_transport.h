@@ -65,9 +65,10 @@ class AgentTransport : public core::Transport {
   };
 
   Status NoScheme() const {
-    return {Code::kInvalidArgument,
-            absl::StrFormat("there is no %s:// scheme; write host:port, and the two sides move to %s",
-                            name_, name_)};
+    return {
+        Code::kInvalidArgument,
+        absl::StrFormat("there is no %s:// scheme; write host:port, and the two sides move to %s",
+                        name_, name_)};
   }
 
   const core::TransportId id_;

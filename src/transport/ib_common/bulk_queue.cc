@@ -87,8 +87,7 @@ bool BulkQueue::PlaceLocalBytes(Entry& entry, ibv_sge& data, unsigned& flags) {
       flags = IBV_SEND_INLINE;
       return true;
     }
-    if (const Memory::Found found = buffers_.memory.Find(local, filled);
-        found.region != nullptr) {
+    if (const Memory::Found found = buffers_.memory.Find(local, filled); found.region != nullptr) {
       entry.region = found.region;
       data = found.description;
       return true;

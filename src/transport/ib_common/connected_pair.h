@@ -3,8 +3,8 @@
 
 #include <cstdint>
 
-#include "transport/ib_common/device.h"
 #include "towline/types.h"
+#include "transport/ib_common/device.h"
 
 namespace towline::ib {
 

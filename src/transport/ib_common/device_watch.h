@@ -10,7 +10,8 @@
 
 namespace towline::ib {
 
-// Puts a device and its completion queues into a worker's event loop, and keeps track of its health.
+// Puts a device and its completion queues into a worker's event loop, and keeps track of its
+// health.
 class DeviceWatch {
  public:
   class Observer {

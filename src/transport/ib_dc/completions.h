@@ -14,7 +14,8 @@
 namespace towline::dc {
 
 // A completion queue that the sideline can empty for a worker that computes. It needs to, to see
-// that an initiator has finished, and before it resets a target, which discards what was not polled.
+// that an initiator has finished, and before it resets a target, which discards what was not
+// polled.
 class Completions {
  public:
   Completions(std::unique_ptr<ib::CompletionQueue> queue, core::EventLoop& loop)

@@ -83,7 +83,8 @@ std::optional<Connector::Body> Connector::OnCall(const ib::Agent::Request& reque
   if (!terms.ok()) return ib::ComposeFailure(terms.status());
   if (news_.size() >= kMaxUntakenCalls) return std::nullopt;
   liveness_.Watch(connection, {request.from, ~connection});
-  news_.Report({Event::Kind::kCalled, connection, {}, {request.from, request.path, *terms}, service});
+  news_.Report(
+      {Event::Kind::kCalled, connection, {}, {request.from, request.path, *terms}, service});
   return ib::Compose(Verdict::kDone, terms_);
 }
 
@@ -98,9 +99,10 @@ Result<Terms> Connector::Negotiate(core::WireReader& in) const {
   }
   // The hardware's initiators and targets have one MTU for all peers.
   if (terms_.back_end == DcBackEnd::kMlx5 && theirs->mtu != terms_.mtu) {
-    return Status(Code::kRefused,
-                  "the two ports differ in MTU, which DC on mlx5 cannot bridge; make them equal, or "
-                  "set TOWLINE_DC_BACK_END=rc on both");
+    return Status(
+        Code::kRefused,
+        "the two ports differ in MTU, which DC on mlx5 cannot bridge; make them equal, or "
+        "set TOWLINE_DC_BACK_END=rc on both");
   }
   theirs->mtu = std::min(theirs->mtu, terms_.mtu);
   theirs->read_depth = std::min(theirs->read_depth, initiator_depth_);
@@ -115,9 +117,10 @@ void Connector::CheckLife(ConnectionId connection) {
 void Connector::SayFarewell(ConnectionId connection, PacketNumber end, Bytes last_words) {
   Body farewell = ib::Compose(Errand::kFarewell, ~connection, end, last_words);
   agent_.Command([this, connection, farewell = std::move(farewell)]() mutable {
-    agent_.channel().Ask(
-        liveness_.Find(connection)->agent, std::move(farewell),
-        [this, connection](const auto&) { news_.Report({Event::Kind::kFarewellOver, connection}); });
+    agent_.channel().Ask(liveness_.Find(connection)->agent, std::move(farewell),
+                         [this, connection](const auto&) {
+                           news_.Report({Event::Kind::kFarewellOver, connection});
+                         });
   });
 }
 

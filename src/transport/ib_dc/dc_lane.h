@@ -66,7 +66,9 @@ class DcLane final : public stream::PacketLane<DcLane>,
   void OnBroken(const Status& cause) override;
   void OnNoteOwed() override { Schedule(); }
 
-  std::size_t packet_capacity() const { return (std::size_t{128} << peer_.terms.mtu) - PacketHeader::kBytes; }
+  std::size_t packet_capacity() const {
+    return (std::size_t{128} << peer_.terms.mtu) - PacketHeader::kBytes;
+  }
   void Take(MutableBytes data);
   void Fail(const Status& cause);
   void HearFarewell();

@@ -13,9 +13,9 @@ constexpr WorkId FirstWorkId(std::size_t initiator) {
 }
 constexpr std::size_t InitiatorOf(WorkId id) { return id >> kInitiatorShift; }
 
-// Lets a sideline take an initiator from a worker that computes. The worker uses the queue pair only
-// between Enter and Leave. The gate holds the id of its last work, and shutting it takes that id, so
-// it cannot be shut on work that is outstanding, or that is being posted.
+// Lets a sideline take an initiator from a worker that computes. The worker uses the queue pair
+// only between Enter and Leave. The gate holds the id of its last work, and shutting it takes that
+// id, so it cannot be shut on work that is outstanding, or that is being posted.
 class Gate {
  public:
   // The worker's side. Enter fails once it has been shut, even if it is open again for another.

@@ -27,8 +27,9 @@ Status Resources::Open(const core::Settings& settings, core::EventLoop& loop,
   auto cq = ib::CompletionQueue::Create(*device, static_cast<int>(places));
   if (!cq.ok()) return cq.status();
   if ((*cq)->size() < places) {
-    return {Code::kUnavailable, device->port().device +
-                                    "'s completion queues are too small; lower TOWLINE_DC_INITIATORS"};
+    return {
+        Code::kUnavailable,
+        device->port().device + "'s completion queues are too small; lower TOWLINE_DC_INITIATORS"};
   }
   completions.emplace(*std::move(cq), loop);
 

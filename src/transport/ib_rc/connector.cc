@@ -71,8 +71,9 @@ void Connector::OnOutcome(LinkId id, const ib::Agent::Outcome& outcome) {
   const Result<Bytes> reply = ib::ReadVerdict(outcome);
   const Status status = reply.ok() ? Finish(link, *reply) : reply.status();
   Connection connection = std::exchange(link.unfinished, {});
-  news_.Report({link.our_renewals == 0 ? News::Kind::kDialed : News::Kind::kRenewed, id,
-          status.ok() ? Result<Connection>(std::move(connection)) : Result<Connection>(status)});
+  news_.Report(
+      {link.our_renewals == 0 ? News::Kind::kDialed : News::Kind::kRenewed, id,
+       status.ok() ? Result<Connection>(std::move(connection)) : Result<Connection>(status)});
 }
 
 Status Connector::Finish(Link& link, Bytes reply) {
@@ -92,7 +93,8 @@ std::optional<Connector::Body> Connector::OnConnect(const ib::Agent::Request& re
   const auto id = in.Get<LinkId>();
   if (const auto known = links_.find(id); known != links_.end()) {
     const bool repeated = known->second.peer == from;
-    return repeated ? ib::Compose(Verdict::kDone, known->second.ours) : ib::Compose(Verdict::kUnknown);
+    return repeated ? ib::Compose(Verdict::kDone, known->second.ours)
+                    : ib::Compose(Verdict::kUnknown);
   }
   const auto service = in.Get<ib::Service>();
   const std::optional<Terms> theirs = Terms::Decode(in);

@@ -6,8 +6,8 @@
 #include "absl/container/node_hash_map.h"
 #include "core/base/runtime.h"
 #include "transport/ib_common/agent.h"
-#include "transport/ib_common/services.h"
 #include "transport/ib_common/connected_pair.h"
+#include "transport/ib_common/services.h"
 #include "transport/ib_rc/resources.h"
 #include "transport/ib_rc/setup_format.h"
 

@@ -14,9 +14,10 @@ Result<std::unique_ptr<Hub>> Hub::Create(core::Runtime& runtime, core::EventLoop
   if (!resources.ok()) return resources.status();
   hub->resources_ = *std::move(resources);
   hub->health_.emplace(runtime.log, *hub->resources_->device, static_cast<Observer&>(*hub));
-  if (Status status = hub->health_->Start(loop, {hub->resources_->cq.get()}); !status.ok()) return status;
-  hub->connector_ =
-      std::make_unique<Connector>(runtime, loop, *hub->resources_, hub->services_, threading.launch);
+  if (Status status = hub->health_->Start(loop, {hub->resources_->cq.get()}); !status.ok())
+    return status;
+  hub->connector_ = std::make_unique<Connector>(runtime, loop, *hub->resources_, hub->services_,
+                                                threading.launch);
   if (Status status = hub->connector_->Start(threading); !status.ok()) return status;
 
   const ib::Port& port = hub->resources_->device->port();

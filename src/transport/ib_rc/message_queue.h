@@ -2,8 +2,8 @@
 
 #include <cstdint>
 
-#include "transport/ib_rc/packet_credit.h"
 #include "transport/ib_common/connected_pair.h"
+#include "transport/ib_rc/packet_credit.h"
 #include "transport/ib_rc/resources.h"
 
 namespace towline::rc {

@@ -8,8 +8,8 @@
 #include "core/base/timer.h"
 #include "core/lane/lane.h"
 #include "transport/ib_common/cm_meeting.h"
-#include "transport/ib_rc/initiator.h"
 #include "transport/ib_rc/connector.h"
+#include "transport/ib_rc/initiator.h"
 #include "transport/ib_rc/message_queue.h"
 #include "transport/stream/packet_lane.h"
 

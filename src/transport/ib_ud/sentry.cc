@@ -47,8 +47,10 @@ void Sentry::OnLocated(Incarnation connection, const ib::Agent::Outcome& outcome
     return news_.Report(
         {News::Kind::kLost, connection, {}, {Code::kProtocol, "the peer's terms are malformed"}});
   }
-  news_.Report(
-      {.kind = News::Kind::kLocated, .connection = connection, .path = outcome->path, .door = door});
+  news_.Report({.kind = News::Kind::kLocated,
+                .connection = connection,
+                .path = outcome->path,
+                .door = door});
 }
 
 Sentry::Body Sentry::OnLocate(Bytes request) const {

@@ -100,8 +100,7 @@ Status UdLane::CauseOfEnd() const {
   if (!failure_.ok()) return failure_;
   switch (ending()) {
     case Ending::kRefused: return {Code::kRefused, "cannot connect", ECONNREFUSED};
-    case Ending::kReset:
-      return ib::Liveness::Forgotten();
+    case Ending::kReset: return ib::Liveness::Forgotten();
     case Ending::kBlackHole:
       return {Code::kPeerLost,
               absl::StrFormat("the peer answers, but packets of up to %d bytes do not reach it; "

@@ -14,7 +14,8 @@ core::TransportDriver Driver(ib::Threading threading) {
                   core::EventLoop& loop) -> Result<std::unique_ptr<core::Transport>> {
     Result<std::unique_ptr<Hub>> hub = Hub::Create(runtime, loop, threading);
     if (!hub.ok()) return hub.status();
-    return std::unique_ptr<core::Transport>(std::make_unique<ib::AgentTransport<Hub>>(core::TransportId::kUd, "ud", *std::move(hub)));
+    return std::unique_ptr<core::Transport>(
+        std::make_unique<ib::AgentTransport<Hub>>(core::TransportId::kUd, "ud", *std::move(hub)));
   };
   return {.name = "ud", .only_if_named = true, .inspect = inspect, .open = std::move(open)};
 }

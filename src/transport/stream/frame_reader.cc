@@ -73,8 +73,9 @@ bool FrameReader::Parse(Bytes input, core::LaneEvents* const& events) {
 
       previous_payload_size_ = payload_size_;
       payload_size_ = payload_missing_ = PayloadSize(prefix);
-      destination_ = events->OnFrame(input.subspan(sizeof(Prefix), HeaderSize(prefix)), payload_size_)
-                         .First(payload_size_);
+      destination_ =
+          events->OnFrame(input.subspan(sizeof(Prefix), HeaderSize(prefix)), payload_size_)
+              .First(payload_size_);
       if (events == nullptr) break;
       input = input.subspan(PreambleSize(prefix));
     }

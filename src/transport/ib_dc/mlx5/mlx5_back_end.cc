@@ -112,7 +112,8 @@ Status Mlx5BackEnd::AddInitiator() {
   if (qp == nullptr) return ib::VerbsFailure("make a DC initiator", errno);
 
   int error = 0;
-  while ((error = Start(*qp)) == EINVAL && wiring_.initiator_depth > 1) wiring_.initiator_depth /= 2;
+  while ((error = Start(*qp)) == EINVAL && wiring_.initiator_depth > 1)
+    wiring_.initiator_depth /= 2;
   if (error != 0) return ib::VerbsFailure("start a DC initiator", error);
   ibv_qp_ex* work = ibv_qp_to_qp_ex(qp.get());
   initiators_.push_back({std::move(qp), work, mlx5dv_qp_ex_from_ibv_qp_ex(work)});

@@ -8,8 +8,8 @@
 
 namespace towline::dc {
 
-// The adapter's own DC: a pool of DC initiators, and one DC target. It fails, with the reason, unless
-// they pass a test over loopback.
+// The adapter's own DC: a pool of DC initiators, and one DC target. It fails, with the reason,
+// unless they pass a test over loopback.
 Result<std::unique_ptr<BackEnd>> OpenMlx5(const core::Runtime& runtime, Resources& resources,
                                           const ib::Threading& threading);
 

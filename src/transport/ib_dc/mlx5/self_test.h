@@ -8,7 +8,8 @@
 namespace towline::dc {
 
 // Has the first initiator send to, write to, add to and read from its own target, and checks every
-// result. No attribute says whether DC works: some ports make the queue pairs and then carry nothing.
+// result. No attribute says whether DC works: some ports make the queue pairs and then carry
+// nothing.
 Status TestOverLoopback(BackEnd& back_end, Resources& resources, const core::Clock& clock,
                         const std::function<void(Duration)>& pause);
 

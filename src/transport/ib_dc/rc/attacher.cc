@@ -94,11 +94,11 @@ void Attacher::Ask(Pending& pending, Seat& seat, core::Instant now) {
   pending.recalled = false;
   pending.serial = ++last_serial_;
   pending.psn = ib::DrawPsn();
-  pending.exchange = agent_.channel().Ask(
-      pending.peer.agent,
-      ib::Compose(ib::Errand::kAttach, ~pending.connection, pending.serial, pending.named,
-                  pending.psn, pending.peer.terms.mtu),
-      [this, &pending](const auto& outcome) { OnAnswer(pending, outcome); });
+  pending.exchange =
+      agent_.channel().Ask(pending.peer.agent,
+                           ib::Compose(ib::Errand::kAttach, ~pending.connection, pending.serial,
+                                       pending.named, pending.psn, pending.peer.terms.mtu),
+                           [this, &pending](const auto& outcome) { OnAnswer(pending, outcome); });
 }
 
 void Attacher::OnAnswer(Pending& pending, const ib::Agent::Outcome& outcome) {
@@ -139,9 +139,9 @@ core::Instant Attacher::TryToShut(Seat& seat, core::Instant now) {
   if (!gate.wanted()) seat.wanted_at = now;
   gate.Want();
   const WorkId last = gate.last();
-  bool finished = seat.wired->given_up ||
-                  (last == seat.first_work ? now >= seat.wired_at + seat.wired->grace
-                                           : last == gate.done());
+  bool finished =
+      seat.wired->given_up ||
+      (last == seat.first_work ? now >= seat.wired_at + seat.wired->grace : last == gate.done());
   if (!finished && last != seat.first_work && now >= seat.wanted_at + kBetweenLooks) {
     const auto look = [&](const ibv_wc& completion) { finished |= completion.wr_id == last; };
     if (!resources_.completions->Rescue(look)) return now;

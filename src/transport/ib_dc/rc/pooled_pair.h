@@ -9,7 +9,8 @@ namespace towline::dc {
 // A queue pair that is wired to one peer after another.
 class PooledPair {
  public:
-  static Result<PooledPair> Create(const ib::Device& device, const ib::ConnectedPair::Shape& shape) {
+  static Result<PooledPair> Create(const ib::Device& device,
+                                   const ib::ConnectedPair::Shape& shape) {
     Result<ib::ConnectedPair> pair = ib::ConnectedPair::Create(device, shape);
     if (!pair.ok()) return pair.status();
     PooledPair pooled;

@@ -91,7 +91,8 @@ std::optional<ib::Agent::Body> Targets::TryToGrant(Claim& claim) {
     if (qp.state != IBV_QPS_ERR) ib::Walk(qp, {}, {{IBV_QPS_ERR}});
     if (!resources_.completions->Rescue([](const ibv_wc&) {})) return std::nullopt;
   }
-  if (const Status status = WireOrReplace(pair, claim.request.from.port, claim.wiring); !status.ok()) {
+  if (const Status status = WireOrReplace(pair, claim.request.from.port, claim.wiring);
+      !status.ok()) {
     Forget(claim.connection);
     // If the neighbour's answer was lost, the peer asks again.
     if (status.system_error() == ETIMEDOUT) return std::nullopt;
@@ -144,14 +145,15 @@ void Targets::Recall(Claim& claim, core::Instant now) {
   claim.recalled_at = now;
   claim.forfeit_at = now + kLongestSilence;
   // It goes on even if the target is forfeited, so that a stopped peer hears of that as it resumes.
-  agent_.channel().Ask(claim.request.from,
-                       ib::Compose(ib::Errand::kRecall, ~claim.connection, claim.serial),
-                       [this, connection = claim.connection, serial = claim.serial](const auto& outcome) {
-                         OnRecallAnswered(connection, serial, ib::ReadVerdict(outcome).status());
-                       });
+  agent_.channel().Ask(
+      claim.request.from, ib::Compose(ib::Errand::kRecall, ~claim.connection, claim.serial),
+      [this, connection = claim.connection, serial = claim.serial](const auto& outcome) {
+        OnRecallAnswered(connection, serial, ib::ReadVerdict(outcome).status());
+      });
 }
 
-void Targets::OnRecallAnswered(ConnectionId connection, std::uint64_t serial, const Status& answer) {
+void Targets::OnRecallAnswered(ConnectionId connection, std::uint64_t serial,
+                               const Status& answer) {
   const auto claim = claims_.find(connection);
   if (claim == claims_.end() || claim->second.serial != serial) return;
   if (!answer.ok()) return Forget(connection);
