@@ -81,7 +81,8 @@ add_test_program(allocation_test conformance/allocation_test.cc)
 add_test_program(scale_test conformance/scale_test.cc)
 add_test_program(
   regression_test regression/allgather_test.cc regression/crossed_connects_test.cc
-  regression/peers_leave_test.cc regression/refused_read_test.cc regression/ud_handshake_test.cc)
+  regression/new_mac_test.cc regression/peers_leave_test.cc regression/refused_read_test.cc
+  regression/ud_handshake_test.cc)
 add_test_program(rc_test rc/choice_test.cc rc/data_path_test.cc rc/host_test.cc rc/raw_verbs_test.cc
                  rc/setup_test.cc)
 add_test_program(ud_test ud/datagram_path_test.cc ud/dispatch_test.cc ud/explore_test.cc

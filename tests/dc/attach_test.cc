@@ -58,7 +58,8 @@ TEST_P(DcAttach, EveryWayOfLosingDoublingAndDelayingFiveControlPacketsIsSurvived
   // Each exchange begins with crossed attaches, and their recalls and detaches follow.
   for (int pattern = 0; pattern < 1024; ++pattern) {
     SCOPED_TRACE(pattern);
-    fabric().faults().datagram = [&kFates, rest = pattern, skipped = pattern % 23](Bytes) mutable {
+    fabric().faults().datagram = [&kFates, rest = static_cast<unsigned>(pattern),
+                                  skipped = pattern % 23](Bytes) mutable {
       return skipped-- > 0 ? model::Fate() : kFates[std::exchange(rest, rest / 4) % 4U];
     };
     ExchangeAll(links, 1);
@@ -126,6 +127,35 @@ TEST_P(DcAttach, StoppedPeersForfeitTheirTargetsAndLoseNoMessageWhenTheyResume) 
   first.ExpectIntact(*this);
   second.ExpectIntact(*this);
   EXPECT_GT(workers[0]->counters().packets_resent + workers[1]->counters().packets_resent, 0);
+}
+
+TEST_P(DcAttach, NobodyWaitsForTheInitiatorOfADeadPeerWhileAnotherIsIdle) {
+  Worker& hub = Add("model0", 2);
+  std::deque<Link> links;
+  for (int i = 0; i < 3; ++i) links.push_back(Connect(hub, Add()));
+  Link doomed = Connect(hub, Add(kDoomedDevice));
+  ExpectTraffic(doomed.client, doomed.server);
+  fabric().Unplug(kDoomedDevice);
+  Request send = doomed.client.Send(1, BytesOf("x"), {.synchronous = true});
+  for (int round = 0; round < 10; ++round) {
+    for (Link& link : links) {
+      EXPECT_LT(TimeOf([&] { ExpectTraffic(link.client, link.server); }), 100ms);
+      RunFor(10ms);
+    }
+  }
+}
+
+TEST_P(DcAttach, ACancelJustBeforeComputingDoesNotKeepTheTarget) {
+  const Region region = Must(bob.Allocate(64 * kKiB));
+  const Buffer data(64 * kKiB);
+  std::deque<Link> links;
+  for (int i = 0; i < 2; ++i) links.push_back(Connect(*workers.emplace_back(&Add("model0")), bob));
+  for (std::size_t i = 0; i < links.size(); ++i) {
+    EXPECT_OK(Await(links[i].client.Put(region.key(), 0, data)));
+    links[i].client.Put(region.key(), 0, data).Cancel();
+    Pause(*workers[i]);
+  }
+  EXPECT_LT(TimeOf([this] { ExpectTraffic(to_bob, to_alice); }), 100ms);
 }
 
 TEST_P(DcAttach, WaitingForAPeerThatDoesNotAnswerHoldsNoInitiator) {

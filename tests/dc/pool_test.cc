@@ -86,7 +86,7 @@ TEST_P(DcPool, ALongTransferYieldsToOthersAndEqualOnesShareAlike) {
     links.push_back(Connect(alice, target));
     regions.push_back(Must(target.Allocate(data.size())));
   }
-  std::vector<Request> puts;
+  std::deque<Request> puts;
   for (std::size_t i = 0; i < 3; ++i)
     puts.push_back(links[i].client.Put(regions[i].key(), 0, data));
   const auto moved = [this, before = fabric().tally().rdma_bytes] {

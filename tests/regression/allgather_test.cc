@@ -53,6 +53,7 @@ void GatherAmongWorkers(Testbed& bed, std::size_t count) {
   AllowManyDescriptors();
   std::vector<Worker*> workers;
   std::vector<Address> addresses;
+  addresses.reserve(count);
   for (std::size_t rank = 0; rank < count; ++rank)
     addresses.push_back(Must(workers.emplace_back(&bed.AddWorker())->address()));
   std::deque<Gathering> ranks;
@@ -101,7 +102,7 @@ TEST_P(ProcessAllgather, AmongSixteenProcesses) {
   };
 
   std::deque<Child> ranks;
-  std::vector<std::string> addresses;
+  std::deque<std::string> addresses;
   for (std::size_t rank = 0; rank < kRanks; ++rank) ranks.emplace_back(std::bind_front(play, rank));
   for (const Child& rank : ranks) addresses.push_back(rank.Hear());
   for (const std::string& address : addresses) {

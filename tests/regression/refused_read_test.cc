@@ -94,5 +94,23 @@ TEST_P(FailedRead, OfEachFragmentFailsBothRequestsOnceWithTheCauseAndHarmsNobody
   EXPECT_EQ(fabric().tally().lost_receives, 0);
 }
 
+TEST_P(FailedRead, ThatWasNeverPostedDoesNotSucceedWithTheNext) {
+  const Region region = Must(sender.Allocate(100));
+  for (const std::size_t count : {2U, 100U}) {
+    Link link = Connect(sender, receiver);
+    EXPECT_OK(Await(link.server.Put(region.key(), 0, BytesOf("x"))));
+    fabric().faults().refuses = [first = true](ibv_wr_opcode opcode) mutable {
+      return opcode == IBV_WR_RDMA_WRITE && std::exchange(first, false);
+    };
+    const std::vector<PutPiece> pieces(count - 1, {0, BytesOf("y")});
+    Request refused = link.server.Put(region.key(), pieces);
+    Request next = link.server.Put(region.key(), 1, BytesOf("z"));
+    EXPECT_FAILS(Await(refused), Code::kDevice);
+    EXPECT_FAILS(Await(next), Code::kDevice);
+  }
+  Link later = Connect(sender, receiver);
+  ExpectTraffic(later.client, later.server, kRendezvousSize);
+}
+
 }  // namespace
 }  // namespace towline::test

@@ -56,7 +56,7 @@ TEST_P(DatagramPath, ManySendersToOneReceiverSeldomOverflowIt) {
 }
 
 using Fabrics = testing::TestWithParam<std::string_view>;
-TOWLINE_RUN_ON(Named("ud_model"), Fabrics);
+TOWLINE_RUN_ON(Named("ud_model", "dc_model"), Fabrics);
 
 // A callee learns its way back from the header that the device puts before the first packet.
 TEST_P(Fabrics, WorkOverInfiniBandAndIpv6AndBetweenMtusInEitherDirection) {
@@ -71,6 +71,7 @@ TEST_P(Fabrics, WorkOverInfiniBandAndIpv6AndBetweenMtusInEitherDirection) {
     for (const auto& [caller, callee] : {std::pair(&one, &other), {&other, &one}}) {
       Testbed::Link each = bed.Connect(*caller, *callee);
       bed.ExpectTraffic(each.client, each.server, 100 * kKiB);
+      bed.RunFor(1min);  // Liveness must find its way too.
       bed.ExpectTraffic(each.server, each.client, 100 * kKiB);
     }
   }

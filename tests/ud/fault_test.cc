@@ -140,6 +140,51 @@ TEST_P(UdFaults, ACloseSurvivesTheLossOfAnyOfItsPackets) {
   EXPECT_EQ(fabric().tally().datagrams, datagrams) << "some connection lingers";
 }
 
+TEST_P(UdFaults, MoreClosesThanTheQueueHoldsNeedNoProgressOnceTheyHaveSucceeded) {
+  std::vector<Link> links(200);
+  for (Link& each : links) {
+    each = Connect(alice, bob);
+    ExpectTraffic(each.server, each.client);
+  }
+  Pause(bob);
+  std::deque<Request> closes;
+  for (Link& each : links) closes.push_back(each.client.Close());
+  RunFor(100us);
+  // All the answers wait for alice, who then polls no more than she must.
+  Pause(alice);
+  Resume(bob);
+  RunFor(100us);
+  while (!std::ranges::all_of(closes, &Request::done)) alice.Progress();
+  for (Request& close : closes) ASSERT_OK(close.Wait());
+  for (Link& each : links) ASSERT_OK(Await(each.server.Close()));
+}
+
+TEST_P(UdFaults, AHostThatCallsButCannotBeAnsweredSeldomRestartsTheQueuePairs) {
+  Link one_way = Connect(alice, AddWorker({.log = LogLevel::kOff}));
+  to_bob.Abort();
+  RunFor(1s);
+  const Buffer poison = Pattern(777, 99);
+  int faults = 0;
+  fabric().faults().datagram = [&, victim = ud::Incarnation::kNone](Bytes datagram) mutable {
+    const std::optional<ud::Header> header = EngineHeader(datagram);
+    if (header && !std::ranges::search(datagram, poison).empty()) victim = header->to;
+    const bool fails = header && header->from == victim;
+    faults += fails ? 1 : 0;
+    return model::Fate{.status = fails ? IBV_WC_LOC_QP_OP_ERR : IBV_WC_SUCCESS};
+  };
+  EXPECT_FALSE(Await(one_way.server.Send(1, poison, {.synchronous = true})).ok());
+  EXPECT_LE(faults, 8);
+
+  link = Connect(alice, bob);
+  faults = 0;
+  fabric().faults().datagram = [&faults](Bytes datagram) {
+    faults += EngineHeader(datagram) ? 0 : 1;
+    return model::Fate{.status = IBV_WC_LOC_QP_OP_ERR};
+  };
+  RunFor(kDefaultPeerTimeout);
+  EXPECT_LE(faults, 2 * 15);  // Each of the two sentries, once a second.
+}
+
 TEST_P(UdFaults, ADeviceThatIsGoneFailsItsEndpointsAndLaterConnects) {
   const Buffer data = Pattern(kHugeSize);
   Buffer buffer(kHugeSize);

@@ -294,6 +294,7 @@ ibv_ah* CreateAh(ibv_pd* pd, const ibv_ah_attr* path) {
   ah->context = pd->context;
   ah->pd = pd;
   ah->path = *path;
+  if (const Nic* to = Route(nic, *path)) ah->mac = to->mac;
   ++UsersOf(pd);
   return ah;
 }

@@ -204,7 +204,11 @@ Outcome StepDatagram(const Qp& qp, const ibv_send_wr& request, Bytes data) {
   if (data.size() > BytesOf(qp.nic().spec.mtu)) return IBV_WC_LOC_LEN_ERR;
   const Fate fate = fabric.faults.datagram ? fabric.faults.datagram(data) : Fate();
   if (fate.status != IBV_WC_SUCCESS) return fate.status;
-  const ibv_ah_attr& path = static_cast<Ah*>(request.wr.ud.ah)->path;
+  const Ah& handle = static_cast<Ah&>(*request.wr.ud.ah);
+  const ibv_ah_attr& path = handle.path;
+  if (const Nic* to = Route(qp.nic(), path); to != nullptr && to->mac != handle.mac) {
+    return IBV_WC_SUCCESS;
+  }
   const Datagram datagram{&qp.nic(),
                           path,
                           Route(qp.nic(), path),
@@ -362,6 +366,9 @@ int PollCq(ibv_cq* handle, int capacity, ibv_wc* out) {
 
 int Enqueue(Qp& qp, const ibv_send_wr& request, const DcAddress& address) {
   if (const int error = Admit(qp, request)) return error;
+  if (const auto& refuses = Current()->faults.refuses; refuses && refuses(request.opcode)) {
+    return ENOMEM;
+  }
   Qp::Work& work = qp.sends.emplace_back(
       Qp::Work{request, request.num_sge == 0 ? ibv_sge{} : *request.sg_list, {}, address});
   if ((request.send_flags & IBV_SEND_INLINE) != 0) {

@@ -149,6 +149,8 @@ void Fabric::Unplug(const std::string& device) {
   for (Context* context : nic.contexts) Raise(*context, IBV_EVENT_DEVICE_FATAL);
 }
 
+void Fabric::ChangeMac(const std::string& device) { ++Named(state_->nics, device).mac; }
+
 ib::Threading Fabric::threading() {
   const auto start = [&fabric = *state_](ib::Chore& chore) {
     return Result<std::unique_ptr<ib::Sideline>>(std::make_unique<ModelSideline>(fabric, chore));

@@ -83,6 +83,8 @@ struct Faults {
   std::size_t failing_allocation = SIZE_MAX;
   // Asked as each RC or DC work request begins. Anything but success is how it completes.
   std::function<ibv_wc_status(ibv_wr_opcode)> work;
+  // Asked as each work request is posted.
+  std::function<bool(ibv_wr_opcode)> refuses;
   // Asked for each datagram.
   std::function<Fate(Bytes)> datagram;
 };
@@ -104,6 +106,8 @@ class Fabric {
   void AddDevice(DeviceSpec spec);
   void SetPort(const std::string& device, bool up);
   void Unplug(const std::string& device);
+  // Datagrams along the address handles that were made before no longer reach it.
+  void ChangeMac(const std::string& device);
 
   // Sidelines run within the fabric's turns. Calls that may block are a failure anywhere else.
   ib::Threading threading();

@@ -41,6 +41,7 @@ struct Nic : ibv_device {
   std::uint16_t lid = 0;
   std::vector<ibv_gid> gids;
   bool unplugged = false;
+  int mac = 0;
   std::set<Context*> contexts;
   // Numbers and keys are reused as soon as they are free, which is the worst that hardware may do.
   std::map<std::uint32_t, Qp*> queue_pairs;
@@ -98,6 +99,7 @@ struct Srq : ibv_srq {
 
 struct Ah : ibv_ah {
   ibv_ah_attr path{};
+  int mac = 0;  // Of its destination, when it was made.
 };
 
 struct DcAddress {

@@ -26,14 +26,8 @@ Result<Path> Paths::Resolve(const PortAddress& port) {
   auto entry = pending_.find(port);
   Duration patience{};
   if (entry == pending_.end()) {
-    if (pending_.size() == kMaxPendingPaths) DropAbandoned();
-    if (pending_.size() == kMaxPendingPaths) return Path();
-    const auto resolve = [&device = device_, port]() -> Result<AddressHandlePtr> {
-      ibv_ah_attr route = device.port().PathTo(port);
-      if (AddressHandlePtr handle{ibv_create_ah(device.domain(), &route)}) return handle;
-      return VerbsFailure("find a path to the peer", errno);
-    };
-    entry = pending_.emplace(port, std::async(launch_, resolve)).first;
+    entry = Begin(port, kMaxPendingPaths);
+    if (entry == pending_.end()) return Path();
     patience = kUsualResolution;
   }
   if (entry->second.wait_for(patience) == std::future_status::timeout) return Path();
@@ -45,6 +39,28 @@ Result<Path> Paths::Resolve(const PortAddress& port) {
   Path path = *std::move(handle);
   Remember(port, path);
   return path;
+}
+
+void Paths::Refresh(const PortAddress& port) {
+  if (Find(port) == nullptr) return;
+  const auto entry = pending_.find(port);
+  if (entry == pending_.end()) {
+    Begin(port, kMaxPendingPaths / 2);  // Dead hosts must leave room for new ones.
+  } else if (entry->second.wait_for(Duration()) != std::future_status::timeout) {
+    Result<AddressHandlePtr> handle = pending_.extract(entry).mapped().get();
+    if (handle.ok()) Remember(port, *std::move(handle));
+  }
+}
+
+Paths::Pending::iterator Paths::Begin(const PortAddress& port, std::size_t most) {
+  if (pending_.size() >= most) DropAbandoned();
+  if (pending_.size() >= most) return pending_.end();
+  const auto resolve = [&device = device_, port]() -> Result<AddressHandlePtr> {
+    ibv_ah_attr route = device.port().PathTo(port);
+    if (AddressHandlePtr handle{ibv_create_ah(device.domain(), &route)}) return handle;
+    return VerbsFailure("find a path to the peer", errno);
+  };
+  return pending_.emplace(port, std::async(launch_, resolve)).first;
 }
 
 void Paths::DropAbandoned() {

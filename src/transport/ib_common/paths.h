@@ -19,16 +19,23 @@ class Paths {
 
   // For the sideline, since it may block for a moment. Null means not yet, and a failure never.
   Result<Path> Resolve(const PortAddress& port);
+  // For the sideline. A path keeps the MAC address that it was made with, so one that has gone
+  // silent is made anew. It serves until a later call finds its successor ready.
+  void Refresh(const PortAddress& port);
   // For any thread. Null unless it has been resolved.
   Path Find(const PortAddress& port) const;
 
  private:
+  using Pending = std::map<PortAddress, std::future<Result<AddressHandlePtr>>>;
+
+  // Fails with pending_.end() if `most` are under way.
+  Pending::iterator Begin(const PortAddress& port, std::size_t most);
   void DropAbandoned();
   void Remember(const PortAddress& port, Path path);
 
   const Device& device_;
   const std::launch launch_;
-  std::map<PortAddress, std::future<Result<AddressHandlePtr>>> pending_;
+  Pending pending_;
   std::size_t sweep_at_ = 0;
   mutable std::mutex mutex_;
   std::map<PortAddress, Path> resolved_;

@@ -16,6 +16,8 @@ constexpr DatagramQueue::Shape kSetupQueue{
     .key = 0x54574c31, .sends = 64, .send_bytes = SetupChannel::kMaxPacket, .receives = 64};
 constexpr Duration kFirstInterval = std::chrono::milliseconds(20);
 constexpr Duration kLongestInterval = std::chrono::milliseconds(320);
+constexpr Duration kSilenceBeforeDoubt = std::chrono::seconds(1);
+constexpr Duration kMuteAfterFault = std::chrono::seconds(1);
 
 }  // namespace
 
@@ -73,10 +75,12 @@ Status SetupChannel::Repeat(Id id, Exchange& exchange) {
   if (exchange.silence + exchange.interval > patience_) {
     return {Code::kRefused, "no answer for " + core::FormatDuration(patience_), ETIMEDOUT};
   }
+  const bool doubts = exchange.silence >= kSilenceBeforeDoubt;
+  if (doubts) paths_.Refresh(exchange.peer.port);
   const Result<Path> path = paths_.Resolve(exchange.peer.port);
   if (!path.ok()) return path.status();
   exchange.path = *path;
-  Transmit(*path, exchange.peer.qp, Type::kRequest, id, exchange.request);
+  Transmit(*path, exchange.peer.qp, doubts ? Type::kUnheard : Type::kRequest, id, exchange.request);
   auto entry = schedule_.extract({exchange.due, id});
   entry.value().first = exchange.due = clock_.Now() + exchange.interval;
   schedule_.insert(std::move(entry));
@@ -93,7 +97,7 @@ void SetupChannel::Receive() {
   // on its way, since the queue was armed before it.
   for (std::uint32_t turn = 0; turn < kSetupQueue.receives; ++turn) {
     std::ignore = queue_->cq().Arm();
-    if (!queue_->Dispatch(on_arrival, [](const DatagramQueue::Fault&) {})) break;
+    if (!queue_->Dispatch(on_arrival, [this](const auto& fault) { OnFault(fault); })) break;
   }
 }
 
@@ -105,28 +109,45 @@ void SetupChannel::OnPacket(Bytes packet, std::uint32_t sender_qp) {
   const auto id = in.Get<Id>();
   if (!in.ok() || magic != kSetupMagic || !address().port.CanReach(from.port)) return;
 
-  if (type == Type::kRequest) {
+  if (type == Type::kUnheard) paths_.Refresh(from.port);
+  if (type == Type::kRequest || type == Type::kUnheard) {
     const Request request{from, *paths_.Resolve(from.port), id, in.rest()};
     if (request.path == nullptr) return;
     const std::optional<Body> reply = on_request_(request);
     return reply ? Answer(request, *reply) : Transmit(request.path, from.qp, Type::kWait, id, {});
   }
   const auto exchange = asking_.find(id);
-  if (exchange == asking_.end() || exchange->second.peer != from) return;
+  if (exchange == asking_.end() || !IsSame(exchange->second.peer, from)) return;
   if (type == Type::kWait) exchange->second.silence = {};
   if (type == Type::kReply) Conclude(id, Reply{in.rest(), exchange->second.path});
+}
+
+// An address that came from a packet's route has no more than routing needs.
+bool SetupChannel::IsSame(const DatagramAddress& one, const DatagramAddress& other) const {
+  const Port& port = device_.port();
+  return one.qp == other.qp && port.RoutedPart(one.port) == port.RoutedPart(other.port);
+}
+
+// Each refused send restarts the queue pair, which costs all exchanges their packets in flight.
+void SetupChannel::OnFault(const DatagramQueue::Fault& fault) {
+  const core::Instant now = clock_.Now();
+  std::erase_if(muted_until_, [now](const auto& path) { return path.second <= now; });
+  muted_until_[fault.sender] = now + kMuteAfterFault;
 }
 
 // With no path or no room it is lost, like any datagram.
 void SetupChannel::Transmit(const Path& path, std::uint32_t qp, Type type, Id id, Bytes body) {
   if (path == nullptr || queue_->room() == 0) return;
+  const auto name = reinterpret_cast<std::uintptr_t>(path.get());
+  const auto muted = muted_until_.find(name);
+  if (muted != muted_until_.end() && clock_.Now() < muted->second) return;
   core::WireWriter out;
   out.Put(kSetupMagic);
   out.Put(type);
   address().port.Encode(out);
   out.Put(id);
   out.PutBytes(body.first(std::min(body.size(), kMaxBody)));
-  std::ranges::copy(out.bytes(), queue_->Add(path, qp, out.bytes().size(), 0).begin());
+  std::ranges::copy(out.bytes(), queue_->Add(path, qp, out.bytes().size(), name).begin());
   queue_->Signal();
   queue_->Post();
 }

@@ -70,7 +70,8 @@ class SetupChannel {
   int fd() const { return queue_->cq().fd(); }
 
  private:
-  enum class Type : std::uint8_t { kRequest = 1, kReply = 2, kWait = 3 };
+  // kUnheard is a request that has long met silence, so that both sides doubt their paths.
+  enum class Type : std::uint8_t { kRequest = 1, kReply = 2, kWait = 3, kUnheard = 4 };
 
   struct Exchange {
     DatagramAddress peer;
@@ -83,6 +84,8 @@ class SetupChannel {
   };
 
   void OnPacket(Bytes packet, std::uint32_t sender_qp);
+  bool IsSame(const DatagramAddress& one, const DatagramAddress& other) const;
+  void OnFault(const DatagramQueue::Fault& fault);
   Status Repeat(Id id, Exchange& exchange);
   void Conclude(Id id, const Result<Reply>& outcome);
   void Transmit(const Path& path, std::uint32_t qp, Type type, Id id, Bytes body);
@@ -95,6 +98,7 @@ class SetupChannel {
   std::unique_ptr<DatagramQueue> queue_;
   std::map<Id, Exchange> asking_;
   std::set<std::pair<core::Instant, Id>> schedule_;
+  std::map<std::uintptr_t, core::Instant> muted_until_;  // By path.
 };
 
 }  // namespace towline::ib

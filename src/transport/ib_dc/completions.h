@@ -19,7 +19,9 @@ namespace towline::dc {
 class Completions {
  public:
   Completions(std::unique_ptr<ib::CompletionQueue> queue, core::EventLoop& loop)
-      : queue_(std::move(queue)), loop_(loop) {}
+      : queue_(std::move(queue)), loop_(loop) {
+    rescued_.reserve(queue_->size());  // Rescue must not fail while it holds the lock.
+  }
 
   // The worker's side. Whatever takes completions off the device must be done within Locked.
   ib::CompletionQueue& queue() const { return *queue_; }

@@ -74,14 +74,17 @@ std::optional<Connector::Body> Connector::OnCall(const ib::Agent::Request& reque
   core::WireReader in(request.body);
   const auto connection = in.Get<ConnectionId>();
   const auto service = in.Get<ib::Service>();
-  if (IsPeer(connection, request)) return ib::Compose(Verdict::kDone, terms_);
+  if (news_.size() >= kMaxUntakenCalls) return std::nullopt;
+  if (IsPeer(connection, request)) {
+    news_.Report({Event::Kind::kCalledAgain, connection, {}, {request.from, request.path}});
+    return ib::Compose(Verdict::kDone, terms_);
+  }
   if (connection == 0 || ~connection == 0 || liveness_.Find(connection) != nullptr ||
       !services_.IsOpen(service)) {
     return ib::Compose(Verdict::kUnknown);
   }
   const Result<Terms> terms = Negotiate(in);
   if (!terms.ok()) return ib::ComposeFailure(terms.status());
-  if (news_.size() >= kMaxUntakenCalls) return std::nullopt;
   liveness_.Watch(connection, {request.from, ~connection});
   news_.Report(
       {Event::Kind::kCalled, connection, {}, {request.from, request.path, *terms}, service});

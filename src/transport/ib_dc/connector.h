@@ -16,6 +16,7 @@ struct Event {
   enum class Kind : std::uint8_t {
     kAnswered,      // Our call was, by `peer`.
     kCalled,        // By `peer`, for `service`.
+    kCalledAgain,   // Perhaps because our path was stale. That of `peer` is the latest.
     kAlive,         // After CheckLife.
     kLost,          // For `cause`.
     kFarewell,      // The peer's stream ends with `last_words`, after the packets before `end`.

@@ -39,6 +39,11 @@ class DcLane final : public stream::PacketLane<DcLane>,
   void OnFarewellOver();
   void OnPeerGone(const Status& cause);
 
+  // Work in flight would still need the old path.
+  void Reroute(ib::Path path) {
+    if (allowance_.next() == 0) peer_.path = std::move(path);
+  }
+
   bool calling() const { return stage_ == Stage::kCalling; }
   // Nobody needs it any more.
   bool dead() const { return closed() && stage_ == Stage::kOver && unconfirmed_packets() == 0; }

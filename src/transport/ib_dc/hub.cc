@@ -67,6 +67,7 @@ Status Hub::ChooseBackEnd(const ib::Threading& threading) {
 Hub::~Hub() {
   for (const auto deadline = runtime_.clock->Now() + kLongestFarewell;
        !lanes_.empty() && runtime_.clock->Now() < deadline;) {
+    runtime_.timers.Fire(runtime_.clock->Now());  // They make up for lost notes.
     if (!Poll(runtime_.clock->Now()).progressed) pause_(std::chrono::microseconds(100));
   }
   if (connector_) connector_->agent().Stop();
@@ -96,7 +97,7 @@ bool Hub::AdmitNote(DcLane& lane) {
   return false;
 }
 
-void Hub::SendNote(const Peer& peer, const Note& note) {
+void Hub::SendNote(const Peer& peer, const Note& note) const {
   ib::DatagramQueue& notes = *resources_.notes;
   note.Encode(notes.Add(peer.path, peer.terms.notes_qp, Note::kBytes, 0).data());
   notes.Post();
@@ -176,6 +177,7 @@ void Hub::OnEvent(Event& event) {
   if (lane == nullptr) return;
   switch (event.kind) {
     case kAnswered: return lane->Open(std::move(event.peer));
+    case kCalledAgain: return lane->Reroute(std::move(event.peer.path));
     case kAlive: return lane->OnAlive();
     case kLost: return lane->OnPeerGone(event.cause);
     case kFarewell: return lane->OnFarewell(event.end, event.last_words);

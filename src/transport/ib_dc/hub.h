@@ -46,7 +46,7 @@ class Hub final : private ib::DeviceWatch::Observer {
   void OnSlotsFreed() { due_.Prepend(short_of_slots_); }
   // Whether there is room for a note. If not, the lane is serviced when its turn comes.
   bool AdmitNote(DcLane& lane);
-  void SendNote(const Peer& peer, const Note& note);
+  void SendNote(const Peer& peer, const Note& note) const;
 
   // As Transport's.
   core::Transport::Polled Poll(core::Instant now);

@@ -65,10 +65,14 @@ ibv_send_wr& InitiatorPool::Add(ibv_wr_opcode opcode, const ibv_sge& data, unsig
 }
 
 void InitiatorPool::PostChain() {
+  if (adding_->refused) [[unlikely]] {
+    return chain_.Clear();
+  }
   // Only a completion shows that the initiator is free again.
   chain_.back().send_flags |= IBV_SEND_SIGNALED;
   Borrower& user = *adding_->user;
   if (const int error = back_end_.Post(adding_->index(), chain_, user.peer())) [[unlikely]] {
+    adding_->refused = true;
     user.OnRefusedPost(error);
   }
 }
@@ -91,7 +95,7 @@ void InitiatorPool::Withdraw(Borrower& borrower) {
   Initiator* initiator = borrower.initiator_;
   if (initiator == nullptr) return;
   // One that has failed has stopped by itself.
-  if (!initiator->failed && !initiator->drained()) Reset(*initiator);
+  if (initiator->refused || (!initiator->failed && !initiator->drained())) Reset(*initiator);
   TakeBack(*initiator);
 }
 
@@ -112,9 +116,19 @@ void InitiatorPool::Reset(Initiator& initiator) {
     back_end_.Reset(initiator.index());
     initiator.gate.Leave(initiator.posted);
     completions_.GatherAll();  // So that resets cannot overrun the queue.
+    ShowBacklogToSideline();
   }
   initiator.done = initiator.posted;
-  initiator.failed = false;
+  initiator.failed = initiator.refused = false;
+}
+
+// It cannot look there itself, and the worker may now compute for long.
+void InitiatorPool::ShowBacklogToSideline() {
+  for (const ibv_wc& completion : completions_.queue().backlog()) {
+    if ((completion.wr_id & ib::ReceiveQueue::kIdBit) != 0) continue;
+    const Initiator& initiator = initiators_[InitiatorOf(completion.wr_id)];
+    if (completion.wr_id > initiator.done) initiator.gate.MarkDone(completion.wr_id);
+  }
 }
 
 void InitiatorPool::Return(Initiator& initiator) {
@@ -130,7 +144,9 @@ bool InitiatorPool::Await(WorkId id) {
   const auto outstanding = [&initiator](const ibv_wc& completion) {
     return completion.wr_id > initiator.done && completion.wr_id <= initiator.posted;
   };
-  return completions_.Locked([&](auto& queue) { return queue.Await(id, outstanding); });
+  const bool done = completions_.Locked([&](auto& queue) { return queue.Await(id, outstanding); });
+  ShowBacklogToSideline();
+  return done;
 }
 
 void InitiatorPool::OnCompletion(const ibv_wc& completion) {

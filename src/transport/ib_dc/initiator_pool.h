@@ -24,6 +24,7 @@ struct Initiator : core::ListLink<Initiator> {
   WorkId done;
   std::size_t spent = 0;  // Of its user's quota.
   bool failed = false;    // It is in error, and is reset once it has drained.
+  bool refused = false;   // A post, so any later completion would vouch for work never done.
 };
 
 // One who posts work to one peer.
@@ -67,7 +68,10 @@ class InitiatorPool {
   // Whether it may add one work request now. If not, OnLent or OnCompletion follows. In either case
   // Post must come before any other call.
   bool Admit(Borrower& borrower) {
-    return (adding_ != nullptr || Begin(borrower)) && HasRoom(*adding_);
+    // The sideline may exhaust the quota at any moment. Only work that has been added would bring
+    // the borrower back then, so the first is judged just once, by Begin.
+    return (adding_ == nullptr ? Begin(borrower) : !OverQuota(*adding_)) &&
+           adding_->posted - adding_->done < kInitiatorDepth;
   }
   ibv_send_wr& Add(ibv_wr_opcode opcode, const ibv_sge& data, unsigned flags);
   void Post() {
@@ -86,9 +90,6 @@ class InitiatorPool {
   void ForEachUser(absl::FunctionRef<void(Borrower&)> visit);
 
  private:
-  bool HasRoom(const Initiator& initiator) const {
-    return initiator.posted - initiator.done < kInitiatorDepth && !OverQuota(initiator);
-  }
   bool OverQuota(const Initiator& initiator) const;
   bool Begin(Borrower& borrower);
   void PostChain();
@@ -97,6 +98,7 @@ class InitiatorPool {
   void TakeBack(Initiator& initiator);
   void Reset(Initiator& initiator);
   void Return(Initiator& initiator);
+  void ShowBacklogToSideline();
 
   Completions& completions_;
   BackEnd& back_end_;

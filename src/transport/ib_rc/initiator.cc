@@ -16,9 +16,10 @@ ibv_send_wr& Initiator::Add(ibv_wr_opcode opcode, const ibv_sge& data, unsigned 
 
 void Initiator::PostAdded() {
   ib::WorkChain& chain = resources_.bulk_chain;
-  if (chain.empty()) return;
+  if (chain.empty() || refused_) return chain.Clear();
   chain.back().send_flags |= IBV_SEND_SIGNALED;
   if (const int error = chain.Post(*pair_.qp)) {
+    refused_ = true;
     owner_.OnBulkFailed({Code::kDevice, "cannot post RDMA work", error});
   }
 }

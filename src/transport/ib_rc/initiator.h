@@ -64,6 +64,7 @@ class Initiator final : private ib::BulkQueue::Carrier {
   ib::BulkQueue queue_;
   std::uint64_t stale_;  // Ids up to this are of earlier queue pairs, perhaps of its number.
   int silences_ = 0;
+  bool refused_ = false;  // A post, so any later completion would vouch for work never done.
 };
 
 }  // namespace towline::rc

@@ -142,7 +142,7 @@ void Hub::OnArrival(const ib::DatagramQueue::Arrival& arrival, core::Instant now
   const Dispatched outcome = Dispatch(commons_, buffer, now, on_call);
   if (outcome.connection != nullptr) {
     static_cast<UdLane*>(outcome.connection)->OnDispatched();
-  } else if (outcome.reset && queue_->room() != 0) {
+  } else if (outcome.reset && queue_->room() != 0 && now >= resets_muted_until_) {
     const ib::DatagramAddress source = queue_->SourceOf(arrival);
     if (!called) way_back = sentry_->PathTo(source.port);
     if (way_back != nullptr) {
@@ -160,7 +160,9 @@ void Hub::OnFault(const ib::DatagramQueue::Fault& fault) {
       LogLevel::kWarning, "op=device restarts the UD queue pair of %s: %s", port().name(),
       ib::WorkFailure(lane != nullptr ? "a send to " + lane->peer_name() : "its work", fault.status)
           .message());
-  if (lane != nullptr) lane->OnSendFault(fault.status);
+  if (lane != nullptr) return lane->OnSendFault(fault.status);
+  // It was a reset, which only tells a peer early what its sentry will learn.
+  if (fault.sender != 0) resets_muted_until_ = Now() + (runtime_.settings.peer_timeout / 4);
 }
 
 void Hub::TakeNews(core::Instant now) {

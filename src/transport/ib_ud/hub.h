@@ -70,7 +70,7 @@ class Hub final : private ib::DeviceWatch::Observer {
   void TakeNews(core::Instant now);
   void OnRelayed(Bytes packet, core::Instant now);
   void ReleaseSpent();
-  bool Service(UdLane& lane);
+  static bool Service(UdLane& lane);
   UdLane* Find(Incarnation id) const;
   void OnDeviceFailed(const Status& cause) override;
   void SayFarewell();
@@ -89,6 +89,7 @@ class Hub final : private ib::DeviceWatch::Observer {
   core::IntrusiveList<UdLane, UdLane> lanes_;
   core::IntrusiveList<UdLane, Due> due_;
   core::IntrusiveList<UdLane, Queued> queued_;
+  core::Instant resets_muted_until_{};
   bool servicing_ = false;
 };
 

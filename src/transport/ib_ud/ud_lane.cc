@@ -133,14 +133,18 @@ void UdLane::Close() {
   Quiesce();
   if (state() == State::kNew || state() == State::kCalling) Abort();
   Overdraw();
+  // Last words cannot wait for a Progress that may not come. Those that find the queue full count
+  // as lost, and so are relayed.
+  never_waits_ = true;
   Linger();
+  never_waits_ = false;
   Schedule();
 }
 
 void UdLane::Linger() {
   Write();
   if (!has_unwritten() || !up()) DropOutput();
-  if (has_output() || !has_room()) return;
+  if (has_output() || !has_room() || !HasRoomInQueue()) return;
   HangUp();
   Commit();
   // The application has done with this lane, and may not poll again for long. The peer's Close must
@@ -182,13 +186,13 @@ bool UdLane::TransmitPackets() {
 }
 
 bool UdLane::HasRoomInQueue() {
-  if (hub_.queue().room() != 0) return true;
+  if (hub_.queue().room() != 0 || never_waits_) return true;
   hub_.AwaitRoom(*this);
   return false;
 }
 
 void UdLane::Transmit(const Packet& packet) {
-  if (send_faults_ != 0 && hub_.Now() < muted_until_) return;
+  if (hub_.queue().room() == 0 || (send_faults_ != 0 && hub_.Now() < muted_until_)) return;
   hub_.Transmit(path_, door_.qp, packet);
   // A worker that leaves must see it out, or the peer would linger in vain.
   if (state() == State::kEnded) hub_.queue().Signal();

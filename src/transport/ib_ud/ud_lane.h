@@ -81,6 +81,7 @@ class UdLane final : public stream::PacketLane<UdLane>,
   std::uint8_t relays_ = 0;
   bool watched_ = false;
   bool came_up_ = false;
+  bool never_waits_ = false;
 };
 
 }  // namespace towline::ud

@@ -30,8 +30,12 @@ class Loopback {
   std::uint64_t received() const { return received_; }
 
   // Its id is below the pool's first, which so ignores a completion that comes late.
-  ibv_send_wr& Add(ibv_wr_opcode opcode) {
-    return chain_.Add(1, opcode, resources_.slots->Describe(word()), IBV_SEND_SIGNALED);
+  ibv_send_wr& Add(ibv_wr_opcode opcode, unsigned flags = 0) {
+    return chain_.Add(1, opcode, resources_.slots->Describe(word()), flags | IBV_SEND_SIGNALED);
+  }
+  void Reset() { back_end_.Reset(0); }
+  unsigned inline_flag() const {
+    return ib::FlagIf(back_end_.traits().max_inline >= word().size(), IBV_SEND_INLINE);
   }
 
   Status Run(std::string_view what, int completions = 1) {
@@ -67,6 +71,9 @@ Status Exercise(Loopback& loopback, core::DeviceKey remote, bool atomics) {
   std::memcpy(loopback.word().data(), &word, sizeof word);
   loopback.Add(IBV_WR_SEND);
   if (Status status = loopback.Run("a send", 2); !status.ok()) return status;
+  loopback.Reset();
+  loopback.Add(IBV_WR_SEND, loopback.inline_flag());
+  if (Status status = loopback.Run("a small send after a reset", 2); !status.ok()) return status;
   loopback.Add(IBV_WR_RDMA_WRITE).wr.rdma = {remote.address, remote.key};
   if (Status status = loopback.Run("a write"); !status.ok()) return status;
   const std::uint64_t added = atomics ? 0x0102 : 0;

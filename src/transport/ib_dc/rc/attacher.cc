@@ -69,16 +69,31 @@ core::Instant Attacher::Step() {
   return due;
 }
 
-// Of those that nobody else is about to take: a free one, or the one that was used longest ago.
+// Of those that nobody else is about to take: a free one, or the one that was used longest ago, and
+// if possible one with no work outstanding. Work that has stood still may be for a dead peer.
 Attacher::Seat* Attacher::ChooseSeat(core::Instant now) {
   Seat* best = nullptr;
+  std::pair<bool, core::Instant> best_rank;
   for (Seat& seat : seats_) {
-    if (std::exchange(seat.seen_work, seat.gate.last()) != seat.seen_work) seat.seen_at = now;
+    const WorkId last = seat.gate.last();
+    if (std::exchange(seat.seen_work, last) != last) seat.seen_at = now;
     if (!seat.granted.empty() || now < seat.named_until) continue;
     if (!seat.wired) return &seat;
-    if (best == nullptr || seat.seen_at < best->seen_at) best = &seat;
+    const bool working = last != seat.first_work && last != seat.gate.done();
+    if (working && now - seat.seen_at >= kUsualAnswer && !HasCompleted(last)) continue;
+    const std::pair rank(working, seat.seen_at);
+    if (best != nullptr && best_rank <= rank) continue;
+    best = &seat;
+    best_rank = rank;
   }
   return best;
+}
+
+// For work that the worker has not seen complete. If it is polling just now, it soon will.
+bool Attacher::HasCompleted(WorkId work) {
+  bool completed = false;
+  const auto look = [&](const ibv_wc& completion) { completed |= completion.wr_id == work; };
+  return resources_.completions->Rescue(look) && completed;
 }
 
 void Attacher::Ask(Pending& pending, Seat& seat, core::Instant now) {
@@ -139,13 +154,11 @@ core::Instant Attacher::TryToShut(Seat& seat, core::Instant now) {
   if (!gate.wanted()) seat.wanted_at = now;
   gate.Want();
   const WorkId last = gate.last();
-  bool finished =
-      seat.wired->given_up ||
-      (last == seat.first_work ? now >= seat.wired_at + seat.wired->grace : last == gate.done());
-  if (!finished && last != seat.first_work && now >= seat.wanted_at + kBetweenLooks) {
-    const auto look = [&](const ibv_wc& completion) { finished |= completion.wr_id == last; };
-    if (!resources_.completions->Rescue(look)) return now;
-  }
+  const bool unused = last == seat.first_work;
+  const bool finished = seat.wired->given_up ||
+                        (unused ? now >= seat.wired_at + seat.wired->grace
+                                : last == gate.done() || (now >= seat.wanted_at + kBetweenLooks &&
+                                                          HasCompleted(last)));
   if (!finished || !gate.ShutAfter(last)) return now + kBetweenLooks;
   seat.first_work = last + 1;
   TellPeer(*std::exchange(seat.wired, std::nullopt));

@@ -73,6 +73,7 @@ class Attacher {
 
   core::Instant Step();
   Seat* ChooseSeat(core::Instant now);
+  bool HasCompleted(WorkId work);
   void Ask(Pending& pending, Seat& seat, core::Instant now);
   void OnAnswer(Pending& pending, const ib::Agent::Outcome& outcome);
   void Retry(Pending& pending, const Status& failure);
