@@ -44,7 +44,7 @@ std::size_t BulkQueue::TryPost(const core::Work& work, core::WorkToken& token) {
     return 0;
   }
   auto& entry = buffers_.pool.New<Entry>(work, token);
-  entry.work.size = std::min<std::size_t>({work.size, limits_.max_message, kMaxFragment});
+  entry.work.size = std::min({work.size, std::size_t{limits_.max_message}, kMaxFragment});
   ibv_sge data{};
   unsigned flags = 0;
   if (!PlaceLocalBytes(entry, data, flags)) {
