@@ -26,7 +26,7 @@ class Towline(ProgramTest):
         self.assertRegex(self.output_of("info", env=env), r"tcp +lo +127\.0\.0\.1 +yes")
         info = json.loads(self.output_of("info", "--json", env=env))
         self.assertIn({"transport": "tcp", "device": "lo", "address": "127.0.0.1", "usable": True,
-                       "problem": None}, info["devices"])
+                       "problem": None, "variant": None}, info["devices"])
         self.assertEqual(info["settings"]["TOWLINE_EAGER_LIMIT"],
                          {"value": "8 KiB", "origin": "environment"})
 
