@@ -32,7 +32,7 @@ class Case:
     def show(self, us):
         """A time per message, in this case's unit."""
         if self.test == "latency":
-            return f"{us:.2f} us"
+            return f"{us:.{2 if us >= 1 else 3}f} us"
         if self.size < KIB:
             return f"{1 / us:.2f} M/s"
         mib_per_s = self.size / MIB / us * 1e6
@@ -83,8 +83,8 @@ def numeric_rows(report):
 
 
 # Each run_* returns microseconds per message. Clients run on CPU 1, servers on CPU 0.
-def run_towline(case, *arguments, env=DEFAULTS, iterations=None):
-    row = json.loads(output_of(BINARIES / "towline", "perf", *arguments, *case.flags, "--cpu", 1,
+def run_towline(case, *arguments, env=DEFAULTS, iterations=None, within=()):
+    row = json.loads(output_of(*within, BINARIES / "towline", "perf", *arguments, *case.flags, "--cpu", 1,
                                "--test", case.test, "--size", case.size, "--window", case.window,
                                "--iterations", iterations or case.iterations, "--json", env=env))
     return 1e6 / row["messages_per_s"]

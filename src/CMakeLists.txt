@@ -8,6 +8,7 @@ add_library(
   core/base/timer.cc
   core/endpoint/address_format.cc
   core/endpoint/channel.cc
+  core/endpoint/choice.cc
   core/endpoint/credits.cc
   core/endpoint/dialer.cc
   core/endpoint/greeting.cc
@@ -22,6 +23,7 @@ add_library(
   core/handles/region.cc
   core/handles/request.cc
   core/handles/worker.cc
+  core/lane/execution.cc
   core/protocol/access.cc
   core/protocol/endpoint_core.cc
   core/protocol/matching.cc
@@ -40,6 +42,7 @@ add_library(
   core/worker/platform.cc
   core/worker/worker_core.cc
   transport/built_in.cc
+  transport/ib_common/adapter.cc
   transport/ib_common/agent.cc
   transport/ib_common/bulk_queue.cc
   transport/ib_common/cm_meeting.cc
@@ -47,7 +50,6 @@ add_library(
   transport/ib_common/connected_pair.cc
   transport/ib_common/datagram_queue.cc
   transport/ib_common/device.cc
-  transport/ib_common/device_watch.cc
   transport/ib_common/liveness.cc
   transport/ib_common/memory.cc
   transport/ib_common/paths.cc
@@ -87,6 +89,15 @@ add_library(
   transport/ib_ud/ud_lane.cc
   transport/ib_ud/ud_transport.cc
   transport/ip/socket_address.cc
+  transport/shm/arena.cc
+  transport/shm/bell.cc
+  transport/shm/hub.cc
+  transport/shm/mapped_access.cc
+  transport/shm/mapping.cc
+  transport/shm/ring.cc
+  transport/shm/shm_lane.cc
+  transport/shm/shm_transport.cc
+  transport/sockets/accept_loop.cc
   transport/stream/frame_reader.cc
   transport/stream/frame_writer.cc
   transport/tcp/interfaces.cc

@@ -30,7 +30,7 @@ class Address {
   WorkerId worker() const;
 
   // The same worker in exactly kCompactBytes, with one way to make contact: the first that other
-  // hosts can use, if there is one.
+  // hosts can use, if there is one. A peer that comes that way is told the others.
   Address Compact() const;
 
   bool operator==(const Address&) const = default;

@@ -100,8 +100,9 @@ class Endpoint {
   WorkerId peer() const;
   // Where the peer is, for people.
   std::string peer_name() const;
-  // Empty until connected.
+  // Both are empty until connected. The reason is for people: why it has no better transport.
   std::string_view transport() const;
+  std::string transport_reason() const;
   Counters counters() const;
 
  private:

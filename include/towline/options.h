@@ -46,6 +46,8 @@ struct WorkerOptions {
   std::optional<Duration> close_timeout{};
   // TOWLINE_SPIN: how long a wait polls before it sleeps. Default: 100 us.
   std::optional<Duration> spin{};
+  // TOWLINE_RC_PEERS: endpoints beyond this many take DC or UD rather than RC. Default: 64.
+  std::optional<int> rc_peers{};
   // TOWLINE_DC_INITIATORS: the peers that DC sends to at one time. Default: 8.
   std::optional<int> dc_initiators{};
   // TOWLINE_DC_BACK_END. Default: mlx5 if it passes a self-test, and else rc.

@@ -56,16 +56,20 @@ CLI::Option* AddChoice(CLI::App& app, const std::string& name, Enum& value,
   return app.add_option_function<std::string>(name, parse, help)->type_name(all);
 }
 
+std::uint64_t ReadSize(const std::string& name, const std::string& text) {
+  if (text.size() > 1 && text.front() == '0' &&
+      absl::ascii_isdigit(static_cast<unsigned char>(text[1]))) {
+    throw CLI::ValidationError(name, '"' + text + "\" is ambiguous: commas separate sizes");
+  }
+  const Result<std::uint64_t> size = ParseSize(text);
+  if (!size.ok()) throw CLI::ValidationError(name, std::string(size.status().message()));
+  return *size;
+}
+
 CLI::Option* AddSizes(CLI::App& app, std::vector<std::uint64_t>& sizes) {
   const auto parse = [&sizes](const std::string& text) {
     for (const std::string& item : std::vector<std::string>(absl::StrSplit(text, ','))) {
-      if (item.size() > 1 && item.front() == '0' &&
-          absl::ascii_isdigit(static_cast<unsigned char>(item[1]))) {
-        throw CLI::ValidationError("--size", '"' + text + "\" is ambiguous: commas separate sizes");
-      }
-      const Result<std::uint64_t> size = ParseSize(item);
-      if (!size.ok()) throw CLI::ValidationError("--size", std::string(size.status().message()));
-      sizes.push_back(*size);
+      sizes.push_back(ReadSize("--size", item));
     }
   };
   return app
@@ -89,7 +93,8 @@ struct PerfCommand {
     const std::vector<CLI::Option*> client_options = {
         perf.add_option("address", server, "The server (default: a local peer, on loopback)")
             ->type_name("HOST:PORT"),
-        AddChoice(perf, "--test", options.test, {"latency", "bandwidth"}, "Default: latency"),
+        AddChoice(perf, "--test", options.test, {kTestNames.begin(), kTestNames.end()},
+                  "Default: latency. Duplex is bandwidth each way at once"),
         AddChoice(perf, "--op", options.op, {kOpNames.begin(), kOpNames.end()},
                   "Tagged (default) or active messages, or a one-sided operation"),
         AddSizes(perf, options.sizes),
@@ -99,6 +104,13 @@ struct PerfCommand {
                  "Outstanding sends in a bandwidth test (default: 32)"),
         perf.add_flag("--verify", options.verify, "Check every byte; this is timed too"),
         perf.add_flag("--poll", options.poll, "Both sides poll and never sleep; each needs a CPU"),
+        perf.add_flag("--cold", options.cold,
+                      "Take buffers in turn from 512 MiB, which no cache holds"),
+        perf.add_option_function<std::string>(
+                "--beside",
+                [this](const auto& text) { options.beside = ReadSize("--beside", text); },
+                "Meanwhile, stream messages of this size to the server")
+            ->type_name("SIZE"),
         perf.add_flag("--unregistered", options.unregistered,
                       "Put from and get into memory that is in no region"),
         perf.add_flag("--json", options.json, "One object a line")};

@@ -27,6 +27,8 @@ struct PerfOptions {
   std::uint64_t window = 32;
   bool verify = false;
   bool poll = false;
+  bool cold = false;
+  std::uint64_t beside = 0;
   bool unregistered = false;
   bool json = false;
 };

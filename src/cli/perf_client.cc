@@ -29,15 +29,15 @@ std::vector<Plan> MakePlans(const PerfOptions& options) {
     const std::uint64_t usual = std::clamp<std::uint64_t>(
         (latency ? 512 << 20 : 1024 << 20) / (size + 1), 2, latency ? 20'000 : 1'000'000);
     plans.push_back({options.test, options.op, size, options.iterations.value_or(usual),
-                     latency ? 1 : options.window, options.verify, options.poll,
-                     options.unregistered});
+                     latency ? 1 : options.window, options.verify, options.poll, options.cold,
+                     options.beside, options.unregistered});
   }
   return plans;
 }
 
 std::string FormatRow(const Plan& plan, const Measurement& result, std::string_view transport,
                       bool json, bool first) {
-  const char* test = plan.test == Test::kLatency ? "latency" : "bandwidth";
+  const char* test = kTestNames[static_cast<std::size_t>(plan.test)];
   const char* op = kOpNames[static_cast<std::size_t>(plan.op)];
   const double rate = 1e6 / result.mean_us;
   const double mib_per_s = rate * static_cast<double>(plan.size) / (1 << 20);

@@ -8,6 +8,7 @@
 
 #include "absl/strings/str_format.h"
 #include "cli/perf_accessor.h"
+#include "cli/perf_background.h"
 #include "cli/perf_slots.h"
 #include "cli/perf_stopwatch.h"
 
@@ -17,7 +18,7 @@ namespace {
 // The client sends the plan. The server answers with a verdict when it is ready, and after the
 // warm-up and the timed part: the number of messages that it found damaged. For one-sided
 // operations it answers with a key instead, and keeps the region until the client's verdict.
-enum : Tag { kPlanTag, kVerdictTag, kDataTag, kKeyTag };
+enum : Tag { kPlanTag, kVerdictTag, kDataTag, kKeyTag, kBackgroundTag };
 constexpr HandlerId kDataHandler = 1;
 
 std::uint64_t WarmUp(const Plan& plan) { return (plan.iterations / 10) + 1; }
@@ -30,7 +31,7 @@ class Outbox {
   // First waits for the send a window ago.
   Status Send() {
     if (Status status = Reap(next_); !status.ok()) return status;
-    const MutableBytes buffer = slots_.buffer(next_);
+    const MutableBytes buffer = slots_.TakeBuffer(next_);
     if (plan_.verify) FillWithPattern(buffer, sent_);
     const Bytes data = buffer;
     slots_.request(next_) = plan_.op == Op::kTag ? peer_.Send(kDataTag, data)
@@ -66,8 +67,11 @@ class Inbox {
   Inbox(Worker& worker, Endpoint& peer, const Plan& plan)
       : worker_(worker), peer_(peer), plan_(plan), slots_(plan) {
     worker_.OnMessage(kDataHandler, [this](Message message) {
-      if (message.envelope().source == peer_.id()) announced_.push_back(std::move(message));
+      if (message.envelope().source != peer_.id()) return;
+      announced_.push_back(std::move(message));
+      Post();
     });
+    Post();  // In a duplex test both sides wait for their sends first.
   }
   ~Inbox() { worker_.OnMessage(kDataHandler, {}); }
 
@@ -94,11 +98,11 @@ class Inbox {
   void Post() {
     for (; posted_ - received_ < slots_.window(); ++posted_, next_ = slots_.After(next_)) {
       if (plan_.op == Op::kTag) {
-        slots_.request(next_) = peer_.Receive(kDataTag, slots_.buffer(next_));
+        slots_.request(next_) = peer_.Receive(kDataTag, slots_.TakeBuffer(next_));
         continue;
       }
       if (announced_.empty()) return;
-      slots_.request(next_) = announced_.front().Receive(slots_.buffer(next_));
+      slots_.request(next_) = announced_.front().Receive(slots_.TakeBuffer(next_));
       announced_.pop_front();
     }
   }
@@ -141,10 +145,10 @@ Status AwaitVerdict(Endpoint& peer) {
 }
 
 Status SendPlan(Endpoint& server, const Plan& plan) {
-  return SendWords<7>(
-      server, kPlanTag,
-      {static_cast<std::uint64_t>(plan.test), static_cast<std::uint64_t>(plan.op), plan.size,
-       plan.iterations, plan.window, plan.verify ? 1U : 0U, plan.poll ? 1U : 0U});
+  return SendWords<9>(server, kPlanTag,
+                      {static_cast<std::uint64_t>(plan.test), static_cast<std::uint64_t>(plan.op),
+                       plan.size, plan.iterations, plan.window, plan.verify ? 1U : 0U,
+                       plan.poll ? 1U : 0U, plan.cold ? 1U : 0U, plan.beside});
 }
 
 // Warms up, and then times. `step` starts one operation, and `finish` waits for all.
@@ -162,20 +166,55 @@ Result<Measurement> Time(const Plan& plan, const auto& step, const auto& finish)
   return stopwatch.Stop(plan.iterations);
 }
 
+// One side's part in a test of messages.
+class Exchange {
+ public:
+  Exchange(Worker& worker, Endpoint& peer, const Plan& plan, bool is_client)
+      : lead_(plan.test == Test::kDuplex ? plan.window
+              : is_client                ? 1
+                                         : 0) {
+    if (is_client || plan.test != Test::kBandwidth) outbox_.emplace(worker, peer, plan);
+    if (!is_client || plan.test != Test::kBandwidth) inbox_.emplace(worker, peer, plan);
+  }
+
+  Status Step() {
+    if (!inbox_) return outbox_->Send();
+    if (lead_ == 0) {
+      const Status received = inbox_->Receive();
+      return received.ok() && outbox_ ? outbox_->Send() : received;
+    }
+    const Status sent = outbox_->Send();
+    if (!sent.ok() || ++ahead_ < lead_) return sent;
+    --ahead_;
+    return inbox_->Receive();
+  }
+
+  Status Finish() {
+    for (; ahead_ != 0; --ahead_) {
+      if (Status status = inbox_->Receive(); !status.ok()) return status;
+    }
+    return outbox_ ? outbox_->Drain() : Status();
+  }
+
+  std::uint64_t damaged() const { return inbox_ ? inbox_->damaged() : 0; }
+
+ private:
+  const std::uint64_t lead_;  // The messages that it sends before it waits for one.
+  std::uint64_t ahead_ = 0;
+  std::optional<Outbox> outbox_;
+  std::optional<Inbox> inbox_;
+};
+
 Result<Measurement> TimeMessages(Worker& worker, Endpoint& server, const Plan& plan) {
-  Outbox outbox(worker, server, plan);
-  std::optional<Inbox> inbox;
-  if (plan.test == Test::kLatency) inbox.emplace(worker, server, plan);
+  Exchange exchange(worker, server, plan, /*is_client=*/true);
   if (Status status = AwaitVerdict(server); !status.ok()) return status;
-  const auto step = [&] {
-    const Status sent = outbox.Send();
-    return sent.ok() && inbox ? inbox->Receive() : sent;
-  };
-  return Time(plan, step, [&] {
-    Status status = outbox.Drain();
-    if (status.ok()) status = AwaitVerdict(server);
-    return status.ok() && inbox ? Damage(inbox->damaged()) : status;
-  });
+  return Time(
+      plan, [&] { return exchange.Step(); },
+      [&] {
+        Status status = exchange.Finish();
+        if (status.ok()) status = AwaitVerdict(server);
+        return status.ok() ? Damage(exchange.damaged()) : status;
+      });
 }
 
 Result<Measurement> TimeAccesses(Worker& worker, Endpoint& server, const Plan& plan) {
@@ -224,13 +263,19 @@ Status ServeAccesses(Worker& worker, Endpoint& client, const Plan& plan) {
 }  // namespace
 
 Status Plan::Check() const {
-  if (test > Test::kBandwidth || op > Op::kAtomic || iterations == 0 ||
-      iterations > kMaxIterations || window == 0 || window > kMaxWindow) {
+  if (test > Test::kDuplex || op > Op::kAtomic || iterations == 0 || iterations > kMaxIterations ||
+      window == 0 || window > kMaxWindow) {
     return {Code::kInvalidArgument, "the test, operation, iterations or window is out of range"};
   }
   if (op == Op::kAtomic && size != 4 && size != 8) {
     return {Code::kInvalidArgument, "--op atomic takes a --size of 4 or 8"};
   }
+  if (one_sided() && (test == Test::kDuplex || cold)) {
+    return {Code::kInvalidArgument, "--test duplex and --cold are for messages"};
+  }
+  if (cold && verify) return {Code::kInvalidArgument, "--verify would warm the buffers of --cold"};
+  if (beside > kMaxMemory)
+    return {Code::kLimit, "--beside may be at most " + FormatSize(kMaxMemory)};
   if (size > kMaxMemory / (verify ? window : 1)) {
     return {Code::kLimit,
             absl::StrFormat("--size%s may be at most %s",
@@ -242,38 +287,46 @@ Status Plan::Check() const {
 
 Result<Measurement> RunAsClient(Worker& worker, Endpoint& server, const Plan& plan) {
   if (Status status = SendPlan(server, plan); !status.ok()) return status;
+  std::optional<Background> stream;
+  if (plan.beside != 0) {
+    stream.emplace(plan.beside,
+                   [&server](Bytes data) { return server.Send(kBackgroundTag, data); });
+  }
   return plan.one_sided() ? TimeAccesses(worker, server, plan) : TimeMessages(worker, server, plan);
 }
 
 Result<bool> RunAsServer(Worker& worker, Endpoint& client) {
-  const auto words = ReceiveWords<7>(client, kPlanTag);
+  const auto words = ReceiveWords<9>(client, kPlanTag);
   if (words.status().code() == Code::kPeerClosed) return false;
   if (!words.ok()) return words.status();
-  const auto [test, op, size, iterations, window, verify, poll] = *words;
+  const auto [test, op, size, iterations, window, verify, poll, cold, beside] = *words;
   const Plan plan{static_cast<Test>(test),
                   static_cast<Op>(op),
                   size,
                   iterations,
                   window,
                   verify != 0,
-                  poll != 0};
+                  poll != 0,
+                  cold != 0,
+                  beside};
   if (Status status = plan.Check(); !status.ok()) return status;
+  std::optional<Background> stream;
+  if (plan.beside != 0) {
+    stream.emplace(plan.beside, [&client](MutableBytes buffer) {
+      return client.Receive(kBackgroundTag, buffer);
+    });
+  }
   if (plan.one_sided()) {
     const Status status = ServeAccesses(worker, client, plan);
     return status.ok() ? Result<bool>(true) : status;
   }
 
-  Inbox inbox(worker, client, plan);
-  std::optional<Outbox> outbox;
-  if (plan.test == Test::kLatency) outbox.emplace(worker, client, plan);
+  Exchange exchange(worker, client, plan, /*is_client=*/false);
   for (const std::uint64_t steps : {std::uint64_t{0}, WarmUp(plan), plan.iterations}) {
     Status status;
-    for (std::uint64_t i = 0; i < steps && status.ok(); ++i) {
-      status = inbox.Receive();
-      if (status.ok() && outbox) status = outbox->Send();
-    }
-    if (status.ok() && outbox) status = outbox->Drain();
-    if (status.ok()) status = SendWords<1>(client, kVerdictTag, {inbox.damaged()});
+    for (std::uint64_t i = 0; i < steps && status.ok(); ++i) status = exchange.Step();
+    if (status.ok()) status = exchange.Finish();
+    if (status.ok()) status = SendWords<1>(client, kVerdictTag, {exchange.damaged()});
     if (!status.ok()) return status;
   }
   return true;

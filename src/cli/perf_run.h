@@ -9,7 +9,8 @@
 
 namespace towline::cli {
 
-enum class Test : std::uint8_t { kLatency, kBandwidth };
+enum class Test : std::uint8_t { kLatency, kBandwidth, kDuplex };
+inline constexpr std::array<const char*, 3> kTestNames = {"latency", "bandwidth", "duplex"};
 enum class Op : std::uint8_t { kTag, kMessage, kPut, kGet, kAtomic };
 inline constexpr std::array<const char*, 5> kOpNames = {"tag", "message", "put", "get", "atomic"};
 
@@ -31,6 +32,8 @@ struct Plan {
   std::uint64_t window = 1;
   bool verify = false;
   bool poll = false;
+  bool cold = false;
+  std::uint64_t beside = 0;   // The size of the messages that stream meanwhile.
   bool unregistered = false;  // Only the client needs to know.
 };
 

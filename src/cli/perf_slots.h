@@ -9,14 +9,16 @@
 
 namespace towline::cli {
 
-// As in other benchmarks, all messages share one buffer, unless their bytes are checked.
+// As in other benchmarks, all messages share one buffer, unless their bytes are checked or cold.
 class Slots {
  public:
   explicit Slots(const Plan& plan)
       : size_(plan.size),
         stride_(plan.verify ? plan.size : 0),
+        cold_stride_(plan.cold ? (plan.size / kPage + 1) * kPage : 0),
         requests_(plan.window),
-        memory_(std::max(size_, stride_ * plan.window), std::byte{1}) {}
+        memory_(std::max({size_, stride_ * plan.window, plan.cold ? kColdBytes : 0}),
+                std::byte{1}) {}
   ~Slots() { requests_.clear(); }
 
   std::size_t window() const { return requests_.size(); }
@@ -25,10 +27,22 @@ class Slots {
   std::size_t offset(std::size_t slot) const { return slot * stride_; }
   Request& request(std::size_t slot) { return requests_[slot]; }
   MutableBytes buffer(std::size_t slot) { return std::span(memory_).subspan(offset(slot), size_); }
+  // For a new message.
+  MutableBytes TakeBuffer(std::size_t slot) {
+    if (cold_stride_ == 0) return buffer(slot);
+    cold_offset_ += cold_stride_;
+    if (cold_offset_ + size_ > memory_.size()) cold_offset_ = 0;
+    return std::span(memory_).subspan(cold_offset_, size_);
+  }
 
  private:
+  static constexpr std::size_t kPage = 4096;
+  static constexpr std::size_t kColdBytes = std::size_t{512} << 20;
+
   std::size_t size_;
   std::size_t stride_;
+  std::size_t cold_stride_;
+  std::size_t cold_offset_ = 0;
   std::vector<Request> requests_;
   std::vector<std::byte> memory_;
 };

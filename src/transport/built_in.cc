@@ -3,12 +3,14 @@
 #include "transport/ib_dc/dc_transport.h"
 #include "transport/ib_rc/rc_transport.h"
 #include "transport/ib_ud/ud_transport.h"
+#include "transport/shm/shm_transport.h"
 #include "transport/tcp/tcp_transport.h"
 
 namespace towline::core {
 
 std::vector<TransportDriver> BuiltInTransports() {
   std::vector<TransportDriver> drivers;
+  drivers.push_back(shm::Driver());
   drivers.push_back(rc::Driver());
   drivers.push_back(dc::Driver());
   drivers.push_back(ud::Driver());

@@ -110,7 +110,8 @@ TEST_P(Atomics, ThoseOfANicAreNeverExecutedByTheCpu) {
 }
 
 TEST_P(Atomics, OneThatTimesOutAfterLeavingHasAnUnknownFate) {
-  const Region region = Must(bob.Allocate(8));
+  Buffer word(8);
+  const Region region = Must(bob.Register(word));
   Pause(bob);
   EXPECT_FAILS(Await(to_bob.Atomic64(region.key(), 0, AtomicOp::kAdd, 1).WithTimeout(10ms)),
                Code::kDeadline, Delivery::kUnknown);

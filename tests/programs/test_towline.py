@@ -47,9 +47,17 @@ class Towline(ProgramTest):
                 for row in rows:
                     self.assertEqual(list(row), FIELDS)
                     self.assertEqual([row["test"], row["op"], row["transport"], row["iterations"]],
-                                     [test, op, "tcp", 10])
+                                     [test, op, "shm", 10])
                     self.assertLessEqual(row["p50_us"], row["p99_us"])
                     self.assertAlmostEqual(row["messages_per_s"] * row["latency_us"] / 1e6, 1, 1)
+
+    def test_perf_measures_both_ways_cold_and_beside_a_stream(self):
+        for transport in "shm", "tcp":
+            for flags in (["--test", "duplex", "--verify"], ["--test", "duplex", "--op", "message"],
+                          ["--beside", "1M", "--verify"], ["--beside", "64K", "--op", "get"]):
+                rows = self.rows_of("--transport", transport, "--size", "8,300K", "--iterations", 40, *flags)
+                self.assertEqual([row["transport"] for row in rows], [transport] * 2)
+        self.assertEqual(len(self.rows_of("--cold", "--size", "100M", "--iterations", 6)), 1)
 
     def test_perf_sweeps_sizes_in_a_table_by_default(self):
         table = self.output_of("perf", "--iterations", 2, "--transport", " TCP")
@@ -75,7 +83,7 @@ class Towline(ProgramTest):
                             "--iterations", 1000)
         client.stdout.readline()
         server.kill()
-        self.assert_fails(client, f"peer lost.*{address}")
+        self.assert_fails(client, f"peer lost.*process {server.pid}")
 
     def test_each_failure_is_one_clear_line(self):
         unused = self.enterContext(socket.socket())
@@ -91,6 +99,7 @@ class Towline(ProgramTest):
                 (["perf", "--listen", address, "--size", "8"], "excludes", 2),
                 (["perf", "--size", "1T"], "at most", 1),
                 (["perf", "--op", "atomic", "--size", "16"], "4 or 8", 1),
+                (["perf", "--op", "put", "--cold"], "for messages", 1),
                 (["perf", "--transport", "pigeon"], "pigeon", 1),
                 (["perf", "--cpu", "1023"], "--cpu 1023", 1),
                 (["perf", "localhost"], "has no port", 1),

@@ -109,6 +109,20 @@ std::string Child::Join(Duration timeout) {
                            : "signal " + std::to_string(WTERMSIG(status));
 }
 
+void Shell(const std::string& command) {
+  if (std::system(("PATH=$PATH:/usr/sbin; " + command).c_str()) != 0) {  // NOLINT(*-mt-unsafe)
+    throw std::runtime_error("failed: " + command);
+  }
+}
+
+bool EnterOwnNetwork() {
+  const uid_t user = getuid();
+  if (unshare(CLONE_NEWUSER | CLONE_NEWNET) != 0) return false;
+  std::ofstream("/proc/self/uid_map") << "0 " << user << " 1";
+  Shell("ip link set lo up");
+  return true;
+}
+
 void AllowManyDescriptors() {
   rlimit descriptors{};
   getrlimit(RLIMIT_NOFILE, &descriptors);

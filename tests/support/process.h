@@ -38,6 +38,8 @@ class Child : public Line {
   Child& operator=(const Child&) = delete;
   ~Child();
 
+  pid_t pid() const { return pid_; }
+
   // These return once it has happened.
   void Kill();
   void Stop() const;
@@ -49,6 +51,11 @@ class Child : public Line {
  private:
   pid_t pid_ = -1;
 };
+
+// Throws if it fails.
+void Shell(const std::string& command);
+// For a child. Its only interface is then its own loopback. Returns false if the system forbids it.
+bool EnterOwnNetwork();
 
 // As far as the hard limit, for tests with many workers.
 void AllowManyDescriptors();

@@ -62,13 +62,7 @@ class SleeperBeside final : public core::Transport, private core::WorkToken {
   core::TransportId id() const override { return own_->id(); }
   std::string_view name() const override { return own_->name(); }
   core::Registrar* registrar() override { return own_->registrar(); }
-  Result<std::vector<core::Contact>> Resolve(std::string_view text) override {
-    return own_->Resolve(text);
-  }
-  Result<std::unique_ptr<core::Acceptor>> Listen(std::string_view text,
-                                                 core::Acceptor::Handler handler) override {
-    return own_->Listen(text, std::move(handler));
-  }
+  Scope scope() const override { return own_->scope(); }
   Result<std::unique_ptr<core::Acceptor>> Advertise(core::Acceptor::Handler handler) override {
     return own_->Advertise(std::move(handler));
   }

@@ -13,6 +13,7 @@
 #include "transport/ib_dc/dc_transport.h"
 #include "transport/ib_rc/rc_transport.h"
 #include "transport/ib_ud/ud_transport.h"
+#include "transport/shm/shm_transport.h"
 
 namespace towline::test {
 namespace {
@@ -31,16 +32,18 @@ std::vector<std::string> RdmaDevices() {
 }
 
 std::vector<std::string_view> ProcessTransports() {
-  std::vector<std::string_view> transports = {"tcp"};
-  if (!RdmaDevices().empty()) transports.insert(transports.end(), {"rc", "ud", "dc", "dc_lean"});
+  std::vector<std::string_view> transports = {"tcp", "shm", "shm_mixed"};
+  if (!RdmaDevices().empty())
+    transports.insert(transports.end(), {"rc", "ud", "dc", "dc_lean", "ud_mixed"});
   return transports;
 }
 
 std::vector<std::string_view> Transports() {
   std::vector<std::string_view> transports = ProcessTransports();
-  transports.insert(transports.end(),
-                    {"memory", "rc_model", "ud_model", "ud_rough_model", "dc_model",
-                     "dc_mlx5_model", "dc_lean_rough_model", "dc_lean_mlx5_model"});
+  transports.insert(
+      transports.end(),
+      {"memory", "rc_model", "ud_model", "ud_rough_model", "dc_model", "dc_mlx5_model",
+       "dc_lean_rough_model", "dc_lean_mlx5_model", "rc_mixed_model", "dc_mixed_mlx5_model"});
   return transports;
 }
 
@@ -63,7 +66,8 @@ Testbed::Testbed(std::string_view transport, std::uint64_t random_stream,
     : transport_(transport) {
   const bool modelled = Has("model");
   if (transport == "memory" || modelled) network_.emplace(random_stream);
-  if (!network_ && transport != "tcp") rdma_devices_ = RdmaDevices();
+  if (!network_ && transport != "tcp" && !transport.starts_with("shm"))
+    rdma_devices_ = RdmaDevices();
   if (modelled) {
     fabric_.emplace(network_->platform().clock, random_stream);
     if (Has("rough")) {
@@ -88,11 +92,14 @@ bool Testbed::lossy() {
   return std::getenv("TOWLINE_TEST_LOSSY") != nullptr;  // NOLINT(*-mt-unsafe)
 }
 
-Worker& Testbed::AddWorker(WorkerOptions options) {
-  return workers_.emplace_back(Must(TryWorker(std::move(options))));
+Worker& Testbed::AddWorker(WorkerOptions options, std::optional<core::HostId> host) {
+  return workers_.emplace_back(Must(TryWorker(std::move(options), host)));
 }
 
-Result<Worker> Testbed::TryWorker(WorkerOptions options) {
+Result<Worker> Testbed::TryWorker(WorkerOptions options, std::optional<core::HostId> host) {
+  core::Platform platform = network_ ? network_->platform() : core::Platform();
+  if (Has("mixed")) PlaceInMixture(options, platform);
+  platform.host = host.value_or(platform.host);
   if (!options.transports) options.transports = transport();
   if (!options.devices) {
     options.devices = rdma_devices_.empty()
@@ -106,19 +113,29 @@ Result<Worker> Testbed::TryWorker(WorkerOptions options) {
   if (Has("lean")) options.dc_initiators = 1;
   if (fabric_ && !options.dc_back_end)
     options.dc_back_end = Has("mlx5") ? DcBackEnd::kMlx5 : DcBackEnd::kAuto;
-  if (!network_ && !Has("lean")) return Worker::Create(options);
-  core::Platform platform = network_ ? network_->platform() : core::Platform();
+  if (!network_ && !Has("lean") && !Has("mixed")) return Worker::Create(options);
   ib::Threading threading;
   if (fabric_) {
     threading = fabric_->threading();
     threading.pause = [this](Duration time) { Stall(std::max<Duration>(time, 1ms)); };
     for (const auto driver : {ud::Driver, dc::Driver, rc::Driver})
       platform.drivers.insert(platform.drivers.begin(), driver(threading));
+    if (Has("mixed")) platform.drivers.insert(platform.drivers.begin(), shm::Driver());
   }
   for (core::TransportDriver& driver : platform.drivers) {
     if (Has("lean") && driver.name == "dc") driver = WithSleepingPeer(std::move(driver), threading);
   }
   return core::Handles::MakeWorker(options, platform);
+}
+
+// Workers take turns between two hosts. Of every five, one has only the transport of last resort,
+// and one takes no peer on RC.
+void Testbed::PlaceInMixture(WorkerOptions& options, core::Platform& platform) const {
+  const std::size_t index = workers_.size() % 5;
+  if (!options.transports) options.transports = index < 4 ? "" : network_ ? "memory" : "tcp";
+  if (transport() == "shm") return;
+  if (index != 4) platform.host = core::HostId{1 + (index % 2)};
+  if (!options.rc_peers && index == (transport() == "rc" ? 3 : 1)) options.rc_peers = 0;
 }
 
 std::string Testbed::any_port() const { return network_ ? "memory:0" : "127.0.0.1:0"; }

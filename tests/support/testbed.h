@@ -32,6 +32,9 @@ std::vector<std::string> RdmaDevices();
 //   soft    The model has soft-RoCE's oddities.
 //   mlx5    DC has that back end.
 //   lean    DC has one initiator, and each worker a peer that never polls.
+//   mixed   Workers choose by themselves, among all transports. The first two are placed so that
+//   they
+//           take the named one, and the rest so that they take the others.
 std::vector<std::string_view> ProcessTransports();  // Between processes too.
 std::vector<std::string_view> Transports();
 std::vector<std::string_view> TransportsOf(std::string_view kind);
@@ -67,8 +70,8 @@ class Testbed {
   static bool lossy();
 
   // Stays on loopback, and logs warnings to log(). Lives until the test resets it or ends.
-  Worker& AddWorker(WorkerOptions options = {});
-  Result<Worker> TryWorker(WorkerOptions options = {});
+  Worker& AddWorker(WorkerOptions options = {}, std::optional<core::HostId> host = {});
+  Result<Worker> TryWorker(WorkerOptions options = {}, std::optional<core::HostId> host = {});
   // Where to listen, on a port that is free.
   std::string any_port() const;
   // Through a listener that lasts only for this call. Both ends are open.
@@ -104,6 +107,7 @@ class Testbed {
   model::Fabric& fabric() { return fabric_.value(); }
 
  private:
+  void PlaceInMixture(WorkerOptions& options, core::Platform& platform) const;
   // Returns whether anything happened.
   bool Step();
 

@@ -18,12 +18,6 @@ constexpr Duration kPeerTimeout = 3s;
 // The kernel's timers are coarse, and the machine may be busy.
 constexpr Duration kSlack = 3s;
 
-void Shell(const std::string& command) {
-  if (std::system(("PATH=$PATH:/usr/sbin; " + command).c_str()) != 0) {  // NOLINT(*-mt-unsafe)
-    throw std::runtime_error("failed: " + command);
-  }
-}
-
 void DropPackets(const std::string& match) {
   Shell(
       "nft 'add table inet t; add chain inet t c { type filter hook input priority 0; };"
@@ -34,11 +28,8 @@ void DropPackets(const std::string& match) {
 // Runs `body` in a child process whose only interface is its own loopback.
 void InOwnNetwork(const std::function<void(Testbed&)>& body) {
   Child child([&body](const Line& test) {
-    const uid_t user = getuid();
-    if (unshare(CLONE_NEWUSER | CLONE_NEWNET) != 0) return test.Say("refused");
+    if (!EnterOwnNetwork()) return test.Say("refused");
     test.Say("entered");
-    std::ofstream("/proc/self/uid_map") << "0 " << user << " 1";
-    Shell("ip link set lo up");
     Testbed bed("tcp");
     body(bed);
   });

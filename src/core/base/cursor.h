@@ -60,6 +60,21 @@ class Cursor {
 using Gather = Cursor<Bytes>;
 using Scatter = Cursor<MutableBytes>;
 
+// As memcpy, but with no call for the sizes that headers and small messages have.
+inline void CopySmall(std::byte* to, Bytes from) {
+  const auto copy_ends = [to, from]<std::size_t kBytes>() {
+    std::memcpy(to, from.data(), kBytes);
+    std::memcpy(to + from.size() - kBytes, from.last(kBytes).data(), kBytes);
+  };
+  if (from.size() - 8 <= 8) {
+    copy_ends.operator()<8>();
+  } else if (from.size() - 16 <= 16) {
+    copy_ends.operator()<16>();
+  } else if (!from.empty()) {
+    std::memcpy(to, from.data(), from.size());
+  }
+}
+
 // Copies what fits, and steps `to` over it.
 inline void Fill(Scatter& to, Bytes from) {
   while (!from.empty() && !to.empty()) {

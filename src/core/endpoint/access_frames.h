@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "core/endpoint/frames.h"
-#include "core/lane/remote_access.h"
+#include "core/lane/execution.h"
 
 namespace towline::core {
 
@@ -15,14 +15,6 @@ inline constexpr std::size_t kMaxAccessChunk = std::size_t{256} << 10;
 
 // kRequest carries one Work, with a put's data as its payload. Each gets one kAnswer, in order: a
 // Control whose `detail` is a Verdict and `value` what an atomic fetched, with a get's data.
-enum class Verdict : std::uint8_t {
-  kDone = 0,
-  kNoRegion = 1,
-  kOutOfBounds = 2,
-  kForbidden = 3,
-  kCutShort = 4,  // The region was revoked while this put was landing.
-};
-
 inline EncodedHeader EncodeRequest(const Work& work) {
   return EncodedHeader(FrameType::kRequest, work.kind, work.op, std::uint8_t{0},
                        static_cast<std::uint32_t>(work.size), work.region[0], work.region[1],

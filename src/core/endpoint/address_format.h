@@ -10,9 +10,6 @@
 
 namespace towline::core {
 
-// Equal for two processes exactly when they share a loopback interface.
-enum class HostId : std::uint64_t {};
-
 struct WorkerAddress {
   // Never shorter than Address::kCompactBytes, and with one contact never longer.
   std::vector<std::byte> Encode() const;

@@ -21,14 +21,16 @@ Channel::Channel(Runtime& runtime, CreditBudget& budget, Sides sides, EndpointId
       peer_(peer),
       peer_name_(std::move(peer_name)) {}
 
-Greeting Channel::Introduce(FrameType type, WorkerId self) const {
+Greeting Channel::Introduce(FrameType type, WorkerId self, HostId host) const {
   return {.type = type,
           .worker = self,
           .incarnation = static_cast<std::uint64_t>(id_),
-          .credit = window_.granted()};
+          .credit = window_.granted(),
+          .host = host};
 }
 
-void Channel::Open(LanePtr lane, const Greeting& peer) {
+void Channel::Open(LanePtr lane, const Greeting& peer, SharedText transport_reason) {
+  transport_reason_ = std::move(transport_reason);
   lane_ = std::move(lane);
   lane_->Bind(*this);
   peer_ = peer.worker;
@@ -36,8 +38,8 @@ void Channel::Open(LanePtr lane, const Greeting& peer) {
   peer_name_ = lane_->peer_name();
   transport_ = lane_->transport();
   credit_.Open(peer.credit);
-  Log(LogLevel::kInfo, "op=connect open to worker %s at %s over %s", FormatWorkerId(peer_),
-      peer_name_, transport_);
+  Log(LogLevel::kInfo, "op=connect open to worker %s at %s over %s (%s)", FormatWorkerId(peer_),
+      peer_name_, transport_, *transport_reason_);
   sides_.owner.OnSendable();
 }
 

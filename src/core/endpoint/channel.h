@@ -1,5 +1,6 @@
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -15,6 +16,8 @@
 #include "core/lane/lane.h"
 
 namespace towline::core {
+
+using SharedText = std::shared_ptr<const std::string>;
 
 // The relation between two workers, below any message protocol: identity, the lane, credits and the
 // close handshake. It checks each frame and passes it to the side that it concerns.
@@ -82,8 +85,8 @@ class Channel final : public ControlSink, private LaneEvents {
           std::string peer_name);
 
   // Our half of the handshake.
-  Greeting Introduce(FrameType type, WorkerId self) const;
-  void Open(LanePtr lane, const Greeting& peer);
+  Greeting Introduce(FrameType type, WorkerId self, HostId host) const;
+  void Open(LanePtr lane, const Greeting& peer, SharedText transport_reason);
 
   bool open() const { return lane_ != nullptr; }
   bool ended() const { return ended_; }
@@ -135,6 +138,7 @@ class Channel final : public ControlSink, private LaneEvents {
   std::uint64_t peer_incarnation() const { return peer_incarnation_; }
   const std::string& peer_name() const { return peer_name_; }
   std::string_view transport() const { return transport_; }
+  std::string transport_reason() const { return transport_reason_ ? *transport_reason_ : ""; }
 
   template <typename... Args>
   void Log(LogLevel level, const absl::FormatSpec<Args...>& format, const Args&... args) const {
@@ -181,6 +185,7 @@ class Channel final : public ControlSink, private LaneEvents {
   std::uint64_t peer_incarnation_ = 0;
   std::string peer_name_;
   std::string_view transport_;
+  SharedText transport_reason_;
 };
 
 }  // namespace towline::core

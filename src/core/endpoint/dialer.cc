@@ -16,17 +16,21 @@ constexpr Duration kBetterTransportsHeadStart = 2s;
 constexpr Duration kFirstBackOff = 4ms;
 constexpr int kMaxRetries = 8;  // About a second in all.
 
+bool IsForCrowds(const Route& route) {
+  return route.transport->scope() == Transport::Scope::kCrowds;
+}
+
 }  // namespace
 
 Dialer::Dialer(Runtime& runtime, Plan plan, Greeting hello, Done done)
     : runtime_(runtime),
       hello_(std::move(hello)),
-      transports_(std::move(plan.transports)),
+      choice_(std::move(plan.choice)),
       done_(std::move(done)),
-      next_(runtime.timers, [this] { DialNext(); }),
+      next_(runtime.timers, [this] { OnSlow(); }),
       deadline_(runtime.timers, *runtime.clock, [this] { OnTimeout(); }) {
   for (Route& route : plan.routes) attempts_.emplace_back(*this, std::move(route));
-  for (const Transport* transport : transports_) hello_.transports.push_back(transport->id());
+  if (plan.may_move) hello_.transports = choice_.carriers();
 }
 
 void Dialer::Start(Duration timeout) {
@@ -37,25 +41,25 @@ void Dialer::Start(Duration timeout) {
 
 void Dialer::DialNext() {
   using enum Attempt::State;
-  for (Attempt& attempt : attempts_) {
-    if (attempt.state != kUntried) continue;
-    Result<LanePtr> lane = attempt.route.transport->Dial(attempt.route.contact);
-    if (!lane.ok()) {
-      attempt.state = kFailed;
-      Remember(lane.status());
+  next_.Stop();
+  while (Attempt* attempt = First(kUntried)) {
+    Transport& transport = *attempt->route.transport;
+    if (transport.vacancies() <= 0 && IsDivertible(*attempt)) {
+      Divert(*attempt, "this worker has many peers on it");
       continue;
     }
-    attempt.state = kRunning;
-    attempt.handshake.emplace(*std::move(lane), attempt);
-    if (const auto next = std::ranges::find(attempts_, kUntried, &Attempt::state);
-        next != attempts_.end()) {
-      next_.Start(next->route.transport == attempt.route.transport ? kHeadStart
-                                                                   : kBetterTransportsHeadStart);
+    Result<LanePtr> lane = transport.Dial(attempt->route.contact);
+    if (!lane.ok()) {
+      attempt->state = kFailed;
+      Remember(*attempt, lane.status());
+      continue;
     }
-    return;
+    attempt->state = kRunning;
+    attempt->handshake.emplace(*std::move(lane), *attempt);
+    return GiveHeadStart(*attempt);
   }
-  if (!Any(kWorthRetrying) || retries_ == kMaxRetries) {
-    if (!Any(kRunning)) Finish(cause_);
+  if (First(kWorthRetrying) == nullptr || retries_ == kMaxRetries) {
+    if (First(kRunning) == nullptr) Finish(cause_);
     return;
   }
   for (Attempt& attempt : attempts_) {
@@ -64,11 +68,49 @@ void Dialer::DialNext() {
   next_.Start(kFirstBackOff * (1 << retries_++));
 }
 
-bool Dialer::Any(Attempt::State state) const {
-  return std::ranges::find(attempts_, state, &Attempt::state) != attempts_.end();
+void Dialer::GiveHeadStart(const Attempt& attempt) {
+  const Attempt* next = First(Attempt::State::kUntried);
+  const Transport* transport = attempt.route.transport;
+  // Within a host a dial that has not failed has arrived. The peer is only busy.
+  if (next == nullptr || transport->scope() == Transport::Scope::kThisHost) return;
+  next_.Start(next->route.transport == transport ? kHeadStart : kBetterTransportsHeadStart);
+}
+
+void Dialer::OnSlow() {
+  for (const Attempt& attempt : attempts_) {
+    if (attempt.state != Attempt::State::kRunning) continue;
+    choice_.PassOver(*attempt.route.transport,
+                     "no connection within " + FormatDuration(kBetterTransportsHeadStart));
+  }
+  DialNext();
+}
+
+Dialer::Attempt* Dialer::First(Attempt::State state) {
+  const auto found = std::ranges::find(attempts_, state, &Attempt::state);
+  return found == attempts_.end() ? nullptr : &*found;
+}
+
+bool Dialer::IsDivertible(const Attempt& attempt) const {
+  return std::ranges::any_of(attempts_, [&attempt](const Attempt& other) {
+    return &other != &attempt && other.state == Attempt::State::kUntried &&
+           IsForCrowds(other.route);
+  });
+}
+
+// A crowded transport still beats those that follow the ones for crowds.
+void Dialer::Divert(Attempt& attempt, std::string_view why) {
+  choice_.PassOver(*attempt.route.transport, why);
+  attempt.handshake.reset();
+  attempt.state = Attempt::State::kFailed;
+  const auto last =
+      std::ranges::find_if(attempts_.rbegin(), attempts_.rend(), IsForCrowds, &Attempt::route);
+  attempts_.emplace(last.base(), *this, attempt.route);
 }
 
 void Dialer::SayHello(Attempt& attempt) {
+  // Another address may yet lead to the peer, but another transport would find it as busy.
+  const Attempt* next = First(Attempt::State::kUntried);
+  if (next != nullptr && next->route.transport != attempt.route.transport) next_.Stop();
   // A worker recognises a repeated hello, but a listener would ask its application twice.
   if (!hello_.ticket) {
     next_.Stop();
@@ -79,6 +121,7 @@ void Dialer::SayHello(Attempt& attempt) {
     }
   }
   said_hello_ = true;
+  hello_.divertible = IsDivertible(attempt);
   attempt.handshake->Send(hello_);
 }
 
@@ -93,13 +136,21 @@ void Dialer::OnReply(Attempt& attempt, Greeting reply) {
   }
   if (reply.type == FrameType::kWelcome &&
       (!hello_.ticket || hello_.ticket->worker == reply.worker)) {
-    return Finish(Connected{attempt.handshake->TakeLane(), std::move(reply)});
+    std::string reason = choice_.Explain(*attempt.route.transport, reply.host);
+    return Finish(Connected{attempt.handshake->TakeLane(), std::move(reply), std::move(reason)});
+  }
+  if (reply.type == FrameType::kRefusal && reply.refusal == Refusal::kCrowded) {
+    if (!IsDivertible(attempt)) {
+      return GiveUpOn(attempt, kWorthRetrying, {Code::kRefused, "the peer is too crowded"});
+    }
+    Divert(attempt, "the peer has many peers on it");
+    return DialNext();
   }
   if (reply.type == FrameType::kRefusal && reply.refusal == Refusal::kTryAgain) {
     return GiveUpOn(attempt, kWorthRetrying, {Code::kRefused, "the peer is too busy to accept"});
   }
   if (reply.type == FrameType::kRefusal && reply.refusal == Refusal::kMove) {
-    return Move(Route(attempt.route), reply.contacts);
+    return Move(Route(attempt.route), reply);
   }
   if (reply.type == FrameType::kRefusal && reply.refusal == Refusal::kNoTransport) {
     return GiveUpOn(attempt, kFailed,
@@ -118,24 +169,20 @@ void Dialer::OnReply(Attempt& attempt, Greeting reply) {
                                      : "what answered is not a Towline listener"});
 }
 
-// Starts over with the listener's better contacts, and the way that we met it as the last resort.
-void Dialer::Move(const Route& meeting, const std::vector<Contact>& contacts) {
-  next_.Stop();
+// Starts over with the peer's better contacts, and the way that we met it as the last resort.
+void Dialer::Move(const Route& meeting, const Greeting& directions) {
   attempts_.clear();
-  hello_.transports.clear();
   cause_ = {};
   said_hello_ = false;
-  for (Transport* transport : std::exchange(transports_, {})) {
-    if (transport == meeting.transport) {
-      attempts_.emplace_back(*this, meeting);
-      continue;
+  if (const auto offered = std::exchange(hello_.transports, {}); !offered.empty()) {
+    for (Route& route : choice_.RoutesTo(directions.host, directions.contacts)) {
+      attempts_.emplace_back(*this, std::move(route));
     }
-    for (const Contact& contact : contacts) {
-      if (contact.transport == transport->id())
-        attempts_.emplace_back(*this, Route{transport, contact});
+    if (std::ranges::count(offered, meeting.transport->id()) != 0) {
+      attempts_.emplace_back(*this, meeting);
     }
   }
-  if (attempts_.empty()) cause_ = {Code::kProtocol, "the listener sent us where we cannot go"};
+  if (attempts_.empty()) cause_ = {Code::kProtocol, "the peer sent us where we cannot go"};
   DialNext();
 }
 
@@ -152,14 +199,15 @@ void Dialer::OnLost(Attempt& attempt, const Status& cause) {
 
 void Dialer::GiveUpOn(Attempt& attempt, Attempt::State next, const Status& cause) {
   const Lane& lane = attempt.handshake->lane();
-  Remember(cause.WithPeer(lane.peer_name(), lane.transport()));
+  Remember(attempt, cause.WithPeer(lane.peer_name(), lane.transport()));
   attempt.handshake.reset();
   attempt.state = next;
   DialNext();
 }
 
 // The first cause is the one reported, unless a later one shows what kind of peer is there.
-void Dialer::Remember(const Status& cause) {
+void Dialer::Remember(const Attempt& attempt, const Status& cause) {
+  choice_.PassOver(*attempt.route.transport, cause.WithPeer("", "").ToString());
   runtime_.log(LogLevel::kInfo, "endpoint=%d op=connect attempt failed: %s", hello_.incarnation,
                cause.ToString());
   if (cause_.ok() || (cause.code() == Code::kProtocol && cause_.code() != Code::kProtocol)) {

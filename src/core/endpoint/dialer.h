@@ -1,11 +1,13 @@
 #pragma once
 
-#include <deque>
+#include <list>
 #include <optional>
+#include <string>
 #include <vector>
 
 #include "absl/functional/any_invocable.h"
 #include "core/base/runtime.h"
+#include "core/endpoint/choice.h"
 #include "core/endpoint/handshake.h"
 #include "core/lane/transport.h"
 
@@ -15,21 +17,18 @@ namespace towline::core {
 // or is slow, and takes the first that is welcomed.
 class Dialer {
  public:
-  struct Route {
-    Transport* transport;
-    Contact contact;
-  };
   struct Connected {
     LanePtr lane;
     Greeting welcome;
+    std::string reason;  // Why it has that transport.
   };
   // Called once, perhaps from Start. It must destroy the Dialer.
   using Done = absl::AnyInvocable<void(Result<Connected>)>;
 
   struct Plan {
+    Choice choice;
     std::vector<Route> routes;  // Not empty.
-    // Those that may carry data, if the routes only lead to a listener that picks among them.
-    std::vector<Transport*> transports{};
+    bool may_move = false;      // The peer may know better ones.
   };
 
   Dialer(Runtime& runtime, Plan plan, Greeting hello, Done done);
@@ -53,21 +52,25 @@ class Dialer {
   };
 
   void DialNext();
-  bool Any(Attempt::State state) const;
+  void GiveHeadStart(const Attempt& attempt);
+  Attempt* First(Attempt::State state);
+  bool IsDivertible(const Attempt& attempt) const;
+  void Divert(Attempt& attempt, std::string_view why);
   void SayHello(Attempt& attempt);
   void OnReply(Attempt& attempt, Greeting reply);
-  void Move(const Route& meeting, const std::vector<Contact>& contacts);
+  void Move(const Route& meeting, const Greeting& directions);
   void OnLost(Attempt& attempt, const Status& cause);
   void GiveUpOn(Attempt& attempt, Attempt::State next, const Status& cause);
-  void Remember(const Status& cause);
+  void Remember(const Attempt& attempt, const Status& cause);
+  void OnSlow();
   void OnTimeout();
   void Finish(Result<Connected> result);
 
   Runtime& runtime_;
   Greeting hello_;
-  std::vector<Transport*> transports_;  // Until it has moved.
+  Choice choice_;
   Done done_;
-  std::deque<Attempt> attempts_;
+  std::list<Attempt> attempts_;
   int retries_ = 0;
   bool said_hello_ = false;
   Status cause_;

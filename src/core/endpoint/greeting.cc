@@ -16,7 +16,9 @@ enum class Field : std::uint16_t {
   kData = 2,
   kRefusal = 3,
   kTransports = 4,
-  kContacts = 5
+  kContacts = 5,
+  kHost = 6,
+  kDivertible = 7,
 };
 
 constexpr std::uint8_t kHostOnly = 0x80;  // In a contact's first byte, beside its transport.
@@ -43,6 +45,8 @@ bool DecodeField(Field field, WireReader value, Greeting& greeting) {
     case Field::kContacts:
       greeting.contacts = GetContacts(value);
       return !greeting.contacts.empty();
+    case Field::kHost: greeting.host = value.Get<HostId>(); return value.ok();
+    case Field::kDivertible: greeting.divertible = true; return true;
   }
   return (static_cast<std::uint16_t>(field) & kRequired) == 0;
 }
@@ -92,6 +96,8 @@ std::vector<std::byte> Greeting::EncodePayload() const {
     PutField(out, Field::kTicket,
              EncodedHeader(ticket->worker, ticket->token[0], ticket->token[1]).bytes());
   }
+  if (host != HostId{}) PutField(out, Field::kHost, EncodedHeader(host).bytes());
+  if (divertible) PutField(out, Field::kDivertible, {});
   if (!data.empty()) PutField(out, Field::kData, data);
   if (type == FrameType::kRefusal) PutField(out, Field::kRefusal, EncodedHeader(refusal).bytes());
   if (!transports.empty()) PutField(out, Field::kTransports, std::as_bytes(std::span(transports)));

@@ -15,6 +15,9 @@ namespace towline::core {
 
 std::string FormatWorkerId(WorkerId id);
 
+// Equal for two processes exactly when they share a loopback interface.
+enum class HostId : std::uint64_t {};
+
 // A count, then each contact. Returns nothing if they are malformed, none or too many.
 inline constexpr std::size_t kMaxContacts = 32;
 void PutContacts(WireWriter& out, std::span<const Contact> contacts);
@@ -46,6 +49,7 @@ enum class Refusal : std::uint8_t {
   kVersion = 3,
   kMove = 4,         // Dial these contacts instead.
   kNoTransport = 5,  // We may use none of the same transports.
+  kCrowded = 6,      // Take the transport for crowds, as you offered to.
 };
 
 struct Greeting {
@@ -66,12 +70,14 @@ struct Greeting {
   WorkerId worker = WorkerId::kNone;
   std::uint64_t incarnation = 0;
   std::uint64_t credit = 0;
+  HostId host{};
   std::optional<Ticket> ticket{};  // A hello by worker address.
   Refusal refusal{};
   std::vector<std::byte> data{};  // A hello's private data, or a rejection's reason.
-  // A hello to a listener: those that the caller may use. Empty: the one that it came by.
+  // A hello: those that its sender could move to.
   std::vector<TransportId> transports{};
   std::vector<Contact> contacts{};  // Where to move, best first.
+  bool divertible = false;          // A hello whose sender could take a transport for crowds.
 };
 
 }  // namespace towline::core

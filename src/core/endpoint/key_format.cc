@@ -22,7 +22,7 @@ RegionKey::Encoded RegionKey::Encode() const {
       (rights.get ? kMayGet : 0) | (rights.put ? kMayPut : 0) | (rights.atomic ? kMayAtomic : 0) |
       (atomics_by == AtomicsBy::kNic ? kAtomicsByNic : 0));
   const EncodedHeader fields(kKeyFormat, flags, transport, std::uint8_t{0}, device.key,
-                             device.address, worker, token[0], token[1], size);
+                             device.address, worker, token[0], token[1], size, shared_at);
   Encoded key{};
   std::ranges::copy(fields.bytes(), key.begin());
   Store(&key[kKeyBodyBytes], KeyChecksum(key));
@@ -55,7 +55,8 @@ RegionKey RegionKey::Decode(Bytes bytes) {
                      .atomic = (flags & kMayAtomic) != 0},
           .atomics_by = (flags & kAtomicsByNic) != 0 ? AtomicsBy::kNic : AtomicsBy::kCpu,
           .transport = Load<TransportId>(&bytes[2]),
-          .device = {Load<std::uint64_t>(&bytes[8]), Load<std::uint32_t>(&bytes[4])}};
+          .device = {Load<std::uint64_t>(&bytes[8]), Load<std::uint32_t>(&bytes[4])},
+          .shared_at = Load<std::uint64_t>(&bytes[48])};
 }
 
 }  // namespace towline::core

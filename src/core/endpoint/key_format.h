@@ -25,6 +25,7 @@ struct RegionKey {
   TransportId transport = TransportId::kNone;  // Whose device `device` is for, if any.
   // Even with no device, the address has the region's alignment.
   DeviceKey device;
+  std::uint64_t shared_at = 0;  // 0 unless it is in SharedPages.
 };
 
 }  // namespace towline::core

@@ -13,6 +13,7 @@ Request StartAtomic(core::EndpointCore* endpoint, const RemoteKey& remote, core:
   work.kind = core::Work::Kind::kAtomic;
   work.region = key.token;
   work.device = key.device;
+  work.shared_at = key.shared_at;
   return Handles::Wrap(endpoint->one_sided().Atomic(key, work));
 }
 
@@ -118,6 +119,9 @@ EndpointId Endpoint::id() const { return core_ ? core_->channel().id() : Endpoin
 WorkerId Endpoint::peer() const { return core_ ? core_->channel().peer() : WorkerId::kNone; }
 std::string Endpoint::peer_name() const { return core_ ? core_->channel().peer_name() : ""; }
 std::string_view Endpoint::transport() const { return core_ ? core_->channel().transport() : ""; }
+std::string Endpoint::transport_reason() const {
+  return core_ ? core_->channel().transport_reason() : "";
+}
 Counters Endpoint::counters() const { return core_ ? core_->channel().counters() : Counters{}; }
 
 }  // namespace towline

@@ -15,7 +15,7 @@
 namespace towline::core {
 
 // A frame is a header of 1 to kMaxFrameHeader bytes and a payload. Lanes read neither.
-inline constexpr std::size_t kMaxFrameHeader = 60;
+inline constexpr std::size_t kMaxFrameHeader = 56;
 inline constexpr std::size_t kMaxFramePayload = (std::size_t{1} << 24) - 1;
 
 // Names the operation that a frame belongs to.
@@ -88,6 +88,8 @@ class Lane {
     Registrar* registrar = nullptr;
   };
   virtual Device device() { return {}; }
+  // Null unless it can reach the peer's SharedPages. It has every kind of atomic.
+  virtual RemoteAccess* mapped_access() { return nullptr; }
 
   // The payload size in which bulk data should travel.
   virtual std::size_t chunk_bytes() const = 0;

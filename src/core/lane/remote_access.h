@@ -19,6 +19,7 @@ enum class TransportId : std::uint8_t {
   kRc = 2,
   kUd = 3,
   kDc = 4,
+  kShm = 5,
   kTest = 127
 };
 
@@ -51,6 +52,7 @@ struct Work {
   AtomicOp op{};
   RegionToken region{};
   DeviceKey device{};
+  std::uint64_t shared_at = 0;  // As SharedPages::place.
   std::uint64_t offset = 0;
   std::byte* local = nullptr;  // A put only reads it, and an atomic has none.
   std::size_t size = 0;        // Never 0.
@@ -83,6 +85,19 @@ class RemoteAccess {
   ~RemoteAccess() = default;
 };
 
+// Memory that peers on this host map. It may outlive its transport.
+class SharedPages {
+ public:
+  virtual ~SharedPages() = default;
+
+  virtual MutableBytes bytes() const = 0;
+  // Where peers find it. Never 0.
+  virtual std::uint64_t place() const = 0;
+  virtual void Open(const RegionToken& token, Rights rights) = 0;
+  // Afterwards no peer touches bytes(), not even one that was stopped in mid-copy.
+  virtual void Revoke() = 0;
+};
+
 class Registration;
 
 // A device that executes peers' work itself. Of the atomics it does 64-bit add and compare-swap.
@@ -96,6 +111,8 @@ class Registrar {
   virtual TransportId id() const = 0;
   // `memory` must not be empty. The registration must end before the transport.
   virtual Result<Registration> Register(MutableBytes memory, Rights rights, Term term) = 0;
+  // Local work that is under way stops using the pages of `memory`, and finds them anew.
+  virtual void LetGoOf(Bytes memory) = 0;
 
  protected:
   ~Registrar() = default;

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "absl/functional/any_invocable.h"
+#include "absl/strings/str_format.h"
 #include "core/base/event_loop.h"
 #include "core/base/runtime.h"
 #include "core/lane/lane.h"
@@ -48,6 +49,15 @@ class Transport {
     bool progressed = false;
     // It reads its busy lanes itself, so the event loop need not run on every Progress.
     bool bypasses_loop = false;
+    bool has_lanes_in_loop = false;  // Which only the loop can notice.
+    bool loop_is_ready = false;
+  };
+
+  // Whom it is for, which is all that the choice among transports needs to know.
+  enum class Scope : std::uint8_t {
+    kAnyPeer,
+    kThisHost,
+    kCrowds,  // Slower than one that is listed before it, but a peer costs it next to nothing.
   };
 
   virtual ~Transport() = default;
@@ -55,15 +65,24 @@ class Transport {
   virtual TransportId id() const = 0;
   // Its driver's.
   virtual std::string_view name() const = 0;
+  virtual Scope scope() const { return Scope::kAnyPeer; }
+  // The lanes that it may add before it is crowded. Negative beyond that.
+  virtual std::ptrdiff_t vacancies() const { return PTRDIFF_MAX; }
   // How it works here, for people, if there is more than one way.
   virtual std::string variant() const { return {}; }
   // Null unless its lanes have a device.
   virtual Registrar* registrar() { return nullptr; }
+  // Null unless its lanes have mapped_access. That is also how it fails: any memory will do.
+  virtual std::unique_ptr<SharedPages> AllocateShared(std::size_t /*size*/) { return nullptr; }
 
   // Only these two may block, and only to resolve a name. `host_port` has no scheme.
-  virtual Result<std::vector<Contact>> Resolve(std::string_view host_port) = 0;
-  virtual Result<std::unique_ptr<Acceptor>> Listen(std::string_view host_port,
-                                                   Acceptor::Handler handler) = 0;
+  virtual Result<std::vector<Contact>> Resolve(std::string_view /*host_port*/) {
+    return NoScheme();
+  }
+  virtual Result<std::unique_ptr<Acceptor>> Listen(std::string_view /*host_port*/,
+                                                   Acceptor::Handler /*handler*/) {
+    return NoScheme();
+  }
 
   // Accepts on the worker's devices, for its address or for callers whom a listener moves here.
   // Fails with ENODEV if the settings leave it none.
@@ -75,23 +94,30 @@ class Transport {
 
   // The start of Progress: work that needs no readiness event.
   virtual Polled Poll(Instant now) = 0;
+  // The same without the time, for a transport whose poll costs less than a look at the clock.
+  // Returns whether it expects more soon.
+  virtual bool Glance() { return false; }
   // The end of Progress: send what was gathered meanwhile.
   virtual void Flush() = 0;
   // Before a sleep: returns true once any further work will make the event loop ready.
   virtual bool Arm() = 0;
+
+ private:
+  Status NoScheme() const {
+    return {
+        Code::kInvalidArgument,
+        absl::StrFormat("there is no %s:// scheme; write host:port, and the two sides move to %s",
+                        name(), name())};
+  }
 };
 
 // How the core learns of a transport without naming it.
 struct TransportDriver {
-  bool IsEnabled(const Settings& settings) const {
-    return settings.transports.empty() ? !only_if_named : settings.Enables(name);
-  }
-
   std::string_view name;
   // Whether "host:port" means this one. It then runs even if the settings keep data off it.
   bool meets = false;
-  // Whether automatic choice passes it over.
-  bool only_if_named = false;
+  // An earlier transport that makes it needless, in automatic choice.
+  std::string_view stands_in_for{};
   // Every device that it sees, usable or not.
   std::vector<HostInfo::Device> (*inspect)(const Settings& settings);
   // Fails with ENODEV if there is no device for it, which in automatic choice is not worth a

@@ -6,6 +6,7 @@
 #include "core/base/runtime.h"
 #include "core/base/task.h"
 #include "core/endpoint/credits.h"
+#include "core/endpoint/greeting.h"
 #include "core/protocol/matching.h"
 #include "core/protocol/regions.h"
 
@@ -15,8 +16,10 @@ class Arrival;
 
 // What the endpoints of one worker share.
 struct Context : Runtime {
-  using Runtime::Runtime;
+  Context(Settings settings, Log log, std::shared_ptr<const Clock> clock, HostId host)
+      : Runtime(std::move(settings), std::move(log), std::move(clock)), host(host) {}
 
+  const HostId host;
   CreditBudget budget{.total = settings.unexpected_budget};
   PostedReceives posted;
   HeldMessages held;

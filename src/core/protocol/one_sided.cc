@@ -36,6 +36,7 @@ class OneSided::Call final : public Operation, public Access, public Sender::Hol
         Access(work, more.span()),
         worker(key.worker),
         transport(key.transport),
+        shared(key.shared_at != 0),
         is_atomic(work.kind == Work::Kind::kAtomic),
         by_nic(key.atomics_by == AtomicsBy::kNic),
         owner_(owner),
@@ -51,6 +52,7 @@ class OneSided::Call final : public Operation, public Access, public Sender::Hol
 
   const WorkerId worker;
   const TransportId transport;
+  const bool shared;
   const bool is_atomic;
   const bool by_nic;
 
@@ -107,6 +109,7 @@ Operation& OneSided::StartBatch(const RegionKey& key, Work::Kind kind,
     return Work{.kind = kind,
                 .region = key.token,
                 .device = key.device,
+                .shared_at = key.shared_at,
                 .offset = offset,
                 .local = local.data(),
                 .size = local.size()};
@@ -159,14 +162,17 @@ void OneSided::Route(Call& call) {
   if (call.is_atomic && call.by_nic) {
     return refuse(Code::kRemoteAccess, "this region's atomics are its NIC's, and need RDMA");
   }
-  by_software().queue.Start(call);
+  RemoteAccess* mapped = call.shared ? channel_.lane().mapped_access() : nullptr;
+  if (mapped == nullptr) return by_software().queue.Start(call);
+  if (!by_lane_) by_lane_.emplace(*mapped, AccessQueue::Atomics::kAll);
+  by_lane_->Start(call);
 }
 
 AccessQueue& OneSided::ByDevice() {
-  if (!by_device_) {
-    by_device_.emplace(*channel_.lane().device().access, AccessQueue::Atomics::kOfADevice);
+  if (!by_lane_) {
+    by_lane_.emplace(*channel_.lane().device().access, AccessQueue::Atomics::kOfADevice);
   }
-  return *by_device_;
+  return *by_lane_;
 }
 
 OneSided::BySoftware& OneSided::by_software() {
@@ -184,7 +190,7 @@ void OneSided::OnAnswerEnd() {
 
 void OneSided::OnSendable() {
   while (Access* call = unrouted_.PopFront()) Route(static_cast<Call&>(*call));
-  if (by_device_) by_device_->Pump();
+  if (by_lane_) by_lane_->Pump();
   answers_first_ = !answers_first_;
   if (answers_first_) responder_.Pump();
   if (by_software_ != nullptr) by_software_->queue.Pump();
@@ -194,7 +200,7 @@ void OneSided::OnSendable() {
 void OneSided::Abandon() {
   const Status& cause = channel_.cause();
   responder_.Clear();
-  if (by_device_) by_device_->FailAll(cause);
+  if (by_lane_) by_lane_->FailAll(cause);
   if (by_software_ != nullptr) by_software_->queue.FailAll(cause);
   while (Access* call = unrouted_.PopFront()) {
     static_cast<Call&>(*call).Fail(cause.WithDelivery(Delivery::kNotDelivered));

@@ -62,7 +62,7 @@ class OneSided final : public Channel::Accesses {
   Channel& channel_;
   Sender& sender_;
   IntrusiveList<Access, Access> unrouted_;  // Calls made before the channel opened.
-  std::optional<AccessQueue> by_device_;
+  std::optional<AccessQueue> by_lane_;      // Its device or its mappings; no lane has both.
   std::unique_ptr<BySoftware> by_software_;
   Responder responder_;
   bool answers_first_ = false;

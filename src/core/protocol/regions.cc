@@ -3,24 +3,11 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include <atomic>
 #include <cerrno>
 
 #include "core/protocol/context.h"
 
 namespace towline::core {
-namespace {
-
-template <typename Word>
-Word Update(const Work& atomic, std::byte* address) {
-  const std::atomic_ref word(*reinterpret_cast<Word*>(address));
-  Word old = word.load();
-  while (!word.compare_exchange_weak(old, static_cast<Word>(Apply(atomic, old)))) {
-  }
-  return old;
-}
-
-}  // namespace
 
 const RegionCore* RegionTable::Find(const RegionToken& token) const {
   const auto found = by_token.find(token[0]);
@@ -34,7 +21,13 @@ void RegionTable::RevokeAll() {
 
 Result<std::unique_ptr<RegionCore>> RegionCore::Register(Owner owner, MutableBytes memory,
                                                          const RegionOptions& options) {
-  std::unique_ptr<RegionCore> region(new RegionCore(owner.context, memory));
+  return Open(owner, std::unique_ptr<RegionCore>(new RegionCore(owner.context, memory)), options);
+}
+
+Result<std::unique_ptr<RegionCore>> RegionCore::Open(Owner owner,
+                                                     std::unique_ptr<RegionCore> region,
+                                                     const RegionOptions& options) {
+  const MutableBytes memory = region->memory_;
   RegionKey& key = region->key_;
   key = {.worker = owner.worker,
          .size = memory.size(),
@@ -48,10 +41,17 @@ Result<std::unique_ptr<RegionCore>> RegionCore::Register(Owner owner, MutableByt
     }
   } while (!owner.context.regions.by_token.emplace(key.token[0], region.get()).second);
   region->revoked_ = false;
+  if (region->shared_ != nullptr) {
+    key.shared_at = region->shared_->place();
+    // An atomic of the CPU's would not be atomic with the NIC's.
+    region->shared_->Open(key.token, {options.get, options.put,
+                                      options.atomic && options.atomics_by == AtomicsBy::kCpu});
+  }
   return region;
 }
 
 Status RegionCore::OpenToDevice(Registrar* registrar) {
+  registrar_ = registrar;
   const bool by_nic = key_.atomics_by == AtomicsBy::kNic;
   if (by_nic && (key_.device.address != 0 || key_.size % 8 != 0 || memory_.empty())) {
     return {Code::kInvalidArgument,
@@ -80,71 +80,42 @@ Status RegionCore::OpenToDevice(Registrar* registrar) {
 Result<std::unique_ptr<RegionCore>> RegionCore::Allocate(Owner owner, std::size_t size,
                                                          const RegionOptions& options) {
   if (size == 0) return Register(owner, {}, options);
+  for (Transport* transport : owner.carriers) {
+    std::unique_ptr<SharedPages> pages = transport->AllocateShared(size);
+    if (pages == nullptr) continue;
+    std::unique_ptr<RegionCore> region(new RegionCore(owner.context, pages->bytes()));
+    region->shared_ = std::move(pages);
+    return Open(owner, std::move(region), options);
+  }
   void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   if (memory == MAP_FAILED) {
     const int error = errno;
     return Status(Code::kUnavailable, "cannot allocate a region of " + FormatSize(size), error);
   }
-  auto region = Register(owner, {static_cast<std::byte*>(memory), size}, options);
-  if (region.ok()) {
-    (*region)->owns_memory_ = true;
-  } else {
-    munmap(memory, size);
-  }
-  return region;
+  std::unique_ptr<RegionCore> region(
+      new RegionCore(owner.context, {static_cast<std::byte*>(memory), size}));
+  region->owns_private_pages_ = true;
+  return Open(owner, std::move(region), options);
 }
 
 RegionCore::~RegionCore() {
-  Revoke();
-  if (owns_memory_) munmap(memory_.data(), memory_.size());
+  Withdraw();
+  if (owns_private_pages_) munmap(memory_.data(), memory_.size());
 }
 
 void RegionCore::Revoke() {
-  if (std::exchange(revoked_, true)) return;
+  if (!Withdraw() || shared_ == nullptr) return;
+  if (registrar_ != nullptr) registrar_->LetGoOf(memory_);  // Its pages may be about to change.
+  shared_->Revoke();
+}
+
+// From all but those who have mapped it. Returns whether it was open.
+bool RegionCore::Withdraw() {
+  if (std::exchange(revoked_, true)) return false;
   context_.regions.by_token.erase(key_.token[0]);
   for (RegionUser& user : context_.regions.users) user.OnRevoked(*this);
   registration_ = {};
-}
-
-Verdict Judge(const RegionKey& key, const Work& work) {
-  if (work.size > key.size || work.offset > key.size - work.size) return Verdict::kOutOfBounds;
-  bool allowed = work.kind == Work::Kind::kPut ? key.rights.put : key.rights.get;
-  if (work.kind == Work::Kind::kAtomic) {
-    allowed = key.rights.atomic && (key.device.address + work.offset) % work.size == 0;
-  }
-  return allowed ? Verdict::kDone : Verdict::kForbidden;
-}
-
-Status Explain(Verdict verdict) {
-  const auto untouched = [](const char* why) {
-    return Status(Code::kRemoteAccess, why).WithDelivery(Delivery::kNotDelivered);
-  };
-  switch (verdict) {
-    case Verdict::kDone: return {};
-    case Verdict::kNoRegion: return untouched("the key is wrong, or has been revoked");
-    case Verdict::kOutOfBounds: return untouched("the access passes the end of the region");
-    case Verdict::kForbidden: return untouched("the key does not allow this operation");
-    case Verdict::kCutShort: break;
-  }
-  return Status(Code::kRemoteAccess, "the region was revoked during the put")
-      .WithDelivery(Delivery::kUnknown);
-}
-
-std::uint64_t Apply(const Work& atomic, std::uint64_t old) {
-  switch (atomic.op) {
-    case AtomicOp::kAdd: return old + atomic.operand;
-    case AtomicOp::kSwap: return atomic.operand;
-    case AtomicOp::kCompareSwap: return old == atomic.expected ? atomic.operand : old;
-    case AtomicOp::kAnd: return old & atomic.operand;
-    case AtomicOp::kOr: return old | atomic.operand;
-    case AtomicOp::kXor: break;
-  }
-  return old ^ atomic.operand;
-}
-
-std::uint64_t ExecuteAtomic(const Work& atomic, std::byte* word) {
-  return atomic.size == 4 ? Update<std::uint32_t>(atomic, word)
-                          : Update<std::uint64_t>(atomic, word);
+  return true;
 }
 
 }  // namespace towline::core

@@ -1,4 +1,4 @@
-// A worker's regions, and the checks and atomics that its CPU applies to them.
+// A worker's regions.
 #pragma once
 
 #include <cstdint>
@@ -8,6 +8,8 @@
 #include "core/base/intrusive_list.h"
 #include "core/endpoint/access_frames.h"
 #include "core/endpoint/key_format.h"
+#include "core/lane/execution.h"
+#include "core/lane/transport.h"
 
 namespace towline::core {
 
@@ -40,6 +42,7 @@ class RegionCore {
     Context& context;
     WorkerId worker;
     Registrar* registrar;  // Null if no transport has one.
+    std::span<Transport* const> carriers;
   };
 
   static Result<std::unique_ptr<RegionCore>> Register(Owner owner, MutableBytes memory,
@@ -60,23 +63,24 @@ class RegionCore {
  private:
   RegionCore(Context& context, MutableBytes memory) : context_(context), memory_(memory) {}
 
+  static Result<std::unique_ptr<RegionCore>> Open(Owner owner, std::unique_ptr<RegionCore> region,
+                                                  const RegionOptions& options);
   Status OpenToDevice(Registrar* registrar);
+  bool Withdraw();
 
   Context& context_;
   const MutableBytes memory_;
   RegionKey key_;
+  std::unique_ptr<SharedPages> shared_;
+  Registrar* registrar_ = nullptr;
   Registration registration_;
   bool revoked_ = true;
-  bool owns_memory_ = false;
+  bool owns_private_pages_ = false;
 };
 
 // Whether the key covers the work. Both ends ask: the initiator before it posts, the target again.
-Verdict Judge(const RegionKey& key, const Work& work);
-Status Explain(Verdict verdict);
-
-// The value that an atomic leaves in place of `old`.
-std::uint64_t Apply(const Work& atomic, std::uint64_t old);
-// Returns the old value. `word` must be aligned to the work's size.
-std::uint64_t ExecuteAtomic(const Work& atomic, std::byte* word);
+inline Verdict Judge(const RegionKey& key, const Work& work) {
+  return Judge(key.size, key.rights, key.device.address, work);
+}
 
 }  // namespace towline::core

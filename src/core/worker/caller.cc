@@ -4,10 +4,12 @@
 
 namespace towline::core {
 
-Caller::Caller(Lobby& lobby, Doorway& doorway, std::uint64_t serial, LanePtr lane)
+Caller::Caller(Lobby& lobby, Doorway& doorway, std::uint64_t serial, const Transport& transport,
+               LanePtr lane)
     : lobby_(lobby),
       doorway_(&doorway),
       serial_(serial),
+      transport_(transport),
       peer_name_(lane->peer_name()),
       silence_(lobby.context.timers, *lobby.context.clock,
                [this] { doorway_->Eject(serial_, "it sent no hello in time"); }) {
@@ -15,6 +17,21 @@ Caller::Caller(Lobby& lobby, Doorway& doorway, std::uint64_t serial, LanePtr lan
   silence_.Start(lobby.context.settings.connect_timeout);
   lobby.callers.PushBack(*this);
   ++lobby.size;
+}
+
+std::vector<Contact> Caller::UsableContacts(
+    std::span<const std::unique_ptr<Acceptor>> acceptors) const {
+  std::vector<Contact> contacts;
+  for (const auto& acceptor : acceptors) {
+    for (Contact& contact : acceptor->contacts()) {
+      if (contacts.size() == kMaxContacts || (contact.host_only && hello_.host != context().host) ||
+          std::ranges::count(hello_.transports, contact.transport) == 0) {
+        continue;
+      }
+      contacts.push_back(std::move(contact));
+    }
+  }
+  return contacts;
 }
 
 LanePtr Caller::Welcome(const Greeting& welcome) {
@@ -34,8 +51,10 @@ void Caller::Refuse(Refusal refusal, std::string_view reason) {
 }
 
 void Caller::Move(std::vector<Contact> contacts) {
-  handshake_->Send(
-      {.type = FrameType::kRefusal, .refusal = Refusal::kMove, .contacts = std::move(contacts)});
+  handshake_->Send({.type = FrameType::kRefusal,
+                    .host = context().host,
+                    .refusal = Refusal::kMove,
+                    .contacts = std::move(contacts)});
   HangUp(Status(Code::kRejected));
 }
 
@@ -63,15 +82,19 @@ void Caller::OnHandshakeFailed(const Status& cause) {
   HangUp(cause);
 }
 
-void Doorway::Enter(LanePtr lane) {
+void Doorway::Enter(const Transport& transport, LanePtr lane) {
   if (silent_.size() == kMaxSilent) Eject(silent_.begin()->first, "too many callers are silent");
   const std::uint64_t serial = next_serial_++;
-  silent_.emplace(serial, std::make_unique<Caller>(lobby_, *this, serial, std::move(lane)));
+  silent_.emplace(serial,
+                  std::make_unique<Caller>(lobby_, *this, serial, transport, std::move(lane)));
 }
 
 void Doorway::Pass(std::uint64_t serial) {
   std::unique_ptr<Caller> caller = std::move(silent_.extract(serial).mapped());
   if (lobby_.size - silent_.size() > Lobby::kMaxCallers) return caller->Refuse(Refusal::kTryAgain);
+  if (caller->hello().divertible && caller->transport().vacancies() < 0) {
+    return caller->Refuse(Refusal::kCrowded);
+  }
   on_hello_(std::move(caller));
 }
 

@@ -31,16 +31,20 @@ struct Lobby {
 // An accepted lane that has no endpoint yet.
 class Caller final : public ListLink<Lobby>, private Handshake::Observer {
  public:
-  Caller(Lobby& lobby, Doorway& doorway, std::uint64_t serial, LanePtr lane);
+  Caller(Lobby& lobby, Doorway& doorway, std::uint64_t serial, const Transport& transport,
+         LanePtr lane);
   ~Caller() { --lobby_.size; }
 
   Context& context() const { return lobby_.context; }
   const Greeting& hello() const { return hello_; }
   const std::string& peer_name() const { return peer_name_; }
   // Needs failure() to be OK.
-  std::string_view transport() const { return handshake_->lane().transport(); }
+  const Transport& transport() const { return transport_; }
   // Not OK once the lane is gone.
   const Status& failure() const { return failure_; }
+
+  // Those of `acceptors` that it has offered to move to.
+  std::vector<Contact> UsableContacts(std::span<const std::unique_ptr<Acceptor>> acceptors) const;
 
   // Each of these lets go of the lane. Welcome needs failure() to be OK.
   LanePtr Welcome(const Greeting& welcome);
@@ -55,6 +59,7 @@ class Caller final : public ListLink<Lobby>, private Handshake::Observer {
   Lobby& lobby_;
   Doorway* doorway_;  // Its owner, until it has said hello.
   const std::uint64_t serial_;
+  const Transport& transport_;
   const std::string peer_name_;
   std::optional<Handshake> handshake_;
   PatientTimer silence_;
@@ -75,15 +80,15 @@ class Doorway {
   Doorway& operator=(const Doorway&) = delete;
   ~Doorway() = default;
 
-  // For an acceptor that does not outlive this.
-  Acceptor::Handler handler() {
-    return [this](LanePtr lane) { Enter(std::move(lane)); };
+  // For an acceptor of `transport` that does not outlive this.
+  Acceptor::Handler HandlerFor(const Transport& transport) {
+    return [this, &transport](LanePtr lane) { Enter(transport, std::move(lane)); };
   }
 
  private:
   friend Caller;
 
-  void Enter(LanePtr lane);
+  void Enter(const Transport& transport, LanePtr lane);
   void Pass(std::uint64_t serial);
   void Eject(std::uint64_t serial, std::string_view why);
 

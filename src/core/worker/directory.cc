@@ -21,14 +21,14 @@ Ref<EndpointCore> Directory::ConnectToListener(Dialer::Plan plan, std::string na
                                                Bytes private_data, Duration timeout) {
   Entry& entry = Add(WorkerId::kNone, std::move(name));
   Ref endpoint(*entry.endpoint);
-  Greeting hello = endpoint->channel().Introduce(FrameType::kHello, self_);
+  Greeting hello = endpoint->channel().Introduce(FrameType::kHello, self_, context_.host);
   hello.data.assign(private_data.begin(), private_data.end());
   Dial(entry, std::move(plan), std::move(hello), timeout);
   return endpoint;
 }
 
-Ref<EndpointCore> Directory::ConnectToWorker(const Ticket& ticket,
-                                             std::vector<Dialer::Route> routes, Duration timeout) {
+Ref<EndpointCore> Directory::ConnectToWorker(const Ticket& ticket, Dialer::Plan plan,
+                                             Duration timeout) {
   if (Entry* paired = FindPaired(ticket.worker);
       paired != nullptr && paired->endpoint->channel().status().ok()) {
     Ref endpoint(*paired->endpoint);
@@ -39,12 +39,12 @@ Ref<EndpointCore> Directory::ConnectToWorker(const Ticket& ticket,
   Entry& entry = Add(ticket.worker, "worker " + FormatWorkerId(ticket.worker));
   paired_[ticket.worker] = &entry;
   Ref endpoint(*entry.endpoint);
-  Greeting hello = endpoint->channel().Introduce(FrameType::kHello, self_);
+  Greeting hello = endpoint->channel().Introduce(FrameType::kHello, self_, context_.host);
   hello.ticket = ticket;
   if (ticket.worker == self_) {
-    endpoint->channel().Open(MakeSelfLane(context_), hello);
+    endpoint->channel().Open(MakeSelfLane(context_), hello, Share("the peer is this worker"));
   } else {
-    Dial(entry, {std::move(routes)}, std::move(hello), timeout);
+    Dial(entry, std::move(plan), std::move(hello), timeout);
   }
   return endpoint;
 }
@@ -160,7 +160,7 @@ void Directory::OnDialed(Entry& entry, Result<Dialer::Connected> result) {
   std::unique_ptr<Caller> rival = std::move(entry.rival);
   Channel& channel = entry.endpoint->channel();
   if (result.ok()) {
-    channel.Open(std::move(result->lane), result->welcome);
+    channel.Open(std::move(result->lane), result->welcome, Share(std::move(result->reason)));
     if (rival != nullptr) Admit(std::move(rival));
   } else if (rival != nullptr && rival->failure().ok()) {
     Open(entry, *rival);
@@ -172,7 +172,16 @@ void Directory::OnDialed(Entry& entry, Result<Dialer::Connected> result) {
 void Directory::Open(Entry& entry, Caller& caller) {
   entry.dialer.reset();
   Channel& channel = entry.endpoint->channel();
-  channel.Open(caller.Welcome(channel.Introduce(FrameType::kWelcome, self_)), caller.hello());
+  channel.Open(caller.Welcome(channel.Introduce(FrameType::kWelcome, self_, context_.host)),
+               caller.hello(), chosen_by_peer_);
+}
+
+// Thousands of endpoints tend to have the same.
+SharedText Directory::Share(std::string reason) {
+  if (!last_reason_ || *last_reason_ != reason) {
+    last_reason_ = std::make_shared<std::string>(std::move(reason));
+  }
+  return last_reason_;
 }
 
 }  // namespace towline::core

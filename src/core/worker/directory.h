@@ -27,8 +27,7 @@ class Directory final : private EndpointCore::Registry {
 
   Ref<EndpointCore> ConnectToListener(Dialer::Plan plan, std::string name, Bytes private_data,
                                       Duration timeout);
-  Ref<EndpointCore> ConnectToWorker(const Ticket& ticket, std::vector<Dialer::Route> routes,
-                                    Duration timeout);
+  Ref<EndpointCore> ConnectToWorker(const Ticket& ticket, Dialer::Plan plan, Duration timeout);
   Ref<EndpointCore> Accept(Caller& caller);
 
   // For a caller who has shown this worker's ticket.
@@ -70,6 +69,7 @@ class Directory final : private EndpointCore::Registry {
   void OnDialed(Entry& entry, Result<Dialer::Connected> result);
   void Open(Entry& entry, Caller& caller);
   void Announce(Newcomer& newcomer);
+  SharedText Share(std::string reason);
 
   Context& context_;
   const WorkerId self_;
@@ -80,6 +80,8 @@ class Directory final : private EndpointCore::Registry {
   TaskQueue parked_newcomers_;  // For want of a handler.
   SharedHandler<EndpointCore&> newcomer_handler_;
   Counters ended_traffic_;
+  SharedText last_reason_;
+  const SharedText chosen_by_peer_ = std::make_shared<std::string>("the peer chose it");
 };
 
 }  // namespace towline::core

@@ -12,6 +12,11 @@ namespace {
 
 // While busy lanes are read directly, the quiet ones are looked at this often.
 constexpr Duration kLoopInterval = std::chrono::microseconds(30);
+// If there are none, the loop has only callers, hang-ups and devices' events to tell of.
+constexpr Duration kIdleLoopInterval = std::chrono::milliseconds(1);
+
+// Well under a microsecond of them, which is all that other transports and timers wait.
+constexpr int kGlancesBetweenRounds = 64;
 
 Status CannotUse(std::string_view transport, const Status& why) {
   return {why.code(), absl::StrFormat("cannot use %s: %s", transport, why.message()),
@@ -32,41 +37,53 @@ Status Engine::Start(std::span<const TransportDriver> drivers) {
   mailbox_.Attach(loop_.get());
 
   const Settings& settings = context_.settings;
+  const bool automatic = settings.transports.empty();
   for (const TransportDriver& driver : drivers) {
-    const bool carries = driver.IsEnabled(settings);
-    if (!carries)
-      skipped_.emplace_back(driver.name,
-                            Status(Code::kUnavailable, "it is not in TOWLINE_TRANSPORTS"));
-    if (!carries && !driver.meets) continue;
-    Result<std::unique_ptr<Transport>> opened = driver.open(context_, *loop_);
-    if (opened.ok()) {
-      Transport* transport = transports_.emplace_back(*std::move(opened)).get();
-      if (carries) carriers_.push_back(transport);
-      if (driver.meets) meeting_ = transport;
-      continue;
+    Status needless;
+    if (!settings.Enables(driver.name)) {
+      needless = {Code::kUnavailable, "it is not in TOWLINE_TRANSPORTS"};
+    } else if (automatic && FindCarrier(driver.stands_in_for).ok()) {
+      needless = {Code::kUnavailable, absl::StrFormat("%s takes its place", driver.stands_in_for)};
     }
-    const Status& failure = opened.status();
-    if (driver.meets || !settings.transports.empty()) return CannotUse(driver.name, failure);
-    skipped_.emplace_back(driver.name, failure);
-    context_.log(failure.system_error() == ENODEV ? LogLevel::kInfo : LogLevel::kWarning,
-                 "op=start goes on without %s: %s", driver.name, failure.ToString());
+    Result<Transport*> opened = needless;
+    if (needless.ok() || driver.meets) {
+      opened = Open(driver);
+      const Status& failure = opened.status();
+      if (!failure.ok() && (driver.meets || !automatic)) return CannotUse(driver.name, failure);
+      if (!failure.ok()) {
+        context_.log(failure.system_error() == ENODEV ? LogLevel::kInfo : LogLevel::kWarning,
+                     "op=start goes on without %s: %s", driver.name, failure.ToString());
+      }
+    }
+    if (!needless.ok()) opened = needless;
+    if (opened.ok()) carriers_.push_back(*opened);
+    candidates_.push_back({driver.name, std::move(opened)});
   }
   return {};
 }
 
-Result<Transport*> Engine::FindCarrier(std::string_view name) const {
-  const auto carrier = std::ranges::find(carriers_, name, &Transport::name);
-  if (carrier != carriers_.end()) return *carrier;
-  for (const auto& [skipped, why] : skipped_) {
-    if (skipped == name) return CannotUse(name, why);
+Result<Transport*> Engine::Open(const TransportDriver& driver) {
+  Result<std::unique_ptr<Transport>> opened = driver.open(context_, *loop_);
+  if (!opened.ok()) return opened.status();
+  Transport* transport = transports_.emplace_back(*std::move(opened)).get();
+  if (driver.meets) meeting_ = transport;
+  return transport;
+}
+
+Result<const Candidate*> Engine::FindCarrier(std::string_view name) const {
+  const auto found = std::ranges::find(candidates_, name, &Candidate::name);
+  if (found == candidates_.end()) {
+    return Status(
+        Code::kInvalidArgument,
+        absl::StrFormat("the address has an unknown scheme, %s; write host:port", Quote(name)));
   }
-  return Status(
-      Code::kInvalidArgument,
-      absl::StrFormat("the address has an unknown scheme, %s; write host:port", Quote(name)));
+  if (!found->carrier.ok()) return CannotUse(name, found->carrier.status());
+  return &*found;
 }
 
 void Engine::Stop() {
   mailbox_.Attach(nullptr);
+  candidates_.clear();
   carriers_.clear();
   transports_.clear();
   loop_.reset();
@@ -76,6 +93,7 @@ void Engine::Stop() {
 
 bool Engine::Progress() {
   now_ = context_.clock->Now();
+  glances_left_ = kGlancesBetweenRounds;
   bool progressed = std::exchange(unreported_progress_, false);
   progressed |= PollTransports();
   if (context_.timers.next_expiry() <= now_) {
@@ -92,17 +110,23 @@ bool Engine::Progress() {
 bool Engine::PollTransports() {
   bool progressed = false;
   bool bypass_loop = false;
+  Duration interval = kIdleLoopInterval;
   for (const auto& transport : transports_) {
     const Transport::Polled polled = transport->Poll(now_);
     progressed |= polled.progressed;
     bypass_loop |= polled.bypasses_loop;
+    if (polled.has_lanes_in_loop) interval = kLoopInterval;
+    loop_is_ready_ |= polled.loop_is_ready;
   }
   // The loop prefers an idle round, to stay out of a message's way. But no timeout may fire while
   // the answer that it waits for lies unread.
-  const Instant due = progressed ? next_loop_poll_ + kLoopInterval : next_loop_poll_;
-  if (bypass_loop && now_ < std::min(due, context_.timers.next_expiry())) return progressed;
+  const Instant due = loop_polled_ + (progressed ? 2 * interval : interval);
+  if (bypass_loop && !loop_is_ready_ && now_ < std::min(due, context_.timers.next_expiry())) {
+    return progressed;
+  }
+  loop_is_ready_ = false;
   const bool loop_was_busy = loop_->Poll();
-  next_loop_poll_ = loop_was_busy ? now_ : now_ + kLoopInterval;
+  loop_polled_ = loop_was_busy ? now_ - interval : now_;
   return progressed || loop_was_busy;
 }
 
@@ -124,7 +148,7 @@ bool Engine::RunTasks() {
 bool Engine::PrepareToSleep() {
   if (unreported_progress_) return false;
   if (!in_callback_ && (mailbox_.has_mail() || !context_.tasks.empty())) return false;
-  next_loop_poll_ = {};
+  loop_is_ready_ = true;  // Or it will be, by the next Progress.
   for (const auto& transport : transports_) {
     if (!transport->Arm()) return false;
   }
@@ -164,8 +188,21 @@ bool Engine::Wait(Duration timeout) {
                        [this](bool progressed) { return mailbox_.TakeWake() || progressed; });
 }
 
+// Returns whether the operation is done, with no callback waiting.
+bool Engine::GlanceUntil(const Operation& operation) {
+  Transport& best = *carriers_.front();
+  while (glances_left_ != 0 && best.Glance()) {
+    --glances_left_;
+    if (!context_.tasks.empty()) break;
+    if (operation.done()) return true;
+  }
+  return false;
+}
+
 void Engine::WaitFor(const Operation& operation) {
-  ProgressUntil(kForever, [&operation](bool) { return operation.done(); });
+  if (stopped() || GlanceUntil(operation)) return;
+  ProgressUntil(kForever,
+                [&](bool) { return operation.done() || stopped() || GlanceUntil(operation); });
 }
 
 }  // namespace towline::core

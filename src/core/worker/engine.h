@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "core/base/event_loop.h"
+#include "core/endpoint/choice.h"
 #include "core/lane/transport.h"
 #include "core/protocol/operation.h"
 #include "core/worker/mailbox.h"
@@ -25,8 +26,10 @@ class Engine {
   const std::vector<Transport*>& carriers() const { return carriers_; }
   // The one over which a plain "host:port" meets. It need not be a carrier.
   Transport& meeting() const { return *meeting_; }
-  // Fails with the reason why it is not a carrier.
-  Result<Transport*> FindCarrier(std::string_view name) const;
+  // One for each driver.
+  std::span<const Candidate> candidates() const { return candidates_; }
+  // Fails unless it is a carrier, with the reason.
+  Result<const Candidate*> FindCarrier(std::string_view name) const;
   Mailbox& mailbox() { return mailbox_; }
   int fd() const { return loop_->fd(); }
 
@@ -39,6 +42,8 @@ class Engine {
  private:
   template <typename Done>
   bool ProgressUntil(Duration timeout, Done done);
+  Result<Transport*> Open(const TransportDriver& driver);
+  bool GlanceUntil(const Operation& operation);
   bool PollTransports();
   bool RunTasks();
   bool PrepareToSleep();
@@ -48,10 +53,12 @@ class Engine {
   std::vector<std::unique_ptr<Transport>> transports_;
   std::vector<Transport*> carriers_;
   Transport* meeting_ = nullptr;
-  std::vector<std::pair<std::string_view, Status>> skipped_;
+  std::vector<Candidate> candidates_;
   Mailbox mailbox_;
   Instant now_{};  // When the latest Progress began.
-  Instant next_loop_poll_{};
+  Instant loop_polled_{};
+  bool loop_is_ready_ = false;
+  int glances_left_ = 0;
   bool unreported_progress_ = false;
   bool in_callback_ = false;
 };

@@ -9,10 +9,12 @@ ListenerCore::ListenerCore(Lobby& lobby, SharedHandler<std::unique_ptr<Caller>> 
 
 Status ListenerCore::Listen(Transport& meeting, std::string_view host_port, std::string_view scheme,
                             std::span<Transport* const> better) {
-  Result<std::unique_ptr<Acceptor>> acceptor = meeting.Listen(host_port, doorway_->handler());
+  Result<std::unique_ptr<Acceptor>> acceptor =
+      meeting.Listen(host_port, doorway_->HandlerFor(meeting));
   if (!acceptor.ok()) return acceptor.status();
   for (Transport* transport : better) {
-    Result<std::unique_ptr<Acceptor>> other = transport->Advertise(doorway_->handler());
+    Result<std::unique_ptr<Acceptor>> other =
+        transport->Advertise(doorway_->HandlerFor(*transport));
     if (!other.ok()) return other.status();
     better_.push_back(*std::move(other));
   }
@@ -37,7 +39,7 @@ void ListenerCore::Stop() {
 
 void ListenerCore::OnHello(std::unique_ptr<Caller> caller) {
   if (caller->hello().ticket) return caller->Refuse(Refusal::kWrongWorker);
-  if (caller->transport() == meeting_->name() && !MayStay(*caller)) return;
+  if (&caller->transport() == meeting_ && !MayStay(*caller)) return;
   unseen_.push_back(std::move(caller));
   if (!TaskQueue::Linked(*this)) context_.tasks.PushBack(*this);
 }
@@ -45,14 +47,7 @@ void ListenerCore::OnHello(std::unique_ptr<Caller> caller) {
 // If not, the caller has been told. The application sees it only on the lane that it will keep.
 bool ListenerCore::MayStay(Caller& caller) const {
   const std::vector<TransportId>& theirs = caller.hello().transports;
-  std::vector<Contact> contacts;
-  for (const auto& acceptor : better_) {
-    for (Contact& contact : acceptor->contacts()) {
-      if (std::ranges::count(theirs, contact.transport) != 0)
-        contacts.push_back(std::move(contact));
-    }
-  }
-  if (!contacts.empty()) {
+  if (std::vector<Contact> contacts = caller.UsableContacts(better_); !contacts.empty()) {
     caller.Move(std::move(contacts));
     return false;
   }

@@ -1,12 +1,24 @@
 #include "core/worker/platform.h"
 
+#include <sys/stat.h>
+
 #include <algorithm>
+#include <fstream>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "core/base/text.h"
 
 namespace towline::core {
+
+// Host names prove nothing: containers share them. The boot and the network namespace do.
+HostId ThisHost() {
+  std::string boot;
+  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
+  struct stat network{};
+  stat("/proc/thread-self/ns/net", &network);
+  return HostId{Digest(AsBytes(absl::StrFormat("%s/%d", boot, network.st_ino)))};
+}
 
 Result<Settings> ResolveSettings(const WorkerOptions& options, const Platform& platform) {
   Result<Settings> settings = Settings::Resolve(options);
@@ -27,7 +39,7 @@ std::vector<HostInfo::Device> ListDevices(const Settings& settings, const Platfo
   std::vector<HostInfo::Device> devices;
   for (const TransportDriver& driver : platform.drivers) {
     for (HostInfo::Device& device : driver.inspect(settings)) {
-      if (!driver.IsEnabled(settings)) device.problem = "not in TOWLINE_TRANSPORTS";
+      if (!settings.Enables(driver.name)) device.problem = "not in TOWLINE_TRANSPORTS";
       devices.push_back(std::move(device));
     }
   }

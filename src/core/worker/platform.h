@@ -5,15 +5,19 @@
 #include <vector>
 
 #include "core/base/settings.h"
+#include "core/endpoint/greeting.h"
 #include "core/lane/transport.h"
 #include "towline/options.h"
 
 namespace towline::core {
 
+HostId ThisHost();
+
 // Tests replace the parts.
 struct Platform {
   std::vector<TransportDriver> drivers = BuiltInTransports();
   std::shared_ptr<const Clock> clock = std::make_shared<Clock>();
+  HostId host = ThisHost();
 };
 
 // Checks the options against the environment and the transports on offer.

@@ -1,29 +1,15 @@
 #include "core/worker/worker_core.h"
 
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
-#include <fstream>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "core/base/text.h"
 
 namespace towline::core {
-namespace {
-
-// Host names prove nothing: containers share them. The boot and the network namespace do.
-HostId ThisHost() {
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  struct stat network{};
-  stat("/proc/thread-self/ns/net", &network);
-  return HostId{Digest(AsBytes(absl::StrFormat("%s/%d", boot, network.st_ino)))};
-}
-
-}  // namespace
 
 Result<WorkerCore*> WorkerCore::Create(const WorkerOptions& options, const Platform& platform) {
   Result<Settings> settings = ResolveSettings(options, platform);
@@ -51,9 +37,8 @@ Result<WorkerCore*> WorkerCore::Create(const WorkerOptions& options, const Platf
 
 WorkerCore::WorkerCore(Settings settings, Log log, const Platform& platform, const Ticket& ticket,
                        ForkMarker fork_marker)
-    : Context(std::move(settings), std::move(log), platform.clock),
+    : Context(std::move(settings), std::move(log), platform.clock, platform.host),
       ticket_(ticket),
-      host_(ThisHost()),
       fork_marker_(std::move(fork_marker)) {
   doorway_.emplace(lobby_, [this](std::unique_ptr<Caller> caller) { Admit(std::move(caller)); });
 }
@@ -76,19 +61,21 @@ Result<WorkerCore::Meeting> WorkerCore::FindMeeting(std::string_view address) co
           : absl::AsciiStrToLower(absl::StripAsciiWhitespace(View(address.substr(0, end))));
   if (end != std::string_view::npos) address.remove_prefix(end + 3);
   if (name == engine_.meeting().name()) {
-    return Meeting{&engine_.meeting(), "", address, engine_.carriers()};
+    return Meeting{&engine_.meeting(), "", address, engine_.candidates()};
   }
-  const Result<Transport*> transport = engine_.FindCarrier(name);
-  if (!transport.ok()) return transport.status();
-  return Meeting{*transport, name + "://", address, {*transport}};
+  const Result<const Candidate*> named = engine_.FindCarrier(name);
+  if (!named.ok()) return named.status();
+  return Meeting{*(*named)->carrier, name + "://", address, {*named, 1}};
 }
 
 Result<std::unique_ptr<ListenerCore>> WorkerCore::Listen(
     std::string_view host_port, SharedHandler<std::unique_ptr<Caller>> handler) {
   const Result<Meeting> meeting = FindMeeting(host_port);
   if (!meeting.ok()) return meeting.status();
-  std::vector<Transport*> better = meeting->carriers;
-  std::erase(better, meeting->transport);
+  std::vector<Transport*> better;
+  for (const auto& [name, carrier] : meeting->candidates) {
+    if (carrier.ok() && *carrier != meeting->transport) better.push_back(*carrier);
+  }
   auto listener = std::make_unique<ListenerCore>(lobby_, std::move(handler));
   const Status status =
       listener->Listen(*meeting->transport, meeting->host_port, meeting->scheme, better);
@@ -102,7 +89,8 @@ Result<WorkerAddress> WorkerCore::Advertise() {
     std::vector<std::unique_ptr<Acceptor>> acceptors;
     Status failure;
     for (Transport* transport : engine_.carriers()) {
-      Result<std::unique_ptr<Acceptor>> acceptor = transport->Advertise(doorway_->handler());
+      Result<std::unique_ptr<Acceptor>> acceptor =
+          transport->Advertise(doorway_->HandlerFor(*transport));
       if (acceptor.ok()) {
         acceptors.push_back(*std::move(acceptor));
         continue;
@@ -113,7 +101,7 @@ Result<WorkerAddress> WorkerCore::Advertise() {
     if (acceptors.empty()) return failure;
     acceptors_ = std::move(acceptors);
   }
-  WorkerAddress address{.ticket = ticket_, .host = host_, .contacts = {}};
+  WorkerAddress address{.ticket = ticket_, .host = host, .contacts = {}};
   for (const auto& acceptor : acceptors_) {
     std::ranges::move(acceptor->contacts(), std::back_inserter(address.contacts));
   }
@@ -133,7 +121,7 @@ Result<Ref<EndpointCore>> WorkerCore::Connect(std::string_view host_port,
   if (!meeting.ok()) return meeting.status();
   Result<std::vector<Contact>> contacts = meeting->transport->Resolve(meeting->host_port);
   if (!contacts.ok()) return contacts.status();
-  Dialer::Plan plan{.routes = {}, .transports = std::move(meeting->carriers)};
+  Dialer::Plan plan{.choice = {meeting->candidates, host}, .routes = {}, .may_move = true};
   for (Contact& contact : *contacts)
     plan.routes.push_back({meeting->transport, std::move(contact)});
   return directory_.ConnectToListener(std::move(plan), absl::StrJoin(SplitList(host_port), ""),
@@ -146,37 +134,38 @@ Result<Ref<EndpointCore>> WorkerCore::Connect(const WorkerAddress& address,
   if (!options.private_data.empty()) {
     return Status(Code::kInvalidArgument, "private data is for listeners, not worker addresses");
   }
-  std::vector<Dialer::Route> routes;
-  for (Transport* transport : engine_.carriers()) {
-    for (const bool host_only : {true, false}) {
-      if (host_only && address.host != host_) continue;
-      for (const Contact& contact : address.contacts) {
-        if (contact.transport != transport->id() || contact.host_only != host_only) continue;
-        routes.push_back({transport, contact});
-      }
-    }
-  }
+  Choice choice(engine_.candidates(), host);
+  std::vector<Route> routes = choice.RoutesTo(address.host, address.contacts);
   if (routes.empty()) {
     return Status(Code::kUnavailable,
                   absl::StrFormat("worker %s offers only another host's loopback, or transports "
                                   "that are not enabled here; check TOWLINE_DEVICES on its side",
                                   FormatWorkerId(address.ticket.worker)));
   }
-  return directory_.ConnectToWorker(address.ticket, std::move(routes),
+  const bool compact = address.contacts.size() == 1;
+  return directory_.ConnectToWorker(address.ticket, {std::move(choice), std::move(routes), compact},
                                     options.timeout.value_or(settings.connect_timeout));
 }
 
 RegionCore::Owner WorkerCore::AsRegionOwner() {
   const auto& carriers = engine_.carriers();
   const auto device = std::ranges::find_if(carriers, &Transport::registrar);
-  return {*this, id(), device == carriers.end() ? nullptr : (*device)->registrar()};
+  return {*this, id(), device == carriers.end() ? nullptr : (*device)->registrar(), carriers};
 }
 
 void WorkerCore::Admit(std::unique_ptr<Caller> caller) {
-  if (caller->hello().ticket == ticket_) return directory_.Admit(std::move(caller));
-  ++lobby_.strangers_dropped;
-  log(LogLevel::kInfo, "op=accept dropped %s: it lacks this worker's token", caller->peer_name());
-  caller->Refuse(Refusal::kWrongWorker);
+  if (caller->hello().ticket != ticket_) {
+    ++lobby_.strangers_dropped;
+    log(LogLevel::kInfo, "op=accept dropped %s: it lacks this worker's token", caller->peer_name());
+    return caller->Refuse(Refusal::kWrongWorker);
+  }
+  // One that came by a compact address has not had the choice yet.
+  std::vector<Contact> contacts = caller->UsableContacts(acceptors_);
+  const Transport& used = caller->transport();
+  if (!contacts.empty() && (contacts.front().transport != used.id() || used.vacancies() < 0)) {
+    return caller->Move(std::move(contacts));
+  }
+  directory_.Admit(std::move(caller));
 }
 
 void WorkerCore::SetMessageHandler(HandlerId id, SharedHandler<Arrival&> handler) {

@@ -63,7 +63,7 @@ class WorkerCore final : public RefCounted, public Context {
     Transport* transport = nullptr;
     std::string scheme;  // With its "://". Empty for the usual one.
     std::string_view host_port;
-    std::vector<Transport*> carriers;
+    std::span<const Candidate> candidates;
   };
 
   WorkerCore(Settings settings, Log log, const Platform& platform, const Ticket& ticket,
@@ -74,7 +74,6 @@ class WorkerCore final : public RefCounted, public Context {
   void Admit(std::unique_ptr<Caller> caller);
 
   const Ticket ticket_;
-  const HostId host_;
   const ForkMarker fork_marker_;
   Status status_;
   Operation& success_ = Operation::Completed(*this, {});

@@ -2,14 +2,13 @@
 
 #include <memory>
 
-#include "absl/strings/str_format.h"
 #include "transport/ib_common/services.h"
 
 namespace towline::ib {
 
 // A transport with no meeting of its own: a contact names a worker's agent and one of its services.
 //
-// The Hub has services(), health(), address(), Dial(const Destination&), and as a Transport has,
+// The Hub has services(), adapter(), address(), Dial(const Destination&), and as a Transport has,
 // Poll, Arm and (for Flush) ServiceDue.
 template <typename Hub>
 class AgentTransport : public core::Transport {
@@ -19,11 +18,7 @@ class AgentTransport : public core::Transport {
 
   core::TransportId id() const final { return id_; }
   std::string_view name() const final { return name_; }
-
-  Result<std::vector<core::Contact>> Resolve(std::string_view) final { return NoScheme(); }
-  Result<std::unique_ptr<core::Acceptor>> Listen(std::string_view, core::Acceptor::Handler) final {
-    return NoScheme();
-  }
+  Scope scope() const final { return Scope::kCrowds; }
 
   Result<std::unique_ptr<core::Acceptor>> Advertise(core::Acceptor::Handler handler) final {
     const Result<Service> service = hub_->services().Open(std::move(handler));
@@ -32,7 +27,7 @@ class AgentTransport : public core::Transport {
   }
 
   Result<core::LanePtr> Dial(const core::Contact& contact) final {
-    if (!hub_->health().status().ok()) return hub_->health().status();
+    if (!hub_->adapter().status().ok()) return hub_->adapter().status();
     const auto to = Destination::FromContact(contact.bytes);
     if (!to) return Status(Code::kInvalidArgument, "bad worker address: a contact is malformed");
     return hub_->Dial(*to);
@@ -53,7 +48,7 @@ class AgentTransport : public core::Transport {
     ~ServiceAcceptor() override { transport_.hub().services().Close(destination_.service); }
 
     std::vector<core::Contact> contacts() const override {
-      if (!transport_.hub().health().status().ok()) return {};
+      if (!transport_.hub().adapter().status().ok()) return {};
       return {destination_.ToContact(transport_.id())};
     }
     std::string address() const override { return destination_.setup.port.ToString(); }
@@ -63,13 +58,6 @@ class AgentTransport : public core::Transport {
     const AgentTransport& transport_;
     const Destination destination_;
   };
-
-  Status NoScheme() const {
-    return {
-        Code::kInvalidArgument,
-        absl::StrFormat("there is no %s:// scheme; write host:port, and the two sides move to %s",
-                        name_, name_)};
-  }
 
   const core::TransportId id_;
   const std::string_view name_;

@@ -192,8 +192,11 @@ void BulkQueue::Abandon(const core::WorkToken& token) {
   }
 }
 
-void BulkQueue::Release(const ibv_mr& region) {
-  FreeBuffers([&region](const Entry& entry) { return entry.region == &region; });
+void BulkQueue::Release(Bytes memory) {
+  FreeBuffers([memory](const Entry& entry) {
+    return entry.work.local < memory.data() + memory.size() &&
+           memory.data() < entry.work.local + entry.work.size;
+  });
 }
 
 // Afterwards the device has done with the application's memory of those entries (G2).

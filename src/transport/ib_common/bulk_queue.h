@@ -64,7 +64,7 @@ class BulkQueue final : public core::RemoteAccess {
   void Abandon(const core::WorkToken& token) override;
 
   // Lets go of a local region that is about to be deregistered.
-  void Release(const ibv_mr& region);
+  void Release(Bytes memory);
 
   bool idle() const { return posted_.empty(); }
   bool has_flushed() const { return !flushed_.empty(); }

@@ -37,11 +37,22 @@ bool CompletionQueue::Arm() {
   return backlog().empty();
 }
 
+Status CompletionQueue::WakeUp(core::EventLoop& loop) {
+  auto watcher = core::FdWatcher::Create(loop, fd(), [this](auto) { TakeEvents(); });
+  if (!watcher.ok()) return watcher.status();
+  watcher_ = *std::move(watcher);
+  watcher_.Watch({.readable = true, .writable = false});
+  return {};
+}
+
 void CompletionQueue::TakeEvents() {
   ibv_cq* cq = nullptr;
   void* context = nullptr;
   // Each request for an event yields at most one.
-  if (ibv_get_cq_event(channel_.get(), &cq, &context) != 0) return;
+  if (ibv_get_cq_event(channel_.get(), &cq, &context) != 0) {
+    if (errno != EAGAIN) watcher_ = {};  // The device is gone, and its descriptors stay ready.
+    return;
+  }
   ibv_ack_cq_events(cq, 1);
   armed_ = false;
 }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "absl/functional/function_ref.h"
+#include "core/base/event_loop.h"
 #include "transport/ib_common/device.h"
 
 namespace towline::ib {
@@ -55,12 +56,15 @@ class CompletionQueue {
   int fd() const { return channel_->fd; }
   // Makes fd() quiet again.
   void TakeEvents();
+  // Has the loop wake for fd(), and do that.
+  Status WakeUp(core::EventLoop& loop);
 
  private:
   static constexpr int kBatch = 32;
 
   ChannelPtr channel_;
   CqPtr cq_;
+  core::FdWatcher watcher_;
   bool armed_ = false;
   std::vector<ibv_wc> entries_;
   std::size_t next_ = 0;

@@ -20,8 +20,8 @@ std::uint64_t DrawRandom() {
   return number;
 }
 
-Memory::Memory(const Device& device, core::TransportId id, BeforeRevoke before_revoke)
-    : device_(device), id_(id), before_revoke_(std::move(before_revoke)) {}
+Memory::Memory(const Device& device, OnLetGo on_let_go)
+    : device_(device), on_let_go_(std::move(on_let_go)) {}
 
 Result<core::Registration> Memory::Register(MutableBytes memory, core::Rights rights, Term term) {
   if (rights.atomic && device_.limits().atomic_cap == IBV_ATOMIC_NONE) {
@@ -53,7 +53,8 @@ void Memory::Revoke(void* handle) {
   for (auto [entry, end] = regions_.equal_range(AddressOf(registration->addr)); entry != end;
        ++entry) {
     if (entry->second.registration != registration.get()) continue;
-    if (entry->second.found) before_revoke_(*registration);
+    if (entry->second.found)
+      LetGoOf({static_cast<std::byte*>(registration->addr), registration->length});
     regions_.erase(entry);
     break;
   }

@@ -13,18 +13,20 @@ namespace towline::ib {
 // only while a region vouches for the mapping. Nothing else is cached.
 class Memory final : public core::Registrar {
  public:
-  // Called before a region that Find has returned is deregistered.
-  using BeforeRevoke = absl::AnyInvocable<void(const ibv_mr&)>;
+  // Does the work of LetGoOf, also before a region that Find has returned is deregistered.
+  using OnLetGo = absl::AnyInvocable<void(Bytes)>;
 
   struct Found {
     const ibv_mr* region = nullptr;  // Null if there is none.
     ibv_sge description{};
   };
 
-  Memory(const Device& device, core::TransportId id, BeforeRevoke before_revoke);
+  Memory(const Device& device, OnLetGo on_let_go);
 
-  core::TransportId id() const override { return id_; }
+  // DC shares it.
+  core::TransportId id() const override { return core::TransportId::kRc; }
   Result<core::Registration> Register(MutableBytes memory, core::Rights rights, Term term) override;
+  void LetGoOf(Bytes memory) override { on_let_go_(memory); }
 
   // A region that covers `memory`.
   Found Find(Bytes memory, bool for_writing);
@@ -42,8 +44,7 @@ class Memory final : public core::Registrar {
   void Revoke(void* handle) override;
 
   const Device& device_;
-  const core::TransportId id_;
-  BeforeRevoke before_revoke_;
+  OnLetGo on_let_go_;
   std::multimap<std::uintptr_t, Region> regions_;  // By their start.
 };
 

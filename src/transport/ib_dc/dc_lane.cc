@@ -21,7 +21,7 @@ DcLane::DcLane(Hub& hub, ConnectionId id, const ib::DatagramAddress& agent)
       Promise(hub.budget()),
       ask_timer_(hub.runtime().timers, [this] { OnAskTimer(); }) {}
 
-core::Lane::Device DcLane::device() { return {&remote_access(), &*hub_.resources().memory}; }
+core::Lane::Device DcLane::device() { return {&remote_access(), hub_.resources().memory}; }
 
 void DcLane::Schedule() { hub_.Schedule(*this); }
 void DcLane::AwaitSlots() { hub_.AwaitSlots(*this); }
@@ -170,7 +170,7 @@ bool DcLane::Service() {
   } else if (!closed() && !failure_.ok()) {
     ReportSent();
     // Every owner closes the lane in this call.
-    if (!closed()) events_->OnLaneFailed(hub_.health().Explain(failure_));
+    if (!closed()) events_->OnLaneFailed(hub_.adapter().Explain(failure_));
     progressed = true;
   }
   if (closed()) Linger();

@@ -12,7 +12,7 @@ class DcTransport final : public ib::AgentTransport<Hub> {
       : AgentTransport(core::TransportId::kDc, "dc", std::move(hub)) {}
 
   std::string variant() const override { return hub().variant(); }
-  core::Registrar* registrar() override { return &*hub().resources().memory; }
+  core::Registrar* registrar() override { return hub().resources().memory; }
 };
 
 }  // namespace
@@ -28,7 +28,7 @@ core::TransportDriver Driver(ib::Threading threading) {
     if (!hub.ok()) return hub.status();
     return std::unique_ptr<core::Transport>(std::make_unique<DcTransport>(*std::move(hub)));
   };
-  return {.name = "dc", .only_if_named = true, .inspect = inspect, .open = std::move(open)};
+  return {.name = "dc", .inspect = inspect, .open = std::move(open)};
 }
 
 }  // namespace towline::dc

@@ -28,32 +28,36 @@ Hub::Hub(core::Runtime& runtime, const ib::Threading& threading)
     : runtime_(runtime), pause_(threading.pause) {}
 
 Status Hub::Open(core::EventLoop& loop, const ib::Threading& threading) {
-  Status status = resources_.Open(runtime_.settings, loop, [this](const ibv_mr& region) {
-    if (!pool_) return;
-    pool_->ForEachUser([&region](Borrower& user) { static_cast<Outflow&>(user).Release(region); });
-  });
+  auto adapter = ib::Adapter::Share(runtime_, loop, *this);
+  if (!adapter.ok()) return adapter.status();
+  adapter_ = *std::move(adapter);
+  if (const Status fit = CheckMlx5(adapter_->device()); !fit.ok() && !MayUseRcPools()) return fit;
+  Status status = resources_.Open(runtime_.settings, loop, *adapter_);
   if (!status.ok()) return status;
   connector_.emplace(runtime_, loop, *resources_.device, services_, threading.launch);
   if (status = ChooseBackEnd(threading); !status.ok()) return status;
   max_inline_ = back_end_->traits().max_inline;
   pool_.emplace(resources_, *back_end_);
-  health_.emplace(runtime_.log, *resources_.device, static_cast<Observer&>(*this));
-  status = health_->Start(loop, {&resources_.completions->queue(), &resources_.notes->cq()});
-  if (!status.ok()) return status;
   return connector_->Start(back_end_->traits(), resources_.notes->address().qp, threading);
 }
 
+// Among many peers UD is faster than they are, so automatic choice does not fall back on them.
+bool Hub::MayUseRcPools() const {
+  const core::Settings& settings = runtime_.settings;
+  return settings.dc_back_end == DcBackEnd::kRc ||
+         (settings.dc_back_end == DcBackEnd::kAuto && !settings.transports.empty());
+}
+
 Status Hub::ChooseBackEnd(const ib::Threading& threading) {
-  const DcBackEnd wanted = runtime_.settings.dc_back_end;
   variant_ = "with the rc back end";
-  if (wanted != DcBackEnd::kRc) {
+  if (runtime_.settings.dc_back_end != DcBackEnd::kRc) {
     Result<std::unique_ptr<BackEnd>> hardware = OpenMlx5(runtime_, resources_, threading);
     if (hardware.ok()) {
       back_end_ = *std::move(hardware);
       variant_ = "with the mlx5 back end";
       return {};
     }
-    if (wanted == DcBackEnd::kMlx5) return hardware.status();
+    if (!MayUseRcPools()) return hardware.status();
     variant_ += absl::StrFormat(" (%s)", hardware.status().message());
   }
   Result<std::unique_ptr<BackEnd>> pools = OpenRcPools(runtime_.settings, resources_, *connector_);
@@ -215,6 +219,11 @@ bool Hub::Arm() {
   return due_.empty() && (with_notes_.empty() || resources_.notes->room() == 0) &&
          !budget_.can_serve() && connector_->news().empty() && resources_.notes->cq().Arm() &&
          resources_.completions->Locked(std::mem_fn(&ib::CompletionQueue::Arm));
+}
+
+void Hub::OnLetGo(Bytes memory) {
+  if (!pool_) return;
+  pool_->ForEachUser([memory](Borrower& user) { static_cast<Outflow&>(user).Release(memory); });
 }
 
 void Hub::OnDeviceFailed(const Status& cause) {

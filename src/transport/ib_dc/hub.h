@@ -6,14 +6,14 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "core/lane/transport.h"
-#include "transport/ib_common/device_watch.h"
+#include "transport/ib_common/adapter.h"
 #include "transport/ib_dc/dc_lane.h"
 
 namespace towline::dc {
 
 // Owns a worker's DC lanes, hands them their packets, notes and events, and services those that
 // need it. An idle lane is on no such list and runs no timer, so it costs no time.
-class Hub final : private ib::DeviceWatch::Observer {
+class Hub final : private ib::Adapter::User {
  public:
   static Result<std::unique_ptr<Hub>> Create(core::Runtime& runtime, core::EventLoop& loop,
                                              const ib::Threading& threading);
@@ -29,7 +29,7 @@ class Hub final : private ib::DeviceWatch::Observer {
   ReceiveBudget& budget() { return budget_; }
   stream::PacketLanes& packet_lanes() { return packet_lanes_; }
   ib::Services& services() { return services_; }
-  const ib::DeviceWatch& health() const { return *health_; }
+  ib::Adapter& adapter() const { return *adapter_; }
   ib::DatagramAddress address() { return connector_->agent().address(); }
   std::uint32_t max_inline() const { return max_inline_; }
   // Which back end it has, and why.
@@ -55,6 +55,7 @@ class Hub final : private ib::DeviceWatch::Observer {
 
  private:
   Status Open(core::EventLoop& loop, const ib::Threading& threading);
+  bool MayUseRcPools() const;
   Status ChooseBackEnd(const ib::Threading& threading);
   // The lane belongs to the hub; closing it has it freed later.
   DcLane& AddLane(ConnectionId id, const ib::DatagramAddress& agent);
@@ -65,10 +66,12 @@ class Hub final : private ib::DeviceWatch::Observer {
   bool TakeNews();
   void OnEvent(Event& event);
   bool Service(DcLane& lane);
+  void OnLetGo(Bytes memory) override;
   void OnDeviceFailed(const Status& cause) override;
 
   core::Runtime& runtime_;
   const std::function<void(Duration)> pause_;
+  std::shared_ptr<ib::Adapter> adapter_;
   Resources resources_;
   ib::Services services_;
   std::optional<Connector> connector_;
@@ -76,7 +79,6 @@ class Hub final : private ib::DeviceWatch::Observer {
   std::string variant_;
   std::uint32_t max_inline_ = 0;
   std::optional<InitiatorPool> pool_;
-  std::optional<ib::DeviceWatch> health_;
   ReceiveBudget budget_{runtime_.timers, kPromisedReceives};
   stream::PacketLanes packet_lanes_{*runtime_.clock};
   core::Instant notes_read_at_{};  // Any that are waiting came after this.

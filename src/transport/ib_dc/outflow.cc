@@ -35,8 +35,8 @@ ib::BulkQueue& Outflow::bulk() {
   return *bulk_;
 }
 
-void Outflow::Release(const ibv_mr& region) {
-  if (bulk_) bulk_->Release(region);
+void Outflow::Release(Bytes memory) {
+  if (bulk_) bulk_->Release(memory);
 }
 
 bool Outflow::HasRoom(std::size_t) { return !suspended_ && hub_.pool().Admit(*this); }

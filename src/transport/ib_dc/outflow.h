@@ -20,7 +20,7 @@ class Hub;
 class Outflow : public Borrower, private ib::BulkQueue::Carrier {
  public:
   // As BulkQueue::Release.
-  void Release(const ibv_mr& region);
+  void Release(Bytes memory);
   // The peer has answered CheckLife.
   void OnAlive();
 

@@ -16,10 +16,9 @@ constexpr ib::DatagramQueue::Shape kNoteQueue{
 }  // namespace
 
 Status Resources::Open(const core::Settings& settings, core::EventLoop& loop,
-                       ib::Memory::BeforeRevoke before_revoke) {
-  auto opened = ib::Device::Open(settings);
-  if (!opened.ok()) return opened.status();
-  device = *std::move(opened);
+                       ib::Adapter& adapter) {
+  device = &adapter.device();
+  memory = &adapter.memory();
   gates.resize(static_cast<std::size_t>(settings.dc_initiators));
 
   // After an error all work completes. Some devices leave that in the queue even after a reset.
@@ -41,12 +40,12 @@ Status Resources::Open(const core::Settings& settings, core::EventLoop& loop,
   auto array = ib::SlotArray::Create(*device, kSendSlots, kSlotBytes);
   if (!array.ok()) return array.status();
   slots.emplace(*std::move(array));
-  memory.emplace(*device, core::TransportId::kDc, std::move(before_revoke));
 
   auto queue = ib::DatagramQueue::Create(*device, kNoteQueue);
   if (!queue.ok()) return queue.status();
   notes = *std::move(queue);
-  return {};
+  const Status status = completions->queue().WakeUp(loop);
+  return status.ok() ? notes->cq().WakeUp(loop) : status;
 }
 
 }  // namespace towline::dc

@@ -5,8 +5,8 @@
 #include <optional>
 
 #include "core/base/runtime.h"
+#include "transport/ib_common/adapter.h"
 #include "transport/ib_common/datagram_queue.h"
-#include "transport/ib_common/memory.h"
 #include "transport/ib_common/receive_queue.h"
 #include "transport/ib_dc/completions.h"
 #include "transport/ib_dc/gate.h"
@@ -20,14 +20,13 @@ inline constexpr int kPromisedReceives = 432;
 
 // What DC needs of a device, on either back end. None of it grows with the number of peers.
 struct Resources {
-  Status Open(const core::Settings& settings, core::EventLoop& loop,
-              ib::Memory::BeforeRevoke before_revoke);
+  Status Open(const core::Settings& settings, core::EventLoop& loop, ib::Adapter& adapter);
 
-  std::unique_ptr<ib::Device> device;
+  const ib::Device* device = nullptr;
+  ib::Memory* memory = nullptr;
   std::optional<Completions> completions;
   std::unique_ptr<ib::ReceiveQueue> receives;
   std::optional<ib::SlotPool> slots;
-  std::optional<ib::Memory> memory;
   std::unique_ptr<ib::DatagramQueue> notes;
   std::deque<Gate> gates;  // One for each initiator.
 };

@@ -8,14 +8,13 @@ namespace towline::rc {
 Result<std::unique_ptr<Hub>> Hub::Create(core::Runtime& runtime, core::EventLoop& loop,
                                          const ib::Threading& threading) {
   auto hub = std::make_unique<Hub>(runtime, loop, threading);
-  auto resources = Resources::Create(runtime.settings, [self = hub.get()](const ibv_mr& region) {
-    for (const auto& [id, lane] : self->lanes_) lane->Release(region);
-  });
+  auto adapter = ib::Adapter::Share(runtime, loop, *hub);
+  if (!adapter.ok()) return adapter.status();
+  hub->adapter_ = *std::move(adapter);
+  auto resources = Resources::Create(*hub->adapter_);
   if (!resources.ok()) return resources.status();
   hub->resources_ = *std::move(resources);
-  hub->health_.emplace(runtime.log, *hub->resources_->device, static_cast<Observer&>(*hub));
-  if (Status status = hub->health_->Start(loop, {hub->resources_->cq.get()}); !status.ok())
-    return status;
+  if (Status status = hub->resources_->cq->WakeUp(loop); !status.ok()) return status;
   hub->connector_ = std::make_unique<Connector>(runtime, loop, *hub->resources_, hub->services_,
                                                 threading.launch);
   if (Status status = hub->connector_->Start(threading); !status.ok()) return status;
@@ -146,6 +145,10 @@ bool Hub::Arm() {
 void Hub::ProbeAll() {
   for (const auto& [id, lane] : lanes_) lane->Probe();
   probe_timer_.Start(runtime_.settings.peer_timeout / 4);
+}
+
+void Hub::OnLetGo(Bytes memory) {
+  for (const auto& [id, lane] : lanes_) lane->Release(memory);
 }
 
 void Hub::OnDeviceFailed(const Status& cause) {

@@ -5,14 +5,14 @@
 
 #include "absl/container/flat_hash_map.h"
 #include "core/lane/transport.h"
-#include "transport/ib_common/device_watch.h"
+#include "transport/ib_common/adapter.h"
 #include "transport/ib_rc/rc_lane.h"
 
 namespace towline::rc {
 
 // Owns a worker's RC lanes, hands them their completions and news, and services those that need it.
 // An idle lane is on no list, so it costs no time between probes.
-class Hub final : private ib::DeviceWatch::Observer {
+class Hub final : private ib::Adapter::User {
  public:
   static Result<std::unique_ptr<Hub>> Create(core::Runtime& runtime, core::EventLoop& loop,
                                              const ib::Threading& threading);
@@ -27,7 +27,7 @@ class Hub final : private ib::DeviceWatch::Observer {
   Connector& connector() const { return *connector_; }
   stream::PacketLanes& packet_lanes() { return packet_lanes_; }
   ib::Services& services() { return services_; }
-  const ib::DeviceWatch& health() const { return *health_; }
+  ib::Adapter& adapter() const { return *adapter_; }
 
   // The lane belongs to the hub; closing it has it freed later.
   RcLane& AddLane(LinkId id, std::string peer_name);
@@ -45,6 +45,7 @@ class Hub final : private ib::DeviceWatch::Observer {
   void Bury(RcLane& lane, std::uint32_t queue_pair);
 
   // As Transport's.
+  std::ptrdiff_t vacancies() const { return runtime_.settings.rc_peers - std::ssize(lanes_); }
   core::Transport::Polled Poll();
   bool ServiceDue();
   bool Arm();
@@ -54,6 +55,7 @@ class Hub final : private ib::DeviceWatch::Observer {
   RcLane* Find(std::uint32_t queue_pair) const;
   bool TakeNews();
   void Adopt(Connector::News news);
+  void OnLetGo(Bytes memory) override;
   void OnDeviceFailed(const Status& cause) override;
   void OnQueueDrained(std::uint32_t queue_pair) override;
   void ProbeAll();
@@ -62,10 +64,10 @@ class Hub final : private ib::DeviceWatch::Observer {
   core::Runtime& runtime_;
   core::EventLoop& loop_;
   const std::function<void(Duration)> pause_;
+  std::shared_ptr<ib::Adapter> adapter_;
   std::unique_ptr<Resources> resources_;
   ib::Services services_;
   std::unique_ptr<Connector> connector_;
-  std::optional<ib::DeviceWatch> health_;
   stream::PacketLanes packet_lanes_{*runtime_.clock};
   absl::flat_hash_map<std::uint32_t, RcLane*> by_queue_pair_;
   core::IntrusiveList<RcLane, Due> due_;

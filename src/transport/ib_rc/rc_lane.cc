@@ -57,7 +57,7 @@ void RcLane::OnDialed(Result<Connection> connection) {
   events_->OnWritable();
 }
 
-core::Lane::Device RcLane::device() { return {&bulk_->queue(), hub_.resources().memory.get()}; }
+core::Lane::Device RcLane::device() { return {&bulk_->queue(), hub_.resources().memory}; }
 
 void RcLane::Schedule() { hub_.Schedule(*this); }
 
@@ -153,8 +153,8 @@ void RcLane::OnRenewed(Result<Connection> connection) {
   Schedule();
 }
 
-void RcLane::Release(const ibv_mr& region) {
-  if (bulk_) bulk_->queue().Release(region);
+void RcLane::Release(Bytes memory) {
+  if (bulk_) bulk_->queue().Release(memory);
 }
 
 bool RcLane::Service() {
@@ -165,7 +165,7 @@ bool RcLane::Service() {
   if (failure_.ok()) return stage_ == Stage::kOpen && ServiceOpen();
   ReportSent();
   // Every owner closes the lane in this call.
-  if (!closed()) events_->OnLaneFailed(hub_.health().Explain(failure_));
+  if (!closed()) events_->OnLaneFailed(hub_.adapter().Explain(failure_));
   return true;
 }
 

@@ -54,7 +54,7 @@ class RcLane final : public stream::PacketLane<RcLane>,
   void Break(const Status& cause);
   // Stops waiting for credit for its last words.
   void Hurry();
-  void Release(const ibv_mr& region);
+  void Release(Bytes memory);
 
  private:
   friend PacketLane;

@@ -27,7 +27,7 @@ class RcAcceptor final : public core::Acceptor {
   }
 
   std::vector<core::Contact> contacts() const override {
-    if (!hub_.health().status().ok()) return {};
+    if (!hub_.adapter().status().ok()) return {};
     return {contact()};
   }
   std::string address() const override {
@@ -59,7 +59,8 @@ class RcTransport final : public core::Transport {
 
   core::TransportId id() const override { return core::TransportId::kRc; }
   std::string_view name() const override { return "rc"; }
-  core::Registrar* registrar() override { return hub_->resources().memory.get(); }
+  core::Registrar* registrar() override { return hub_->resources().memory; }
+  std::ptrdiff_t vacancies() const override { return hub_->vacancies(); }
 
   // These contacts are IP addresses, which are shorter than a Destination.
   Result<std::vector<core::Contact>> Resolve(std::string_view host_port) override {
@@ -84,7 +85,7 @@ class RcTransport final : public core::Transport {
   }
 
   Result<core::LanePtr> Dial(const core::Contact& contact) override {
-    if (!hub_->health().status().ok()) return hub_->health().status();
+    if (!hub_->adapter().status().ok()) return hub_->adapter().status();
     if (const auto to = ib::Destination::FromContact(contact.bytes)) {
       RcLane& lane = hub_->AddLane(ib::DrawRandom(), to->setup.port.ToString());
       lane.Dial(*to);

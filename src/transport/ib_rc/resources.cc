@@ -16,13 +16,11 @@ static_assert(kReceiveBuffers % ib::ReceiveQueue::kRepostBatch == 0);
 
 }  // namespace
 
-Result<std::unique_ptr<Resources>> Resources::Create(const core::Settings& settings,
-                                                     ib::Memory::BeforeRevoke before_revoke) {
+Result<std::unique_ptr<Resources>> Resources::Create(ib::Adapter& adapter) {
   auto resources = std::make_unique<Resources>();
-  auto opened = ib::Device::Open(settings);
-  if (!opened.ok()) return opened.status();
-  resources->device = *std::move(opened);
-  const ib::Device& device = *resources->device;
+  const ib::Device& device = adapter.device();
+  resources->device = &device;
+  resources->memory = &adapter.memory();
 
   auto cq = ib::CompletionQueue::Create(device, kCompletions);
   if (!cq.ok()) return cq.status();
@@ -41,8 +39,6 @@ Result<std::unique_ptr<Resources>> Resources::Create(const core::Settings& setti
   auto slots = ib::SlotArray::Create(device, kSendSlots, kPacketBytes);
   if (!slots.ok()) return slots.status();
   resources->slots = std::make_unique<ib::SlotPool>(*std::move(slots));
-  resources->memory =
-      std::make_unique<ib::Memory>(device, core::TransportId::kRc, std::move(before_revoke));
   return resources;
 }
 

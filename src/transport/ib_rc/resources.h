@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <memory>
 
+#include "transport/ib_common/adapter.h"
 #include "transport/ib_common/completion_queue.h"
-#include "transport/ib_common/memory.h"
 #include "transport/ib_common/receive_queue.h"
 #include "transport/ib_common/slots.h"
 #include "transport/ib_common/work_chain.h"
@@ -21,8 +21,7 @@ static_assert(kQueueDepth < ib::WorkChain::kCapacity);
 // What all of a worker's RC queue pairs share. None of it grows with their number.
 class Resources {
  public:
-  static Result<std::unique_ptr<Resources>> Create(const core::Settings& settings,
-                                                   ib::Memory::BeforeRevoke before_revoke);
+  static Result<std::unique_ptr<Resources>> Create(ib::Adapter& adapter);
 
   // After an error every work request completes, signalled or not, and an overrun of the completion
   // queue is fatal. So each one takes a place in it. As with slots, a queue may have fewer than are
@@ -36,11 +35,11 @@ class Resources {
   // Unsignalled work keeps its place until more follows, which on an idle queue may be never.
   bool places_are_scarce() const { return places_ < cq->size() / 2; }
 
-  std::unique_ptr<ib::Device> device;
+  const ib::Device* device = nullptr;
+  ib::Memory* memory = nullptr;
   std::unique_ptr<ib::CompletionQueue> cq;
   std::unique_ptr<ib::ReceiveQueue> receives;
   std::unique_ptr<ib::SlotPool> slots;
-  std::unique_ptr<ib::Memory> memory;
   ib::WorkChain message_chain;
   ib::WorkChain bulk_chain;
   std::ptrdiff_t unpromised_receives = 0;  // Negative once the smallest windows exceed them.

@@ -43,23 +43,22 @@ Hub::Hub(core::Runtime& runtime, const ib::Threading& threading)
                runtime.settings.peer_timeout / 2) {}
 
 Status Hub::Open(core::EventLoop& loop, const ib::Threading& threading) {
-  Result<std::unique_ptr<ib::Device>> device = ib::Device::Open(runtime_.settings);
-  if (!device.ok()) return device.status();
-  device_ = *std::move(device);
-  auto queue = ib::DatagramQueue::Create(*device_, kDataQueue);
+  auto adapter = ib::Adapter::Share(runtime_, loop, *this);
+  if (!adapter.ok()) return adapter.status();
+  adapter_ = *std::move(adapter);
+  auto queue = ib::DatagramQueue::Create(adapter_->device(), kDataQueue);
   if (!queue.ok()) return queue.status();
   queue_ = *std::move(queue);
   door_ = {queue_->address().qp, static_cast<std::uint16_t>(port().mtu_bytes())};
 
-  health_.emplace(runtime_.log, *device_, static_cast<Observer&>(*this));
-  if (Status status = health_->Start(loop, {&queue_->cq()}); !status.ok()) return status;
-  sentry_.emplace(runtime_, loop, *device_, services_, door_, threading.launch);
+  if (Status status = queue_->cq().WakeUp(loop); !status.ok()) return status;
+  sentry_.emplace(runtime_, loop, adapter_->device(), services_, door_, threading.launch);
   return sentry_->Start(threading);
 }
 
 Hub::~Hub() {
   if (!sentry_) return;
-  if (health_->status().ok()) SayFarewell();
+  if (adapter_->status().ok()) SayFarewell();
   sentry_->Stop();
   while (const UdLane* lane = lanes_.front()) delete lane;
   ReleaseSpent();

@@ -5,15 +5,15 @@
 #include <vector>
 
 #include "core/lane/transport.h"
+#include "transport/ib_common/adapter.h"
 #include "transport/ib_common/datagram_queue.h"
-#include "transport/ib_common/device_watch.h"
 #include "transport/ib_ud/ud_lane.h"
 
 namespace towline::ud {
 
 // Owns a worker's one queue pair for data and all lanes on it. It feeds the engine, and services
 // the lanes that need it. An idle lane is on no such list and runs no timer, so it costs no time.
-class Hub final : private ib::DeviceWatch::Observer {
+class Hub final : private ib::Adapter::User {
  public:
   static Result<std::unique_ptr<Hub>> Create(core::Runtime& runtime, core::EventLoop& loop,
                                              const ib::Threading& threading);
@@ -23,8 +23,8 @@ class Hub final : private ib::DeviceWatch::Observer {
   ~Hub();
 
   core::Runtime& runtime() const { return runtime_; }
-  const ib::Port& port() const { return device_->port(); }
-  const ib::DeviceWatch& health() const { return *health_; }
+  const ib::Port& port() const { return adapter_->device().port(); }
+  ib::Adapter& adapter() const { return *adapter_; }
   ib::DatagramQueue& queue() const { return *queue_; }
   Sentry::Door door() const { return door_; }
   Sentry& sentry() { return *sentry_; }
@@ -77,13 +77,12 @@ class Hub final : private ib::DeviceWatch::Observer {
 
   core::Runtime& runtime_;
   const std::function<void(Duration)> pause_;
-  std::unique_ptr<ib::Device> device_;
+  std::shared_ptr<ib::Adapter> adapter_;
   std::unique_ptr<ib::DatagramQueue> queue_;
   Sentry::Door door_;
   std::vector<Buffer> buffers_;  // By slot.
   ib::Services services_;
   std::optional<Sentry> sentry_;
-  std::optional<ib::DeviceWatch> health_;
   Commons commons_;
   stream::PacketLanes packet_lanes_{*runtime_.clock};
   core::IntrusiveList<UdLane, UdLane> lanes_;

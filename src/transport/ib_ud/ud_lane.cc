@@ -85,7 +85,7 @@ bool UdLane::Service() {
   if (!closed() && (state() == State::kEnded || !failure_.ok())) [[unlikely]] {
     ReportSent();
     // Every owner closes the lane in this call.
-    events_ != nullptr ? events_->OnLaneFailed(hub_.health().Explain(CauseOfEnd())) : Quiesce();
+    events_ != nullptr ? events_->OnLaneFailed(hub_.adapter().Explain(CauseOfEnd())) : Quiesce();
     progressed = true;
   } else if (!closed() && up()) {
     progressed = ServiceOutput();

@@ -17,7 +17,7 @@ core::TransportDriver Driver(ib::Threading threading) {
     return std::unique_ptr<core::Transport>(
         std::make_unique<ib::AgentTransport<Hub>>(core::TransportId::kUd, "ud", *std::move(hub)));
   };
-  return {.name = "ud", .only_if_named = true, .inspect = inspect, .open = std::move(open)};
+  return {.name = "ud", .stands_in_for = "dc", .inspect = inspect, .open = std::move(open)};
 }
 
 }  // namespace towline::ud

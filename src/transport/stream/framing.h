@@ -13,7 +13,7 @@ namespace towline::stream {
 
 using Prefix = std::uint32_t;
 
-inline constexpr std::size_t kMaxPreamble = sizeof(Prefix) + core::kMaxFrameHeader;
+inline constexpr std::size_t kMaxPreamble = 64;
 
 constexpr Prefix MakePrefix(std::size_t header_size, std::size_t payload_size) {
   return static_cast<Prefix>(header_size | (payload_size << 8));

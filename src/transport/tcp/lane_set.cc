@@ -36,12 +36,14 @@ void LaneSet::Bury(TcpLane& lane) {
     if (hot.lane == &lane) hot = {};
   }
   closed_.PushBack(lane);
+  --size_;
 }
 
 core::Transport::Polled LaneSet::Poll(core::Instant now) {
   now_ = now;
   if (!closed_.empty()) FreeClosed();
-  core::Transport::Polled polled{.progressed = !due_.empty() && ServiceDue()};
+  core::Transport::Polled polled{.progressed = !due_.empty() && ServiceDue(),
+                                 .has_lanes_in_loop = size_ != 0};
   for (HotLane& hot : hot_) {
     if (hot.lane != nullptr && now - hot.last_data > kCoolingTime) Cool(hot);
     if (hot.lane == nullptr) continue;

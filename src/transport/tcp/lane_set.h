@@ -28,6 +28,7 @@ class LaneSet {
   stream::ReadSpace& read_space() { return read_space_; }
   stream::WriterPool& writers() { return writers_; }
 
+  void CountNew() { ++size_; }
   // Has the lane serviced before the worker next sleeps.
   void Schedule(TcpLane& lane);
   // The lane has just had data. It will be read directly for a while, which saves a system call on
@@ -54,6 +55,7 @@ class LaneSet {
   core::Runtime& runtime_;
   core::EventLoop& loop_;
   core::Instant now_{};
+  std::size_t size_ = 0;
   core::IntrusiveList<TcpLane, Due> due_;
   core::IntrusiveList<TcpLane, Due> closed_;
   // Each costs a system call in every poll, so beyond a few, epoll is cheaper.

@@ -32,17 +32,6 @@ constexpr Duration SilenceLimit(Duration peer_timeout) {
 
 }  // namespace
 
-Result<core::UniqueFd> OpenSocket(int family) {
-  core::UniqueFd fd(socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0));
-  if (!fd.valid()) return SystemFailure("cannot open a socket", errno);
-  return fd;
-}
-
-Status SystemFailure(std::string_view what, int error) {
-  return {Code::kUnavailable,
-          absl::StrFormat("%s%s", what, error == EMFILE ? " (raise ulimit -n)" : ""), error};
-}
-
 void Tune(int fd, const ip::SocketAddress& peer, Duration peer_timeout) {
   Set(fd, IPPROTO_TCP, TCP_NODELAY, 1);
   // Loopback has no path to model or to pace for, and the default may spend time on both.

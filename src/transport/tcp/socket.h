@@ -7,12 +7,6 @@
 
 namespace towline::tcp {
 
-// Non-blocking, and closed on exec.
-Result<core::UniqueFd> OpenSocket(int family);
-
-// Names the remedy if `error` means that descriptors have run out.
-Status SystemFailure(std::string_view what, int error);
-
 // For a data socket, before it connects or just after it is accepted.
 void Tune(int fd, const ip::SocketAddress& peer, Duration peer_timeout);
 

@@ -3,17 +3,12 @@
 #include <sys/socket.h>
 
 #include <cerrno>
-#include <chrono>
 #include <climits>
 
-#include "transport/tcp/socket.h"
 #include "transport/tcp/tcp_lane.h"
 
 namespace towline::tcp {
 namespace {
-
-constexpr int kAcceptsPerPoll = 32;
-constexpr Duration kPauseWhenExhausted = std::chrono::milliseconds(50);
 
 sockaddr* AsAddress(sockaddr_storage& storage) { return reinterpret_cast<sockaddr*>(&storage); }
 
@@ -32,14 +27,11 @@ Result<std::unique_ptr<core::Acceptor>> TcpAcceptor::Open(
     if (first_failure.ok()) first_failure = status;
   }
   if (acceptor->sockets_.empty()) return first_failure;
-  acceptor->Watch(true);
   return std::unique_ptr<core::Acceptor>(std::move(acceptor));
 }
 
 TcpAcceptor::TcpAcceptor(LaneSet& lanes, Handler handler)
-    : lanes_(lanes),
-      handler_(std::move(handler)),
-      resume_(lanes.runtime().timers, [this] { Watch(true); }) {}
+    : lanes_(lanes), handler_(std::move(handler)) {}
 
 std::vector<core::Contact> TcpAcceptor::contacts() const {
   std::vector<core::Contact> contacts;
@@ -49,7 +41,7 @@ std::vector<core::Contact> TcpAcceptor::contacts() const {
 }
 
 Status TcpAcceptor::Bind(const ip::SocketAddress& address, bool alone) {
-  Result<core::UniqueFd> socket = OpenSocket(address.family());
+  Result<core::UniqueFd> socket = sockets::OpenStream(address.family());
   if (!socket.ok()) return socket.status();
   const int fd = socket->get();
   const int on = 1;
@@ -63,43 +55,20 @@ Status TcpAcceptor::Bind(const ip::SocketAddress& address, bool alone) {
   if (bind(fd, address.get(), address.size()) != 0 || listen(fd, INT_MAX) != 0 ||
       getsockname(fd, AsAddress(bound), &size) != 0) {
     const int error = errno;
-    return SystemFailure("cannot listen on " + address.ToString(), error);
+    return sockets::SystemFailure("cannot listen on " + address.ToString(), error);
   }
-  Result<core::FdWatcher> watcher =
-      core::FdWatcher::Create(lanes_.loop(), fd, [this, fd](auto) { AcceptSome(fd); });
-  if (!watcher.ok()) return watcher.status();
-  sockets_.push_back(
-      {ip::SocketAddress(AsAddress(bound)), *std::move(socket), *std::move(watcher)});
+  const ip::SocketAddress local(AsAddress(bound));
+  auto loop =
+      std::make_unique<sockets::AcceptLoop>(lanes_.runtime(), *std::move(socket), local.ToString(),
+                                            std::bind_front(&TcpAcceptor::Adopt, this));
+  if (Status status = loop->Start(lanes_.loop()); !status.ok()) return status;
+  sockets_.push_back({local, std::move(loop)});
   return {};
 }
 
-void TcpAcceptor::Watch(bool readable) {
-  for (Socket& socket : sockets_) socket.watcher.Watch({.readable = readable, .writable = false});
-}
-
-void TcpAcceptor::AcceptSome(int fd) {
-  for (int i = 0; i < kAcceptsPerPoll; ++i) {
-    sockaddr_storage peer{};
-    socklen_t size = sizeof peer;
-    core::UniqueFd socket(accept4(fd, AsAddress(peer), &size, SOCK_NONBLOCK | SOCK_CLOEXEC));
-    if (socket.valid()) {
-      warned_ = false;
-      Result<core::LanePtr> lane =
-          TcpLane::Adopt(lanes_, std::move(socket), ip::SocketAddress(AsAddress(peer)));
-      if (lane.ok()) handler_(*std::move(lane));
-      continue;
-    }
-    const int error = errno;
-    if (error == EAGAIN) return;
-    if (error != EMFILE && error != ENFILE && error != ENOBUFS && error != ENOMEM) continue;
-    // The callers keep their place in the backlog, and the loop does not spin on them.
-    if (!std::exchange(warned_, true)) {
-      lanes_.runtime().log(LogLevel::kWarning, "op=accept paused: %s",
-                           SystemFailure("cannot accept on " + address(), error).ToString());
-    }
-    Watch(false);
-    return resume_.Start(kPauseWhenExhausted);
-  }
+void TcpAcceptor::Adopt(core::UniqueFd socket, const sockaddr* peer) {
+  Result<core::LanePtr> lane = TcpLane::Adopt(lanes_, std::move(socket), ip::SocketAddress(peer));
+  if (lane.ok()) handler_(*std::move(lane));
 }
 
 }  // namespace towline::tcp

@@ -1,11 +1,12 @@
 #pragma once
 
-#include <deque>
 #include <memory>
 #include <span>
+#include <vector>
 
 #include "core/lane/transport.h"
 #include "transport/ip/socket_address.h"
+#include "transport/sockets/accept_loop.h"
 #include "transport/tcp/lane_set.h"
 
 namespace towline::tcp {
@@ -33,19 +34,15 @@ class TcpAcceptor final : public core::Acceptor {
  private:
   struct Socket {
     ip::SocketAddress address;
-    core::UniqueFd fd;
-    core::FdWatcher watcher;
+    std::unique_ptr<sockets::AcceptLoop> loop;
   };
 
   Status Bind(const ip::SocketAddress& address, bool alone);
-  void Watch(bool readable);
-  void AcceptSome(int fd);
+  void Adopt(core::UniqueFd socket, const sockaddr* peer);
 
   LaneSet& lanes_;
   Handler handler_;
-  std::deque<Socket> sockets_;
-  core::Timer resume_;
-  bool warned_ = false;
+  std::vector<Socket> sockets_;
 };
 
 }  // namespace towline::tcp

@@ -8,6 +8,7 @@
 #include <climits>
 
 #include "core/base/text.h"
+#include "transport/sockets/accept_loop.h"
 #include "transport/tcp/socket.h"
 
 namespace towline::tcp {
@@ -52,7 +53,7 @@ Status ConnectFailure(int error) {
 }  // namespace
 
 Result<core::LanePtr> TcpLane::Dial(LaneSet& lanes, const ip::SocketAddress& peer) {
-  Result<core::UniqueFd> socket = OpenSocket(peer.family());
+  Result<core::UniqueFd> socket = sockets::OpenStream(peer.family());
   if (!socket.ok()) return socket.status();
   Tune(socket->get(), peer, lanes.runtime().settings.peer_timeout);
   if (connect(socket->get(), peer.get(), peer.size()) != 0 && errno != EINPROGRESS) {
@@ -74,7 +75,9 @@ TcpLane::TcpLane(LaneSet& lanes, core::UniqueFd socket, const ip::SocketAddress&
       peer_(peer),
       socket_(std::move(socket)),
       liveness_(lanes.runtime().timers, [this] { OnLivenessCheck(); }),
-      output_(output) {}
+      output_(output) {
+  lanes.CountNew();
+}
 
 Result<core::LanePtr> TcpLane::Start(LaneSet& lanes, core::UniqueFd socket,
                                      const ip::SocketAddress& peer, Output output) {

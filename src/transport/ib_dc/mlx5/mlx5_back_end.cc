@@ -169,11 +169,14 @@ int Mlx5BackEnd::Post(std::size_t initiator, ib::WorkChain& chain, const Peer& p
 
 }  // namespace
 
+Status CheckMlx5(const ib::Device& device) {
+  if (mlx5dv_is_supported(device.context()->device)) return {};
+  return {Code::kUnavailable, device.port().device + " is not an mlx5 adapter", ENODEV};
+}
+
 Result<std::unique_ptr<BackEnd>> OpenMlx5(const core::Runtime& runtime, Resources& resources,
                                           const ib::Threading& threading) {
-  if (!mlx5dv_is_supported(resources.device->context()->device)) {
-    return Status(Code::kUnavailable, resources.device->port().device + " is not an mlx5 adapter");
-  }
+  if (Status status = CheckMlx5(*resources.device); !status.ok()) return status;
   auto back_end = std::make_unique<Mlx5BackEnd>(resources, runtime.settings.peer_timeout);
   Status status = back_end->Open();
   if (status.ok()) status = TestOverLoopback(*back_end, resources, *runtime.clock, threading.pause);

@@ -8,7 +8,7 @@ namespace {
 
 // After this long without an answer, other attachments may name the same initiator.
 constexpr Duration kUsualAnswer = std::chrono::milliseconds(20);
-constexpr std::uint8_t kMostDoublings = 5;
+constexpr std::uint8_t kMostAnswerDoublings = 5;
 // A worker that polls gives up a wanted initiator by itself. For one that does not, we look.
 constexpr Duration kBetweenLooks = std::chrono::milliseconds(1);
 
@@ -174,7 +174,7 @@ void Attacher::WireNext(Seat& seat) {
   // Its answer was slow, and meanwhile another has taken the queue pair to another port.
   if (seat.pair.qp().qp_num != next.named || !seat.pair.CanReach(port)) {
     TellPeer(next);
-    next.times_overtaken = std::min<std::uint8_t>(next.times_overtaken + 1, kMostDoublings);
+    next.times_overtaken = std::min<std::uint8_t>(next.times_overtaken + 1, kMostAnswerDoublings);
     return queued_.PushBack(next);
   }
   const Status status = seat.pair.Wire(port, {.mtu = static_cast<ibv_mtu>(next.peer.terms.mtu),

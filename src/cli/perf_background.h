@@ -1,0 +1,41 @@
+#pragma once
+
+#include <array>
+#include <functional>
+#include <vector>
+
+#include "towline/towline.h"
+
+namespace towline::cli {
+
+// One side of a stream that runs for as long as this lives, driven by whoever waits for the worker.
+class Background {
+ public:
+  // `start` sends or receives one message.
+  Background(std::size_t size, std::function<Request(MutableBytes)> start)
+      : buffer_(size, std::byte{1}), start_(std::move(start)) {
+    for (Request& request : requests_) Renew(request);
+  }
+  Background(const Background&) = delete;
+  Background& operator=(const Background&) = delete;
+  ~Background() {
+    for (Request& request : requests_) {
+      request.OnComplete([](const Completion&) {});
+      request.Cancel();
+    }
+  }
+
+ private:
+  void Renew(Request& request) {
+    request = start_(buffer_);
+    request.OnComplete([this, &request](const Completion& done) {
+      if (done.ok()) Renew(request);
+    });
+  }
+
+  std::vector<std::byte> buffer_;
+  const std::function<Request(MutableBytes)> start_;
+  std::array<Request, 4> requests_;
+};
+
+}  // namespace towline::cli

@@ -1,0 +1,52 @@
+// Which of a worker's transports lead to a peer, and why the others do not.
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "core/endpoint/greeting.h"
+#include "core/lane/transport.h"
+
+namespace towline::core {
+
+// A transport of this build.
+struct Candidate {
+  std::string_view name;
+  Result<Transport*> carrier;  // Or why it may not carry this worker's data.
+};
+
+struct Route {
+  Transport* transport;
+  Contact contact;
+};
+
+// For one connect.
+class Choice {
+ public:
+  // `candidates` are best first, and must outlive this.
+  Choice(std::span<const Candidate> candidates, HostId here)
+      : candidates_(candidates), here_(here) {}
+
+  std::vector<TransportId> carriers() const;
+  // Best first.
+  std::vector<Route> RoutesTo(HostId host, std::span<const Contact> contacts) const;
+
+  // A transport keeps the first reason that it is given.
+  void PassOver(const Transport& transport, std::string_view why) {
+    passed_over_.try_emplace(&transport, why);
+  }
+  // As Endpoint::transport_reason.
+  std::string Explain(const Transport& chosen, HostId host) const;
+
+ private:
+  std::string_view WhyNot(const Candidate& candidate, HostId host) const;
+
+  std::span<const Candidate> candidates_;
+  HostId here_;
+  absl::flat_hash_map<const Transport*, std::string> passed_over_;
+};
+
+}  // namespace towline::core

@@ -1,0 +1,60 @@
+#include "core/lane/execution.h"
+
+#include <atomic>
+
+namespace towline::core {
+namespace {
+
+template <typename Word>
+Word Update(const Work& atomic, std::byte* address) {
+  const std::atomic_ref word(*reinterpret_cast<Word*>(address));
+  Word old = word.load();
+  while (!word.compare_exchange_weak(old, static_cast<Word>(Apply(atomic, old)))) {
+  }
+  return old;
+}
+
+}  // namespace
+
+Verdict Judge(std::uint64_t size, Rights rights, std::uint64_t address, const Work& work) {
+  if (work.size > size || work.offset > size - work.size) return Verdict::kOutOfBounds;
+  bool allowed = work.kind == Work::Kind::kPut ? rights.put : rights.get;
+  if (work.kind == Work::Kind::kAtomic) {
+    allowed = rights.atomic && (address + work.offset) % work.size == 0;
+  }
+  return allowed ? Verdict::kDone : Verdict::kForbidden;
+}
+
+Status Explain(Verdict verdict) {
+  const auto untouched = [](const char* why) {
+    return Status(Code::kRemoteAccess, why).WithDelivery(Delivery::kNotDelivered);
+  };
+  switch (verdict) {
+    case Verdict::kDone: return {};
+    case Verdict::kNoRegion: return untouched("the key is wrong, or has been revoked");
+    case Verdict::kOutOfBounds: return untouched("the access passes the end of the region");
+    case Verdict::kForbidden: return untouched("the key does not allow this operation");
+    case Verdict::kCutShort: break;
+  }
+  return Status(Code::kRemoteAccess, "the region was revoked during the put")
+      .WithDelivery(Delivery::kUnknown);
+}
+
+std::uint64_t Apply(const Work& atomic, std::uint64_t old) {
+  switch (atomic.op) {
+    case AtomicOp::kAdd: return old + atomic.operand;
+    case AtomicOp::kSwap: return atomic.operand;
+    case AtomicOp::kCompareSwap: return old == atomic.expected ? atomic.operand : old;
+    case AtomicOp::kAnd: return old & atomic.operand;
+    case AtomicOp::kOr: return old | atomic.operand;
+    case AtomicOp::kXor: break;
+  }
+  return old ^ atomic.operand;
+}
+
+std::uint64_t ExecuteAtomic(const Work& atomic, std::byte* word) {
+  return atomic.size == 4 ? Update<std::uint32_t>(atomic, word)
+                          : Update<std::uint64_t>(atomic, word);
+}
+
+}  // namespace towline::core

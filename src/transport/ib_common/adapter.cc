@@ -1,0 +1,58 @@
+#include "transport/ib_common/adapter.h"
+
+#include "absl/strings/str_format.h"
+
+namespace towline::ib {
+
+Result<std::shared_ptr<Adapter>> Adapter::Share(core::Runtime& runtime, core::EventLoop& loop,
+                                                User& user) {
+  auto adapter = std::static_pointer_cast<Adapter>(runtime.adapter.lock());
+  if (adapter == nullptr) {
+    Result<std::unique_ptr<Device>> device = Device::Open(runtime.settings);
+    if (!device.ok()) return device.status();
+    adapter = std::make_shared<Adapter>(runtime.log, *std::move(device));
+    auto watcher = core::FdWatcher::Create(loop, adapter->device_->event_fd(),
+                                           [self = adapter.get()](auto) { self->OnEvents(); });
+    if (!watcher.ok()) return watcher.status();
+    adapter->watcher_ = *std::move(watcher);
+    adapter->watcher_.Watch({.readable = true, .writable = false});
+    runtime.adapter = adapter;
+  }
+  adapter->users_.PushBack(user);
+  return adapter;
+}
+
+Adapter::Adapter(core::Log& log, std::unique_ptr<Device> device)
+    : log_(log), device_(std::move(device)), memory_(*device_, [this](Bytes memory) {
+        for (User& user : users_) user.OnLetGo(memory);
+      }) {}
+
+Status Adapter::Explain(const Status& failure) const {
+  if (!port_down_) return failure;
+  return {failure.code(),
+          absl::StrFormat("%s; our port %s is down", failure.message(), device_->port().name()),
+          failure.system_error()};
+}
+
+void Adapter::OnEvents() {
+  using Kind = Device::Event::Kind;
+  const std::string port = device_->port().name();
+  while (const std::optional<Device::Event> event = device_->NextEvent()) {
+    if (event->kind == Kind::kQueueDrained) {
+      for (User& user : users_) user.OnQueueDrained(event->qp);
+    } else if (event->kind == Kind::kFatal) {
+      status_ = {Code::kDevice, absl::StrFormat("%s has failed: %s", port, event->description)};
+      log_(LogLevel::kWarning, "op=device %s", status_.message());
+      for (User& user : users_) user.OnDeviceFailed(status_);
+      // Its descriptors stay ready from now on.
+      watcher_ = {};
+      return;
+    } else {
+      // Lanes outlast a short outage, and fail by themselves in a long one.
+      port_down_ = event->kind == Kind::kPortDown;
+      log_(LogLevel::kWarning, "op=device port %s is %s", port, port_down_ ? "down" : "up");
+    }
+  }
+}
+
+}  // namespace towline::ib

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <memory>
+
+#include "core/base/event_loop.h"
+#include "core/base/intrusive_list.h"
+#include "core/base/runtime.h"
+#include "transport/ib_common/memory.h"
+
+namespace towline::ib {
+
+// The port of all of a worker's RDMA transports, so that a region is registered once for them all.
+class Adapter {
+ public:
+  class User : public core::ListLink<User> {
+   public:
+    virtual void OnDeviceFailed(const Status& cause) = 0;
+    // The queue pair may be another user's.
+    virtual void OnQueueDrained(std::uint32_t /*queue_pair*/) {}
+    // As Memory::OnLetGo.
+    virtual void OnLetGo(Bytes /*memory*/) {}
+
+   protected:
+    ~User() = default;
+  };
+
+  // Opens it, unless another transport has. It calls `user` for as long as both exist.
+  static Result<std::shared_ptr<Adapter>> Share(core::Runtime& runtime, core::EventLoop& loop,
+                                                User& user);
+  Adapter(core::Log& log, std::unique_ptr<Device> device);
+
+  const Device& device() const { return *device_; }
+  Memory& memory() { return memory_; }
+
+  // Not OK once the device has failed.
+  const Status& status() const { return status_; }
+  // Adds what is known here of a lane's failure.
+  Status Explain(const Status& failure) const;
+
+ private:
+  void OnEvents();
+
+  core::Log& log_;
+  const std::unique_ptr<Device> device_;
+  Memory memory_;
+  core::IntrusiveList<User, User> users_;
+  core::FdWatcher watcher_;
+  bool port_down_ = false;
+  Status status_;
+};
+
+}  // namespace towline::ib

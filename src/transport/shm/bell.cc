@@ -1,0 +1,130 @@
+#include "transport/shm/bell.h"
+
+#include <sys/socket.h>
+#include <sys/un.h>
+
+#include <cerrno>
+#include <climits>
+#include <cstring>
+
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_format.h"
+#include "core/base/text.h"
+#include "core/base/wire.h"
+#include "transport/sockets/accept_loop.h"
+
+namespace towline::shm {
+namespace {
+
+constexpr std::array<char, 4> kGreeting{'T', 'W', 'H', 1};
+
+struct UnixAddress {
+  explicit UnixAddress(const SocketName& name) {
+    const std::string text = "towline-" + absl::BytesToHexString(core::View(core::AsText(name)));
+    text.copy(&raw.sun_path[1], text.size());
+    size = static_cast<socklen_t>(offsetof(sockaddr_un, sun_path) + 1 + text.size());
+  }
+  const sockaddr* get() const { return reinterpret_cast<const sockaddr*>(&raw); }
+
+  sockaddr_un raw{AF_UNIX, {}};
+  socklen_t size;
+};
+
+// A greeting, with room for its two descriptors.
+struct Envelope {
+  Envelope() {
+    header.msg_iov = &vector;
+    header.msg_iovlen = 1;
+    header.msg_control = control.data();
+    header.msg_controllen = control.size();
+  }
+  Envelope(const Envelope&) = delete;
+
+  std::array<char, kGreeting.size()> text{};
+  iovec vector{text.data(), text.size()};
+  alignas(cmsghdr) std::array<std::byte, CMSG_SPACE(2 * sizeof(int))> control{};
+  msghdr header{};
+};
+
+}  // namespace
+
+Status HungUp() { return {Code::kPeerLost, "the connection ended without a goodbye"}; }
+
+Result<core::UniqueFd> ListenAt(const SocketName& name) {
+  Result<core::UniqueFd> socket = sockets::OpenStream(AF_UNIX);
+  const UnixAddress address(name);
+  if (socket.ok() && (bind(socket->get(), address.get(), address.size) != 0 ||
+                      listen(socket->get(), INT_MAX) != 0)) {
+    return sockets::SystemFailure("cannot listen on a Unix socket", errno);
+  }
+  return socket;
+}
+
+Result<Bell> Bell::Connect(const SocketName& name) {
+  Result<core::UniqueFd> socket = sockets::OpenStream(AF_UNIX);
+  if (!socket.ok()) return socket.status();
+  const UnixAddress address(name);
+  if (connect(socket->get(), address.get(), address.size) != 0) {
+    return Status(Code::kRefused, "cannot connect", errno);
+  }
+  return Adopt(*std::move(socket));
+}
+
+Result<Bell> Bell::Adopt(core::UniqueFd socket) {
+  ucred peer{};
+  socklen_t size = sizeof peer;
+  if (getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 ||
+      peer.uid != geteuid()) {
+    return Status(Code::kRefused,
+                  absl::StrFormat("shared memory is for one user, and the peer's is %d", peer.uid));
+  }
+  Bell bell;
+  bell.socket_ = std::move(socket);
+  bell.process_ = peer.pid;
+  return bell;
+}
+
+int Bell::Greet(int segment, int arena) const {
+  Envelope envelope;
+  envelope.text = kGreeting;
+  const std::array descriptors{segment, arena};
+  cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
+  rights->cmsg_len = CMSG_LEN(sizeof descriptors);
+  rights->cmsg_level = SOL_SOCKET;
+  rights->cmsg_type = SCM_RIGHTS;
+  std::memcpy(CMSG_DATA(rights), descriptors.data(), sizeof descriptors);
+  return sendmsg(fd(), &envelope.header, MSG_NOSIGNAL) < 0 ? errno : 0;
+}
+
+std::optional<Result<Bell::Memories>> Bell::ReadGreeting() const {
+  Envelope envelope;
+  const ssize_t size = recvmsg(fd(), &envelope.header, MSG_CMSG_CLOEXEC);
+  if (size < 0 && errno == EAGAIN) return std::nullopt;
+  if (size <= 0) return HungUp();
+  std::array descriptors{-1, -1};
+  if (const cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header)) {
+    std::memcpy(descriptors.data(), CMSG_DATA(rights), rights->cmsg_len - CMSG_LEN(0));
+  }
+  Memories memories{core::UniqueFd(descriptors[0]), core::UniqueFd(descriptors[1])};
+  if (envelope.text == kGreeting && memories.arena.valid()) return Result(std::move(memories));
+  if ((envelope.header.msg_flags & MSG_CTRUNC) != 0) {
+    return sockets::SystemFailure("cannot take the peer's shared memory", EMFILE);
+  }
+  return Status(Code::kProtocol, "the other side does not speak Towline");
+}
+
+// If the socket is full, the peer has wake-ups enough.
+void Bell::Ring() const { send(fd(), "", 1, MSG_NOSIGNAL); }
+
+bool Bell::Silence() const {
+  std::array<char, 64> rings;
+  const ssize_t size = recv(fd(), rings.data(), rings.size(), 0);
+  return size > 0 || (size < 0 && errno == EAGAIN);
+}
+
+void Bell::HangUp() {
+  if (socket_.valid()) shutdown(fd(), SHUT_RDWR);
+  socket_ = {};
+}
+
+}  // namespace towline::shm

@@ -1,0 +1,54 @@
+// The Unix socket beside a lane's shared memory. It carries that memory's descriptors and then only
+// wake-ups, and hangs up when its process dies.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "core/base/unique_fd.h"
+#include "towline/status.h"
+#include "towline/types.h"
+
+namespace towline::shm {
+
+// Of a listening socket: random, and in the abstract namespace, which only this host and network
+// namespace can see.
+using SocketName = std::array<std::byte, 16>;
+
+Result<core::UniqueFd> ListenAt(const SocketName& name);
+
+class Bell {
+ public:
+  struct Memories {
+    core::UniqueFd segment;
+    core::UniqueFd arena;
+  };
+
+  // Both fail unless the other end belongs to our user (G9).
+  static Result<Bell> Connect(const SocketName& name);
+  static Result<Bell> Adopt(core::UniqueFd socket);
+
+  int fd() const { return socket_.get(); }
+  std::string peer_name() const { return "process " + std::to_string(process_); }
+
+  // Each side's first words. Greet returns 0 or an errno, and ReadGreeting nothing if they have not
+  // come yet.
+  int Greet(int segment, int arena) const;
+  std::optional<Result<Memories>> ReadGreeting() const;
+
+  void Ring() const;
+  // Returns false if the other end has hung up.
+  bool Silence() const;
+  // Even if a forked child still has the descriptor.
+  void HangUp();
+
+ private:
+  core::UniqueFd socket_;
+  int process_ = 0;
+};
+
+Status HungUp();
+
+}  // namespace towline::shm

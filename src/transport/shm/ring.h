@@ -1,0 +1,103 @@
+// The two ends of a ring of frames. Neither makes a system call, or trusts what it reads.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+
+#include "transport/shm/segment.h"
+#include "transport/stream/framing.h"
+
+namespace towline::shm {
+
+class RingWriter {
+ public:
+  RingWriter() = default;
+  RingWriter(Segment& ours, const Segment& theirs) : ours_(&ours), theirs_(&theirs) {}
+
+  static bool FitsCell(Bytes header, std::size_t payload_size) {
+    return header.size() + payload_size <= sizeof(Cell::bytes);
+  }
+
+  // For a cell, and a piece of this size. A reader that lies about its place harms only itself.
+  bool HasRoom(std::uint32_t piece) {
+    if (KnowsOfRoom(piece)) [[likely]] {
+      return true;
+    }
+    read_ = {theirs_->cells_read.load(std::memory_order_acquire),
+             theirs_->data_read.load(std::memory_order_acquire)};
+    return KnowsOfRoom(piece);
+  }
+  // Whether the reader is done with the data ring.
+  bool DataIsRead() { return HasRoom(kDataBytes); }
+  std::uint32_t data_written() const { return next_.data; }
+
+  // Returns false, having done nothing, unless the frame goes with one cell.
+  bool WriteWhole(Bytes header, Bytes payload) {
+    if (!FitsCell(header, payload.size())) return WriteInOnePiece(header, payload);
+    if (!HasRoom(0)) return false;
+    core::CopySmall(Begin(header, payload.size()), payload);
+    Publish(0);
+    return true;
+  }
+
+  // Writes what there is room for, and steps `payload` over it. `header` is empty if the frame has
+  // begun. Returns whether it wrote anything.
+  bool Write(Bytes header, core::Gather& payload);
+
+ private:
+  bool WriteInOnePiece(Bytes header, Bytes payload);
+  bool KnowsOfRoom(std::uint32_t piece) const {
+    return next_.cell - read_.cell < kCells && next_.data - read_.data <= kDataBytes - piece;
+  }
+  Cell& cell() const { return ours_->cells[next_.cell % kCells]; }
+
+  // Returns where a payload that fits the cell goes.
+  std::byte* Begin(Bytes header, std::size_t payload_size) const {
+    cell().prefix = stream::MakePrefix(header.size(), payload_size);
+    core::CopySmall(cell().bytes.data(), header);
+    return cell().bytes.data() + header.size();
+  }
+  void Publish(std::uint32_t piece) {
+    cell().stamp.store(LapOf(next_.cell) | (piece << 8), std::memory_order_release);
+    ++next_.cell;
+    next_.data += FootprintOf(piece);
+  }
+
+  Segment* ours_ = nullptr;
+  const Segment* theirs_ = nullptr;
+  Position next_;
+  Position read_;  // As last seen.
+};
+
+class RingReader {
+ public:
+  RingReader() = default;
+  RingReader(Segment& ours, const Segment& theirs) : ours_(&ours), theirs_(&theirs) {}
+
+  // Whether the next cell has changed.
+  bool ready() const {
+    return static_cast<std::uint8_t>(cell().stamp.load(std::memory_order_relaxed)) !=
+           LapOf(next_.cell - kCells);
+  }
+
+  // Reads a bounded number of cells, and calls `events`, which is read afresh each time. If that is
+  // null they are dropped. Returns false if the ring holds nonsense.
+  [[nodiscard]] bool Read(core::LaneEvents* const& events);
+
+  // As Lane::Redirect.
+  std::size_t Redirect(core::Scatter replacement);
+
+ private:
+  const Cell& cell() const { return theirs_->cells[next_.cell % kCells]; }
+  bool ReadCell(core::LaneEvents* const& events);
+  void Land(Bytes part, core::LaneEvents* const& events);
+
+  Segment* ours_ = nullptr;
+  const Segment* theirs_ = nullptr;
+  Position next_;
+  core::Scatter destination_;
+  std::size_t payload_size_ = 0;
+  std::size_t payload_missing_ = 0;
+};
+
+}  // namespace towline::shm

@@ -1,0 +1,110 @@
+#include "transport/shm/shm_transport.h"
+
+#include <cerrno>
+
+#include "transport/shm/hub.h"
+#include "transport/sockets/accept_loop.h"
+
+namespace towline::shm {
+namespace {
+
+class ShmAcceptor final : public core::Acceptor {
+ public:
+  ShmAcceptor(Hub& hub, const SocketName& name, core::UniqueFd listening, Handler handler)
+      : hub_(hub),
+        name_(name),
+        handler_(std::move(handler)),
+        loop_(hub.runtime(), std::move(listening), "shared memory",
+              [this](core::UniqueFd socket, const sockaddr*) { Adopt(std::move(socket)); }) {}
+
+  Status Start() { return loop_.Start(hub_.loop()); }
+
+  std::vector<core::Contact> contacts() const override {
+    return {{core::TransportId::kShm, /*host_only=*/true, {name_.begin(), name_.end()}}};
+  }
+  std::string address() const override { return "this host"; }
+  std::uint16_t port() const override { return 0; }
+
+ private:
+  void Adopt(core::UniqueFd socket) {
+    Result<core::LanePtr> lane = hub_.AddLane(Bell::Adopt(std::move(socket)), /*accepted=*/true);
+    if (lane.ok()) return handler_(*std::move(lane));
+    hub_.runtime().log(LogLevel::kInfo, "op=accept dropped a caller: %s", lane.status().ToString());
+  }
+
+  Hub& hub_;
+  const SocketName name_;
+  Handler handler_;
+  sockets::AcceptLoop loop_;
+};
+
+class ShmTransport final : public core::Transport {
+ public:
+  ShmTransport(core::Runtime& runtime, core::EventLoop& loop, std::shared_ptr<Arena> arena)
+      : hub_(runtime, loop, std::move(arena)) {}
+
+  core::TransportId id() const override { return core::TransportId::kShm; }
+  std::string_view name() const override { return "shm"; }
+  Scope scope() const override { return Scope::kThisHost; }
+  std::unique_ptr<core::SharedPages> AllocateShared(std::size_t size) override {
+    return hub_.arena().Allocate(size);
+  }
+
+  Result<std::unique_ptr<core::Acceptor>> Advertise(core::Acceptor::Handler handler) override {
+    SocketName name;
+    if (getentropy(name.data(), name.size()) != 0) {
+      return Status(Code::kUnavailable, "cannot draw random numbers", errno);
+    }
+    Result<core::UniqueFd> listening = ListenAt(name);
+    if (!listening.ok()) return listening.status();
+    auto acceptor =
+        std::make_unique<ShmAcceptor>(hub_, name, *std::move(listening), std::move(handler));
+    if (Status status = acceptor->Start(); !status.ok()) return status;
+    return std::unique_ptr<core::Acceptor>(std::move(acceptor));
+  }
+
+  Result<core::LanePtr> Dial(const core::Contact& contact) override {
+    SocketName name;
+    if (contact.bytes.size() != name.size()) {
+      return Status(Code::kInvalidArgument, "bad worker address: a contact is malformed");
+    }
+    std::ranges::copy(contact.bytes, name.begin());
+    Result<core::LanePtr> lane = hub_.AddLane(Bell::Connect(name), /*accepted=*/false);
+    if (!lane.ok()) return lane.status().WithPeer("this host", "shm");
+    return lane;
+  }
+
+  Polled Poll(core::Instant) override {
+    return {
+        .progressed = hub_.Poll(), .bypasses_loop = hub_.any(), .loop_is_ready = hub_.TakeRung()};
+  }
+  bool Glance() override {
+    hub_.Poll();
+    return hub_.any_hot();
+  }
+  void Flush() override {}
+  bool Arm() override { return hub_.Arm(); }
+
+ private:
+  Hub hub_;
+};
+
+}  // namespace
+
+core::TransportDriver Driver() {
+  const auto inspect = [](const core::Settings&) {
+    return std::vector<HostInfo::Device>{{"shm", "", "this host", ""}};
+  };
+  const auto open = [](core::Runtime& runtime,
+                       core::EventLoop& loop) -> Result<std::unique_ptr<core::Transport>> {
+    // Sandboxes forbid these.
+    if (Status status = sockets::OpenStream(AF_UNIX).status(); !status.ok()) return status;
+    Result<std::shared_ptr<Arena>> arena = Arena::Create();
+    if (!arena.ok()) return arena.status();
+    return std::unique_ptr<core::Transport>(
+        std::make_unique<ShmTransport>(runtime, loop, *std::move(arena)));
+  };
+  return {.name = "shm", .inspect = inspect, .open = open};
+}
+
+}  // namespace towline::shm

@@ -1,0 +1,9 @@
+#pragma once
+
+#include "core/lane/transport.h"
+
+namespace towline::shm {
+
+core::TransportDriver Driver();
+
+}  // namespace towline::shm

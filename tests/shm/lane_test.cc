@@ -1,0 +1,204 @@
+// What a shared-memory lane costs, whom it admits, and what a bad peer can do to it.
+#include <grp.h>
+#include <linux/filter.h>
+#include <linux/seccomp.h>
+#include <sched.h>
+#include <sys/prctl.h>
+#include <sys/syscall.h>
+
+#include <algorithm>
+#include <filesystem>
+#include <numeric>
+
+#include "shm/mappings.h"
+#include "support/process.h"
+#include "support/random.h"
+#include "support/testbed.h"
+#include "transport/shm/segment.h"
+
+namespace towline::test {
+namespace {
+
+using ShmLane = PairTest;
+TOWLINE_RUN_ON(Named("shm"), ShmLane);
+
+// Any other kills the process.
+void AllowOnly(std::initializer_list<unsigned> system_calls) {
+  std::vector<sock_filter> filter = {
+      BPF_STMT(BPF_LD | BPF_W | BPF_ABS, offsetof(seccomp_data, nr))};
+  for (const unsigned number : system_calls) {
+    filter.push_back(BPF_JUMP(BPF_JMP | BPF_JEQ | BPF_K, number, 0, 1));
+    filter.push_back(BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_ALLOW));
+  }
+  filter.push_back(BPF_STMT(BPF_RET | BPF_K, SECCOMP_RET_KILL_PROCESS));
+  const sock_fprog program{static_cast<std::uint16_t>(filter.size()), filter.data()};
+  ASSERT_EQ(prctl(PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0), 0);
+  ASSERT_EQ(prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program), 0);
+}
+
+TEST(ShmAlone, MessagesOfAnySizeNeedNoSystemCallWhileBothSidesPoll) {
+  Child child([](const Line&) {
+    // With its clock standing still, the worker takes no periodic look at its sockets either.
+    Testbed bed("shm_mixed_model");
+    Worker& one = bed.AddWorker();
+    Worker& other = bed.AddWorker();
+    Testbed::Link link = bed.Connect(one, other);
+    Buffer data(4 * kMiB);
+    Buffer buffer(data.size());
+    const auto exchange = [&] {
+      for (std::size_t size = 1; size <= data.size(); size *= 2) {
+        Request receive = link.server.Receive(1, buffer);
+        Request send = link.client.Send(1, Bytes(data).first(size), {.synchronous = true});
+        while (!send.done()) {
+          one.Progress();
+          other.Progress();
+        }
+        if (!send.Wait().ok()) _exit(1);
+      }
+    };
+    for (int round = 0; round < 3; ++round) exchange();
+    AllowOnly({SYS_exit_group, SYS_clock_gettime, SYS_mmap, SYS_munmap, SYS_madvise, SYS_brk});
+    exchange();
+    syscall(SYS_exit_group, 0);
+  });
+  EXPECT_EQ(child.Join(), "exit 0");
+}
+
+TEST_P(ShmLane, NonsenseInARingFailsOnlyThatEndpointAsAProtocolError) {
+  const std::vector<SharedMapping> others = MappingsOf("towline-ring");
+  Link spoilt = Connect(alice, bob);
+  RunUntilQuiet();
+  Pause(alice);
+  Request receive = spoilt.server.Receive(1, MutableBytes());
+  const Buffer nonsense(sizeof(shm::Segment), std::byte{0xab});
+  for (const SharedMapping& ring : MappingsOf("towline-ring")) {
+    const auto same = [&ring](const auto& other) {
+      return other.bytes.data() == ring.bytes.data();
+    };
+    if (ring.writable && std::ranges::none_of(others, same)) {
+      std::ranges::copy(nonsense, ring.bytes.begin());
+    }
+  }
+  const Request look = spoilt.server.Flush();
+  EXPECT_FAILS(Await(receive), Code::kProtocol);
+  EXPECT_CONTAINS(spoilt.server.status().message(), "nonsense");
+  Resume(alice);
+  ExpectTraffic(to_bob, to_alice, kRendezvousSize);
+}
+
+TEST_P(ShmLane, EachSideCanWriteOnlyItsOwnRingAndBothGoWithTheEndpoint) {
+  const std::vector<SharedMapping> rings = MappingsOf("towline-ring");
+  EXPECT_EQ(rings.size(), 4);
+  EXPECT_EQ(std::ranges::count(rings, true, &SharedMapping::writable), 2);
+  EXPECT_OK(Await(to_bob.Close()));
+  RunUntil([] { return MappingsOf("towline-ring").empty(); });
+}
+
+TEST_P(ShmLane, AnIdlePairGivesItsPagesBack) {
+  const auto resident = [] {
+    std::size_t bytes = 0;
+    for (const SharedMapping& ring : MappingsOf("towline-ring")) {
+      if (ring.writable) bytes += ring.resident;
+    }
+    return bytes;
+  };
+  for (int round = 0; round < 2; ++round) {
+    ExpectTraffic(to_bob, to_alice, 4 * kMiB);
+    EXPECT_GE(resident(), shm::kDataBytes);
+    RunUntil([&] { return resident() <= 2 * offsetof(shm::Segment, data); });
+  }
+}
+
+TEST_P(ShmLane, AnotherUserIsRefusedAndAutomaticChoiceGoesOn) {
+  if (geteuid() != 0) GTEST_SKIP() << "only root can become another user";
+  const Address address = Must(AddWorker({.transports = "shm,tcp"}).address());
+  Child stranger([&](const Line&) {
+    constexpr uid_t kNobody = 65534;
+    ASSERT_EQ(setuid(kNobody), 0);
+    EXPECT_CONTAINS(Must(AddWorker().Connect(address)).Flush().Wait().status.message(),
+                    "shared memory is for one user");
+    Endpoint endpoint = Must(AddWorker({.transports = "shm,tcp"}).Connect(address));
+    EXPECT_OK(endpoint.Flush().Wait());
+    EXPECT_EQ(endpoint.transport(), "tcp");
+    EXPECT_CONTAINS(endpoint.transport_reason(), "not shm: refused: shared memory is for one user");
+  });
+  RunUntil([&stranger] { return stranger.has_news(); });
+  EXPECT_EQ(stranger.Join(), "exit 0");
+}
+
+TEST_P(ShmLane, AContainerWithTheSameHostNameIsAnotherHost) {
+  const Address address = Must(bob.address());
+  Child container([&](const Line& test) {
+    test.Say(EnterOwnNetwork() ? "entered" : "refused");
+    EXPECT_CONTAINS(AddWorker().Connect(address).status().message(), "another host");
+  });
+  if (container.Hear() == "refused") GTEST_SKIP() << "this system forbids user namespaces";
+  EXPECT_EQ(container.Join(), "exit 0");
+}
+
+TEST_P(ShmLane, ASenderKilledAtARandomMomentDeliversOnlyWholeMessagesAndLeavesNothing) {
+  Random random;
+  const Buffer data = Pattern(300 * kKiB);
+  Buffer buffer(data.size());
+  Endpoint peer;
+  const Listener listener =
+      Must(bob.Listen(any_port(), [&peer](ConnectionRequest request) { peer = request.Accept(); }));
+  for (int round = 0; round < 20; ++round) {
+    peer = {};
+    Child sender([&](const Line&) {
+      Endpoint endpoint = Must(AddWorker().Connect(listener.address()));
+      while (endpoint.Send(1, Bytes(data).first(random.Skewed(data.size()))).Wait().ok()) {
+      }
+    });
+    RunUntil([&peer] { return static_cast<bool>(peer); });
+    Completion received;
+    for (std::uint64_t left = random.Between(1, 100); received.ok(); --left) {
+      if (left == 0) sender.Kill();
+      FillWithPoison(buffer);
+      received = Await(peer.Receive(1, buffer));
+      const std::size_t size = received.ok() ? received.message.length : 0;
+      ASSERT_TRUE(SameBytes(Bytes(buffer).first(size), Bytes(data).first(size)));
+    }
+    EXPECT_FAILS(received, Code::kPeerLost);
+  }
+  ExpectTraffic(to_bob, to_alice);
+  RunUntil([] { return MappingsOf("towline-ring").size() == 4; });
+}
+
+TEST(ShmAlone, SixtyFourRanksOnTwoCoresExchangeAllToAll) {
+  constexpr std::size_t kRanks = 64;
+  AllowManyDescriptors();
+  const auto play = [](std::size_t rank, const Line& test) {
+    cpu_set_t cpus{};
+    sched_getaffinity(0, sizeof cpus, &cpus);
+    for (std::size_t cpu = CPU_SETSIZE; CPU_COUNT(&cpus) > 2;) CPU_CLR(--cpu, &cpus);
+    sched_setaffinity(0, sizeof cpus, &cpus);
+    Worker worker = Must(Worker::Create({.transports = "shm"}));
+    test.Say(Must(worker.address()).ToString());
+    std::vector<Endpoint> peers(kRanks);
+    for (Endpoint& peer : peers) peer = Must(worker.Connect(Must(Address::Parse(test.Hear()))));
+    for (const std::size_t size : {std::size_t{8}, 40 * kKiB}) {
+      const Buffer data = Pattern(size, rank);
+      Buffer buffer(size);
+      for (std::size_t step = 1; step < kRanks; ++step) {
+        const std::size_t from = (rank + kRanks - step) % kRanks;
+        Request send = peers[(rank + step) % kRanks].Send(1, data);
+        ASSERT_OK(peers[from].Receive(1, buffer).Wait());
+        ASSERT_OK(send.Wait());
+        ASSERT_TRUE(SameBytes(buffer, Pattern(size, from)));
+      }
+    }
+    for (Endpoint& peer : peers) EXPECT_OK(peer.Close().Wait());
+  };
+  std::deque<Child> ranks;
+  for (std::size_t rank = 0; rank < kRanks; ++rank) ranks.emplace_back(std::bind_front(play, rank));
+  std::deque<std::string> addresses;
+  for (const Child& rank : ranks) addresses.push_back(rank.Hear());
+  for (const Child& rank : ranks) {
+    for (const std::string& address : addresses) rank.Say(address);
+  }
+  for (Child& rank : ranks) EXPECT_EQ(rank.Join(), "exit 0");
+}
+
+}  // namespace
+}  // namespace towline::test

@@ -1,0 +1,94 @@
+// The two ends of a ring, on plain memory.
+#include "transport/shm/ring.h"
+
+#include <gtest/gtest.h>
+
+#include <deque>
+
+#include "support/buffers.h"
+#include "support/checks.h"
+#include "support/random.h"
+
+namespace towline::test {
+namespace {
+
+class Ring : public testing::Test, public core::LaneEvents {
+ protected:
+  struct Frame {
+    Buffer header;
+    Buffer payload;
+    bool operator==(const Frame&) const = default;
+  };
+
+  core::Scatter OnFrame(Bytes header, std::size_t size) override {
+    landing = {{header.begin(), header.end()}, Buffer(size)};
+    return core::Scatter(landing.payload);
+  }
+  void OnFrameEnd() override { received.push_back(std::move(landing)); }
+  void OnWritable() override {}
+  void OnLaneFailed(const Status&) override {}
+
+  // Returns false on nonsense.
+  bool ReadAll() {
+    while (reader.ready()) {
+      if (!reader.Read(events)) return false;
+    }
+    return true;
+  }
+
+  const std::unique_ptr<shm::Segment> writers = std::make_unique<shm::Segment>();
+  const std::unique_ptr<shm::Segment> readers = std::make_unique<shm::Segment>();
+  shm::RingWriter writer{*writers, *readers};
+  shm::RingReader reader{*readers, *writers};
+  core::LaneEvents* const events = this;
+  Frame landing;
+  std::deque<Frame> received;
+};
+
+TEST_F(Ring, CarriesFramesOfEverySizeThroughMoreLapsThanAStampCounts) {
+  Random random;
+  std::deque<Frame> sent;
+  for (std::uint64_t i = 0; i < 300 * shm::kCells; ++i) {
+    const Frame& frame = sent.emplace_back(
+        Frame{Pattern(random.Between(1, core::kMaxFrameHeader), i),
+              Pattern(random.Skewed(random.OneIn(500) ? 2 * shm::kDataBytes : 200), i)});
+    if (random.OneIn(2) && writer.WriteWhole(frame.header, frame.payload)) continue;
+    core::Gather rest(frame.payload);
+    while (!writer.Write(frame.header, rest)) ASSERT_TRUE(ReadAll());
+    for (; !rest.empty(); writer.Write({}, rest)) ASSERT_TRUE(ReadAll());
+  }
+  ASSERT_TRUE(ReadAll());
+  EXPECT_TRUE(received == sent);
+}
+
+TEST_F(Ring, AWriterThatDiesBeforeItsStampHasWrittenNothing) {
+  ASSERT_TRUE(writer.WriteWhole(BytesOf("h"), BytesOf("whole")));
+  ASSERT_TRUE(writer.WriteWhole(BytesOf("h"), Pattern(1000)));
+  writers->cells[1].stamp = 0;
+  ASSERT_TRUE(ReadAll());
+  EXPECT_EQ(received.size(), 1);
+}
+
+// Under ASan this also shows that the reader stays within the segment.
+TEST_F(Ring, RandomCellsAreRefusedOrDeliverWhatTheyClaim) {
+  Random random;
+  int refused = 0;
+  for (int round = 0; round < 20'000; ++round) {
+    reader = shm::RingReader(*readers, *writers);
+    for (shm::Cell& cell : std::span(writers->cells).first(4)) {
+      const auto piece = static_cast<std::uint32_t>(random.Skewed(2 * shm::kDataBytes));
+      cell.stamp = (random.OneIn(20) ? 7 : shm::LapOf(0)) | (piece << 8);
+      cell.prefix =
+          random.OneIn(2) ? 0 : stream::MakePrefix(random.Skewed(100), random.Skewed(piece + 80));
+    }
+    refused += ReadAll() ? 0 : 1;
+    for (const Frame& frame : std::exchange(received, {})) {
+      ASSERT_GE(frame.header.size(), 1);
+      ASSERT_LE(frame.header.size(), core::kMaxFrameHeader);
+    }
+  }
+  EXPECT_GT(refused, 10'000);
+}
+
+}  // namespace
+}  // namespace towline::test
