@@ -11,13 +11,13 @@ namespace towline {
 namespace {
 
 // Target: within 20% of each other. Both ends of each connection are in the one worker.
-void ProgressWithIdleEndpoints(benchmark::State& state) {
+void ProgressWithIdleEndpoints(benchmark::State& state, const char* transport) {
   rlimit descriptors{};
   getrlimit(RLIMIT_NOFILE, &descriptors);
   descriptors.rlim_cur = descriptors.rlim_max;
   setrlimit(RLIMIT_NOFILE, &descriptors);
 
-  Worker worker = *Worker::Create({.transports = "tcp"});
+  Worker worker = *Worker::Create({.transports = transport});
   std::vector<Endpoint> endpoints;
   const Result<Listener> listener = worker.Listen(
       "127.0.0.1:0", [&](ConnectionRequest request) { endpoints.push_back(request.Accept()); });
@@ -33,7 +33,8 @@ void ProgressWithIdleEndpoints(benchmark::State& state) {
   }
   for ([[maybe_unused]] auto round : state) worker.Progress();
 }
-BENCHMARK(ProgressWithIdleEndpoints)->Arg(10)->Arg(10'000)->Iterations(1'000'000);
+BENCHMARK_CAPTURE(ProgressWithIdleEndpoints, tcp, "tcp")->Arg(10)->Arg(10'000)->Iterations(1'000'000);
+BENCHMARK_CAPTURE(ProgressWithIdleEndpoints, shm, "shm")->Arg(10)->Arg(10'000)->Iterations(1'000'000);
 
 // The core's own cost of one small message: two requests, credit, a frame and a match.
 void MessageToSelf(benchmark::State& state) {
@@ -51,6 +52,30 @@ void MessageToSelf(benchmark::State& state) {
   }
 }
 BENCHMARK(MessageToSelf);
+
+// The same over shared memory, to a second worker on this thread.
+void MessageOverShm(benchmark::State& state) {
+  Worker sender = *Worker::Create({.transports = "shm"});
+  Worker receiver = *Worker::Create({.transports = "shm"});
+  Endpoint out = *sender.Connect(*receiver.address());
+  Endpoint in = *receiver.Connect(*sender.address());
+  const std::array<std::byte, 8> data{};
+  std::array<std::byte, 8> buffer{};
+  std::array<Request, 128> receives;
+  while (state.KeepRunningBatch(receives.size())) {
+    for (Request& receive : receives) receive = in.Receive(1, buffer);
+    for (std::size_t i = 0; i < receives.size(); ++i) {
+      Request send = out.Send(1, data);
+      for (; !send.done(); sender.Progress()) receiver.Progress();
+      if (!send.Wait().ok()) return state.SkipWithError("a send failed");
+    }
+    for (Request& receive : receives) {
+      if (!receive.Wait().ok()) return state.SkipWithError("a receive failed");
+    }
+    sender.Progress();
+  }
+}
+BENCHMARK(MessageOverShm)->Iterations(102'400);
 
 }  // namespace
 }  // namespace towline

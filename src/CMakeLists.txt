@@ -115,6 +115,8 @@ set_source_files_properties(core/handles/worker.cc PROPERTIES COMPILE_DEFINITION
 set_target_properties(towline PROPERTIES POSITION_INDEPENDENT_CODE ON)
 # Position-independent code would otherwise not inline its own functions.
 target_compile_options(towline PRIVATE -fno-semantic-interposition)
+# Loading two fields as one vector stalls if they have just been stored apart, as most have.
+target_compile_options(towline PRIVATE -fno-tree-slp-vectorize)
 
 set(private_dependencies
     absl::any_invocable absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::node_hash_map absl::str_format

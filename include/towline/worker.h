@@ -75,7 +75,7 @@ class Worker {
   // the options allow, until the region is revoked. If the RDMA device cannot register it, that is
   // logged, and Progress serves it as it does over TCP.
   Result<Region> Register(MutableBytes memory, const RegionOptions& options = {});
-  // The same for zeroed, page-aligned memory that the Region owns.
+  // The same for zeroed, page-aligned memory that the Region owns. Peers on this host map it.
   Result<Region> Allocate(std::size_t size, const RegionOptions& options = {});
 
   // Does a bounded amount of work and runs callbacks, without blocking. Returns whether anything

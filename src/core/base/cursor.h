@@ -23,6 +23,8 @@ class Cursor {
 
   std::size_t size() const { return size_; }
   bool empty() const { return size_ == 0; }
+  // What is left of the piece that it stands in.
+  Piece current() const { return current_; }
 
   // Steps over the next contiguous run, of at most `limit` bytes. The cursor must not be empty.
   Piece Next(std::size_t limit = SIZE_MAX) {
@@ -115,7 +117,19 @@ class BufferList {
     all_ = Cursor<Piece>(pieces_.span(), size);
   }
 
+  // As assigning a new list.
+  void Assign(BlockPool& pool, std::span<const Piece> pieces) {
+    if (pieces.size() == 1 && contiguous()) [[likely]] {
+      all_ = Cursor<Piece>(pieces.front());
+    } else {
+      *this = BufferList(pool, pieces);
+    }
+  }
+
   const Cursor<Piece>& all() const { return all_; }
+  bool contiguous() const { return pieces_.span().empty(); }
+  // Needs it to be contiguous.
+  auto* data() const { return all_.current().data(); }
 
  private:
   PooledArray<Piece> pieces_;

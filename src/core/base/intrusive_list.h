@@ -71,7 +71,7 @@ class IntrusiveList {
   // Takes `item` out of the list of this role that it was in, if any.
   void PushBack(T& item) {
     Link& link = item;
-    link.Unlink();
+    if (link.linked()) link.Unlink();
     link.LinkBefore(head_);
   }
 

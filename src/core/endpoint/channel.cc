@@ -106,10 +106,9 @@ Scatter Channel::OnFrame(Bytes header, std::size_t payload_size) {
 
 bool Channel::OnWholeFrame(Bytes header, Bytes payload) {
   const std::uint64_t cost = CreditCost(payload.size());
-  if (!MessageHeader::IsPlain(header) || !window_.Covers(cost, controls_.credit()) ||
-      !sides_.inbound.TryDeliver(MessageHeader::DecodePlain(header, payload.size()), payload)) {
-    return false;
-  }
+  if (!MessageHeader::IsPlain(header) || !window_.Covers(cost, controls_.credit())) return false;
+  const MessageHeader message = MessageHeader::DecodePlain(header, payload.size());
+  if (!sides_.inbound.TryDeliver(message.tag, message.immediate, payload)) return false;
   window_.Pass(cost);
   return true;
 }

@@ -39,7 +39,7 @@ class Channel final : public ControlSink, private LaneEvents {
     virtual Scatter OnChunk(std::uint64_t id, std::uint64_t offset, std::size_t size) = 0;
     virtual void OnPayloadEnd() = 0;
     // For a whole message with no flags. Returns false, having done nothing, if no receive fits it.
-    virtual bool TryDeliver(const MessageHeader& header, Bytes data) = 0;
+    virtual bool TryDeliver(Tag tag, std::uint32_t immediate, Bytes data) = 0;
     virtual void OnLoan(const Loan& loan) = 0;
     virtual void OnWithdraw(std::uint64_t id) = 0;
     virtual void OnLastMessage() = 0;

@@ -103,7 +103,8 @@ struct MessageHeader {
   EncodedHeader Encode() const {
     constexpr FrameType kType = FrameType::kMessage;
     constexpr std::uint16_t kReserved = 0;
-    if (flags == 0) return EncodedHeader(kType, flags, kReserved, immediate, tag);
+    // In whole words, which a lane can copy without waiting for their parts to reach the cache.
+    if (flags == 0) return EncodedHeader((std::uint64_t{immediate} << 32) | static_cast<std::uint8_t>(kType), tag);
     return EncodedHeader(kType, flags, kReserved, immediate, tag, id, length, segments,
                          header_bytes);
   }

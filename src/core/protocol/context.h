@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "core/base/runtime.h"
@@ -13,6 +14,7 @@
 namespace towline::core {
 
 class Arrival;
+class ReceiveOperation;
 
 // What the endpoints of one worker share.
 struct Context : Runtime {
@@ -23,6 +25,7 @@ struct Context : Runtime {
   CreditBudget budget{.total = settings.unexpected_budget};
   PostedReceives posted;
   HeldMessages held;
+  std::vector<ReceiveOperation*> spare_receives;
   RegionTable regions;
   absl::flat_hash_map<HandlerId, SharedHandler<Arrival&>> message_handlers;
   TaskQueue unhandled_messages;  // Active messages whose id has no handler.

@@ -51,6 +51,14 @@ class Operation : public Task {
   explicit Operation(Context& context) : context_(context) { ++context_.pending_operations; }
   ~Operation() = default;
 
+  // Makes one that has been recycled, but not destroyed, as good as new.
+  void Revive() {
+    ++context_.pending_operations;
+    completion_ = {};
+    handles_ = 1;
+    done_ = false;
+  }
+
   Completion completion_;
 
  private:

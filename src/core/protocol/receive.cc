@@ -32,6 +32,18 @@ Result<BufferList<MutableBytes>> FitToSegments(BlockPool& pool,
 
 }  // namespace
 
+void ReceiveOperation::Recycle() {
+  std::vector<ReceiveOperation*>& spares = context().spare_receives;
+  if (spares.size() == kMaxSpares || !buffers.contiguous()) [[unlikely]] {
+    return context().pool.Delete(*this);
+  }
+  spares.push_back(this);
+}
+
+void ReceiveOperation::FreeSpares(Context& context) {
+  for (ReceiveOperation* spare : context.spare_receives) context.pool.Delete(*spare);
+}
+
 void ReceiveOperation::Interrupt(Code why) {
   if (receiver != nullptr) return receiver->Interrupt(*this, why);
   Unpost();
@@ -40,8 +52,8 @@ void ReceiveOperation::Interrupt(Code why) {
 
 Operation& PostReceive(Context& context, Receiver* source, TagMatch match,
                        std::span<const MutableBytes> buffers) {
-  auto& receive =
-      context.pool.New<ReceiveOperation>(context, BufferList<MutableBytes>(context.pool, buffers));
+  auto& receive = ReceiveOperation::Make(context);
+  receive.buffers.Assign(context.pool, buffers);
   receive.filter = FilterOf(source, match);
   if (auto* arrival = static_cast<Arrival*>(context.held.Find(receive.filter))) {
     arrival->receiver.Deliver(*arrival, receive);
@@ -79,7 +91,8 @@ Operation& ReceiveClaimed(Arrival& arrival, std::span<const MutableBytes> buffer
       by_segment && arrival.header.active() ? FitToSegments(context.pool, arrival.sizes(), buffers)
                                             : BufferList<MutableBytes>(context.pool, buffers);
   if (!list.ok()) return Operation::Completed(context, list.status());
-  auto& receive = context.pool.New<ReceiveOperation>(context, *std::move(list));
+  auto& receive = ReceiveOperation::Make(context);
+  receive.buffers = *std::move(list);
   arrival.receiver.Deliver(arrival, receive);
   return receive;
 }

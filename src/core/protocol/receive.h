@@ -14,8 +14,23 @@ class Pull;
 
 class ReceiveOperation final : public Operation, public PostedEntry, public ListLink<Receiver> {
  public:
-  ReceiveOperation(Context& context, BufferList<MutableBytes> buffers)
-      : Operation(context), buffers(std::move(buffers)) {}
+  static constexpr std::size_t kMaxSpares = 1024;
+
+  explicit ReceiveOperation(Context& context) : Operation(context) {}
+
+  // Building one takes longer than all else that a small message needs, so some are kept spare.
+  static ReceiveOperation& Make(Context& context) {
+    if (context.spare_receives.empty()) [[unlikely]] {
+      return context.pool.New<ReceiveOperation>(context);
+    }
+    ReceiveOperation& receive = *context.spare_receives.back();
+    context.spare_receives.pop_back();
+    receive.Revive();
+    receive.receiver = nullptr;
+    return receive;
+  }
+  // Before the context goes.
+  static void FreeSpares(Context& context);
 
   // Takes it out of matching, if it was posted.
   void Unpost() {
@@ -33,7 +48,7 @@ class ReceiveOperation final : public Operation, public PostedEntry, public List
   std::uint64_t length() const { return completion_.message.length; }
   bool truncates() const { return length() > buffers.all().size(); }
 
-  const BufferList<MutableBytes> buffers;
+  BufferList<MutableBytes> buffers;
   Receiver* receiver = nullptr;  // Set once it is matched.
 
   // For a message that comes in chunks.
@@ -47,7 +62,7 @@ class ReceiveOperation final : public Operation, public PostedEntry, public List
 
  private:
   void Interrupt(Code why) override;
-  void Recycle() override { context().pool.Delete(*this); }
+  void Recycle() override;
 };
 
 // `source` is null for any. These three fail with its final status once it can send no match.

@@ -28,13 +28,15 @@ Scatter Receiver::OnMessage(const MessageHeader& header) {
   return receive->buffers.all();
 }
 
-bool Receiver::TryDeliver(const MessageHeader& header, Bytes data) {
-  ReceiveOperation* receive = FindPosted(header.tag);
-  if (receive == nullptr || receive->buffers.all().size() < data.size()) return false;
-  Scatter destination = receive->buffers.all();
-  Fill(destination, data);
+bool Receiver::TryDeliver(Tag tag, std::uint32_t immediate, Bytes data) {
+  ReceiveOperation* receive = FindPosted(tag);
+  if (receive == nullptr || !receive->buffers.contiguous() ||
+      receive->buffers.all().size() < data.size()) {
+    return false;
+  }
+  CopySmall(receive->buffers.data(), data);
   receive->Unpost();
-  receive->Bind(*this, EnvelopeOf(header));
+  receive->Bind(*this, EnvelopeOf({.immediate = immediate, .tag = tag, .length = data.size()}));
   Count(data.size());
   receive->Complete();
   return true;

@@ -61,7 +61,7 @@ class Receiver final : public Channel::Inbound {
   Scatter OnMessage(const MessageHeader& header) override;
   Scatter OnChunk(std::uint64_t id, std::uint64_t offset, std::size_t size) override;
   void OnPayloadEnd() override;
-  bool TryDeliver(const MessageHeader& header, Bytes data) override;
+  bool TryDeliver(Tag tag, std::uint32_t immediate, Bytes data) override;
   void OnLoan(const Loan& loan) override;
   void OnWithdraw(std::uint64_t id) override;
   void OnLastMessage() override;

@@ -68,7 +68,10 @@ class WorkerCore final : public RefCounted, public Context {
 
   WorkerCore(Settings settings, Log log, const Platform& platform, const Ticket& ticket,
              ForkMarker fork_marker);
-  ~WorkerCore() override { success_.DropHandle(); }
+  ~WorkerCore() override {
+    success_.DropHandle();
+    ReceiveOperation::FreeSpares(*this);
+  }
 
   Result<Meeting> FindMeeting(std::string_view address) const;
   void Admit(std::unique_ptr<Caller> caller);
