@@ -33,8 +33,14 @@ void ProgressWithIdleEndpoints(benchmark::State& state, const char* transport) {
   }
   for ([[maybe_unused]] auto round : state) worker.Progress();
 }
-BENCHMARK_CAPTURE(ProgressWithIdleEndpoints, tcp, "tcp")->Arg(10)->Arg(10'000)->Iterations(1'000'000);
-BENCHMARK_CAPTURE(ProgressWithIdleEndpoints, shm, "shm")->Arg(10)->Arg(10'000)->Iterations(1'000'000);
+BENCHMARK_CAPTURE(ProgressWithIdleEndpoints, tcp, "tcp")
+    ->Arg(10)
+    ->Arg(10'000)
+    ->Iterations(1'000'000);
+BENCHMARK_CAPTURE(ProgressWithIdleEndpoints, shm, "shm")
+    ->Arg(10)
+    ->Arg(10'000)
+    ->Iterations(1'000'000);
 
 // The core's own cost of one small message: two requests, credit, a frame and a match.
 void MessageToSelf(benchmark::State& state) {

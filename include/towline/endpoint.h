@@ -52,8 +52,9 @@ class Endpoint {
 
   // One-sided operations on one of the peer's regions. Success means that a put's data is visible
   // there, or that a get has every byte. Those that are pending together take effect in any order.
-  // Over RDMA, or shared memory to an allocated region, they need nothing of the peer; otherwise they need its Progress. A batch completes as
-  // one, and its list is copied. Bounds and rights are checked before anything is touched.
+  // Over RDMA, or shared memory to an allocated region, they need nothing of the peer; otherwise
+  // they need its Progress. A batch completes as one, and its list is copied. Bounds and rights are
+  // checked before anything is touched.
   Request Put(const RemoteKey& key, std::uint64_t offset, Bytes data,
               const PutOptions& options = {});
   Request Put(const RemoteKey& key, std::span<const PutPiece> pieces,

@@ -55,14 +55,14 @@ class CopyFile(CopyTest):
         self.copy.write_text("old")
         sender, receiver = self.start_endless_copy()
         sender.kill()
-        self.assert_fails(receiver, r"^copy_file: peer lost: .*127\.0\.0\.1")
+        self.assert_fails(receiver, r"^copy_file: peer lost: .*process \d+ over shm")
         self.assertEqual(self.copy.read_text(), "old")
         self.assertEqual(set(self.folder.iterdir()), {self.source, self.copy})
 
     def test_killing_the_receiver_fails_the_sender(self):
         sender, receiver = self.start_endless_copy()
         receiver.kill()
-        self.assert_fails(sender, r"^copy_file: peer lost: .*127\.0\.0\.1")
+        self.assert_fails(sender, r"^copy_file: peer lost: .*process \d+ over shm")
         self.assertFalse(self.copy.exists())
 
     def test_both_sides_learn_that_the_receiver_cannot_write(self):

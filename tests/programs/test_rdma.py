@@ -28,7 +28,8 @@ class Rdma(ProgramTest):
             self.assertEqual(json.loads(self.assert_succeeds(run))["transport"], transport)
 
     def test_perf_moves_to_rc_by_itself_and_verifies_each_operation(self):
-        _, address = self.serve("towline", "perf", "--listen", "127.0.0.1:0", env=SERVER)
+        no_shm = {"TOWLINE_TRANSPORTS": "tcp,ud,rc"}
+        _, address = self.serve("towline", "perf", "--listen", "127.0.0.1:0", env=SERVER | no_shm)
         for op in "tag", "message", "put", "get", "atomic":
             client = self.start("towline", "perf", address, "--op", op, "--test", "bandwidth",
                                 "--size", "4,8" if op == "atomic" else "8,300K", "--iterations", 8,

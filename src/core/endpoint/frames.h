@@ -104,7 +104,9 @@ struct MessageHeader {
     constexpr FrameType kType = FrameType::kMessage;
     constexpr std::uint16_t kReserved = 0;
     // In whole words, which a lane can copy without waiting for their parts to reach the cache.
-    if (flags == 0) return EncodedHeader((std::uint64_t{immediate} << 32) | static_cast<std::uint8_t>(kType), tag);
+    if (flags == 0)
+      return EncodedHeader((std::uint64_t{immediate} << 32) | static_cast<std::uint8_t>(kType),
+                           tag);
     return EncodedHeader(kType, flags, kReserved, immediate, tag, id, length, segments,
                          header_bytes);
   }

@@ -50,7 +50,8 @@ struct Handles {
 
  private:
   template <typename Public, typename Core>
-  static Public Hold(Handle<Core> Public::* member, Core& core, Context& context) {
+  [[gnu::always_inline]] static Public Hold(Handle<Core> Public::* member, Core& core,
+                                            Context& context) {
     WorkerCore::Of(context).Retain();
     Public handle;
     (handle.*member).reset(&core);

@@ -4,19 +4,29 @@ namespace towline {
 
 using core::WorkerCore;
 
-bool Request::done() const { return !operation_ || operation_->done(); }
+namespace {
 
-Completion Request::Wait() {
-  if (!operation_) {
+[[gnu::noinline]] Completion AwaitPending(core::Operation* operation) {
+  if (operation == nullptr) {
     return {.status = {Code::kStaleHandle, "the Request is empty, or came from an empty handle"},
             .message = {}};
   }
-  if (operation_->done()) return operation_->completion();
-  // A callback may destroy this Request.
-  operation_->AddHandle();
-  const Request self = core::Handles::Wrap(*operation_);
-  WorkerCore::Of(self.operation_->context()).engine().WaitFor(*self.operation_);
-  return self.operation_->completion();
+  // A callback may destroy the caller's Request.
+  operation->AddHandle();
+  const Request second = core::Handles::Wrap(*operation);
+  WorkerCore::Of(operation->context()).engine().WaitFor(*operation);
+  return operation->completion();
+}
+
+}  // namespace
+
+bool Request::done() const { return !operation_ || operation_->done(); }
+
+Completion Request::Wait() {
+  if (operation_ && operation_->done()) [[likely]] {
+    return operation_->completion();
+  }
+  return AwaitPending(operation_.get());
 }
 
 void Request::OnComplete(Callback<const Completion&> callback) {

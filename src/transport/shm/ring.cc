@@ -11,16 +11,16 @@ constexpr int kCellsPerRead = 32;
 bool RingWriter::Write(Bytes header, core::Gather& payload) {
   if (!header.empty() && FitsCell(header, payload.size())) {
     if (!HasRoom(0)) return false;
-    core::Flatten(payload, Begin(header, payload.size()));
+    core::Flatten(payload, Begin(cell(), header, payload.size()));
     payload = {};
-    Publish(0);
+    Publish(cell(), 0);
     return true;
   }
   bool wrote = false;
   for (; !payload.empty(); wrote = true) {
     const std::uint32_t start = next_.data % kDataBytes;
     const auto piece = static_cast<std::uint32_t>(
-        std::min<std::size_t>({payload.size(), kMaxPiece, kDataBytes - start}));
+        std::min({payload.size(), std::size_t{kMaxPiece}, std::size_t{kDataBytes - start}}));
     if (!HasRoom(piece)) break;
     const std::size_t frame_size = payload.size();
     core::Flatten(payload.Take(piece), &ours_->data[start]);
@@ -28,11 +28,17 @@ bool RingWriter::Write(Bytes header, core::Gather& payload) {
     if (header.empty()) {
       cell().prefix = 0;
     } else {
-      Begin(std::exchange(header, {}), frame_size);
+      Begin(cell(), std::exchange(header, {}), frame_size);
     }
-    Publish(piece);
+    Publish(cell(), piece);
   }
   return wrote;
+}
+
+bool RingWriter::LooksForRoom(std::uint32_t piece) {
+  read_ = {theirs_->cells_read.load(std::memory_order_acquire),
+           theirs_->data_read.load(std::memory_order_acquire)};
+  return KnowsOfRoom(piece);
 }
 
 bool RingWriter::WriteInOnePiece(Bytes header, Bytes payload) {
@@ -53,37 +59,52 @@ bool RingReader::Read(core::LaneEvents* const& events) {
 }
 
 inline bool RingReader::ReadCell(core::LaneEvents* const& events) {
-  const std::uint32_t stamp = cell().stamp.load(std::memory_order_acquire);
+  const Cell& shared = cell();
+  const std::uint32_t stamp = shared.stamp.load(std::memory_order_acquire);
   // Copies, because the peer could change the original between a check and its use.
-  const stream::Prefix prefix = cell().prefix;
-  const auto bytes = cell().bytes;
+  const stream::Prefix prefix = shared.prefix;
+  const auto bytes = shared.bytes;
   std::atomic_signal_fence(std::memory_order_seq_cst);
 
-  const std::uint32_t piece = stamp >> 8;
+  const std::uint8_t lap = LapOf(next_.cell++);
+  if (stamp != lap) {
+    return static_cast<std::uint8_t>(stamp) == lap && ReadPiece(prefix, bytes, stamp >> 8, events);
+  }
+  const std::size_t header_size = stream::HeaderSize(prefix);
+  const std::size_t size = stream::PayloadSize(prefix);
+  if (payload_missing_ != 0 || header_size == 0 || header_size + size > bytes.size()) return false;
+  const Bytes header(bytes.data(), header_size);
+  const Bytes payload(bytes.data() + header_size, size);
+  if (events == nullptr || !events->OnWholeFrame(header, payload))
+    Begin(header, size, payload, events);
+  return true;
+}
+
+bool RingReader::ReadPiece(stream::Prefix prefix, Bytes bytes, std::uint32_t piece,
+                           core::LaneEvents* const& events) {
   const std::uint32_t start = next_.data % kDataBytes;
-  if (static_cast<std::uint8_t>(stamp) != LapOf(next_.cell) || piece > kDataBytes - start)
-    return false;
-  ++next_.cell;
-  Bytes part = Bytes(theirs_->data).subspan(start, piece);
+  if (piece > kDataBytes - start) return false;
+  const Bytes part = Bytes(theirs_->data).subspan(start, piece);
   if (payload_missing_ != 0) {
-    if (prefix != 0 || piece == 0 || piece > payload_missing_) return false;
+    if (prefix != 0 || piece > payload_missing_) return false;
     Land(part, events);
   } else {
-    if (!stream::IsValid(prefix)) return false;
-    const Bytes header = Bytes(bytes).first(stream::HeaderSize(prefix));
     const std::size_t size = stream::PayloadSize(prefix);
-    if (piece == 0 ? !RingWriter::FitsCell(header, size) : piece > size) return false;
-    if (piece == 0) part = Bytes(bytes).subspan(header.size(), size);
-    if (part.size() != size || events == nullptr || !events->OnWholeFrame(header, part)) {
-      payload_size_ = payload_missing_ = size;
-      if (events != nullptr) destination_ = events->OnFrame(header, size).First(size);
-      Land(part, events);
+    if (!stream::IsValid(prefix) || piece > size) return false;
+    const Bytes header = bytes.first(stream::HeaderSize(prefix));
+    if (piece != size || events == nullptr || !events->OnWholeFrame(header, part)) {
+      Begin(header, size, part, events);
     }
   }
-  if (piece != 0) {
-    ours_->data_read.store(next_.data += FootprintOf(piece), std::memory_order_release);
-  }
+  ours_->data_read.store(next_.data += FootprintOf(piece), std::memory_order_release);
   return true;
+}
+
+void RingReader::Begin(Bytes header, std::size_t size, Bytes part,
+                       core::LaneEvents* const& events) {
+  payload_size_ = payload_missing_ = size;
+  if (events != nullptr) destination_ = events->OnFrame(header, size).First(size);
+  Land(part, events);
 }
 
 void RingReader::Land(Bytes part, core::LaneEvents* const& events) {

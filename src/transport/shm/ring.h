@@ -19,14 +19,7 @@ class RingWriter {
   }
 
   // For a cell, and a piece of this size. A reader that lies about its place harms only itself.
-  bool HasRoom(std::uint32_t piece) {
-    if (KnowsOfRoom(piece)) [[likely]] {
-      return true;
-    }
-    read_ = {theirs_->cells_read.load(std::memory_order_acquire),
-             theirs_->data_read.load(std::memory_order_acquire)};
-    return KnowsOfRoom(piece);
-  }
+  bool HasRoom(std::uint32_t piece) { return KnowsOfRoom(piece) || LooksForRoom(piece); }
   // Whether the reader is done with the data ring.
   bool DataIsRead() { return HasRoom(kDataBytes); }
   std::uint32_t data_written() const { return next_.data; }
@@ -35,8 +28,9 @@ class RingWriter {
   bool WriteWhole(Bytes header, Bytes payload) {
     if (!FitsCell(header, payload.size())) return WriteInOnePiece(header, payload);
     if (!HasRoom(0)) return false;
-    core::CopySmall(Begin(header, payload.size()), payload);
-    Publish(0);
+    Cell& next = cell();
+    core::CopySmall(Begin(next, header, payload.size()), payload);
+    Publish(next, 0);
     return true;
   }
 
@@ -45,20 +39,21 @@ class RingWriter {
   bool Write(Bytes header, core::Gather& payload);
 
  private:
-  bool WriteInOnePiece(Bytes header, Bytes payload);
+  [[gnu::noinline]] bool WriteInOnePiece(Bytes header, Bytes payload);
+  [[gnu::noinline]] bool LooksForRoom(std::uint32_t piece);
   bool KnowsOfRoom(std::uint32_t piece) const {
     return next_.cell - read_.cell < kCells && next_.data - read_.data <= kDataBytes - piece;
   }
   Cell& cell() const { return ours_->cells[next_.cell % kCells]; }
 
   // Returns where a payload that fits the cell goes.
-  std::byte* Begin(Bytes header, std::size_t payload_size) const {
-    cell().prefix = stream::MakePrefix(header.size(), payload_size);
-    core::CopySmall(cell().bytes.data(), header);
-    return cell().bytes.data() + header.size();
+  static std::byte* Begin(Cell& cell, Bytes header, std::size_t payload_size) {
+    cell.prefix = stream::MakePrefix(header.size(), payload_size);
+    core::CopySmall(cell.bytes.data(), header);
+    return cell.bytes.data() + header.size();
   }
-  void Publish(std::uint32_t piece) {
-    cell().stamp.store(LapOf(next_.cell) | (piece << 8), std::memory_order_release);
+  void Publish(Cell& cell, std::uint32_t piece) {
+    cell.stamp.store(LapOf(next_.cell) | (piece << 8), std::memory_order_release);
     ++next_.cell;
     next_.data += FootprintOf(piece);
   }
@@ -90,6 +85,10 @@ class RingReader {
  private:
   const Cell& cell() const { return theirs_->cells[next_.cell % kCells]; }
   bool ReadCell(core::LaneEvents* const& events);
+  [[gnu::noinline]] bool ReadPiece(stream::Prefix prefix, Bytes bytes, std::uint32_t piece,
+                                   core::LaneEvents* const& events);
+  [[gnu::noinline]] void Begin(Bytes header, std::size_t size, Bytes part,
+                               core::LaneEvents* const& events);
   void Land(Bytes part, core::LaneEvents* const& events);
 
   Segment* ours_ = nullptr;
