@@ -61,11 +61,14 @@ TEST_P(OnDevices, ALowLimitOnLockedMemoryIsNamedAndAutomaticChoiceFallsBackToTcp
 
     Testbed own("rc");
     EXPECT_CONTAINS(own.TryWorker().status().message(), kAdvice);
-    EXPECT_CONTAINS(Must(InspectHost({.devices = RdmaDevices().front()})).devices.front().problem,
+    const HostInfo info = Must(InspectHost({.devices = RdmaDevices().front()}));
+    EXPECT_CONTAINS(std::ranges::find(info.devices, "rc", &HostInfo::Device::transport)->problem,
                     kAdvice);
     Worker& worker = own.AddWorker({.transports = ""});
     EXPECT_CONTAINS(own.log(), kAdvice);
-    EXPECT_EQ(own.Connect(worker, worker).client.transport(), "tcp");
+    const Link link = own.Connect(worker, own.AddWorker({.transports = "tcp"}));
+    EXPECT_EQ(link.client.transport(), "tcp");
+    EXPECT_CONTAINS(link.client.transport_reason(), kAdvice);
   });
   EXPECT_EQ(unprivileged.Join(), "exit 0");
 }

@@ -67,6 +67,17 @@ TEST_P(SettingUp, AWorkerThatComputesIsNeitherLostNorNeededForItsRegions) {
   EXPECT_OK(bed.Await(there.Atomic32(region.key(), 4, AtomicOp::kXor, 1)));
 }
 
+TEST_P(SettingUp, ACallerThatIsSlowToWireItsEndIsNotTakenForDead) {
+  fabric.faults().datagram = [first = true](Bytes) mutable {
+    return model::Fate{.copies = std::exchange(first, false) ? 1 : 0};
+  };
+  Endpoint there = Must(alice.Connect(Must(bob.address())));
+  bed.RunFor(15s);
+  fabric.faults().datagram = nullptr;
+  EXPECT_OK(bed.Await(there.Flush()));
+  EXPECT_EQ(bob.counters().strangers_dropped, 0);
+}
+
 TEST_P(SettingUp, MoreCallersThanTheBacklogWaitTheirTurn) {
   std::vector<Endpoint> accepted;
   const Listener listener = Must(bob.Listen(bed.any_port(), [&accepted](ConnectionRequest request) {

@@ -143,7 +143,7 @@ bool Hub::Arm() {
 
 // Liveness (G6): an idle queue pair never notices that its peer has gone.
 void Hub::ProbeAll() {
-  for (const auto& [id, lane] : lanes_) lane->Probe();
+  for (const auto& [id, lane] : lanes_) lane->CheckLife();
   probe_timer_.Start(runtime_.settings.peer_timeout / 4);
 }
 

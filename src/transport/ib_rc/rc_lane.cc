@@ -53,6 +53,7 @@ void RcLane::Open(Connection connection) {
 
 void RcLane::OnDialed(Result<Connection> connection) {
   if (!connection.ok()) return Break(connection.status());
+  checks_to_skip_ = 0;
   Open(*std::move(connection));
   events_->OnWritable();
 }
@@ -86,6 +87,7 @@ void RcLane::OnPacket(const ibv_wc& completion) {
       (completion.wc_flags & IBV_WC_WITH_IMM) != 0 ? be32toh(completion.imm_data) : 0;
   // A write with immediate data takes a receive too, but its length is not of our buffer.
   const bool has_data = completion.opcode == IBV_WC_RECV && completion.byte_len != 0;
+  checks_to_skip_ = 0;
   PacketCredit& credit = messages_->credit();
   credit.OnReceive(immediate, has_data);
   if (has_output() || credit.has_news()) Schedule();
@@ -110,8 +112,13 @@ void RcLane::OnDrained() {
   Probe();
 }
 
-void RcLane::Probe() {
+void RcLane::CheckLife() {
   if (stage_ == Stage::kDialing) return;
+  if (checks_to_skip_ == 0) return Probe();
+  --checks_to_skip_;
+}
+
+void RcLane::Probe() {
   owes_probe_ = true;
   messages_->credit().ReturnIfIdle();
   Schedule();

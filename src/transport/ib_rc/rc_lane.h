@@ -50,7 +50,8 @@ class RcLane final : public stream::PacketLane<RcLane>,
   void OnDrained();
   // Returns whether anything happened.
   bool Service();
-  void Probe();
+  // Every quarter of the peer timeout.
+  void CheckLife();
   void Break(const Status& cause);
   // Stops waiting for credit for its last words.
   void Hurry();
@@ -81,6 +82,7 @@ class RcLane final : public stream::PacketLane<RcLane>,
   void Commit();
   void Schedule();
 
+  void Probe();
   bool WriteSignals();
   bool ServiceOpen();
   void ServiceClosed();
@@ -98,6 +100,8 @@ class RcLane final : public stream::PacketLane<RcLane>,
   core::Timer closing_timer_;
   Status failure_;  // To be reported at the next Service.
 
+  // A caller wires its queue pair only once it has our reply, and until then cannot acknowledge.
+  std::uint8_t checks_to_skip_ = 4;
   bool broken_ = false;  // Nothing more can reach the peer.
   bool hung_up_ = false;
   bool drained_ = false;
