@@ -118,8 +118,9 @@ TEST(Interfaces, AnAddressOffersThemAllAndADeadOneIsPassedOver) {
     DropPackets("ip daddr 10.1.0.1");
     // An interface is listed once it runs, a moment after it is set up.
     bed.RunUntil([] {
-      return std::ranges::count(Must(InspectHost({.devices = "bridge,good"})).devices, "",
-                                &HostInfo::Device::problem) == 2;
+      return std::ranges::count(
+                 Must(InspectHost({.transports = "tcp", .devices = "bridge,good"})).devices, "",
+                 &HostInfo::Device::problem) == 2;
     });
     const Address everywhere = Must(bed.AddWorker({.devices = "all"}).address());
     const auto contents = Must(core::WorkerAddress::Decode(everywhere.bytes()));

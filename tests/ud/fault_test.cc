@@ -97,7 +97,7 @@ TEST_P(UdFaults, ASendThatBreaksTheQueuePairOnceCostsNoConnectionAndNoByte) {
 TEST_P(UdFaults, APeerWhoseEverySendBreaksTheQueuePairFailsAloneWithThatCause) {
   Link doomed = Connect(alice, AddWorker());
   const Buffer poison = Pattern(777, 99);
-  fabric().faults().datagram = [&poison, victim = ud::Incarnation::kNone](Bytes datagram) mutable {
+  fabric().faults().datagram = [poison, victim = ud::Incarnation::kNone](Bytes datagram) mutable {
     const std::optional<ud::Header> header = EngineHeader(datagram);
     if (header && !std::ranges::search(datagram, poison).empty()) victim = header->from;
     const bool fails = header && header->from == victim;
