@@ -170,9 +170,7 @@ Result<Measurement> Time(const Plan& plan, const auto& step, const auto& finish)
 class Exchange {
  public:
   Exchange(Worker& worker, Endpoint& peer, const Plan& plan, bool is_client)
-      : lead_(plan.test == Test::kDuplex ? plan.window
-              : is_client                ? 1
-                                         : 0) {
+      : lead_(is_client || plan.test == Test::kDuplex ? plan.window : 0) {
     if (is_client || plan.test != Test::kBandwidth) outbox_.emplace(worker, peer, plan);
     if (!is_client || plan.test != Test::kBandwidth) inbox_.emplace(worker, peer, plan);
   }
@@ -183,7 +181,7 @@ class Exchange {
       const Status received = inbox_->Receive();
       return received.ok() && outbox_ ? outbox_->Send() : received;
     }
-    const Status sent = outbox_->Send();
+    Status sent = outbox_->Send();
     if (!sent.ok() || ++ahead_ < lead_) return sent;
     --ahead_;
     return inbox_->Receive();

@@ -132,7 +132,8 @@ Result<Worker> Testbed::TryWorker(WorkerOptions options, std::optional<core::Hos
 // and one takes no peer on RC.
 void Testbed::PlaceInMixture(WorkerOptions& options, core::Platform& platform) const {
   const std::size_t index = workers_.size() % 5;
-  if (!options.transports) options.transports = index < 4 ? "" : network_ ? "memory" : "tcp";
+  const char* last_resort = network_ ? "memory" : "tcp";
+  if (!options.transports) options.transports = index < 4 ? "" : last_resort;
   if (transport() == "shm") return;
   if (index != 4) platform.host = core::HostId{1 + (index % 2)};
   if (!options.rc_peers && index == (transport() == "rc" ? 3 : 1)) options.rc_peers = 0;

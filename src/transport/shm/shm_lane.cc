@@ -218,7 +218,7 @@ void ShmLane::WriteUnsent() {
 
 void ShmLane::AskToBeWoken() {
   if (stage_ != Stage::kOpen || (asked_ && !busy_)) return;
-  Segment& ours = ours_.As<Segment>();
+  auto& ours = ours_.As<Segment>();
   ours.wake_for_data.fetch_add(1);
   if (blocked()) ours.wake_for_room.fetch_add(1);
   busy_ = false;
