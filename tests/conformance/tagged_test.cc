@@ -185,6 +185,9 @@ TEST_P(Tagged, DroppingAClaimedMessageDeclinesIt) {
 }
 
 TEST_P(Tagged, ACompleteSendNeedsNothingMoreFromItsSender) {
+  if (transport() == "ud" && (lossy() || Has("rough"))) {
+    GTEST_SKIP() << "over UD only the sender's Progress repeats a lost packet";
+  }
   std::vector<Request> sends(1000);
   for (Request& send : sends) send = to_bob.Send(1, BytesOf("12345678"));
   for (Request& send : sends) ASSERT_OK(Await(send));

@@ -1,6 +1,7 @@
 // One worker with every transport: which it takes and why, and that they work together.
 #include <map>
 
+#include "absl/strings/str_cat.h"
 #include "support/testbed.h"
 
 namespace towline::test {
@@ -9,7 +10,7 @@ namespace {
 // The hub has one peer over each kind of transport.
 class Mixing : public TransportTest {
  protected:
-  std::string crowd_transport() const { return Has("mlx5") ? "dc" : "ud"; }
+  const char* crowd_transport() const { return Has("mlx5") ? "dc" : "ud"; }
 
   Endpoint ByAddress(Worker& from, Worker& to) {
     Endpoint endpoint = Must(from.Connect(Must(to.address())));
@@ -48,7 +49,7 @@ TEST_P(Mixing, EachEndpointTakesTheBestThatWorksAndSaysWhy) {
     EXPECT_EQ(links[i].server.transport(), transport);
     EXPECT_CONTAINS(links[i].client.transport_reason(), reason);
     EXPECT_EQ(links[i].server.transport_reason(), "the peer chose it");
-    EXPECT_CONTAINS(log(), "over " + transport + " (" + reason);
+    EXPECT_CONTAINS(log(), absl::StrCat("over ", transport, " (", reason));
     EXPECT_OK(Await(links[i].client.Close()));
     RunUntilQuiet();
     const Address address = Must(peers[i]->address());
@@ -113,7 +114,7 @@ TEST_P(Mixing, WhenRdmaIsCutOffItFallsBackAndSaysSo) {
 TEST_P(Mixing, WildcardReceivesKeepEachPeersOrderAcrossTransports) {
   constexpr std::uint32_t kEach = 20;
   const Buffer data = Pattern(kRendezvousSize);
-  const auto size_of = [](std::uint32_t i) { return i % 3 == 0 ? kRendezvousSize : i * i * i; };
+  const auto size_of = [](std::size_t i) { return i % 3 == 0 ? kRendezvousSize : i * i * i; };
   std::deque<Request> sends;
   for (std::uint32_t i = 0; i < kEach; ++i) {
     for (Link& link : links) {

@@ -33,7 +33,7 @@ TEST_P(MappedRegion, KeepsItsBytesAndItsHolesWhenItIsRevoked) {
   Region region = Must(bob.Allocate(1024 * kMiB));
   const RemoteKey key = region.key();
   const Buffer data = Pattern(20 * kMiB);
-  EXPECT_OK(Await(to_bob.Put(key, 500 * kMiB + 1, data)));
+  EXPECT_OK(Await(to_bob.Put(key, (500 * kMiB) + 1, data)));
   region.Revoke();
   EXPECT_TRUE(SameBytes(region.bytes().subspan((500 * kMiB) + 1, data.size()), data));
   EXPECT_FAILS(Await(to_bob.Put(key, 0, data)), Code::kRemoteAccess, Delivery::kNotDelivered);

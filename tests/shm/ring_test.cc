@@ -12,6 +12,8 @@
 namespace towline::test {
 namespace {
 
+constexpr std::size_t kTwoRings = 2 * std::size_t{shm::kDataBytes};
+
 class Ring : public testing::Test, public core::LaneEvents {
  protected:
   struct Frame {
@@ -48,10 +50,10 @@ class Ring : public testing::Test, public core::LaneEvents {
 TEST_F(Ring, CarriesFramesOfEverySizeThroughMoreLapsThanAStampCounts) {
   Random random;
   std::deque<Frame> sent;
-  for (std::uint64_t i = 0; i < 300 * shm::kCells; ++i) {
-    const Frame& frame = sent.emplace_back(
-        Frame{Pattern(random.Between(1, core::kMaxFrameHeader), i),
-              Pattern(random.Skewed(random.OneIn(500) ? 2 * shm::kDataBytes : 200), i)});
+  for (std::uint64_t i = 0; i < std::uint64_t{300} * shm::kCells; ++i) {
+    const Frame& frame =
+        sent.emplace_back(Frame{Pattern(random.Between(1, core::kMaxFrameHeader), i),
+                                Pattern(random.Skewed(random.OneIn(500) ? kTwoRings : 200), i)});
     if (random.OneIn(2) && writer.WriteWhole(frame.header, frame.payload)) continue;
     core::Gather rest(frame.payload);
     while (!writer.Write(frame.header, rest)) ASSERT_TRUE(ReadAll());
@@ -76,7 +78,7 @@ TEST_F(Ring, RandomCellsAreRefusedOrDeliverWhatTheyClaim) {
   for (int round = 0; round < 20'000; ++round) {
     reader = shm::RingReader(*readers, *writers);
     for (shm::Cell& cell : std::span(writers->cells).first(4)) {
-      const auto piece = static_cast<std::uint32_t>(random.Skewed(2 * shm::kDataBytes));
+      const auto piece = static_cast<std::uint32_t>(random.Skewed(kTwoRings));
       cell.stamp = (random.OneIn(20) ? 7 : shm::LapOf(0)) | (piece << 8);
       cell.prefix =
           random.OneIn(2) ? 0 : stream::MakePrefix(random.Skewed(100), random.Skewed(piece + 80));
