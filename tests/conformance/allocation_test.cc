@@ -9,7 +9,8 @@
 
 namespace {
 
-std::size_t allocations = 0;  // NOLINT(*-non-const-global-variables)
+// A sideline allocates for its questions, every few seconds whatever the traffic.
+thread_local std::size_t allocations = 0;  // NOLINT(*-non-const-global-variables)
 
 }  // namespace
 
