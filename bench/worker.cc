@@ -39,7 +39,7 @@ BENCHMARK_CAPTURE(ProgressWithIdleEndpoints, tcp, "tcp")
     ->Iterations(1'000'000);
 BENCHMARK_CAPTURE(ProgressWithIdleEndpoints, shm, "shm")
     ->Arg(10)
-    ->Arg(10'000)
+    ->Arg(5'000)
     ->Iterations(1'000'000);
 
 // The core's own cost of one small message: two requests, credit, a frame and a match.
