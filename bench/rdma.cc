@@ -58,14 +58,14 @@ void Message(benchmark::State& state, std::string_view transport, Timed timed) {
   if (!ok) state.SkipWithError("a message failed");
 }
 void PingPong(benchmark::internal::Benchmark* run) { run->UseManualTime()->Iterations(100'000); }
-BENCHMARK_CAPTURE(Message, rc / send, "rc_model", Timed::kSend)->Apply(PingPong);
-BENCHMARK_CAPTURE(Message, rc / receive, "rc_model", Timed::kReceive)->Apply(PingPong);
-BENCHMARK_CAPTURE(Message, ud / send, "ud_model", Timed::kSend)->Apply(PingPong);
-BENCHMARK_CAPTURE(Message, ud / receive, "ud_model", Timed::kReceive)->Apply(PingPong);
-BENCHMARK_CAPTURE(Message, dc / send, "dc_model", Timed::kSend)->Apply(PingPong);
-BENCHMARK_CAPTURE(Message, dc / receive, "dc_model", Timed::kReceive)->Apply(PingPong);
-BENCHMARK_CAPTURE(Message, dc_mlx5 / send, "dc_mlx5_model", Timed::kSend)->Apply(PingPong);
-BENCHMARK_CAPTURE(Message, dc_mlx5 / receive, "dc_mlx5_model", Timed::kReceive)->Apply(PingPong);
+BENCHMARK_CAPTURE(Message, rc_send, "rc_model", Timed::kSend)->Apply(PingPong);
+BENCHMARK_CAPTURE(Message, rc_receive, "rc_model", Timed::kReceive)->Apply(PingPong);
+BENCHMARK_CAPTURE(Message, ud_send, "ud_model", Timed::kSend)->Apply(PingPong);
+BENCHMARK_CAPTURE(Message, ud_receive, "ud_model", Timed::kReceive)->Apply(PingPong);
+BENCHMARK_CAPTURE(Message, dc_send, "dc_model", Timed::kSend)->Apply(PingPong);
+BENCHMARK_CAPTURE(Message, dc_receive, "dc_model", Timed::kReceive)->Apply(PingPong);
+BENCHMARK_CAPTURE(Message, dc_mlx5_send, "dc_mlx5_model", Timed::kSend)->Apply(PingPong);
+BENCHMARK_CAPTURE(Message, dc_mlx5_receive, "dc_mlx5_model", Timed::kReceive)->Apply(PingPong);
 
 // One way, with both workers polled by this thread and the device's time included.
 bool Deliver(Worker& sender, Endpoint& from, Worker& receiver, Endpoint& to) {
