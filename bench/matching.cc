@@ -38,7 +38,7 @@ BENCHMARK(MatchPostedReceive<InOrder>)->Arg(10)->Arg(100'000);
 BENCHMARK(MatchPostedReceive<Newest>)->Arg(10)->Arg(100'000);
 BENCHMARK(MatchPostedReceive<Scrambled>)->Arg(10)->Arg(100'000);
 
-template <Tag (*kPick)(Tag, std::size_t)>
+template <Tag (*kPick)(Tag, std::size_t), Tag kMask = ~Tag{0}>
 void MatchHeldMessage(benchmark::State& state) {
   HeldMessages held;
   std::vector<HeldEntry> entries(static_cast<std::size_t>(state.range(0)));
@@ -49,7 +49,7 @@ void MatchHeldMessage(benchmark::State& state) {
   }
   for (Tag round = 0; state.KeepRunning(); ++round) {
     const Tag tag = kPick(round, entries.size());
-    HeldEntry& match = *held.Find({.match = tag});
+    HeldEntry& match = *held.Find({.match = {tag, kMask}});
     held.Remove(match);
     held.Add(match);
   }
@@ -58,6 +58,8 @@ void MatchHeldMessage(benchmark::State& state) {
 BENCHMARK(MatchHeldMessage<InOrder>)->Arg(10)->Arg(100'000);
 BENCHMARK(MatchHeldMessage<Newest>)->Arg(10)->Arg(100'000);
 BENCHMARK(MatchHeldMessage<Scrambled>)->Arg(10)->Arg(100'000);
+// As under MPI, with two flags in the tag.
+BENCHMARK(MatchHeldMessage<Newest, ~Tag{0} / 4>)->Arg(10)->Arg(100'000);
 
 }  // namespace
 }  // namespace towline::core

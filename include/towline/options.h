@@ -87,6 +87,9 @@ Result<HostInfo> InspectHost(const WorkerOptions& options = {});
 Result<std::uint64_t> ParseSize(std::string_view text);
 // The shortest exact form that ParseSize reads back: "64 KiB".
 std::string FormatSize(std::uint64_t bytes);
+// The same for times: "250ms", "1.5 s", "2min", "never". A number other than 0 needs its unit.
+Result<Duration> ParseDuration(std::string_view text);
+std::string FormatDuration(Duration duration);
 
 // The library's version: "major.minor.patch".
 std::string_view Version();

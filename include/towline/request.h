@@ -52,6 +52,10 @@ class [[nodiscard]] Request {
   // with success if it turns out to have finished.
   void Cancel();
 
+  // Cancels only if nothing is lost by it: a receive that has matched no message, or a send that
+  // has not begun to leave. Any other operation carries on. Returns whether it cancelled.
+  bool TryCancel();
+
   // Like Cancel once `timeout` has passed, but with Code::kDeadline. Replaces an earlier timeout.
   void SetTimeout(Duration timeout);
   Request WithTimeout(Duration timeout) && {

@@ -35,6 +35,29 @@ TEST_P(Cancelling, APostedReceiveLeavesMatching) {
   EXPECT_TRUE(SameBytes(buffer, Poison(8)));
 }
 
+TEST_P(Cancelling, TryCancelSparesWhatHasBegun) {
+  const Buffer data = Pattern(kRendezvousSize);
+  Buffer buffer(data.size());
+  Request unmatched = to_alice.Receive(1, buffer);
+  EXPECT_TRUE(unmatched.TryCancel());
+  EXPECT_FAILS(unmatched.Wait(), Code::kCancelled);
+  EXPECT_FALSE(unmatched.TryCancel());
+
+  Request offered = to_bob.Send(1, data);
+  RunUntil([this] { return bob.Probe(1).ok(); });
+  Request matched = to_alice.Receive(1, buffer);
+  EXPECT_FALSE(offered.TryCancel());
+  EXPECT_FALSE(matched.TryCancel());
+  EXPECT_OK(Await(matched));
+  EXPECT_OK(Await(offered));
+  EXPECT_TRUE(SameBytes(buffer, data));
+
+  Endpoint connecting = Must(alice.Connect(Must(bob.address())));
+  Request queued = connecting.Send(2, data);
+  EXPECT_TRUE(queued.TryCancel());
+  EXPECT_FAILS(queued.Wait(), Code::kCancelled, Delivery::kNotDelivered);
+}
+
 TEST_P(Cancelling, ACompleteRequestKeepsItsOutcome) {
   Request send = to_bob.Send(1, Bytes());
   ASSERT_OK(Await(send));

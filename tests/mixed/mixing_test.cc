@@ -65,13 +65,16 @@ TEST_P(Mixing, EachEndpointTakesTheBestThatWorksAndSaysWhy) {
 }
 
 TEST_P(Mixing, ABurstOfConnectsInEitherDirectionTakesNoMoreRcPeersThanTheLimit) {
-  for (const bool outward : {true, false}) {
+  for (const auto& [outward, compact] : {std::pair(true, false), {true, true}, {false, false}}) {
+    const auto address_of = [compact](Worker& worker) {
+      return compact ? Must(worker.address()).Compact() : Must(worker.address());
+    };
     Worker& centre = AddRemote({.rc_peers = 5});
     std::deque<Endpoint> endpoints;
     for (int i = 0; i < 20; ++i) {
       Worker& other = AddRemote();
-      endpoints.push_back(outward ? Must(centre.Connect(Must(other.address())))
-                                  : Must(other.Connect(Must(centre.address()))));
+      endpoints.push_back(outward ? Must(centre.Connect(address_of(other)))
+                                  : Must(other.Connect(address_of(centre))));
     }
     std::map<std::string_view, int> counts;
     for (Endpoint& endpoint : endpoints) {

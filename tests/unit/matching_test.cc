@@ -19,7 +19,7 @@ class Matching : public testing::Test {
   Tag AnyTag() { return random.Between(0, 15); }
   EndpointId AnySource() { return EndpointId{random.Between(1, 3)}; }
   Filter AnyFilter() {
-    constexpr std::array<Tag, 5> kMasks = {~Tag{0}, ~Tag{0}, 0xc, 0x1, 0};
+    constexpr std::array<Tag, 7> kMasks = {~Tag{0}, ~Tag{0}, ~Tag{0x2}, ~Tag{0x19}, 0xc, 0x1, 0};
     return {{AnyTag(), kMasks.at(random.Between(0, kMasks.size() - 1))},
             random.OneIn(2) ? EndpointId::kNone : AnySource()};
   }

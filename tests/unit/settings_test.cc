@@ -37,13 +37,13 @@ TEST(Sizes, FormattingIsExactAndReadsBack) {
 
 TEST(Times, TheyNeedAUnit) {
   for (const char* text : {"90s", "1.5 MIN", "90000ms\n", "0.025h"}) {
-    EXPECT_EQ(Must(core::ParseDuration(text)), 90s) << text;
+    EXPECT_EQ(Must(ParseDuration(text)), 90s) << text;
   }
-  EXPECT_EQ(Must(core::ParseDuration("0")), 0s);
-  EXPECT_EQ(Must(core::ParseDuration("Never")), kForever);
-  EXPECT_CONTAINS(core::ParseDuration("20").status().message(), "ambiguous");
-  EXPECT_CONTAINS(core::ParseDuration("5m").status().message(), "is not a time");
-  EXPECT_CONTAINS(core::ParseDuration("9999999h").status().message(), "too long");
+  EXPECT_EQ(Must(ParseDuration("0")), 0s);
+  EXPECT_EQ(Must(ParseDuration("Never")), kForever);
+  EXPECT_CONTAINS(ParseDuration("20").status().message(), "ambiguous");
+  EXPECT_CONTAINS(ParseDuration("5m").status().message(), "is not a time");
+  EXPECT_CONTAINS(ParseDuration("9999999h").status().message(), "too long");
 }
 
 class Settings : public testing::Test {

@@ -125,6 +125,8 @@ std::vector<std::string> SplitList(std::string_view text) {
   return absl::StrSplit(View(text), absl::ByAnyChar(", \t\r\n"), absl::SkipEmpty());
 }
 
+}  // namespace core
+
 Result<Duration> ParseDuration(std::string_view text) {
   const auto [number, unit] = SplitQuantity(text);
   if (number.empty() && unit == "never") return kForever;
@@ -147,5 +149,4 @@ std::string FormatDuration(Duration duration) {
   return Format(static_cast<std::uint64_t>(duration.count()), kTimeUnits);
 }
 
-}  // namespace core
 }  // namespace towline

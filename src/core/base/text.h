@@ -6,8 +6,7 @@
 #include <vector>
 
 #include "absl/strings/string_view.h"
-#include "towline/status.h"
-#include "towline/types.h"
+#include "towline/options.h"
 
 namespace towline::core {
 
@@ -19,9 +18,5 @@ std::string Quote(std::string_view text, std::size_t limit = 200);
 
 // The trimmed, non-empty items of a comma-separated list.
 std::vector<std::string> SplitList(std::string_view text);
-
-// "250ms", "1.5 s", "2min", "never". A number other than 0 needs its unit.
-Result<Duration> ParseDuration(std::string_view text);
-std::string FormatDuration(Duration duration);
 
 }  // namespace towline::core

@@ -17,7 +17,7 @@ struct WorkerAddress {
 
   Ticket ticket;
   HostId host{};
-  std::vector<Contact> contacts;  // Best first.
+  std::vector<Contact> contacts;  // Those of one transport are best first.
 };
 
 }  // namespace towline::core

@@ -77,8 +77,12 @@ void Dialer::GiveHeadStart(const Attempt& attempt) {
 }
 
 void Dialer::OnSlow() {
+  const Attempt* next = First(Attempt::State::kUntried);
   for (const Attempt& attempt : attempts_) {
-    if (attempt.state != Attempt::State::kRunning) continue;
+    if (attempt.state != Attempt::State::kRunning || next == nullptr ||
+        next->route.transport == attempt.route.transport) {
+      continue;
+    }
     choice_.PassOver(*attempt.route.transport,
                      "no connection within " + FormatDuration(kBetterTransportsHeadStart));
   }

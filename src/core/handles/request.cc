@@ -42,6 +42,12 @@ void Request::Cancel() {
   if (operation_) operation_->Cancel(Code::kCancelled);
 }
 
+bool Request::TryCancel() {
+  if (done() || operation_->has_begun()) return false;
+  Cancel();
+  return true;
+}
+
 void Request::SetTimeout(Duration timeout) {
   if (operation_) operation_->SetTimeout(timeout);
 }

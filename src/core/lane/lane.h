@@ -108,4 +108,9 @@ class Lane {
 
 using LanePtr = std::unique_ptr<Lane, Lane::Closer>;
 
+// How a lane fails when the peer's end goes. The core knows whether that was expected.
+inline Status HungUp(int system_error = 0) {
+  return {Code::kPeerLost, "the connection ended without a goodbye", system_error};
+}
+
 }  // namespace towline::core

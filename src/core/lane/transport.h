@@ -102,6 +102,11 @@ class Transport {
   // Before a sleep: returns true once any further work will make the event loop ready.
   virtual bool Arm() = 0;
 
+ protected:
+  static Status MalformedContact() {
+    return {Code::kInvalidArgument, "bad worker address: a contact is malformed"};
+  }
+
  private:
   Status NoScheme() const {
     return {

@@ -1,7 +1,12 @@
 #include "core/protocol/matching.h"
 
+#include <bit>
+
 namespace towline::core {
 namespace {
+
+// An MPI library keeps a few flags in each tag, and ignores them in every receive.
+constexpr int kMaxIgnoredBits = 4;
 
 template <typename Map>
 auto* OldestIn(Map& buckets, const typename Map::key_type& key) {
@@ -62,21 +67,33 @@ HeldEntry* HeldMessages::Index<Link>::Oldest(Tag tag, EndpointId source) {
 }
 
 HeldEntry* HeldMessages::Search(const Filter& filter) {
-  if (filter.match.mask != ~Tag{0}) {
-    for (Order* order : {&indexed_, &recent_}) {
-      for (HeldEntry& entry : *order) {
-        if (filter.Admits(entry.tag, entry.source)) return &entry;
-      }
-    }
-    return nullptr;
-  }
+  const Tag ignored = ~filter.match.mask;
+  if (std::popcount(ignored) > kMaxIgnoredBits) return Scan(filter);
   for (HeldEntry& entry : recent_) {
+    entry.age = next_age_++;
     indexed_.PushBack(entry);
     by_tag_.Add(entry);
     by_source_.Add(entry);
   }
-  return filter.source == EndpointId::kNone ? by_tag_.Oldest(filter.match.tag, filter.source)
-                                            : by_source_.Oldest(filter.match.tag, filter.source);
+  HeldEntry* best = nullptr;
+  // Through every value of the ignored bits.
+  for (Tag bits = ignored;; bits = (bits - 1) & ignored) {
+    const Tag tag = (filter.match.tag & ~ignored) | bits;
+    HeldEntry* candidate = filter.source == EndpointId::kNone
+                               ? by_tag_.Oldest(tag, filter.source)
+                               : by_source_.Oldest(tag, filter.source);
+    if (candidate != nullptr && (best == nullptr || candidate->age < best->age)) best = candidate;
+    if (bits == 0) return best;
+  }
+}
+
+HeldEntry* HeldMessages::Scan(const Filter& filter) {
+  for (Order* order : {&indexed_, &recent_}) {
+    for (HeldEntry& entry : *order) {
+      if (filter.Admits(entry.tag, entry.source)) return &entry;
+    }
+  }
+  return nullptr;
 }
 
 void HeldMessages::Unindex(HeldEntry& entry) {

@@ -72,6 +72,7 @@ class PostedReceives {
 struct HeldEntry : ListLink<ByAge>, ListLink<ByKey>, ListLink<ByKeyAndSource> {
   Tag tag = 0;
   EndpointId source = EndpointId::kNone;
+  std::uint64_t age = 0;  // Set when indexed.
 };
 
 class HeldMessages {
@@ -84,7 +85,7 @@ class HeldMessages {
 
   HeldEntry* oldest() const { return indexed_.empty() ? recent_.front() : indexed_.front(); }
 
-  // The oldest that the filter admits. A masked filter scans; an exact tag does not.
+  // The oldest that the filter admits. It scans only if the mask ignores more than a few bits.
   HeldEntry* Find(const Filter& filter) {
     HeldEntry* first = oldest();
     return first == nullptr || filter.Admits(first->tag, first->source) ? first : Search(filter);
@@ -115,12 +116,14 @@ class HeldMessages {
   };
 
   HeldEntry* Search(const Filter& filter);
+  HeldEntry* Scan(const Filter& filter);
   void Unindex(HeldEntry& entry);
 
   Order indexed_;  // All older than recent_.
   Order recent_;
   Index<ByKey> by_tag_;
   Index<ByKeyAndSource> by_source_;
+  std::uint64_t next_age_ = 0;
 };
 
 }  // namespace towline::core

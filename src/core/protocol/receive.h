@@ -45,6 +45,7 @@ class ReceiveOperation final : public Operation, public PostedEntry, public List
   }
   void Unbind() { completion_.message = {}; }
 
+  bool has_begun() const override { return receiver != nullptr; }
   std::uint64_t length() const { return completion_.message.length; }
   bool truncates() const { return length() > buffers.all().size(); }
 

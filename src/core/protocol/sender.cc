@@ -32,6 +32,7 @@ struct Sender::Send final : Operation, SendToken, ListLink<Sender>, ListLink<InQ
     return stage == Stage::kSent ? Delivery::kUnknown : Delivery::kNotDelivered;
   }
 
+  bool has_begun() const override { return stage != Stage::kWaiting; }
   std::uint64_t offset() const { return header.length - unsent.size(); }
 
   void OnSent() override {

@@ -38,7 +38,6 @@ class Caller final : public ListLink<Lobby>, private Handshake::Observer {
   Context& context() const { return lobby_.context; }
   const Greeting& hello() const { return hello_; }
   const std::string& peer_name() const { return peer_name_; }
-  // Needs failure() to be OK.
   const Transport& transport() const { return transport_; }
   // Not OK once the lane is gone.
   const Status& failure() const { return failure_; }

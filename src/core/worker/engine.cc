@@ -36,28 +36,30 @@ Status Engine::Start(std::span<const TransportDriver> drivers) {
   loop_ = *std::move(loop);
   mailbox_.Attach(loop_.get());
 
-  const Settings& settings = context_.settings;
-  const bool automatic = settings.transports.empty();
+  const bool automatic = context_.settings.transports.empty();
   for (const TransportDriver& driver : drivers) {
-    Status needless;
-    if (!settings.Enables(driver.name)) {
-      needless = {Code::kUnavailable, "it is not in TOWLINE_TRANSPORTS"};
-    } else if (automatic && FindCarrier(driver.stands_in_for).ok()) {
-      needless = {Code::kUnavailable, absl::StrFormat("%s takes its place", driver.stands_in_for)};
+    const Status excluded = WhyExcluded(driver);
+    const bool needed = excluded.ok() || driver.meets;
+    const Result<Transport*> opened = needed ? Open(driver) : excluded;
+    if (const Status& failure = opened.status(); needed && !failure.ok()) {
+      if (driver.meets || !automatic) return CannotUse(driver.name, failure);
+      context_.log(failure.system_error() == ENODEV ? LogLevel::kInfo : LogLevel::kWarning,
+                   "op=start goes on without %s: %s", driver.name, failure.ToString());
     }
-    Result<Transport*> opened = needless;
-    if (needless.ok() || driver.meets) {
-      opened = Open(driver);
-      const Status& failure = opened.status();
-      if (!failure.ok() && (driver.meets || !automatic)) return CannotUse(driver.name, failure);
-      if (!failure.ok()) {
-        context_.log(failure.system_error() == ENODEV ? LogLevel::kInfo : LogLevel::kWarning,
-                     "op=start goes on without %s: %s", driver.name, failure.ToString());
-      }
-    }
-    if (!needless.ok()) opened = needless;
-    if (opened.ok()) carriers_.push_back(*opened);
-    candidates_.push_back({driver.name, std::move(opened)});
+    if (excluded.ok() && opened.ok()) carriers_.push_back(*opened);
+    candidates_.push_back({driver.name, excluded.ok() ? opened : excluded});
+  }
+  return {};
+}
+
+// OK if it may carry data.
+Status Engine::WhyExcluded(const TransportDriver& driver) const {
+  if (!context_.settings.Enables(driver.name)) {
+    return {Code::kUnavailable, "it is not in TOWLINE_TRANSPORTS"};
+  }
+  if (context_.settings.transports.empty() &&
+      std::ranges::count(carriers_, driver.stands_in_for, &Transport::name) != 0) {
+    return {Code::kUnavailable, absl::StrFormat("%s takes its place", driver.stands_in_for)};
   }
   return {};
 }

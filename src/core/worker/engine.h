@@ -42,6 +42,7 @@ class Engine {
  private:
   template <typename Done>
   bool ProgressUntil(Duration timeout, Done done);
+  Status WhyExcluded(const TransportDriver& driver) const;
   Result<Transport*> Open(const TransportDriver& driver);
   bool GlanceUntil(const Operation& operation);
   bool PollTransports();

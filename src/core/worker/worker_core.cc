@@ -109,6 +109,12 @@ Result<WorkerAddress> WorkerCore::Advertise() {
   if (address.contacts.empty())
     return Status(Code::kDevice, "every device of this worker has failed");
   address.contacts.resize(std::min(address.contacts.size(), kMaxContacts));
+  // The compact form keeps the first. A meeting there costs no queue pair, and leaves both sides
+  // their say about crowding.
+  std::ranges::stable_partition(address.contacts, [this](const Contact& contact) {
+    const auto carrier = std::ranges::find(engine_.carriers(), contact.transport, &Transport::id);
+    return (*carrier)->scope() == Transport::Scope::kCrowds;
+  });
   return address;
 }
 

@@ -29,7 +29,7 @@ class AgentTransport : public core::Transport {
   Result<core::LanePtr> Dial(const core::Contact& contact) final {
     if (!hub_->adapter().status().ok()) return hub_->adapter().status();
     const auto to = Destination::FromContact(contact.bytes);
-    if (!to) return Status(Code::kInvalidArgument, "bad worker address: a contact is malformed");
+    if (!to) return MalformedContact();
     return hub_->Dial(*to);
   }
 

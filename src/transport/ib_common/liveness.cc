@@ -78,7 +78,7 @@ Status Liveness::Explain(const Status& failure) const {
     return {Code::kPeerLost, std::string(failure.message()), failure.system_error()};
   }
   return {Code::kPeerLost,
-          "no sign of life within the peer timeout of " + core::FormatDuration(peer_timeout_)};
+          "no sign of life within the peer timeout of " + FormatDuration(peer_timeout_)};
 }
 
 Agent::Body Liveness::OnQuestion(Bytes question) const {

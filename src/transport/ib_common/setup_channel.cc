@@ -73,7 +73,7 @@ Status SetupChannel::Repeat(Id id, Exchange& exchange) {
   const Duration doubled = std::clamp(2 * exchange.interval, kFirstInterval, kLongestInterval);
   exchange.interval = doubled - (doubled * static_cast<int>(id % 16) / 64);
   if (exchange.silence + exchange.interval > patience_) {
-    return {Code::kRefused, "no answer for " + core::FormatDuration(patience_), ETIMEDOUT};
+    return {Code::kRefused, "no answer for " + FormatDuration(patience_), ETIMEDOUT};
   }
   const bool doubts = exchange.silence >= kSilenceBeforeDoubt;
   if (doubts) paths_.Refresh(exchange.peer.port);

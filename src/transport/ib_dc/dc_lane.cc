@@ -139,7 +139,7 @@ void DcLane::HearFarewell() {
   // Whatever they make us say, the peer has stopped listening.
   const bool was_up = std::exchange(stage_, Stage::kOver) == Stage::kOpen;
   if (was_up && !last_words.empty() && farewell->end == expected()) Take(last_words);
-  OnPeerGone({Code::kPeerLost, "the connection ended without a goodbye"});
+  OnPeerGone(core::HungUp());
 }
 
 void DcLane::Fail(const Status& cause) {

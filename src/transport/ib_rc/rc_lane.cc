@@ -96,7 +96,7 @@ void RcLane::OnPacket(const ibv_wc& completion) {
     if (!read.ok()) Break(read);
   }
   if ((immediate & PacketCredit::kHangUp) != 0) {
-    Break({Code::kPeerLost, "the connection ended without a goodbye"});
+    Break(core::HungUp());
   }
 }
 

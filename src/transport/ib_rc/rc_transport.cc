@@ -92,8 +92,7 @@ class RcTransport final : public core::Transport {
       return core::LanePtr(&lane);
     }
     const std::optional<ip::SocketAddress> listener = ip::SocketAddress::FromContact(contact);
-    if (!listener)
-      return Status(Code::kInvalidArgument, "bad worker address: a contact is malformed");
+    if (!listener) return MalformedContact();
     RcLane& lane = hub_->AddLane(ib::DrawRandom(), "rc://" + listener->ToString());
     core::LanePtr owner(&lane);
     if (const Status status = lane.Meet(*listener); !status.ok()) {

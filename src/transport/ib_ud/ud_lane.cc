@@ -110,7 +110,7 @@ Status UdLane::CauseOfEnd() const {
     case Ending::kClosed:
     case Ending::kAborted: break;
   }
-  return {Code::kPeerLost, "the connection ended without a goodbye"};
+  return core::HungUp();
 }
 
 void UdLane::Break(const Status& cause) {

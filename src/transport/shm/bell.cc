@@ -48,8 +48,6 @@ struct Envelope {
 
 }  // namespace
 
-Status HungUp() { return {Code::kPeerLost, "the connection ended without a goodbye"}; }
-
 Result<core::UniqueFd> ListenAt(const SocketName& name) {
   Result<core::UniqueFd> socket = sockets::OpenStream(AF_UNIX);
   const UnixAddress address(name);
@@ -100,7 +98,7 @@ std::optional<Result<Bell::Memories>> Bell::ReadGreeting() const {
   Envelope envelope;
   const ssize_t size = recvmsg(fd(), &envelope.header, MSG_CMSG_CLOEXEC);
   if (size < 0 && errno == EAGAIN) return std::nullopt;
-  if (size <= 0) return HungUp();
+  if (size <= 0) return core::HungUp();
   std::array descriptors{-1, -1};
   if (const cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header)) {
     std::memcpy(descriptors.data(), CMSG_DATA(rights), rights->cmsg_len - CMSG_LEN(0));

@@ -49,6 +49,4 @@ class Bell {
   int process_ = 0;
 };
 
-Status HungUp();
-
 }  // namespace towline::shm

@@ -44,7 +44,7 @@ void ShmLane::Greet() {
   const int error = bell_.Greet(segment_.get(), hub_.arena().fd());
   // The user's descriptors in flight are limited, across all processes.
   if (error == ETOOMANYREFS) return timer_.Start(kBetweenGreetings);
-  if (error != 0) return Fail(HungUp());
+  if (error != 0) return Fail(core::HungUp());
   segment_ = {};
   greeted_ = true;
   OpenIfGreeted();
@@ -76,7 +76,7 @@ void ShmLane::OpenIfGreeted() {
 
 void ShmLane::OnBell() {
   if (theirs_) {
-    if (!bell_.Silence()) Fail(HungUp());
+    if (!bell_.Silence()) Fail(core::HungUp());
     Warm();
   } else if (std::optional<Result<Bell::Memories>> greeting = bell_.ReadGreeting()) {
     const Status status = greeting->ok() ? Meet(**std::move(greeting)) : greeting->status();

@@ -66,7 +66,7 @@ class ShmTransport final : public core::Transport {
   Result<core::LanePtr> Dial(const core::Contact& contact) override {
     SocketName name;
     if (contact.bytes.size() != name.size()) {
-      return Status(Code::kInvalidArgument, "bad worker address: a contact is malformed");
+      return MalformedContact();
     }
     std::ranges::copy(contact.bytes, name.begin());
     Result<core::LanePtr> lane = hub_.AddLane(Bell::Connect(name), /*accepted=*/false);

@@ -226,8 +226,7 @@ void TcpLane::OnLivenessCheck() {
     case Liveness::kWatching: return liveness_.Start(LivenessInterval(timeout));
     case Liveness::kSilent:
       return Fail({Code::kPeerLost,
-                   "no answer within the peer timeout of " + core::FormatDuration(timeout),
-                   ETIMEDOUT});
+                   "no answer within the peer timeout of " + FormatDuration(timeout), ETIMEDOUT});
   }
 }
 
@@ -247,7 +246,7 @@ void TcpLane::FailRead(int error) {
   if (error == EFAULT) {
     return Fail({Code::kInvalidArgument, "a buffer of a pending operation is not mapped", error});
   }
-  Fail({Code::kPeerLost, "the connection ended without a goodbye", error});
+  Fail(core::HungUp(error));
 }
 
 void TcpLane::Fail(const Status& cause) {

@@ -49,7 +49,7 @@ class TcpTransport final : public core::Transport {
 
   Result<core::LanePtr> Dial(const core::Contact& contact) override {
     const std::optional<ip::SocketAddress> peer = ip::SocketAddress::FromContact(contact);
-    if (!peer) return Status(Code::kInvalidArgument, "bad worker address: a contact is malformed");
+    if (!peer) return MalformedContact();
     return TcpLane::Dial(lanes_, *peer);
   }
 
