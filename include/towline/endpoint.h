@@ -18,6 +18,7 @@ namespace towline {
 
 struct SendOptions {
   std::uint32_t immediate = 0;  // Arrives in the Envelope.
+  bool confirmed = false;       // Complete only once the peer's library holds every byte.
   bool synchronous = false;     // Complete only once a receive has taken every byte.
 };
 
@@ -33,7 +34,7 @@ class Endpoint {
   explicit operator bool() const { return core_ != nullptr; }
 
   // Sends a tagged message. Success means that the buffer is free and the bytes have left the
-  // library; only a synchronous send, Flush or Close confirms that they arrived. A message above
+  // library; only the options, Flush or Close confirm that they arrived. A message above
   // the eager limit waits for its receive. Lists of buffers are copied, their bytes are not.
   Request Send(Tag tag, Bytes data, const SendOptions& options = {});
   Request Send(Tag tag, std::span<const Bytes> data, const SendOptions& options = {});

@@ -4,12 +4,11 @@
 
 #include <algorithm>
 #include <array>
-#include <deque>
 
 #include "absl/strings/str_format.h"
 #include "cli/perf_accessor.h"
 #include "cli/perf_background.h"
-#include "cli/perf_slots.h"
+#include "cli/perf_boxes.h"
 #include "cli/perf_stopwatch.h"
 
 namespace towline::cli {
@@ -18,106 +17,9 @@ namespace {
 // The client sends the plan. The server answers with a verdict when it is ready, and after the
 // warm-up and the timed part: the number of messages that it found damaged. For one-sided
 // operations it answers with a key instead, and keeps the region until the client's verdict.
-enum : Tag { kPlanTag, kVerdictTag, kDataTag, kKeyTag, kBackgroundTag };
-constexpr HandlerId kDataHandler = 1;
+enum : Tag { kPlanTag, kVerdictTag, kKeyTag = kDataTag + 1, kBackgroundTag };
 
 std::uint64_t WarmUp(const Plan& plan) { return (plan.iterations / 10) + 1; }
-
-class Outbox {
- public:
-  Outbox(Worker& worker, Endpoint& peer, const Plan& plan)
-      : worker_(worker), peer_(peer), plan_(plan), slots_(plan) {}
-
-  // First waits for the send a window ago.
-  Status Send() {
-    if (Status status = Reap(next_); !status.ok()) return status;
-    const MutableBytes buffer = slots_.TakeBuffer(next_);
-    if (plan_.verify) FillWithPattern(buffer, sent_);
-    const Bytes data = buffer;
-    slots_.request(next_) = plan_.op == Op::kTag ? peer_.Send(kDataTag, data)
-                                                 : peer_.SendMessage(kDataHandler, {}, {&data, 1});
-    next_ = slots_.After(next_);
-    ++sent_;
-    return {};
-  }
-
-  Status Drain() {
-    for (std::size_t slot = 0; slot < slots_.window(); ++slot) {
-      if (Status status = Reap(slot); !status.ok()) return status;
-    }
-    return {};
-  }
-
- private:
-  Status Reap(std::size_t slot) {
-    Request& request = slots_.request(slot);
-    return request ? Await(worker_, plan_, std::move(request)).status : Status();
-  }
-
-  Worker& worker_;
-  Endpoint& peer_;
-  const Plan& plan_;
-  Slots slots_;
-  std::size_t next_ = 0;
-  std::uint64_t sent_ = 0;
-};
-
-class Inbox {
- public:
-  Inbox(Worker& worker, Endpoint& peer, const Plan& plan)
-      : worker_(worker), peer_(peer), plan_(plan), slots_(plan) {
-    worker_.OnMessage(kDataHandler, [this](Message message) {
-      if (message.envelope().source != peer_.id()) return;
-      announced_.push_back(std::move(message));
-      Post();
-    });
-    Post();  // In a duplex test both sides wait for their sends first.
-  }
-  ~Inbox() { worker_.OnMessage(kDataHandler, {}); }
-
-  // Keeps a window of receives posted, and waits for the oldest.
-  Status Receive() {
-    for (Post(); posted_ == received_; Post()) {
-      if (Status status = peer_.status(); !status.ok()) return status;
-      plan_.poll ? worker_.Progress() : worker_.Wait();
-    }
-    const Completion done = Await(worker_, plan_, std::move(slots_.request(oldest_)));
-    if (!done.ok()) return done.status;
-    if (done.message.length != plan_.size ||
-        (plan_.verify && !HasPattern(slots_.buffer(oldest_), received_))) {
-      ++damaged_;
-    }
-    oldest_ = slots_.After(oldest_);
-    ++received_;
-    return {};
-  }
-
-  std::uint64_t damaged() const { return damaged_; }
-
- private:
-  void Post() {
-    for (; posted_ - received_ < slots_.window(); ++posted_, next_ = slots_.After(next_)) {
-      if (plan_.op == Op::kTag) {
-        slots_.request(next_) = peer_.Receive(kDataTag, slots_.TakeBuffer(next_));
-        continue;
-      }
-      if (announced_.empty()) return;
-      slots_.request(next_) = announced_.front().Receive(slots_.TakeBuffer(next_));
-      announced_.pop_front();
-    }
-  }
-
-  Worker& worker_;
-  Endpoint& peer_;
-  const Plan& plan_;
-  Slots slots_;
-  std::deque<Message> announced_;
-  std::size_t oldest_ = 0;
-  std::size_t next_ = 0;
-  std::uint64_t posted_ = 0;
-  std::uint64_t received_ = 0;
-  std::uint64_t damaged_ = 0;
-};
 
 template <std::size_t kCount>
 Status SendWords(Endpoint& peer, Tag tag, std::array<std::uint64_t, kCount> words) {
@@ -151,22 +53,24 @@ Status SendPlan(Endpoint& server, const Plan& plan) {
                        plan.poll ? 1U : 0U, plan.cold ? 1U : 0U, plan.beside});
 }
 
-// Warms up, and then times. `step` starts one operation, and `finish` waits for all.
-Result<Measurement> Time(const Plan& plan, const auto& step, const auto& finish) {
-  const auto run = [&](std::uint64_t steps, Stopwatch* stopwatch) {
-    for (std::uint64_t i = 0; i < steps; ++i) {
-      if (Status status = step(); !status.ok()) return status;
-      if (stopwatch != nullptr) stopwatch->Step();
-    }
-    return finish();
-  };
-  if (Status status = run(WarmUp(plan), nullptr); !status.ok()) return status;
+// Warms up, and then times. `start` starts that many operations, and `finish` waits for all.
+Result<Measurement> Time(const Plan& plan, const auto& start, const auto& finish) {
+  Status status = start(WarmUp(plan));
+  if (status.ok()) status = finish();
   Stopwatch stopwatch(plan);
-  if (Status status = run(plan.iterations, &stopwatch); !status.ok()) return status;
+  for (std::uint64_t left = plan.iterations; left != 0 && status.ok();) {
+    const std::uint64_t steps = std::min(left, stopwatch.stride());
+    status = start(steps);
+    stopwatch.Lap(steps);
+    left -= steps;
+  }
+  if (status.ok()) status = finish();
+  if (!status.ok()) return status;
   return stopwatch.Stop(plan.iterations);
 }
 
 // One side's part in a test of messages.
+template <bool kPlain>
 class Exchange {
  public:
   Exchange(Worker& worker, Endpoint& peer, const Plan& plan, bool is_client)
@@ -175,23 +79,24 @@ class Exchange {
     if (!is_client || plan.test != Test::kBandwidth) inbox_.emplace(worker, peer, plan);
   }
 
-  Status Step() {
-    if (!inbox_) return outbox_->Send();
-    if (lead_ == 0) {
-      const Status received = inbox_->Receive();
-      return received.ok() && outbox_ ? outbox_->Send() : received;
+  // A send comes last, so that the caller reads the clock while the message travels.
+  Status Run(std::uint64_t steps) {
+    for (; steps != 0; --steps) {
+      if (ahead_ < lead_) {
+        ahead_ += inbox_ ? 1U : 0U;
+      } else if (!inbox_->Receive()) {
+        return inbox_->failure();
+      }
+      if (outbox_ && !outbox_->Send()) return outbox_->failure();
     }
-    Status sent = outbox_->Send();
-    if (!sent.ok() || ++ahead_ < lead_) return sent;
-    --ahead_;
-    return inbox_->Receive();
+    return {};
   }
 
   Status Finish() {
     for (; ahead_ != 0; --ahead_) {
-      if (Status status = inbox_->Receive(); !status.ok()) return status;
+      if (!inbox_->Receive()) return inbox_->failure();
     }
-    return outbox_ ? outbox_->Drain() : Status();
+    return !outbox_ || outbox_->Drain() ? Status() : outbox_->failure();
   }
 
   std::uint64_t damaged() const { return inbox_ ? inbox_->damaged() : 0; }
@@ -199,20 +104,33 @@ class Exchange {
  private:
   const std::uint64_t lead_;  // The messages that it sends before it waits for one.
   std::uint64_t ahead_ = 0;
-  std::optional<Outbox> outbox_;
-  std::optional<Inbox> inbox_;
+  std::optional<Outbox<kPlain>> outbox_;
+  std::optional<Inbox<kPlain>> inbox_;
 };
 
+template <bool kPlain>
 Result<Measurement> TimeMessages(Worker& worker, Endpoint& server, const Plan& plan) {
-  Exchange exchange(worker, server, plan, /*is_client=*/true);
+  Exchange<kPlain> exchange(worker, server, plan, /*is_client=*/true);
   if (Status status = AwaitVerdict(server); !status.ok()) return status;
   return Time(
-      plan, [&] { return exchange.Step(); },
+      plan, [&](std::uint64_t steps) { return exchange.Run(steps); },
       [&] {
         Status status = exchange.Finish();
         if (status.ok()) status = AwaitVerdict(server);
         return status.ok() ? Damage(exchange.damaged()) : status;
       });
+}
+
+template <bool kPlain>
+Status ServeMessages(Worker& worker, Endpoint& client, const Plan& plan) {
+  Exchange<kPlain> exchange(worker, client, plan, /*is_client=*/false);
+  for (const std::uint64_t steps : {std::uint64_t{0}, WarmUp(plan), plan.iterations}) {
+    Status status = exchange.Run(steps);
+    if (status.ok()) status = exchange.Finish();
+    if (status.ok()) status = SendWords<1>(client, kVerdictTag, {exchange.damaged()});
+    if (!status.ok()) return status;
+  }
+  return {};
 }
 
 Result<Measurement> TimeAccesses(Worker& worker, Endpoint& server, const Plan& plan) {
@@ -228,11 +146,15 @@ Result<Measurement> TimeAccesses(Worker& worker, Endpoint& server, const Plan& p
     const Status drained = accessor.Drain();
     return drained.ok() ? Damage(accessor.damaged()) : drained;
   };
-  const auto step = [&] {
-    const Status started = accessor.Start();
-    return started.ok() && plan.test == Test::kLatency ? accessor.Drain() : started;
+  const auto start = [&](std::uint64_t steps) {
+    Status status;
+    for (; steps != 0 && status.ok(); --steps) {
+      status = accessor.Start();
+      if (status.ok() && plan.test == Test::kLatency) status = accessor.Drain();
+    }
+    return status;
   };
-  Result<Measurement> result = Time(plan, step, finish);
+  Result<Measurement> result = Time(plan, start, finish);
   if (!result.ok()) return result;
   if (Status status = SendWords<1>(server, kVerdictTag, {0}); !status.ok()) return status;
   return result;
@@ -290,7 +212,8 @@ Result<Measurement> RunAsClient(Worker& worker, Endpoint& server, const Plan& pl
     stream.emplace(plan.beside,
                    [&server](Bytes data) { return server.Send(kBackgroundTag, data); });
   }
-  return plan.one_sided() ? TimeAccesses(worker, server, plan) : TimeMessages(worker, server, plan);
+  if (plan.one_sided()) return TimeAccesses(worker, server, plan);
+  return (IsPlain(plan) ? TimeMessages<true> : TimeMessages<false>)(worker, server, plan);
 }
 
 Result<bool> RunAsServer(Worker& worker, Endpoint& client) {
@@ -314,20 +237,9 @@ Result<bool> RunAsServer(Worker& worker, Endpoint& client) {
       return client.Receive(kBackgroundTag, buffer);
     });
   }
-  if (plan.one_sided()) {
-    const Status status = ServeAccesses(worker, client, plan);
-    return status.ok() ? Result<bool>(true) : status;
-  }
-
-  Exchange exchange(worker, client, plan, /*is_client=*/false);
-  for (const std::uint64_t steps : {std::uint64_t{0}, WarmUp(plan), plan.iterations}) {
-    Status status;
-    for (std::uint64_t i = 0; i < steps && status.ok(); ++i) status = exchange.Step();
-    if (status.ok()) status = exchange.Finish();
-    if (status.ok()) status = SendWords<1>(client, kVerdictTag, {exchange.damaged()});
-    if (!status.ok()) return status;
-  }
-  return true;
+  const auto serve_messages = IsPlain(plan) ? ServeMessages<true> : ServeMessages<false>;
+  const Status status = (plan.one_sided() ? ServeAccesses : serve_messages)(worker, client, plan);
+  return status.ok() ? Result<bool>(true) : status;
 }
 
 }  // namespace towline::cli

@@ -13,7 +13,8 @@ namespace towline::cli {
 class Slots {
  public:
   explicit Slots(const Plan& plan)
-      : size_(plan.size),
+      : window_(plan.window),
+        size_(plan.size),
         stride_(plan.verify ? plan.size : 0),
         cold_stride_(plan.cold ? (plan.size / kPage + 1) * kPage : 0),
         requests_(plan.window),
@@ -21,7 +22,7 @@ class Slots {
                 std::byte{1}) {}
   ~Slots() { requests_.clear(); }
 
-  std::size_t window() const { return requests_.size(); }
+  std::size_t window() const { return window_; }
   std::size_t After(std::size_t slot) const { return slot + 1 == window() ? 0 : slot + 1; }
   MutableBytes memory() { return memory_; }
   std::size_t offset(std::size_t slot) const { return slot * stride_; }
@@ -39,6 +40,7 @@ class Slots {
   static constexpr std::size_t kPage = 4096;
   static constexpr std::size_t kColdBytes = std::size_t{512} << 20;
 
+  std::size_t window_;
   std::size_t size_;
   std::size_t stride_;
   std::size_t cold_stride_;

@@ -19,10 +19,12 @@ class Stopwatch {
     start_ = lap_ = Clock::now();
   }
 
-  void Step() {
-    if (++steps_in_lap_ < stride_) return;
+  std::uint64_t stride() const { return stride_; }
+
+  // The last stretch may be short, and then gives no sample.
+  void Lap(std::uint64_t steps) {
     const Clock::time_point now = Clock::now();
-    samples_.push_back(PerStep(now - std::exchange(lap_, now), std::exchange(steps_in_lap_, 0)));
+    if (steps == stride_) samples_.push_back(PerStep(now - std::exchange(lap_, now), steps));
   }
 
   Measurement Stop(std::uint64_t steps) {
@@ -43,7 +45,6 @@ class Stopwatch {
 
   std::uint64_t stride_;
   double one_way_;
-  std::uint64_t steps_in_lap_ = 0;
   std::vector<double> samples_;
   Clock::time_point start_;
   Clock::time_point lap_;

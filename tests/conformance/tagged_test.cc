@@ -157,6 +157,30 @@ TEST_P(Tagged, ASynchronousSendWaitsForItsReceive) {
   }
 }
 
+TEST_P(Tagged, AConfirmedSendWaitsForThePeersLibraryAndNotForAReceive) {
+  const Buffer data = Pattern(kEagerSize);
+  Buffer buffer(kEagerSize);
+  Pause(bob);
+  Request send = to_bob.Send(1, data, {.confirmed = true});
+  RunUntilQuiet();
+  EXPECT_FALSE(send.done());
+  Resume(bob);
+  EXPECT_OK(Await(send));
+  to_bob.Abort();
+  EXPECT_OK(bob.Receive(1, buffer).Wait());
+  EXPECT_TRUE(SameBytes(buffer, data));
+}
+
+TEST_P(Tagged, AConfirmedSendAboveTheEagerLimitWaitsForItsReceive) {
+  const Buffer data = Pattern(kRendezvousSize);
+  Buffer buffer(kRendezvousSize);
+  Request send = to_bob.Send(1, data, {.confirmed = true});
+  Request receive = to_alice.Receive(1, buffer);
+  EXPECT_OK(Await(send));
+  EXPECT_TRUE(receive.done());
+  EXPECT_TRUE(SameBytes(buffer, data));
+}
+
 TEST_P(Tagged, ProbeLooksAndClaimTakesOutOfMatching) {
   EXPECT_FAILS(bob.Probe(kAnyTag), Code::kNoMessage);
   EXPECT_FAILS(bob.Claim(kAnyTag), Code::kNoMessage);

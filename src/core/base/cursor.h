@@ -63,7 +63,7 @@ using Gather = Cursor<Bytes>;
 using Scatter = Cursor<MutableBytes>;
 
 // As memcpy, but with no call for the sizes that headers and small messages have.
-inline void CopySmall(std::byte* to, Bytes from) {
+[[gnu::always_inline]] inline void CopySmall(std::byte* to, Bytes from) {
   const auto copy_ends = [to, from]<std::size_t kBytes>() {
     std::memcpy(to, from.data(), kBytes);
     std::memcpy(to + from.size() - kBytes, from.last(kBytes).data(), kBytes);
@@ -117,14 +117,9 @@ class BufferList {
     all_ = Cursor<Piece>(pieces_.span(), size);
   }
 
-  // As assigning a new list.
-  void Assign(BlockPool& pool, std::span<const Piece> pieces) {
-    if (pieces.size() == 1 && contiguous()) [[likely]] {
-      all_ = Cursor<Piece>(pieces.front());
-    } else {
-      *this = BufferList(pool, pieces);
-    }
-  }
+  // As assigning a new list. That of one piece needs this one to be contiguous.
+  void Assign(BlockPool&, Piece only) { all_ = Cursor<Piece>(only); }
+  void Assign(BlockPool& pool, std::span<const Piece> pieces) { *this = BufferList(pool, pieces); }
 
   const Cursor<Piece>& all() const { return all_; }
   bool contiguous() const { return pieces_.span().empty(); }

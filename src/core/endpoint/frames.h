@@ -89,10 +89,14 @@ struct MessageHeader {
   static constexpr std::uint8_t kActive = 1;
   static constexpr std::uint8_t kSynchronous = 2;
   static constexpr std::uint8_t kOffer = 4;
+  static constexpr std::uint8_t kHoldingSuffices = 8;  // With kSynchronous.
 
   bool active() const { return (flags & kActive) != 0; }
   bool synchronous() const { return (flags & kSynchronous) != 0; }
   bool offer() const { return (flags & kOffer) != 0; }
+  bool answered_on_arrival() const {
+    return synchronous() && !offer() && (flags & kHoldingSuffices) != 0;
+  }
   bool awaits_answer() const { return synchronous() || offer(); }
 
   std::size_t sizes_bytes() const { return std::size_t{segments} * sizeof(std::uint64_t); }
@@ -129,7 +133,7 @@ struct MessageHeader {
     message.flags = Load<std::uint8_t>(&header[1]);
     if (message.flags == 0) return header.size() == 16 ? std::optional(message) : std::nullopt;
 
-    if (header.size() != 40 || message.flags > (kActive | kSynchronous | kOffer))
+    if (header.size() != 40 || message.flags > (kActive | kSynchronous | kOffer | kHoldingSuffices))
       return std::nullopt;
     message.id = Load<std::uint64_t>(&header[16]);
     message.length = Load<std::uint64_t>(&header[24]);

@@ -20,7 +20,8 @@ Request StartAtomic(core::EndpointCore* endpoint, const RemoteKey& remote, core:
 }  // namespace
 
 Request Endpoint::Send(Tag tag, Bytes data, const SendOptions& options) {
-  if (core_ && !options.synchronous && core_->sender().SendNow(tag, data, options.immediate)) {
+  if (core_ && !options.synchronous && !options.confirmed &&
+      core_->sender().SendNow(tag, data, options.immediate)) {
     return Handles::Wrap(core::WorkerCore::Of(core_->context()).ShareSuccess());
   }
   return Send(tag, std::span(&data, 1), options);
@@ -37,7 +38,8 @@ Request Endpoint::SendMessage(HandlerId handler, Bytes header, std::span<const B
 }
 
 Request Endpoint::Receive(TagMatch match, MutableBytes buffer) {
-  return Receive(match, std::span(&buffer, 1));
+  if (!core_) return {};
+  return Handles::Wrap(core::PostReceive(core_->context(), &core_->receiver(), match, buffer));
 }
 
 Request Endpoint::Receive(TagMatch match, std::span<const MutableBytes> buffers) {

@@ -81,7 +81,8 @@ Result<Endpoint> Worker::FindEndpoint(EndpointId id) {
 }
 
 Request Worker::Receive(TagMatch match, MutableBytes buffer) {
-  return Receive(match, std::span(&buffer, 1));
+  if (!core_ || !core_->status().ok()) return Receive(match, std::span(&buffer, 1));
+  return Handles::Wrap(core::PostReceive(*core_, nullptr, match, buffer));
 }
 
 Request Worker::Receive(TagMatch match, std::span<const MutableBytes> buffers) {

@@ -53,6 +53,8 @@ class Transport {
     bool loop_is_ready = false;
   };
 
+  enum class Glanced : std::uint8_t { kQuiet, kExpecting, kProgressed };
+
   // Whom it is for, which is all that the choice among transports needs to know.
   enum class Scope : std::uint8_t {
     kAnyPeer,
@@ -95,8 +97,7 @@ class Transport {
   // The start of Progress: work that needs no readiness event.
   virtual Polled Poll(Instant now) = 0;
   // The same without the time, for a transport whose poll costs less than a look at the clock.
-  // Returns whether it expects more soon.
-  virtual bool Glance() { return false; }
+  virtual Glanced Glance() { return Glanced::kQuiet; }
   // The end of Progress: send what was gathered meanwhile.
   virtual void Flush() = 0;
   // Before a sleep: returns true once any further work will make the event loop ready.

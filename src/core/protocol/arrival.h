@@ -50,7 +50,7 @@ class Arrival final : public Task, public HeldEntry, public ListLink<Receiver> {
   Bytes data() const { return payload.span().subspan(header.descriptor_bytes()); }
 
   Receiver& receiver;
-  const MessageHeader header;
+  MessageHeader header;
   const PooledArray<std::byte> payload;
   Place place = Place::kLanding;
   Status fate;  // Why a claimed message can no longer be received.

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "core/base/runtime.h"
@@ -25,7 +24,7 @@ struct Context : Runtime {
   CreditBudget budget{.total = settings.unexpected_budget};
   PostedReceives posted;
   HeldMessages held;
-  std::vector<ReceiveOperation*> spare_receives;
+  ReceiveOperation* spare_receives = nullptr;  // A stack.
   RegionTable regions;
   absl::flat_hash_map<HandlerId, SharedHandler<Arrival&>> message_handlers;
   TaskQueue unhandled_messages;  // Active messages whose id has no handler.

@@ -53,10 +53,10 @@ class Operation : public Task {
   explicit Operation(Context& context) : context_(context) { ++context_.pending_operations; }
   ~Operation() = default;
 
-  // Makes one that has been recycled, but not destroyed, as good as new.
-  void Revive() {
-    ++context_.pending_operations;
-    completion_ = {};
+  // Makes one that has succeeded and been recycled, but not destroyed, as good as new.
+  void Revive(Context& its_context) {
+    ++its_context.pending_operations;
+    completion_.message = {};
     handles_ = 1;
     done_ = false;
   }

@@ -30,18 +30,48 @@ Result<BufferList<MutableBytes>> FitToSegments(BlockPool& pool,
   return BufferList<MutableBytes>(std::move(fitted));
 }
 
+[[gnu::noinline]] void CompleteExhausted(ReceiveOperation& receive, const Receiver& source) {
+  receive.Complete(source.ExhaustedStatus());
+}
+
+[[gnu::always_inline]] inline Operation& Post(Context& context, Receiver* source, TagMatch match,
+                                              auto buffers) {
+  auto& receive = ReceiveOperation::Make(context);
+  receive.buffers.Assign(context.pool, buffers);
+  receive.filter = FilterOf(source, match);
+  if (auto* arrival = static_cast<Arrival*>(context.held.Find(receive.filter))) {
+    arrival->receiver.Deliver(*arrival, receive);
+  } else if (source != nullptr && source->exhausted()) {
+    CompleteExhausted(receive, *source);
+  } else {
+    context.posted.Add(receive);
+    if (source != nullptr) source->AddDirected(receive);
+  }
+  return receive;
+}
+
 }  // namespace
 
+ReceiveOperation& ReceiveOperation::MakeNew(Context& context) {
+  return context.pool.New<ReceiveOperation>(context);
+}
+
+void ReceiveOperation::Delete() { context().pool.Delete(*this); }
+
 void ReceiveOperation::Recycle() {
-  std::vector<ReceiveOperation*>& spares = context().spare_receives;
-  if (spares.size() == kMaxSpares || !buffers.contiguous()) [[unlikely]] {
-    return context().pool.Delete(*this);
+  ReceiveOperation*& spares = context().spare_receives;
+  spares_below_ = spares == nullptr ? 0 : spares->spares_below_ + 1;
+  if (spares_below_ == kMaxSpares || !buffers.contiguous() || !completion_.ok()) [[unlikely]] {
+    return Delete();
   }
-  spares.push_back(this);
+  next_spare_ = std::exchange(spares, this);
 }
 
 void ReceiveOperation::FreeSpares(Context& context) {
-  for (ReceiveOperation* spare : context.spare_receives) context.pool.Delete(*spare);
+  while (ReceiveOperation* spare = context.spare_receives) {
+    context.spare_receives = spare->next_spare_;
+    spare->Delete();
+  }
 }
 
 void ReceiveOperation::Interrupt(Code why) {
@@ -50,20 +80,13 @@ void ReceiveOperation::Interrupt(Code why) {
   Complete(Status(why));
 }
 
+Operation& PostReceive(Context& context, Receiver* source, TagMatch match, MutableBytes buffer) {
+  return Post(context, source, match, buffer);
+}
+
 Operation& PostReceive(Context& context, Receiver* source, TagMatch match,
                        std::span<const MutableBytes> buffers) {
-  auto& receive = ReceiveOperation::Make(context);
-  receive.buffers.Assign(context.pool, buffers);
-  receive.filter = FilterOf(source, match);
-  if (auto* arrival = static_cast<Arrival*>(context.held.Find(receive.filter))) {
-    arrival->receiver.Deliver(*arrival, receive);
-  } else if (source != nullptr && source->exhausted()) {
-    receive.Complete(source->ExhaustedStatus());
-  } else {
-    context.posted.Add(receive);
-    if (source != nullptr) source->AddDirected(receive);
-  }
-  return receive;
+  return Post(context, source, match, buffers);
 }
 
 Result<Arrival*> Probe(Context& context, const Receiver* source, TagMatch match) {

@@ -14,18 +14,16 @@ class Pull;
 
 class ReceiveOperation final : public Operation, public PostedEntry, public ListLink<Receiver> {
  public:
-  static constexpr std::size_t kMaxSpares = 1024;
-
   explicit ReceiveOperation(Context& context) : Operation(context) {}
 
   // Building one takes longer than all else that a small message needs, so some are kept spare.
   static ReceiveOperation& Make(Context& context) {
-    if (context.spare_receives.empty()) [[unlikely]] {
-      return context.pool.New<ReceiveOperation>(context);
+    if (context.spare_receives == nullptr) [[unlikely]] {
+      return MakeNew(context);
     }
-    ReceiveOperation& receive = *context.spare_receives.back();
-    context.spare_receives.pop_back();
-    receive.Revive();
+    ReceiveOperation& receive = *context.spare_receives;
+    context.spare_receives = receive.next_spare_;
+    receive.Revive(context);
     receive.receiver = nullptr;
     return receive;
   }
@@ -62,11 +60,19 @@ class ReceiveOperation final : public Operation, public PostedEntry, public List
   IntrusiveList<Pull, Pull> pulls;  // The loans that are being read.
 
  private:
+  static constexpr std::uint32_t kMaxSpares = 1024;
+
+  [[gnu::noinline]] static ReceiveOperation& MakeNew(Context& context);
+  [[gnu::noinline]] void Delete();
   void Interrupt(Code why) override;
   void Recycle() override;
+
+  ReceiveOperation* next_spare_ = nullptr;
+  std::uint32_t spares_below_ = 0;
 };
 
-// `source` is null for any. These three fail with its final status once it can send no match.
+// `source` is null for any. These fail with its final status once it can send no match.
+Operation& PostReceive(Context& context, Receiver* source, TagMatch match, MutableBytes buffer);
 Operation& PostReceive(Context& context, Receiver* source, TagMatch match,
                        std::span<const MutableBytes> buffers);
 Result<Arrival*> Probe(Context& context, const Receiver* source, TagMatch match);

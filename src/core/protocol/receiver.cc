@@ -124,7 +124,11 @@ void Receiver::OnPayloadEnd() {
 }
 
 void Receiver::OnArrived(Arrival& arrival) {
-  const MessageHeader& header = arrival.header;
+  MessageHeader& header = arrival.header;
+  if (header.answered_on_arrival()) {
+    channel_.SendControl({.type = FrameType::kReceived, .id = header.id});
+    header.flags &= MessageHeader::kActive;
+  }
   if ((header.active() && !arrival.DecodeSizes()) ||
       (header.awaits_answer() &&
        (transfers_.contains(header.id) || !unanswered_.emplace(header.id, &arrival).second))) {

@@ -136,7 +136,11 @@ Operation& Sender::Start(Send& send, const SendOptions& options) {
   header.id = next_id_++;
   header.length = send.pieces.all().size() - header.descriptor_bytes();
   header.immediate = options.immediate;
-  if (options.synchronous) header.flags |= MessageHeader::kSynchronous;
+  if (options.synchronous) {
+    header.flags |= MessageHeader::kSynchronous;
+  } else if (options.confirmed) {
+    header.flags |= MessageHeader::kSynchronous | MessageHeader::kHoldingSuffices;
+  }
 
   if (!refusal_.ok() && (send.notifies == nullptr || denied_)) [[unlikely]] {
     Fail(send, channel_.failed() ? channel_.status() : refusal_, Delivery::kNotDelivered);

@@ -15,8 +15,12 @@ constexpr Duration kLoopInterval = std::chrono::microseconds(30);
 // If there are none, the loop has only callers, hang-ups and devices' events to tell of.
 constexpr Duration kIdleLoopInterval = std::chrono::milliseconds(1);
 
-// Well under a microsecond of them, which is all that other transports and timers wait.
-constexpr int kGlancesBetweenRounds = 64;
+// Other transports wait for these, well under a microsecond.
+constexpr int kGlancesBesideOthers = 64;
+// With none busy, only timers and callers wait, for some microseconds.
+constexpr int kGlancesAlone = 2048;
+// One that finds work counts for this many.
+constexpr int kWeightOfWork = 64;
 
 Status CannotUse(std::string_view transport, const Status& why) {
   return {why.code(), absl::StrFormat("cannot use %s: %s", transport, why.message()),
@@ -95,7 +99,6 @@ void Engine::Stop() {
 
 bool Engine::Progress() {
   now_ = context_.clock->Now();
-  glances_left_ = kGlancesBetweenRounds;
   bool progressed = std::exchange(unreported_progress_, false);
   progressed |= PollTransports();
   if (context_.timers.next_expiry() <= now_) {
@@ -113,13 +116,16 @@ bool Engine::PollTransports() {
   bool progressed = false;
   bool bypass_loop = false;
   Duration interval = kIdleLoopInterval;
+  int busy_transports = 0;
   for (const auto& transport : transports_) {
     const Transport::Polled polled = transport->Poll(now_);
     progressed |= polled.progressed;
     bypass_loop |= polled.bypasses_loop;
     if (polled.has_lanes_in_loop) interval = kLoopInterval;
     loop_is_ready_ |= polled.loop_is_ready;
+    busy_transports += polled.bypasses_loop || polled.has_lanes_in_loop ? 1 : 0;
   }
+  glances_left_ = busy_transports > 1 ? kGlancesBesideOthers : kGlancesAlone;
   // The loop prefers an idle round, to stay out of a message's way. But no timeout may fire while
   // the answer that it waits for lies unread.
   const Instant due = loop_polled_ + (progressed ? 2 * interval : interval);
@@ -193,8 +199,12 @@ bool Engine::Wait(Duration timeout) {
 // Returns whether the operation is done, with no callback waiting.
 bool Engine::GlanceUntil(const Operation& operation) {
   Transport& best = *carriers_.front();
-  while (glances_left_ != 0 && best.Glance()) {
+  while (glances_left_ > 0) {
+    const Transport::Glanced found = best.Glance();
+    if (found == Transport::Glanced::kQuiet) break;
     --glances_left_;
+    if (found == Transport::Glanced::kExpecting) continue;
+    glances_left_ -= kWeightOfWork;
     if (!context_.tasks.empty()) break;
     if (operation.done()) return true;
   }

@@ -40,7 +40,6 @@ WorkerCore::WorkerCore(Settings settings, Log log, const Platform& platform, con
     : Context(std::move(settings), std::move(log), platform.clock, platform.host),
       ticket_(ticket),
       fork_marker_(std::move(fork_marker)) {
-  spare_receives.reserve(ReceiveOperation::kMaxSpares);  // So that recycling cannot fail.
   doorway_.emplace(lobby_, [this](std::unique_ptr<Caller> caller) { Admit(std::move(caller)); });
 }
 

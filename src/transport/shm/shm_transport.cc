@@ -78,9 +78,9 @@ class ShmTransport final : public core::Transport {
     return {
         .progressed = hub_.Poll(), .bypasses_loop = hub_.any(), .loop_is_ready = hub_.TakeRung()};
   }
-  bool Glance() override {
-    hub_.Poll();
-    return hub_.any_hot();
+  Glanced Glance() override {
+    if (hub_.Poll()) return Glanced::kProgressed;
+    return hub_.any_hot() ? Glanced::kExpecting : Glanced::kQuiet;
   }
   void Flush() override {}
   bool Arm() override { return hub_.Arm(); }
