@@ -1,0 +1,87 @@
+#include "cli/graph/peers.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "absl/strings/str_format.h"
+#include "cli/graph/tags.h"
+
+namespace towline::cli {
+namespace {
+
+// Counting checks, and not time, keeps a stall of our own from counting against a peer.
+constexpr int kChecksPerTimeout = 8;
+constexpr std::uint64_t kMaxLetterBytes = std::uint64_t{1} << 32;
+
+}  // namespace
+
+Peers::Peers(Job& job, Duration timeout) : job_(job), timeout_(timeout), peers_(job.size()) {
+  for (std::size_t rank = 0; rank < size(); ++rank) {
+    peers_[rank].endpoint = &nobody_;
+    if (rank == self()) continue;
+    if (const Result<Endpoint*> endpoint = job.Connect(rank); endpoint.ok()) {
+      peers_[rank].endpoint = *endpoint;
+    } else {
+      peers_[rank].cause = endpoint.status().ToString();
+    }
+  }
+  Check();
+}
+
+void Peers::GiveUp(std::size_t rank, std::string cause) {
+  Peer& peer = peers_[rank];
+  if (peer.endpoint->status().ok()) peer.cause = std::move(cause);
+  peer.endpoint->Abort();
+}
+
+std::string Peers::CauseOf(std::size_t rank, const Status& failure) const {
+  const std::string& cause = peers_[rank].cause;
+  return cause.empty() ? failure.WithDelivery(Delivery::kNotApplicable).ToString() : cause;
+}
+
+void Peers::Check() {
+  next_check_ = Clock::now() + (timeout_ / kChecksPerTimeout);
+  for (std::size_t rank = 0; rank < size(); ++rank) {
+    Peer& peer = peers_[rank];
+    if (peer.ping.done()) {
+      peer.unanswered_checks = 0;
+      peer.ping = peer.endpoint->Flush();
+    } else if (++peer.unanswered_checks == kChecksPerTimeout) {
+      GiveUp(rank, absl::StrFormat("no answer for %s", FormatDuration(timeout_)));
+    }
+  }
+}
+
+void Peers::Wait() {
+  job_.worker().Wait(std::max(next_check_ - Clock::now(), {}));
+  if (Clock::now() >= next_check_) Check();
+}
+
+std::vector<std::optional<std::string>> Peers::Exchange(const std::vector<std::string>& letters) {
+  std::vector<std::optional<std::string>> heard(size());
+  std::vector<Request> sends(size());
+  std::vector<Request> receives(size());
+  for (std::size_t rank = 0; rank < size(); ++rank) {
+    sends[rank] = (*this)[rank].Send(graph_tag::kLetter, std::as_bytes(std::span(letters[rank])));
+  }
+  // A long letter holds up its sender's pings until it is received, so none waits for another.
+  std::vector<std::size_t> awaited(size());
+  std::iota(awaited.begin(), awaited.end(), 0);
+  const auto take = [&](std::size_t rank) {
+    Result<Message> letter = (*this)[rank].Claim(graph_tag::kLetter);
+    if (letter.ok() && letter->envelope().length <= kMaxLetterBytes) {
+      std::string& text = heard[rank].emplace(letter->envelope().length, ' ');
+      receives[rank] = letter->Receive(std::as_writable_bytes(std::span(text)));
+    }
+    return letter.status().code() != Code::kNoMessage;
+  };
+  for (std::erase_if(awaited, take); !awaited.empty(); std::erase_if(awaited, take)) Wait();
+  for (std::size_t rank = 0; rank < size(); ++rank) {
+    while (!sends[rank].done() || !receives[rank].done()) Wait();
+    if (!receives[rank].Wait().ok()) heard[rank].reset();
+  }
+  heard[self()] = letters[self()];
+  return heard;
+}
+
+}  // namespace towline::cli

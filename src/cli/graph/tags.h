@@ -1,0 +1,9 @@
+#pragma once
+
+#include "towline/types.h"
+
+namespace towline::cli::graph_tag {
+
+enum : Tag { kReady, kData, kDone, kLetter };
+
+}  // namespace towline::cli::graph_tag

@@ -1,0 +1,12 @@
+add_library(towline_job application.cc attendee.cc host.cc job.cc placement.cc roster.cc)
+add_library(towline::job ALIAS towline_job)
+set_target_properties(towline_job PROPERTIES EXPORT_NAME job POSITION_INDEPENDENT_CODE ON)
+target_include_directories(towline_job PRIVATE ..)
+target_link_libraries(towline_job PUBLIC towline::towline PRIVATE absl::cleanup absl::flat_hash_map
+                                                                  absl::str_format absl::strings)
+if(TOWLINE_WITH_PMIX)
+  target_sources(towline_job PRIVATE pmix_launcher.cc)
+  target_link_libraries(towline_job PRIVATE PkgConfig::towline_pmix)
+else()
+  target_sources(towline_job PRIVATE no_launcher.cc)
+endif()

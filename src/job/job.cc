@@ -1,0 +1,110 @@
+#include "towline/job.h"
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/str_format.h"
+#include "job/launcher.h"
+#include "job/meeting.h"
+#include "job/placement.h"
+
+namespace towline {
+namespace {
+
+Result<job::Roster> Meet(const job::Placement& placement, job::Member self,
+                         const WorkerOptions& options) {
+  const job::Deadline deadline(placement.timeout);
+  if (!placement.stated) return MeetThroughLauncher(self, deadline);
+  Result<Worker> worker = Worker::Create({.name = "join",
+                                          .transports = "tcp",
+                                          .devices = "",
+                                          .log = options.log,
+                                          .log_sink = options.log_sink});
+  if (!worker.ok()) return worker.status();
+  const auto& [rank, size, root] = *placement.stated;
+  const job::Application application{.rank = rank, .size = size, .member = std::move(self)};
+  return rank == 0 ? HostMeeting(*worker, root, application, deadline)
+                   : AttendMeeting(*worker, root, application, deadline);
+}
+
+}  // namespace
+
+struct Job::State {
+  explicit State(job::Roster all) : roster(std::move(all)), endpoints(roster.members.size()) {
+    for (std::size_t rank = 0; rank < endpoints.size(); ++rank) {
+      ranks.emplace(roster.members[rank].address.worker(), rank);
+    }
+  }
+
+  // Holding it from the start keeps a peer's end, and its cause, for a later Connect.
+  void Adopt(Endpoint endpoint) {
+    const auto rank = ranks.find(endpoint.peer());
+    if (rank == ranks.end() || endpoints[rank->second]) return;
+    endpoints[rank->second] = std::move(endpoint);
+  }
+
+  job::Roster roster;
+  std::vector<Endpoint> endpoints;
+  absl::flat_hash_map<WorkerId, std::size_t> ranks;
+};
+
+Result<Job> Job::Join(const JobOptions& options) {
+  const Result<job::Placement> placement = job::Placement::Resolve(options);
+  if (!placement.ok()) return placement.status();
+  Result<Worker> worker = Worker::Create(options.worker);
+  if (!worker.ok()) return worker.status();
+  Result<Address> address = worker->address();
+  if (!address.ok()) return address.status();
+  Result<job::Roster> roster =
+      Meet(*placement, job::Member::OfThisHost(*std::move(address)), options.worker);
+  if (!roster.ok()) return roster.status();
+
+  Job job;
+  job.worker_ = *std::move(worker);
+  job.state_ = std::make_shared<State>(*std::move(roster));
+  job.worker_.OnEndpoint([weak = std::weak_ptr(job.state_)](Endpoint endpoint) {
+    if (const auto state = weak.lock()) state->Adopt(std::move(endpoint));
+  });
+  return job;
+}
+
+std::size_t Job::rank() const { return state_ ? state_->roster.rank : 0; }
+std::size_t Job::size() const { return state_ ? state_->endpoints.size() : 0; }
+
+std::string_view Job::host(std::size_t rank) const {
+  return rank < size() ? state_->roster.members[rank].host : std::string_view();
+}
+
+std::optional<std::size_t> Job::RankOf(WorkerId worker) const {
+  if (!state_) return std::nullopt;
+  const auto found = state_->ranks.find(worker);
+  return found == state_->ranks.end() ? std::nullopt : std::optional(found->second);
+}
+
+Result<Endpoint*> Job::Connect(std::size_t rank) {
+  if (rank >= size()) {
+    return Status(Code::kInvalidArgument,
+                  absl::StrFormat("there is no rank %d in a job of %d", rank, size()));
+  }
+  Endpoint& endpoint = state_->endpoints[rank];
+  if (endpoint) return &endpoint;
+  Result<Endpoint> fresh =
+      worker_.Connect(state_->roster.members[rank].address, {.timeout = kForever});
+  if (!fresh.ok()) return fresh.status();
+  endpoint = *std::move(fresh);
+  return &endpoint;
+}
+
+Status Job::Leave(std::optional<Duration> timeout) {
+  std::vector<Request> closes(size());
+  for (std::size_t rank = 0; rank < size(); ++rank) {
+    closes[rank] = state_->endpoints[rank].Close(timeout);
+  }
+  Status first_failure;
+  for (Request& close : closes) {
+    if (Status status = close ? close.Wait().status : Status(); first_failure.ok()) {
+      first_failure = std::move(status);
+    }
+  }
+  return first_failure;
+}
+
+}  // namespace towline

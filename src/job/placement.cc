@@ -1,0 +1,78 @@
+#include "job/placement.h"
+
+#include <cstdlib>
+
+#include "absl/strings/ascii.h"
+#include "absl/strings/escaping.h"
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
+
+namespace towline::job {
+namespace {
+
+constexpr Duration kDefaultTimeout = std::chrono::seconds(60);
+
+// Blank counts as unset.
+std::optional<std::string> Variable(const char* name) {
+  const char* value = std::getenv(name);  // NOLINT(*-mt-unsafe)
+  const std::string text(absl::StripAsciiWhitespace(value == nullptr ? "" : value));
+  return text.empty() ? std::nullopt : std::optional(text);
+}
+
+Status Bad(std::string_view variable, std::string_view why) {
+  return {Code::kInvalidArgument, absl::StrFormat("%s: %s", variable, why)};
+}
+
+Result<std::optional<std::size_t>> Count(std::optional<std::size_t> option, const char* name) {
+  const std::optional<std::string> text = Variable(name);
+  if (option || !text) return option;
+  if (std::size_t count = 0; absl::SimpleAtoi(*text, &count)) return std::optional(count);
+  return Bad(name, absl::StrFormat("\"%s\" is not a whole number", absl::CHexEscape(*text)));
+}
+
+Result<Duration> Timeout(std::optional<Duration> option) {
+  constexpr const char* kName = "TOWLINE_JOIN_TIMEOUT";
+  const std::optional<std::string> text = Variable(kName);
+  Result<Duration> timeout =
+      option || !text ? option.value_or(kDefaultTimeout) : ParseDuration(*text);
+  if (!timeout.ok()) return Bad(kName, timeout.status().message());
+  if (*timeout <= Duration::zero()) return Bad(kName, "it must be more than 0");
+  return timeout;
+}
+
+}  // namespace
+
+Result<Placement> Placement::Resolve(const JobOptions& options) {
+  const Result<Duration> timeout = Timeout(options.timeout);
+  if (!timeout.ok()) return timeout.status();
+  const auto rank = Count(options.rank, "TOWLINE_RANK");
+  if (!rank.ok()) return rank.status();
+  const auto size = Count(options.size, "TOWLINE_SIZE");
+  if (!size.ok()) return size.status();
+  const std::optional<std::string> root = options.root ? options.root : Variable("TOWLINE_ROOT");
+
+  std::vector<std::string> unset;
+  if (!*rank) unset.emplace_back("TOWLINE_RANK");
+  if (!*size) unset.emplace_back("TOWLINE_SIZE");
+  if (!root) unset.emplace_back("TOWLINE_ROOT");
+  if (unset.size() == 3) {
+    if (Variable("PMIX_NAMESPACE")) return Placement{std::nullopt, *timeout};
+    return Status(Code::kInvalidArgument,
+                  "this process is in no job: start it with mpirun or srun --mpi=pmix, or set "
+                  "TOWLINE_RANK, TOWLINE_SIZE and TOWLINE_ROOT");
+  }
+  if (!unset.empty()) {
+    return Bad(absl::StrJoin(unset, " and "), "not set, but a job needs its rank, size and root");
+  }
+  if (**size == 0 || **size > kMaxRanks) {
+    return Status(**size == 0 ? Code::kInvalidArgument : Code::kLimit,
+                  absl::StrFormat("TOWLINE_SIZE: %d is not from 1 to %d", **size, kMaxRanks));
+  }
+  if (**rank >= **size) {
+    return Bad("TOWLINE_RANK", absl::StrFormat("%d is not from 0 to %d", **rank, **size - 1));
+  }
+  return Placement{Stated{**rank, **size, *root}, *timeout};
+}
+
+}  // namespace towline::job
