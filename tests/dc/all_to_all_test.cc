@@ -18,8 +18,6 @@ class Rank {
   Rank(Worker& worker, std::size_t rank, const std::vector<Address>& all)
       : worker_(worker), rank_(rank), all_(all), endpoints_(all.size()) {}
 
-  std::size_t steps_taken() const { return step_; }
-
   void Begin(std::size_t alive) {
     alive_ = alive;
     step_ = 1;
@@ -97,10 +95,10 @@ struct Team {
     const Duration deadline = bed.now() + 10min;
     for (bool finished = false; !finished && !testing::Test::HasFailure();) {
       ASSERT_LT(bed.now(), deadline);
-      bed.RunUntil([&, step = ranks.front().steps_taken(), end = bed.now() + 1s] {
+      bed.RunUntil([&, end = std::chrono::steady_clock::now() + 1min] {
         finished = true;
         for (Rank& rank : ranks) finished &= rank.Advance();
-        return finished || ranks.front().steps_taken() != step || bed.now() > end;
+        return finished || std::chrono::steady_clock::now() > end || bed.now() > deadline;
       });
     }
   }

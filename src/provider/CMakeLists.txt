@@ -1,0 +1,28 @@
+pkg_check_modules(towline_libfabric REQUIRED QUIET IMPORTED_TARGET libfabric>=1.17)
+
+add_library(
+  towline_provider MODULE
+  address_vector.cc
+  completion_queue.cc
+  domain.cc
+  endpoint.cc
+  fabric.cc
+  info.cc
+  operations.cc
+  peers.cc
+  transfer_calls.cc
+  transfers.cc)
+set_target_properties(
+  towline_provider PROPERTIES OUTPUT_NAME towline-fi CXX_VISIBILITY_PRESET hidden
+                              LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib/libfabric)
+target_include_directories(towline_provider PRIVATE ..)
+target_compile_definitions(
+  towline_provider PRIVATE "TOWLINE_FI_VERSION=FI_VERSION(${PROJECT_VERSION_MAJOR},${PROJECT_VERSION_MINOR})")
+# libfabric's structures are filled in by name, and the rest is meant to be zero.
+target_compile_options(towline_provider PRIVATE -Wno-missing-field-initializers)
+# libfabric unloads its providers at exit, when a worker's threads may still run.
+target_link_options(towline_provider PRIVATE LINKER:-z,nodelete LINKER:--exclude-libs,ALL)
+target_link_libraries(
+  towline_provider PRIVATE towline::towline PkgConfig::towline_libfabric absl::flat_hash_map
+                           absl::inlined_vector absl::node_hash_map absl::str_format)
+install(TARGETS towline_provider DESTINATION ${CMAKE_INSTALL_LIBDIR}/libfabric)

@@ -1,0 +1,61 @@
+#pragma once
+
+#include <set>
+#include <utility>
+#include <vector>
+
+#include "provider/domain.h"
+#include "towline/address.h"
+
+namespace towline::provider {
+
+// An fi_addr_t is an index, which serves as both FI_AV_MAP and FI_AV_TABLE.
+class AddressVector : public Object<AddressVector, fid_av> {
+ public:
+  class Watcher {
+   public:
+    virtual void OnRemoved(WorkerId worker) = 0;
+
+   protected:
+    ~Watcher() = default;
+  };
+
+  struct Slot {
+    WorkerId worker = WorkerId::kNone;
+    Address address;
+  };
+
+  AddressVector(Domain& domain, void* context);
+
+  Domain& domain() const { return *domain_; }
+  Domain::Guard Lock() { return domain_->Lock(); }
+
+  // Null if there is none.
+  const Slot* Find(fi_addr_t index) const {
+    return index < slots_.size() && slots_[index].worker != WorkerId::kNone ? &slots_[index]
+                                                                            : nullptr;
+  }
+  // FI_ADDR_NOTAVAIL if there is none.
+  fi_addr_t IndexOf(WorkerId worker) const;
+
+  std::vector<Watcher*>& watchers() { return watchers_; }
+
+ private:
+  fi_addr_t Add(Address address);
+
+  int Insert(const void* names, std::size_t count, fi_addr_t* indices, std::uint64_t flags,
+             void* context);
+  int Remove(fi_addr_t* indices, std::size_t count, std::uint64_t flags);
+  int LookUp(fi_addr_t index, void* name, std::size_t* size);
+
+  Hold<Domain> domain_;
+  std::vector<Slot> slots_;
+  std::set<fi_addr_t> vacant_;
+  std::set<std::pair<WorkerId, fi_addr_t>> indices_;  // An address may be inserted twice.
+  std::vector<Watcher*> watchers_;
+};
+
+// As much as fits in `*size`, which becomes the whole size. Returns whether all of it did.
+bool CopyName(const Address& address, void* name, std::size_t* size);
+
+}  // namespace towline::provider
