@@ -9,6 +9,8 @@ option(BUILD_TESTING "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(TOWLINE_BUILD_CLI "Build the towline program" ${PROJECT_IS_TOP_LEVEL})
 option(TOWLINE_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(TOWLINE_BUILD_BENCHMARKS "Build the benchmarks" ${PROJECT_IS_TOP_LEVEL})
+option(TOWLINE_BUILD_PROVIDER "Build the libfabric provider" ${PROJECT_IS_TOP_LEVEL})
+option(TOWLINE_WITH_PMIX "Let jobs start under mpirun and srun" ${PROJECT_IS_TOP_LEVEL})
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)

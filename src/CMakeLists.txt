@@ -94,6 +94,7 @@ add_library(
   transport/shm/hub.cc
   transport/shm/mapped_access.cc
   transport/shm/mapping.cc
+  transport/shm/piece_copier.cc
   transport/shm/ring.cc
   transport/shm/shm_lane.cc
   transport/shm/shm_transport.cc
@@ -128,6 +129,10 @@ add_library(towline_internal INTERFACE)
 target_include_directories(towline_internal INTERFACE .)
 target_link_libraries(towline_internal INTERFACE towline ${private_dependencies})
 
+add_subdirectory(job)
+if(TOWLINE_BUILD_PROVIDER)
+  add_subdirectory(provider)
+endif()
 if(TOWLINE_BUILD_CLI)
   add_subdirectory(cli)
 endif()

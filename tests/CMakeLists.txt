@@ -83,6 +83,8 @@ add_test_program(
   regression_test regression/allgather_test.cc regression/crossed_connects_test.cc
   regression/new_mac_test.cc regression/peers_leave_test.cc regression/refused_read_test.cc
   regression/ud_handshake_test.cc)
+add_test_program(job_test job/job_test.cc regression/address_exchange_test.cc)
+target_link_libraries(job_test PRIVATE towline::job)
 add_test_program(rc_test rc/choice_test.cc rc/data_path_test.cc rc/host_test.cc rc/raw_verbs_test.cc
                  rc/setup_test.cc)
 add_test_program(ud_test ud/datagram_path_test.cc ud/dispatch_test.cc ud/explore_test.cc
@@ -130,6 +132,7 @@ add_suite(dc.exhaustive dc_test ${exhaustive} release)
 add_suite(dc.large dc_test Large*/dc_model long)
 add_suite(dc.large_mlx5 dc_test Large*/dc_mlx5_model long)
 set_tests_properties(dc.large dc.large_mlx5 PROPERTIES RESOURCE_LOCK memory TIMEOUT 1800)
+add_suite(job job_test * asan)
 add_suite(shm shm_test * asan)
 add_suite(simulation simulation_test * asan)
 add_suite(tcp tcp_test * asan)
@@ -150,8 +153,34 @@ add_suite(rc.rc rc_test */rc rdma rdma_asan)
 
 if(TOWLINE_BUILD_CLI AND TOWLINE_BUILD_EXAMPLES)
   add_python_suite(program test_towline asan release)
+  add_python_suite(graph test_graph.Local asan)
+  add_python_suite(graph.networks test_graph.Networks release)
   add_python_suite(examples "test_examples.Hello;test_examples.CopyFile" asan release)
   add_python_suite(examples.huge test_examples.CopyHugeFile long)
   add_python_suite(program.rc test_rdma rdma)
   add_python_suite(install test_install release)
+  if(TOWLINE_WITH_PMIX)
+    add_python_suite(graph.mpirun test_graph.Mpirun release)
+  endif()
+endif()
+
+if(TOWLINE_BUILD_PROVIDER)
+  add_test_program(provider_test provider/control_test.cc provider/transfer_test.cc)
+  target_link_libraries(provider_test PRIVATE fabric)
+  target_compile_options(provider_test PRIVATE -Wno-missing-field-initializers)
+  add_dependencies(provider_test towline_provider)
+  foreach(transport tcp shm)
+    add_suite(provider.${transport} provider_test * asan tsan)
+    set_property(
+      TEST provider.${transport}
+      PROPERTY ENVIRONMENT FI_PROVIDER=towline FI_PROVIDER_PATH=$<TARGET_FILE_DIR:towline_provider>
+               TOWLINE_TRANSPORTS=${transport} TOWLINE_DEVICES=lo)
+  endforeach()
+  add_python_suite(mpi test_mpi.OneHost release)
+  add_python_suite(mpi.long test_mpi.OneHostAtLength long)
+  add_python_suite(mpi.rdma test_mpi.Rdma rdma)
+  add_python_suite(mpi.rdma_long test_mpi.RdmaAtLength rdma_long)
+  foreach(label release long rdma rdma_long)
+    add_dependencies(for_${label} towline_provider)
+  endforeach()
 endif()

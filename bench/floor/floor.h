@@ -56,7 +56,8 @@ double Time(const Plan& plan, const auto& open) {
   const auto start = std::chrono::steady_clock::now();
   exchange(plan.count);
   const std::chrono::duration<double, std::micro> time = std::chrono::steady_clock::now() - start;
-  if (!client) _exit(0);
+  while (!client) pause();  // The client may still be reading its memory.
+  kill(server, SIGKILL);
   waitpid(server, nullptr, 0);
   return time.count() / static_cast<double>(plan.echo ? 2 * plan.count : plan.count);
 }

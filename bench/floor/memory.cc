@@ -70,7 +70,7 @@ struct Counts {
 
 struct RingEnd {
   static constexpr std::size_t kPiece = 16 << 10;
-  static constexpr std::size_t kPieces = 16;
+  static constexpr std::size_t kPieces = 128;
 
   struct Way : Counts {
     alignas(4096) std::array<std::array<char, kPiece>, kPieces> pieces;
@@ -99,11 +99,10 @@ struct ReadvEnd {
 
   using Way = Counts;
 
-  // The buffer is at the same address in both processes. The confirmation must outlive its reading.
-  void Send(std::span<char> data) const {
+  // The buffer is at the same address in both processes.
+  void Send(std::span<char>) const {
     out.AwaitRoom(kWindow);
     Way::Step(out.written);
-    if (data.size() == 1) out.AwaitRoom(1);
   }
   void Receive(std::span<char> data) const {
     in.AwaitData(kWindow);

@@ -73,7 +73,7 @@ class Region {
 
   // Once this returns, no peer touches the memory, and the key fails with Code::kRemoteAccess. It
   // does not wait for any peer. A put in progress may be left half done. If a peer has mapped the
-  // memory, it is copied to fresh pages, and no other thread may touch it meanwhile.
+  // memory, it is copied to fresh pages, and no other thread may write to it meanwhile.
   void Revoke();
 
  private:

@@ -10,20 +10,13 @@
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
+#include "cli/graph/graph.h"
 #include "cli/info.h"
 #include "cli/output.h"
 #include "cli/perf.h"
 
 namespace towline::cli {
 namespace {
-
-constexpr int kExitFailure = 1;
-constexpr int kExitUsage = 2;
-
-int Fail(std::string_view why, int exit_code) {
-  absl::FPrintF(stderr, "towline: %s\n", Printable(why));
-  return exit_code;
-}
 
 // CLI11's own conversions read "010" as octal and "-1" as a huge count, and mind white space.
 template <typename T>
@@ -128,6 +121,53 @@ struct PerfCommand {
   PerfOptions options;
 };
 
+// A bare number is seconds.
+Duration ReadTimeout(const std::string& text) {
+  double seconds = 0;
+  const Result<Duration> time = ParseDuration(absl::SimpleAtod(text, &seconds) ? text + "s" : text);
+  if (!time.ok()) throw CLI::ValidationError("--timeout", std::string(time.status().message()));
+  if (*time < std::chrono::milliseconds(100) || *time > std::chrono::hours(24)) {
+    throw CLI::ValidationError("--timeout", "it must be from 0.1 seconds to 24 hours");
+  }
+  return *time;
+}
+
+struct GraphCommand {
+  explicit GraphCommand(CLI::App& app)
+      : command(*app.add_subcommand("graph", "Measure the bandwidth between all ranks of a job")) {
+    const auto read_size = [this](const std::string& text) {
+      options.load.size = ReadSize("--size", text);
+      if (options.load.size == 0 || options.load.size > Load::kMaxSize) {
+        throw CLI::ValidationError("--size", "it must be from 1 B to " + FormatSize(Load::kMaxSize));
+      }
+    };
+    command.add_option_function<std::string>("--size", read_size, "Of a message (default: 1 MiB)")
+        ->type_name("SIZE");
+    AddCount(command, "--iterations", options.load.iterations, 1, Load::kMaxIterations,
+             "Windows of messages for each pair (default: 10)");
+    AddCount(command, "--window", options.load.window, 1, Load::kMaxWindow,
+             "Outstanding messages (default: 10)");
+    command.add_option("--transport", options.transport, "Use only this transport")
+        ->type_name("NAME");
+    command
+        .add_option_function<std::string>(
+            "--timeout", [this](const auto& text) { options.timeout = ReadTimeout(text); },
+            "For all ranks to join (default: 60), and for a rank to answer (default: 20)")
+        ->type_name("SECONDS");
+    AddCount(command, "--ranks", options.ranks, 1, GraphOptions::kMaxLocalRanks,
+             "Start this many processes on this host (default: be one rank of a job)");
+    command.add_flag("--json", options.json, "One object a pair, and no tables");
+    command.add_option("--svg", options.svg, "Also draw a heat map")->type_name("FILE");
+  }
+
+  int Run() const {
+    return options.ranks ? GraphLocally(options, *options.ranks) : GraphAsRank(options, {});
+  }
+
+  CLI::App& command;
+  GraphOptions options;
+};
+
 int Main(int argc, char** argv) {
   CLI::App app("Inspects and measures Towline's transports.", "towline");
   app.set_version_flag("--version", "towline " + std::string(Version()));
@@ -136,19 +176,21 @@ int Main(int argc, char** argv) {
   CLI::App* info = app.add_subcommand("info", "Show transports, devices and settings");
   info->add_flag("--json", json, "One JSON object");
   PerfCommand perf(app);  // NOLINT(misc-const-correctness): parsing fills it in.
+  GraphCommand graph(app);  // NOLINT(misc-const-correctness)
 
   try {
     app.parse(argc, argv);
   } catch (const CLI::Success& done) {
     return app.exit(done);
   } catch (const CLI::ParseError& error) {
-    return Fail(std::string(error.what()) + " (see --help)", kExitUsage);
+    return Complain(std::string(error.what()) + " (see --help)", kExitUsage);
   }
   if (app.get_subcommands().empty())
-    return Fail("name a command: info or perf (see --help)", kExitUsage);
+    return Complain("name a command: info, perf or graph (see --help)", kExitUsage);
 
+  if (graph.command.parsed()) return graph.Run();
   const Status status = info->parsed() ? Info(json) : perf.Run();
-  return status.ok() ? 0 : Fail(status.ToString(), kExitFailure);
+  return status.ok() ? 0 : Complain(status.ToString());
 }
 
 }  // namespace
@@ -158,8 +200,8 @@ int main(int argc, char** argv) {
   try {
     return towline::cli::Main(argc, argv);
   } catch (const std::bad_alloc&) {
-    return towline::cli::Fail("out of memory", towline::cli::kExitFailure);
+    return towline::cli::Complain("out of memory");
   } catch (const std::exception& error) {
-    return towline::cli::Fail(error.what(), towline::cli::kExitFailure);
+    return towline::cli::Complain(error.what());
   }
 }

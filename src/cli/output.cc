@@ -9,6 +9,11 @@
 
 namespace towline::cli {
 
+int Complain(std::string_view why, int exit_status) {
+  absl::FPrintF(stderr, "towline: %s\n", Printable(why));
+  return exit_status;
+}
+
 Status PrintLine(std::string_view line) {
   if (absl::PrintF("%s\n", line) >= 0 && std::fflush(stdout) == 0) return {};
   const int error = errno;

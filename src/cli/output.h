@@ -9,6 +9,12 @@
 
 namespace towline::cli {
 
+inline constexpr int kExitFailure = 1;
+inline constexpr int kExitUsage = 2;
+
+// Writes one line to standard error, and returns `exit_status`.
+int Complain(std::string_view why, int exit_status = kExitFailure);
+
 // Writes a line to standard output, at once.
 Status PrintLine(std::string_view line);
 

@@ -83,7 +83,7 @@ struct Entry<Method> {
   static R Call(Handle* handle, Args... args) noexcept {
     try {
       T& object = T::From(handle);
-      const auto lock = object.Lock();
+      [[maybe_unused]] const auto lock = object.Lock();
       return (object.*Method)(args...);
     } catch (const std::bad_alloc&) {
       return -FI_ENOMEM;

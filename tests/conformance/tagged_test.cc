@@ -181,6 +181,15 @@ TEST_P(Tagged, AConfirmedSendAboveTheEagerLimitWaitsForItsReceive) {
   EXPECT_TRUE(SameBytes(buffer, data));
 }
 
+TEST_P(Tagged, AConfirmedSendIsNotToldOfTruncation) {
+  for (const std::size_t size : {kEagerSize, kRendezvousSize}) {
+    const Buffer data = Pattern(size);
+    Request send = to_bob.Send(1, data, {.confirmed = true});
+    EXPECT_FAILS(Await(to_alice.Receive(1, MutableBytes())), Code::kTruncated);
+    EXPECT_OK(Await(send));
+  }
+}
+
 TEST_P(Tagged, ProbeLooksAndClaimTakesOutOfMatching) {
   EXPECT_FAILS(bob.Probe(kAnyTag), Code::kNoMessage);
   EXPECT_FAILS(bob.Claim(kAnyTag), Code::kNoMessage);

@@ -1,6 +1,8 @@
 """Runs the programs of the build in TOWLINE_BUILD_DIR, on loopback."""
 
 import os
+import shutil
+import socket
 import subprocess
 import tempfile
 import unittest
@@ -8,6 +10,17 @@ from pathlib import Path
 
 BUILD = Path(os.environ["TOWLINE_BUILD_DIR"])
 PATIENCE_S = 300
+# Open MPI's own traffic stays on loopback too.
+MPIRUN = [shutil.which("mpirun"), "--allow-run-as-root", "--oversubscribe", "--bind-to", "none",
+          "--mca", "oob_tcp_if_include", "lo", "--mca", "btl_tcp_if_include", "lo"]
+
+
+def free_port(test):
+    """One that stays bound, so that only a listener with SO_REUSEADDR can have it."""
+    reserved = test.enterContext(socket.socket())
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reserved.bind(("127.0.0.1", 0))
+    return reserved.getsockname()[1]
 
 
 class ProgramTest(unittest.TestCase):

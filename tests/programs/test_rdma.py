@@ -37,6 +37,12 @@ class Rdma(ProgramTest):
             rows = [json.loads(line) for line in self.assert_succeeds(client).splitlines()]
             self.assertEqual([row["transport"] for row in rows], ["rc", "rc"])
 
+    def test_graph_maps_ud(self):
+        run = self.start("towline", "graph", "--ranks", 4, "--transport", "ud", "--size", "64k",
+                         "--iterations", 2, "--window", 2, "--json", env=SERVER)
+        rows = [json.loads(line) for line in self.assert_succeeds(run).splitlines()]
+        self.assertEqual([row["error"] for row in rows], [None] * 12)
+
     def test_a_file_arrives_intact(self):
         source, copy = self.folder / "source", self.folder / "copy"
         source.write_bytes(random.Random(1).randbytes(5_000_000))

@@ -104,9 +104,34 @@ TEST_P(ShmLane, AnIdlePairGivesItsPagesBack) {
   };
   for (int round = 0; round < 2; ++round) {
     ExpectTraffic(to_bob, to_alice, 4 * kMiB);
-    EXPECT_GE(resident(), shm::kDataBytes);
+    EXPECT_GE(resident(), shm::kNarrowDataBytes - shm::kMaxPiece);
     RunUntil([&] { return resident() <= 2 * offsetof(shm::Segment, data); });
   }
+}
+
+TEST_P(ShmLane, AnAbortWithAFullRingNeedsNoMoreProgress) {
+  const Buffer data = Pattern(kHugeSize);
+  Buffer buffer(kHugeSize);
+  Request receive = to_alice.Receive(1, buffer);
+  const Request send = to_bob.Send(1, data);
+  RunUntil([&buffer] { return buffer.front() != std::byte{0}; });
+  Pause(bob);
+  RunUntilQuiet();
+  to_bob.Abort();
+  Pause(alice);
+  Resume(bob);
+  EXPECT_FAILS(Await(receive), Code::kPeerLost);
+}
+
+TEST_P(ShmLane, ACallerThatWasTooBusyToGreetKeepsIt) {
+  Worker& caller = AddWorker({.transports = "shm,tcp"});
+  Worker& callee = AddWorker({.transports = "shm,tcp", .connect_timeout = 200ms});
+  Endpoint endpoint = Must(caller.Connect(Must(callee.address())));
+  Pause(caller);
+  RunUntil([&callee] { return callee.counters().strangers_dropped == 1; });
+  Resume(caller);
+  EXPECT_OK(Await(endpoint.Flush()));
+  EXPECT_EQ(endpoint.transport(), "shm");
 }
 
 TEST_P(ShmLane, AnotherUserIsRefusedAndAutomaticChoiceGoesOn) {

@@ -1,5 +1,6 @@
 // Regions that peers map (G2, G9).
 #include <algorithm>
+#include <thread>
 
 #include "shm/mappings.h"
 #include "support/process.h"
@@ -38,8 +39,34 @@ TEST_P(MappedRegion, KeepsItsBytesAndItsHolesWhenItIsRevoked) {
   EXPECT_TRUE(SameBytes(region.bytes().subspan((500 * kMiB) + 1, data.size()), data));
   EXPECT_FAILS(Await(to_bob.Put(key, 0, data)), Code::kRemoteAccess, Delivery::kNotDelivered);
   for (const SharedMapping& mapping : MappingsOf("towline-regions")) {
-    EXPECT_LT(mapping.resident, kMiB);
+    EXPECT_LT(mapping.resident, data.size() + kMiB);
   }
+}
+
+TEST_P(MappedRegion, AnotherThreadMayReadItWhileItIsRevoked) {
+  Region region = Must(bob.Allocate(40 * kMiB));
+  const Buffer data = Pattern(40 * kMiB);
+  EXPECT_OK(Await(to_bob.Put(region.key(), 0, data)));
+  const std::jthread reader([&data, bytes = region.bytes()](const std::stop_token& stop) {
+    for (std::size_t at = 0; !stop.stop_requested(); at = (at + kMiB + 1) % data.size()) {
+      ASSERT_EQ(bytes[at], data[at]);
+    }
+  });
+  region.Revoke();
+  EXPECT_TRUE(SameBytes(region.bytes(), data));
+}
+
+TEST_P(MappedRegion, ThoseOfManyPeersDoNotUseUpOurMappings) {
+  std::deque<Link> links;
+  for (int peer = 0; peer < 4; ++peer) {
+    Worker& owner = AddWorker();
+    Link& other = links.emplace_back(Connect(alice, owner));
+    for (int i = 0; i < 3000; ++i) {
+      const Region region = Must(owner.Allocate(8));
+      ASSERT_OK(Await(other.client.Atomic64(region.key(), 0, AtomicOp::kAdd, 1)));
+    }
+  }
+  EXPECT_LT(MappingsOf("towline-regions").size(), 9000);
 }
 
 TEST_P(MappedRegion, APeerThatWasStoppedInMidCopyCannotTouchItOnceItIsRevoked) {

@@ -12,7 +12,7 @@
 namespace towline::test {
 namespace {
 
-constexpr std::size_t kTwoRings = 2 * std::size_t{shm::kDataBytes};
+constexpr std::size_t kTwoRings = 2 * std::size_t{shm::kNarrowDataBytes};
 
 class Ring : public testing::Test, public core::LaneEvents {
  protected:
@@ -54,6 +54,7 @@ TEST_F(Ring, CarriesFramesOfEverySizeThroughMoreLapsThanAStampCounts) {
     const Frame& frame =
         sent.emplace_back(Frame{Pattern(random.Between(1, core::kMaxFrameHeader), i),
                                 Pattern(random.Skewed(random.OneIn(500) ? kTwoRings : 200), i)});
+    if (random.OneIn(20'000)) FillWithPoison(writer.Trim());
     if (random.OneIn(2) && writer.WriteWhole(frame.header, frame.payload)) continue;
     core::Gather rest(frame.payload);
     while (!writer.Write(frame.header, rest)) ASSERT_TRUE(ReadAll());
@@ -61,6 +62,32 @@ TEST_F(Ring, CarriesFramesOfEverySizeThroughMoreLapsThanAStampCounts) {
   }
   ASSERT_TRUE(ReadAll());
   EXPECT_TRUE(received == sent);
+}
+
+TEST_F(Ring, IsWideOnlyWhileMuchIsSent) {
+  const Buffer payload = Pattern(kMiB + 1);
+  const auto send = [&](int count) {
+    for (int i = 0; i < count; ++i) {
+      core::Gather rest(payload);
+      for (writer.Write(BytesOf("h"), rest); !rest.empty(); writer.Write({}, rest)) {
+        ASSERT_TRUE(ReadAll());
+      }
+      ASSERT_TRUE(ReadAll());
+      ASSERT_TRUE(SameBytes(std::exchange(received, {}).at(0).payload, payload));
+    }
+  };
+  const MutableBytes beyond = MutableBytes(writers->data).subspan(shm::kNarrowDataBytes);
+  send(4);
+  EXPECT_TRUE(SameBytes(beyond, Buffer(beyond.size())));
+  send(40);
+  EXPECT_FALSE(SameBytes(beyond, Buffer(beyond.size())));
+  EXPECT_TRUE(writer.Trim().empty());
+  send(1);
+  EXPECT_EQ(writer.Trim().size(), beyond.size());
+  send(1);
+  EXPECT_TRUE(writer.Trim().empty());
+  EXPECT_EQ(writer.Trim().size(), shm::kDataBytes);
+  EXPECT_FALSE(writer.holds_pages());
 }
 
 TEST_F(Ring, AWriterThatDiesBeforeItsStampHasWrittenNothing) {
@@ -79,7 +106,8 @@ TEST_F(Ring, RandomCellsAreRefusedOrDeliverWhatTheyClaim) {
     reader = shm::RingReader(*readers, *writers);
     for (shm::Cell& cell : std::span(writers->cells).first(4)) {
       const auto piece = static_cast<std::uint32_t>(random.Skewed(kTwoRings));
-      cell.stamp = (random.OneIn(20) ? 7 : shm::LapOf(0)) | (piece << 8);
+      cell.stamp = (random.OneIn(20) ? 7 : shm::LapOf(0)) | (piece << 8) |
+                   (random.OneIn(4) ? shm::kDataWraps : 0);
       cell.prefix =
           random.OneIn(2) ? 0 : stream::MakePrefix(random.Skewed(100), random.Skewed(piece + 80));
     }

@@ -15,6 +15,7 @@ constexpr Duration kHeadStart = 100ms;  // Of each route over the next.
 constexpr Duration kBetterTransportsHeadStart = 2s;
 constexpr Duration kFirstBackOff = 4ms;
 constexpr int kMaxRetries = 8;  // About a second in all.
+constexpr int kMaxDropsWithinHost = 3;
 
 bool IsForCrowds(const Route& route) {
   return route.transport->scope() == Transport::Scope::kCrowds;
@@ -50,7 +51,7 @@ void Dialer::DialNext() {
     }
     Result<LanePtr> lane = transport.Dial(attempt->route.contact);
     if (!lane.ok()) {
-      attempt->state = kFailed;
+      attempt->state = lane.status().system_error() == EAGAIN ? kWorthRetrying : kFailed;
       Remember(*attempt, lane.status());
       continue;
     }
@@ -205,7 +206,11 @@ void Dialer::GiveUpOn(Attempt& attempt, Attempt::State next, const Status& cause
   const Lane& lane = attempt.handshake->lane();
   Remember(attempt, cause.WithPeer(lane.peer_name(), lane.transport()));
   attempt.handshake.reset();
-  attempt.state = next;
+  // The next route would be worse for good, and within a host it is cheap to call again first.
+  const bool at_once = next == Attempt::State::kWorthRetrying &&
+                       attempt.route.transport->scope() == Transport::Scope::kThisHost &&
+                       ++attempt.drops <= kMaxDropsWithinHost;
+  attempt.state = at_once ? Attempt::State::kUntried : next;
   DialNext();
 }
 

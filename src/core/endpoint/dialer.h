@@ -48,6 +48,7 @@ class Dialer {
     Dialer& dialer;
     const Route route;
     State state = State::kUntried;
+    int drops = 0;
     std::optional<Handshake> handshake;
   };
 

@@ -286,6 +286,10 @@ void Sender::OnAnswer(const Control& answer) {
 
 void Sender::OnDecline(Send& send, DeclineReason reason) {
   Reclaim(send);
+  if (reason == DeclineReason::kTruncated &&
+      (send.header.flags & MessageHeader::kHoldingSuffices) != 0) {
+    return Finish(send);
+  }
   Status cause(Code::kDeclined, "the receiver declined the message or cancelled its receive");
   if (reason == DeclineReason::kClosing) {
     cause = {Code::kPeerClosed, "the peer closed without receiving the message"};

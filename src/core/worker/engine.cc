@@ -205,8 +205,9 @@ bool Engine::GlanceUntil(const Operation& operation) {
     --glances_left_;
     if (found == Transport::Glanced::kExpecting) continue;
     glances_left_ -= kWeightOfWork;
+    if (context_.tasks.empty() && operation.done()) return true;
+    unreported_progress_ = true;
     if (!context_.tasks.empty()) break;
-    if (operation.done()) return true;
   }
   return false;
 }

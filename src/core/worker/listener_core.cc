@@ -15,8 +15,14 @@ Status ListenerCore::Listen(Transport& meeting, std::string_view host_port, std:
   for (Transport* transport : better) {
     Result<std::unique_ptr<Acceptor>> other =
         transport->Advertise(doorway_->HandlerFor(*transport));
-    if (!other.ok()) return other.status();
-    better_.push_back(*std::move(other));
+    if (other.ok()) {
+      better_.push_back(*std::move(other));
+    } else if (context_.settings.transports.empty()) {
+      context_.log(LogLevel::kWarning, "op=listen goes on without %s: %s", transport->name(),
+                   other.status().ToString());
+    } else {
+      return other.status();
+    }
   }
   meeting_ = &meeting;
   acceptor_ = *std::move(acceptor);

@@ -96,7 +96,10 @@ Result<WorkerAddress> WorkerCore::Advertise() {
         continue;
       }
       failure = acceptor.status();
-      if (failure.system_error() != ENODEV) return failure;
+      if (failure.system_error() == ENODEV) continue;
+      if (!settings.transports.empty()) return failure;
+      log(LogLevel::kWarning, "op=address goes on without %s: %s", transport->name(),
+                   failure.ToString());
     }
     if (acceptors.empty()) return failure;
     acceptors_ = std::move(acceptors);

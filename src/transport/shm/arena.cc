@@ -16,8 +16,8 @@ class ArenaPages final : public core::SharedPages {
              std::size_t size)
       : arena_(std::move(arena)), place_(place), mapping_(std::move(mapping)), size_(size) {}
   ~ArenaPages() override {
-    if (!moved_) header().open = 0;
-    Free(place_, mapping_.bytes().size());
+    header().open = 0;
+    Free(place_, 2 * footprint());
   }
 
   MutableBytes bytes() const override { return mapping_.bytes().subspan(PageSize(), size_); }
@@ -34,7 +34,7 @@ class ArenaPages final : public core::SharedPages {
 
   void Revoke() override {
     header().open = 0;
-    if (header().visited != 0) MoveToPrivatePages();
+    if (header().visited != 0) MoveToRefuge();
   }
 
  private:
@@ -43,22 +43,40 @@ class ArenaPages final : public core::SharedPages {
 
   RegionHeader& header() const { return mapping_.As<RegionHeader>(); }
 
-  // Fresh pages take the place of the shared ones, and get what those held, but for their holes.
-  void MoveToPrivatePages() {
-    const MutableBytes all = mapping_.bytes();
-    // Replacing a whole mapping needs no more of anything.
-    moved_ = mmap(all.data(), all.size(), PROT_READ | PROT_WRITE,
-                  MAP_PRIVATE | MAP_ANONYMOUS | MAP_FIXED | MAP_NORESERVE, -1, 0) != MAP_FAILED;
+  std::size_t footprint() const { return mapping_.bytes().size(); }
+
+  // The arena keeps a second place free behind each region, which no peer maps. The pages are
+  // copied there, but for their holes, and then take the others' address in one step, so other
+  // threads may go on reading.
+  void MoveToRefuge() {
     const int fd = arena_->fd();
-    const auto end = static_cast<off_t>(place_ + all.size());
-    for (auto at = static_cast<off_t>(place_ + PageSize());
-         moved_ && (at = lseek(fd, at, SEEK_DATA)) >= 0 && at < end;) {
-      const off_t size = std::min({lseek(fd, at, SEEK_HOLE) - at, end - at, off_t{kMovedAtOnce}});
-      const auto offset = static_cast<std::uint64_t>(at);
-      const ssize_t read = pread(fd, &all[offset - place_], static_cast<std::size_t>(size), at);
-      if (read <= 0) return;
-      Free(offset, static_cast<std::size_t>(read));
-      at += read;
+    const auto seek = [&](std::size_t offset, int whence) {
+      const off_t found = lseek(fd, static_cast<off_t>(place_ + offset), whence);
+      return found < 0 ? footprint() : static_cast<std::size_t>(found) - place_;
+    };
+    const auto refuge = [&](std::size_t offset) {
+      return static_cast<off_t>(place_ + footprint() + offset);
+    };
+    std::byte* const pages = mapping_.bytes().data();
+    std::size_t data = 0;  // What is left of the last run of pages in use.
+    std::size_t hole = 0;
+    for (std::size_t start = PageSize(), end = 0; start < footprint(); start = end) {
+      end = std::min(start + kMovedAtOnce, footprint());
+      for (data = std::max(data, start); data < end;) {
+        if (data >= hole) {
+          data = seek(data, SEEK_DATA);
+          hole = seek(data, SEEK_HOLE);
+          continue;
+        }
+        const ssize_t copied = pwrite(fd, pages + data, std::min(hole, end) - data, refuge(data));
+        if (copied <= 0) return;
+        data += static_cast<std::size_t>(copied);
+      }
+      if (mmap(pages + start, end - start, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd,
+               refuge(start)) == MAP_FAILED) {
+        return;
+      }
+      Free(place_ + start, end - start);
     }
   }
 
@@ -71,7 +89,6 @@ class ArenaPages final : public core::SharedPages {
   const std::uint64_t place_;
   const Mapping mapping_;
   const std::size_t size_;
-  bool moved_ = false;
 };
 
 }  // namespace
@@ -91,8 +108,8 @@ std::unique_ptr<core::SharedPages> Arena::Allocate(std::size_t size) {
   if (size / host.mem_unit > host.totalram) return nullptr;
   const std::size_t page = PageSize();
   const std::size_t footprint = page + ((size + page - 1) / page * page);
-  if (!Grow(fd(), end_ + footprint)) return nullptr;
-  const std::uint64_t place = std::exchange(end_, end_ + footprint);
+  if (!Grow(fd(), end_ + (2 * footprint))) return nullptr;
+  const std::uint64_t place = std::exchange(end_, end_ + (2 * footprint));
   Result<Mapping> mapping = Mapping::Create(fd(), place, footprint, Mapping::Mode::kReadWrite);
   if (!mapping.ok()) return nullptr;
   return std::make_unique<ArenaPages>(shared_from_this(), place, *std::move(mapping), size);

@@ -17,6 +17,8 @@ namespace towline::shm {
 namespace {
 
 constexpr std::array<char, 4> kGreeting{'T', 'W', 'H', 1};
+// What a user namespace shows for every user that it does not map.
+constexpr uid_t kOverflowUser = 65534;
 
 struct UnixAddress {
   explicit UnixAddress(const SocketName& name) {
@@ -75,6 +77,9 @@ Result<Bell> Bell::Adopt(core::UniqueFd socket) {
       peer.uid != geteuid()) {
     return Status(Code::kRefused,
                   absl::StrFormat("shared memory is for one user, and the peer's is %d", peer.uid));
+  }
+  if (peer.uid == kOverflowUser) {
+    return Status(Code::kRefused, "user 65534 may stand for any, and so gets no shared memory");
   }
   Bell bell;
   bell.socket_ = std::move(socket);

@@ -13,7 +13,7 @@ using Kind = core::Work::Kind;
 // In bytes, so that a large access holds up nothing else for long. Small work counts for more.
 constexpr std::size_t kBudgetPerRound = std::size_t{1} << 20;
 constexpr std::size_t kLeastWorkCost = 4096;
-constexpr std::size_t kMaxMappedRegions = 4096;
+constexpr std::size_t kMaxMappedRegions = 8192;
 
 Status NoRegion() { return core::Explain(core::Verdict::kNoRegion); }
 
@@ -34,7 +34,7 @@ std::size_t MappedAccess::Post(const core::Work& work, core::WorkToken& token) {
 }
 
 Result<const MappedAccess::Region*> MappedAccess::Find(const core::Work& work) {
-  if (const auto known = regions_.find(work.shared_at); known != regions_.end()) {
+  if (const auto known = regions_.find({this, work.shared_at}); known != regions_.end()) {
     return &known->second;
   }
   // Read and not mapped, which would fill the hole that a freed region has left.
@@ -50,7 +50,7 @@ Result<const MappedAccess::Region*> MappedAccess::Find(const core::Work& work) {
                                             Mapping::Mode::kReadWrite);
   if (!mapping.ok()) return mapping.status().WithDelivery(Delivery::kNotDelivered);
   mapping->As<RegionHeader>().visited = 1;
-  return &(regions_[work.shared_at] = {
+  return &(regions_[{this, work.shared_at}] = {
                *std::move(mapping),
                work.region,
                header.size,
@@ -64,7 +64,7 @@ Status MappedAccess::Execute(const core::Work& work, std::uint64_t& fetched) {
   if (work.region != region.token) return NoRegion();
   const auto revoked = [&] {
     if (region.mapping.As<RegionHeader>().open == work.region[0]) return false;
-    regions_.erase(work.shared_at);
+    regions_.erase({this, work.shared_at});
     return true;
   };
   if (revoked()) return NoRegion();
@@ -106,7 +106,7 @@ bool MappedAccess::Report() {
 
 void MappedAccess::Close() {
   outcomes_.clear();
-  regions_.clear();
+  absl::erase_if(regions_, [this](const auto& entry) { return entry.first.first == this; });
   arena_ = {};
 }
 

@@ -11,9 +11,19 @@ namespace towline::shm {
 // Executes puts, gets and atomics on a peer's arena, with our own CPU and none of the peer's.
 class MappedAccess final : public core::RemoteAccess {
  public:
+  // The header is the peer's to change, so what bounds our accesses is kept here.
+  struct Region {
+    Mapping mapping;
+    core::RegionToken token{};
+    std::uint64_t size = 0;
+    core::Rights rights;
+  };
+  // By user and place. All lanes share one bounded table, as a process has only so many mappings.
+  using Regions = absl::flat_hash_map<std::pair<const MappedAccess*, std::uint64_t>, Region>;
+
   // `on_posted` must have Report called before the worker next sleeps.
-  MappedAccess(core::UniqueFd arena, absl::AnyInvocable<void()> on_posted)
-      : arena_(std::move(arena)), on_posted_(std::move(on_posted)) {}
+  MappedAccess(core::UniqueFd arena, Regions& regions, absl::AnyInvocable<void()> on_posted)
+      : arena_(std::move(arena)), regions_(regions), on_posted_(std::move(on_posted)) {}
 
   std::size_t Post(const core::Work& work, core::WorkToken& token) override;
   void Commit() override { on_posted_(); }
@@ -25,14 +35,6 @@ class MappedAccess final : public core::RemoteAccess {
   void Close();
 
  private:
-  // The header is the peer's to change, so what bounds our accesses is kept here.
-  struct Region {
-    Mapping mapping;
-    core::RegionToken token{};
-    std::uint64_t size = 0;
-    core::Rights rights;
-  };
-
   struct Outcome {
     core::WorkToken* token;  // Null once abandoned.
     Status status;
@@ -44,8 +46,8 @@ class MappedAccess final : public core::RemoteAccess {
   Status Execute(const core::Work& work, std::uint64_t& fetched);
 
   core::UniqueFd arena_;
+  Regions& regions_;
   absl::AnyInvocable<void()> on_posted_;
-  absl::flat_hash_map<std::uint64_t, Region> regions_;  // By their place.
   std::vector<Outcome> outcomes_;
   std::size_t spent_ = 0;  // Since the last report.
   bool turned_away_ = false;

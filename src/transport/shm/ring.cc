@@ -5,6 +5,9 @@ namespace {
 
 // So that one busy peer starves nobody.
 constexpr int kCellsPerRead = 32;
+// Between two trims. That pays for touching the wide ring's pages, and bounds their sum over all
+// lanes by an eighth of what has just been sent.
+constexpr std::uint64_t kBytesThatWiden = 8 * std::uint64_t{kDataBytes};
 
 }  // namespace
 
@@ -19,20 +22,39 @@ bool RingWriter::Write(Bytes header, core::Gather& payload) {
   bool wrote = false;
   for (; !payload.empty(); wrote = true) {
     const std::uint32_t start = next_.data % kDataBytes;
-    const auto piece = static_cast<std::uint32_t>(
-        std::min({payload.size(), std::size_t{kMaxPiece}, std::size_t{kDataBytes - start}}));
+    const auto piece = static_cast<std::uint32_t>(std::min(payload.size(), std::size_t{kMaxPiece}));
     if (!HasRoom(piece)) break;
     const std::size_t frame_size = payload.size();
-    core::Flatten(payload.Take(piece), &ours_->data[start]);
+    if (wide_ && core::Gather(payload).Next(piece).size() == kMaxPiece) {
+      copier_.Copy(&ours_->data[start], payload.Next(piece).data());
+    } else {
+      core::Flatten(payload.Take(piece), &ours_->data[start]);
+    }
     // Last, since the reader's polling takes the cell's line away between our stores.
     if (header.empty()) {
       cell().prefix = 0;
     } else {
       Begin(cell(), std::exchange(header, {}), frame_size);
     }
-    Publish(cell(), piece);
+    // It wraps early enough for the next piece to fit, whatever its size.
+    const bool wraps = start + piece > (wide_ ? kDataBytes : kNarrowDataBytes) - kMaxPiece;
+    const std::uint32_t stamp = (piece << 8) | (wraps ? kDataWraps : 0);
+    Publish(cell(), stamp);
+    next_.data = PlaceAfter(next_.data, stamp);
+    holds_pages_ = true;
+    data_since_trim_ += piece;
+    wide_ = wide_ || data_since_trim_ >= kBytesThatWiden;
   }
   return wrote;
+}
+
+MutableBytes RingWriter::Trim() {
+  const std::uint64_t written = std::exchange(data_since_trim_, 0);
+  if (written >= kBytesThatWiden || !HasRoom(kDataBytes)) return {};
+  const bool was_wide = std::exchange(wide_, false);
+  holds_pages_ = written != 0;
+  if (!holds_pages_) return ours_->data;
+  return was_wide ? MutableBytes(ours_->data).subspan(kNarrowDataBytes) : MutableBytes();
 }
 
 bool RingWriter::LooksForRoom(std::uint32_t piece) {
@@ -43,8 +65,7 @@ bool RingWriter::LooksForRoom(std::uint32_t piece) {
 
 bool RingWriter::WriteInOnePiece(Bytes header, Bytes payload) {
   core::Gather rest(payload);
-  return payload.size() <= std::min(kMaxPiece, kDataBytes - (next_.data % kDataBytes)) &&
-         Write(header, rest);
+  return payload.size() <= kMaxPiece && Write(header, rest);
 }
 
 bool RingReader::Read(core::LaneEvents* const& events) {
@@ -68,7 +89,7 @@ inline bool RingReader::ReadCell(core::LaneEvents* const& events) {
 
   const std::uint8_t lap = LapOf(next_.cell++);
   if (stamp != lap) {
-    return static_cast<std::uint8_t>(stamp) == lap && ReadPiece(prefix, bytes, stamp >> 8, events);
+    return static_cast<std::uint8_t>(stamp) == lap && ReadPiece(prefix, bytes, stamp, events);
   }
   const std::size_t header_size = stream::HeaderSize(prefix);
   const std::size_t size = stream::PayloadSize(prefix);
@@ -80,8 +101,9 @@ inline bool RingReader::ReadCell(core::LaneEvents* const& events) {
   return true;
 }
 
-bool RingReader::ReadPiece(stream::Prefix prefix, Bytes bytes, std::uint32_t piece,
+bool RingReader::ReadPiece(stream::Prefix prefix, Bytes bytes, std::uint32_t stamp,
                            core::LaneEvents* const& events) {
+  const std::uint32_t piece = PieceOf(stamp);
   const std::uint32_t start = next_.data % kDataBytes;
   if (piece > kDataBytes - start) return false;
   const Bytes part = Bytes(theirs_->data).subspan(start, piece);
@@ -96,7 +118,7 @@ bool RingReader::ReadPiece(stream::Prefix prefix, Bytes bytes, std::uint32_t pie
       Begin(header, size, part, events);
     }
   }
-  ours_->data_read.store(next_.data += FootprintOf(piece), std::memory_order_release);
+  ours_->data_read.store(next_.data = PlaceAfter(next_.data, stamp), std::memory_order_release);
   return true;
 }
 

@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstring>
 
+#include "transport/shm/piece_copier.h"
 #include "transport/shm/segment.h"
 #include "transport/stream/framing.h"
 
@@ -20,9 +21,11 @@ class RingWriter {
 
   // For a cell, and a piece of this size. A reader that lies about its place harms only itself.
   bool HasRoom(std::uint32_t piece) { return KnowsOfRoom(piece) || LooksForRoom(piece); }
-  // Whether the reader is done with the data ring.
-  bool DataIsRead() { return HasRoom(kDataBytes); }
-  std::uint32_t data_written() const { return next_.data; }
+
+  // While it holds pages, call Trim about once a second. That returns the part of the data ring
+  // which has not been needed since the last call.
+  bool holds_pages() const { return holds_pages_; }
+  MutableBytes Trim();
 
   // Returns false, having done nothing, unless the frame goes with one cell.
   bool WriteWhole(Bytes header, Bytes payload) {
@@ -52,16 +55,19 @@ class RingWriter {
     core::CopySmall(cell.bytes.data(), header);
     return cell.bytes.data() + header.size();
   }
-  void Publish(Cell& cell, std::uint32_t piece) {
-    cell.stamp.store(LapOf(next_.cell) | (piece << 8), std::memory_order_release);
+  void Publish(Cell& cell, std::uint32_t stamp) {
+    cell.stamp.store(LapOf(next_.cell) | stamp, std::memory_order_release);
     ++next_.cell;
-    next_.data += FootprintOf(piece);
   }
 
   Segment* ours_ = nullptr;
   const Segment* theirs_ = nullptr;
   Position next_;
   Position read_;  // As last seen.
+  std::uint64_t data_since_trim_ = 0;
+  bool holds_pages_ = false;
+  bool wide_ = false;  // Whether it uses all of the data ring.
+  PieceCopier copier_;
 };
 
 class RingReader {
@@ -85,7 +91,7 @@ class RingReader {
  private:
   const Cell& cell() const { return theirs_->cells[next_.cell % kCells]; }
   bool ReadCell(core::LaneEvents* const& events);
-  [[gnu::noinline]] bool ReadPiece(stream::Prefix prefix, Bytes bytes, std::uint32_t piece,
+  [[gnu::noinline]] bool ReadPiece(stream::Prefix prefix, Bytes bytes, std::uint32_t stamp,
                                    core::LaneEvents* const& events);
   [[gnu::noinline]] void Begin(Bytes header, std::size_t size, Bytes part,
                                core::LaneEvents* const& events);

@@ -14,10 +14,16 @@ namespace towline::shm {
 inline constexpr std::size_t kCacheLine = 64;
 // A power of two, like the next.
 inline constexpr std::uint32_t kCells = 256;
-// Both cores' copies stay within their own caches.
-inline constexpr std::uint32_t kDataBytes = 256 << 10;
+// More than a core's own cache holds. Lines then pass through the shared cache, which is much faster
+// than taking them out of the other core's.
+inline constexpr std::uint32_t kDataBytes = 2 << 20;
+// What a writer with little to send uses of them.
+inline constexpr std::uint32_t kNarrowDataBytes = 256 << 10;
 // The reader starts on one piece while the writer copies the next.
 inline constexpr std::uint32_t kMaxPiece = 16 << 10;
+
+// In a stamp: the next piece is at the start of the data ring.
+inline constexpr std::uint32_t kDataWraps = std::uint32_t{1} << 31;
 
 // One cache line: a reader that sees the stamp has a small frame too. A payload that does not fit
 // follows in pieces of the data ring, one with this cell and one with each that continues it.
@@ -31,9 +37,11 @@ struct alignas(kCacheLine) Cell {
 constexpr std::uint8_t LapOf(std::uint32_t cell) {
   return static_cast<std::uint8_t>((cell / kCells) + 1);
 }
-// A piece never wraps, and the next starts on a cache line.
-constexpr std::uint32_t FootprintOf(std::uint32_t piece) {
-  return (piece + std::uint32_t{kCacheLine} - 1) & ~(std::uint32_t{kCacheLine} - 1);
+constexpr std::uint32_t PieceOf(std::uint32_t stamp) { return (stamp & ~kDataWraps) >> 8; }
+// Where the piece follows that is at `place`, with that stamp. Each starts on a cache line.
+constexpr std::uint32_t PlaceAfter(std::uint32_t place, std::uint32_t stamp) {
+  const std::uint32_t unit = (stamp & kDataWraps) != 0 ? kDataBytes : kCacheLine;
+  return (place + PieceOf(stamp) + unit - 1) & ~(unit - 1);
 }
 
 // Both counts wrap.

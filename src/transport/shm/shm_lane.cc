@@ -17,7 +17,7 @@ constexpr std::size_t kBytesPerRound = std::size_t{512} << 10;
 // The first may come at once.
 constexpr std::uint8_t kSweepsAfterAsking = 2;
 constexpr Duration kBetweenGreetings = std::chrono::milliseconds(10);
-constexpr Duration kIdleBeforeGivingBack = std::chrono::seconds(1);
+constexpr Duration kBetweenTrims = std::chrono::seconds(1);
 
 }  // namespace
 
@@ -57,7 +57,7 @@ Status ShmLane::Meet(Bell::Memories memories) {
   if (!arena.ok()) return arena.status();
   theirs_ = *std::move(theirs);
   their_arena_ = *std::move(arena);
-  access_.emplace(std::move(memories.arena), [this] {
+  access_.emplace(std::move(memories.arena), hub_.mapped_regions(), [this] {
     due_ = true;
     Warm();
   });
@@ -171,6 +171,7 @@ bool ShmLane::Abandon(const core::SendToken& token) {
 
 void ShmLane::Service() {
   Warm();
+  allowance_ = kBytesPerRound;
   if (stage_ == Stage::kOpen && in_.ready()) {
     if (!in_.Read(events_)) [[unlikely]] {
       failure_ = {Code::kProtocol, "the peer's ring holds nonsense"};
@@ -179,6 +180,7 @@ void ShmLane::Service() {
     OnRead();
   }
   if (due_ || blocked()) ServiceOutput();
+  allowance_ = SIZE_MAX;
 }
 
 void ShmLane::ServiceOutput() {
@@ -195,12 +197,9 @@ void ShmLane::ServiceOutput() {
   }
   if (stage_ != Stage::kOpen) return;
   WriteUnsent();
-  if (closed_ && unsent_.empty()) return End();
-  if (closed_ || !owes_writable_ || !unsent_.empty() || !can_go_on()) return;
+  if (!owes_writable_ || !unsent_.empty() || !can_go_on()) return;
   owes_writable_ = false;
-  allowance_ = kBytesPerRound;
   events_->OnWritable();
-  allowance_ = SIZE_MAX;
 }
 
 void ShmLane::WriteUnsent() {
@@ -227,35 +226,33 @@ void ShmLane::AskToBeWoken() {
 }
 
 bool ShmLane::StaysHot() {
+  if (stage_ == Stage::kOpen && out_.holds_pages() && !timer_.running()) timer_.Start(kBetweenTrims);
   if (std::exchange(busy_, false) || has_work()) {
     asked_ = false;
     return true;
   }
   if (stage_ != Stage::kOpen) return false;
   AskToBeWoken();
-  if (quiet_sweeps_++ < kSweepsAfterAsking) return true;
-  if (out_.data_written() != data_given_back_) timer_.Start(kIdleBeforeGivingBack);
-  return false;
+  return quiet_sweeps_++ < kSweepsAfterAsking;
 }
 
 void ShmLane::OnTimer() {
   if (!greeted_) return Greet();
-  if (ListLink<Hot>::linked()) return;  // It starts the timer again as it cools.
-  if (!out_.DataIsRead()) return timer_.Start(kIdleBeforeGivingBack);
-  data_given_back_ = out_.data_written();
-  madvise(ours_.As<Segment>().data.data(), kDataBytes, MADV_REMOVE);
+  if (const MutableBytes idle = out_.Trim(); !idle.empty()) {
+    madvise(idle.data(), idle.size(), MADV_REMOVE);
+  }
+  if (out_.holds_pages()) timer_.Start(kBetweenTrims);
 }
 
-// What is in the ring stays for the peer, whatever becomes of us. The rest follows while we poll.
+// What is in the ring stays for the peer, whatever becomes of us. What does not fit there could only
+// follow while we poll, and the peer must not wait for that.
 void ShmLane::Close() {
   events_ = nullptr;
   closed_ = true;
-  owes_writable_ = false;
   if (access_) access_->Close();
   if (stage_ == Stage::kOpen && failure_.ok()) {
-    if (!unsent_.empty() && unsent_.front().token != nullptr) KeepCopy(unsent_.front());
+    if (!unsent_.empty()) unsent_.front().token = nullptr;
     WriteUnsent();
-    if (!unsent_.empty()) return Warm();
   }
   End();
 }

@@ -50,7 +50,7 @@ class ShmLane final : public core::Lane,
   void AskToBeWoken();
   // Returns false once it need not be polled any more.
   bool StaysHot();
-  bool dead() const { return closed_ && stage_ == Stage::kOver; }
+  bool dead() const { return closed_; }
 
  private:
   enum class Stage : std::uint8_t { kGreeting, kOpen, kOver };
@@ -98,7 +98,7 @@ class ShmLane final : public core::Lane,
   // The peer's requests that we have answered.
   std::uint32_t rung_for_data_ = 0;
   std::uint32_t rung_for_room_ = 0;
-  std::size_t allowance_ = SIZE_MAX;  // Of bytes, while we are asking for more.
+  std::size_t allowance_ = SIZE_MAX;  // Of bytes, while we call up.
   std::vector<Frame> unsent_;
 
   Bell bell_;
@@ -109,7 +109,6 @@ class ShmLane final : public core::Lane,
   Mapping their_arena_;  // Its header.
   std::optional<MappedAccess> access_;
   core::Timer timer_;  // For another try at greeting, and later for giving pages back.
-  std::uint32_t data_given_back_ = 0;
   Status failure_;
 };
 

@@ -1,0 +1,93 @@
+// Joining a job with no launcher.
+#include "support/ranks.h"
+#include "support/testbed.h"
+
+namespace towline::test {
+namespace {
+
+TEST(Job, OfOneReachesItselfAndNoOther) {
+  EXPECT_OK(Ranks()
+                .Start(0, 1, kForever,
+                       [](Job& job) {
+                         EXPECT_FAILS(job.Connect(1), Code::kInvalidArgument);
+                         EXPECT_FALSE(job.host(0).empty());
+                         EXPECT_TRUE(job.host(1).empty());
+                         return Ranks::PassRound(job);
+                       })
+                .get());
+}
+
+TEST(Job, ConnectsToNobodyUntilAsked) {
+  const Ranks ranks;
+  const auto body = [](Job& job) {
+    EXPECT_EQ(job.worker().counters().endpoints, 0);
+    EXPECT_EQ(Must(job.Connect(job.rank())), Must(job.Connect(job.rank())));
+    return job.Leave();
+  };
+  auto other = ranks.Start(1, 2, 2min, body);
+  EXPECT_OK(ranks.Start(0, 2, 2min, body).get());
+  EXPECT_OK(other.get());
+}
+
+TEST(Job, KeepsWhatARankSentBeforeItLeft) {
+  const Ranks ranks;
+  auto sender = ranks.Start(1, 2, 2min, [](Job& job) {
+    EXPECT_OK(Must(job.Connect(0))->Send(5, Bytes()).Wait());
+    return job.Leave();
+  });
+  const auto receive_late = [](Job& job) {
+    while (!job.worker().Probe(5).ok() || job.worker().counters().endpoints != 0) job.worker().Wait();
+    Endpoint& gone = *Must(job.Connect(1));
+    EXPECT_OK(gone.Receive(5, MutableBytes()).Wait());
+    EXPECT_FAILS(gone.Receive(5, MutableBytes()).Wait(), Code::kPeerClosed);
+    return job.Leave();
+  };
+  EXPECT_OK(ranks.Start(0, 2, 2min, receive_late).get());
+  EXPECT_OK(sender.get());
+}
+
+void ExpectAllTold(const std::vector<std::pair<std::size_t, std::size_t>>& claims, Code code,
+                   std::string_view what) {
+  const Ranks ranks;
+  std::vector<std::future<Status>> outcomes;
+  outcomes.reserve(claims.size());
+  for (const auto& [rank, size] : claims) outcomes.push_back(ranks.Start(rank, size, 4s));
+  for (auto& outcome : outcomes) {
+    const Status status = outcome.get();
+    EXPECT_FAILS(status, code);
+    EXPECT_CONTAINS(status.message(), what);
+  }
+}
+
+TEST(Job, NamesTwoRanksWithOneNumber) {
+  ExpectAllTold({{0, 4}, {2, 4}, {1, 4}, {2, 4}}, Code::kInvalidArgument, "two processes are rank 2");
+  ExpectAllTold({{0, 3}, {0, 3}, {1, 3}}, Code::kInvalidArgument, "two processes are rank 0");
+}
+
+TEST(Job, NamesARankWithAnotherSize) {
+  ExpectAllTold({{0, 3}, {1, 3}, {2, 5}}, Code::kInvalidArgument, "has a job of 5 ranks, and rank 0 of 3");
+}
+
+TEST(Job, NamesMissingRanksInRanges) {
+  ExpectAllTold({{0, kMaxRanks}, {2, kMaxRanks}, {6, kMaxRanks}}, Code::kDeadline,
+                "ranks 1, 3-5, 7-65535 did not join");
+}
+
+TEST(Job, BadOptionsAreNamedAtOnce) {
+  const auto message = [](const JobOptions& options) {
+    return std::string(Job::Join(options).status().message());
+  };
+  EXPECT_CONTAINS(message({}), "in no job");
+  EXPECT_CONTAINS(message({.rank = 0}), "TOWLINE_SIZE and TOWLINE_ROOT: not set");
+  EXPECT_CONTAINS(message({4, 4, "127.0.0.1:1"}), "TOWLINE_RANK: 4 is not from 0 to 3");
+  EXPECT_CONTAINS(message({0, kMaxRanks + 1, "127.0.0.1:1"}), "from 1 to 65536");
+  EXPECT_CONTAINS(message({0, 2, "127.0.0.1:1", 0s}), "TOWLINE_JOIN_TIMEOUT");
+  for (const std::size_t rank : {0U, 1U}) {
+    EXPECT_CONTAINS(message({rank, 2, "localhost", 1min, {.devices = "lo"}}), "has no port");
+  }
+  Job empty;
+  EXPECT_FAILS(empty.Connect(0), Code::kInvalidArgument);
+}
+
+}  // namespace
+}  // namespace towline::test

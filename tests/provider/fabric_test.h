@@ -1,0 +1,118 @@
+// Two endpoints of the provider, through libfabric, in one domain and thread.
+#pragma once
+
+#include <rdma/fi_cm.h>
+#include <rdma/fi_endpoint.h>
+#include <rdma/fi_tagged.h>
+
+#include <array>
+#include <cstring>
+#include <memory>
+
+#include "support/testbed.h"
+
+namespace towline::test {
+
+using Info = std::unique_ptr<fi_info, decltype(&fi_freeinfo)>;
+
+inline Info Hints(std::uint64_t caps = FI_MSG | FI_TAGGED | FI_DIRECTED_RECV | FI_SOURCE) {
+  Info hints(fi_allocinfo(), fi_freeinfo);
+  hints->caps = caps;
+  hints->fabric_attr->prov_name = strdup("towline");
+  return hints;
+}
+
+// Null if the provider declines.
+inline Info Offer(const Info& hints, const char* node = nullptr,
+                  std::uint32_t version = FI_VERSION(1, 5)) {
+  fi_info* info = nullptr;
+  fi_getinfo(version, node, nullptr, 0, hints.get(), &info);
+  return {info, fi_freeinfo};
+}
+
+inline void Require(std::int64_t result) {
+  if (result < 0) throw std::runtime_error(fi_strerror(static_cast<int>(-result)));
+}
+
+struct FidCloser {
+  void operator()(auto* object) const { EXPECT_EQ(fi_close(&object->fid), 0); }
+};
+template <typename T>
+using Owned = std::unique_ptr<T, FidCloser>;
+
+template <typename T>
+Owned<T> Open(auto open, auto... arguments) {
+  T* object = nullptr;
+  Require(open(arguments..., &object, nullptr));
+  return Owned<T>(object);
+}
+
+class FabricTest : public testing::Test {
+ protected:
+  struct Side {
+    std::array<char, FI_NAME_MAX> name{};
+    fi_addr_t address = FI_ADDR_NOTAVAIL;
+    Owned<fid_cq> queue;
+    Owned<fid_ep> endpoint;
+  };
+
+  Side MakeSide(std::uint64_t bind_flags = 0, fi_cq_format format = FI_CQ_FORMAT_TAGGED) {
+    fi_cq_attr attributes{.format = format, .wait_obj = FI_WAIT_UNSPEC};
+    Side side;
+    side.queue = Open<fid_cq>(fi_cq_open, domain.get(), &attributes);
+    side.endpoint = Open<fid_ep>(fi_endpoint, domain.get(), info.get());
+    fid_ep* endpoint = side.endpoint.get();
+    Require(fi_ep_bind(endpoint, &addresses->fid, 0));
+    Require(fi_ep_bind(endpoint, &side.queue->fid, FI_TRANSMIT | FI_RECV | bind_flags));
+    Require(fi_enable(endpoint));
+    std::size_t size = side.name.size();
+    Require(fi_getname(&endpoint->fid, side.name.data(), &size));
+    EXPECT_EQ(fi_av_insert(addresses.get(), side.name.data(), 1, &side.address, 0, nullptr), 1);
+    return side;
+  }
+
+  void Progress() const {
+    fi_cq_read(alice.queue.get(), nullptr, 0);
+    fi_cq_read(bob.queue.get(), nullptr, 0);
+  }
+  // Repeats a call for as long as it says to.
+  std::int64_t Insist(const auto& call) const {
+    const auto end = std::chrono::steady_clock::now() + 2min;
+    std::int64_t result = 0;
+    while ((result = call()) == -FI_EAGAIN && std::chrono::steady_clock::now() < end) Progress();
+    return result;
+  }
+
+  // The next completion, good or bad.
+  fi_cq_err_entry Next(const Side& side) {
+    fi_cq_err_entry entry{};
+    const auto read = Insist([&] { return fi_cq_readfrom(side.queue.get(), &entry, 1, &source); });
+    Require(read == -FI_EAVAIL ? fi_cq_readerr(side.queue.get(), &entry, 0) : read);
+    return entry;
+  }
+  static bool Quiet(const Side& side) {
+    fi_cq_tagged_entry entry{};
+    return fi_cq_read(side.queue.get(), &entry, 1) == -FI_EAGAIN;
+  }
+
+  static std::int64_t Call(auto call, const Side& side, fi_addr_t peer, MutableBytes bytes,
+                           std::uint64_t tag, std::uint64_t flags, void* context = nullptr) {
+    const iovec piece{bytes.data(), bytes.size()};
+    const fi_msg_tagged message{&piece, nullptr, 1, peer, tag, 0, context, 0};
+    return call(side.endpoint.get(), &message, flags);
+  }
+
+  Info info = Offer(Hints());
+  Owned<fid_fabric> fabric = Open<fid_fabric>(fi_fabric, info ? info->fabric_attr : nullptr);
+  Owned<fid_domain> domain = Open<fid_domain>(fi_domain, fabric.get(), info.get());
+  fi_av_attr table{.type = FI_AV_TABLE};
+  Owned<fid_av> addresses = Open<fid_av>(fi_av_open, domain.get(), &table);
+  Side alice = MakeSide();
+  Side bob = MakeSide();
+  fid_ep* a = alice.endpoint.get();
+  fid_ep* b = bob.endpoint.get();
+  fi_addr_t source = FI_ADDR_NOTAVAIL;  // Of the last completion.
+  std::array<fi_context, 4> contexts{};
+};
+
+}  // namespace towline::test
