@@ -138,7 +138,8 @@ struct GraphCommand {
     const auto read_size = [this](const std::string& text) {
       options.load.size = ReadSize("--size", text);
       if (options.load.size == 0 || options.load.size > Load::kMaxSize) {
-        throw CLI::ValidationError("--size", "it must be from 1 B to " + FormatSize(Load::kMaxSize));
+        throw CLI::ValidationError("--size",
+                                   "it must be from 1 B to " + FormatSize(Load::kMaxSize));
       }
     };
     command.add_option_function<std::string>("--size", read_size, "Of a message (default: 1 MiB)")
@@ -175,7 +176,7 @@ int Main(int argc, char** argv) {
   bool json = false;
   CLI::App* info = app.add_subcommand("info", "Show transports, devices and settings");
   info->add_flag("--json", json, "One JSON object");
-  PerfCommand perf(app);  // NOLINT(misc-const-correctness): parsing fills it in.
+  PerfCommand perf(app);    // NOLINT(misc-const-correctness): parsing fills it in.
   GraphCommand graph(app);  // NOLINT(misc-const-correctness)
 
   try {

@@ -48,7 +48,8 @@ Result<Reply> CallOnce(Worker& worker, const std::string& root, const Applicatio
 
 Result<Roster> Read(Reply reply, const Application& self) {
   if (reply.verdict != Verdict::kTable) {
-    std::ranges::replace_if(reply.text, [](unsigned char c) { return !absl::ascii_isprint(c); }, '?');
+    std::ranges::replace_if(
+        reply.text, [](unsigned char c) { return !absl::ascii_isprint(c); }, '?');
     return Status(reply.verdict == Verdict::kMissing ? Code::kDeadline : Code::kInvalidArgument,
                   std::move(reply.text));
   }
@@ -62,7 +63,8 @@ Result<Roster> Read(Reply reply, const Application& self) {
     }
     roster.members.push_back(*std::move(member));
   }
-  if (roster.members.size() != self.size || roster.members[self.rank].address != self.member.address) {
+  if (roster.members.size() != self.size ||
+      roster.members[self.rank].address != self.member.address) {
     return Status(Code::kInvalidArgument,
                   absl::StrFormat("a job of %d has formed already, with no place for this process "
                                   "as rank %d of %d",

@@ -101,9 +101,9 @@ Result<Roster> MeetThroughLauncher(const Member& self, const Deadline& deadline)
   if (const pmix_status_t status = PMIx_Init(&us, nullptr, 0); status != PMIX_SUCCESS) {
     return Failure("Init", status);
   }
-  Roster roster{.rank = us.rank,
-                .members = {},
-                .launcher = {nullptr, [](void*) { PMIx_Finalize(nullptr, 0); }}};
+  Roster roster{.rank = us.rank, .members = {}, .launcher = {nullptr, [](void*) {
+                                                               PMIx_Finalize(nullptr, 0);
+                                                             }}};
   pmix_proc_t everybody = us;
   everybody.rank = PMIX_RANK_WILDCARD;
   const Result<std::size_t> size = JobSize(everybody);

@@ -26,9 +26,9 @@ class MemoryRegion : public Object<MemoryRegion, fid_mr> {
   Hold<Domain> domain_;
 };
 
-constexpr auto kRegisterAnyBuffers = [](fid* domain, auto, std::size_t, std::uint64_t, std::uint64_t,
-                                        std::uint64_t key, std::uint64_t flags, fid_mr** region,
-                                        void* context) {
+constexpr auto kRegisterAnyBuffers = [](fid* domain, auto, std::size_t, std::uint64_t,
+                                        std::uint64_t, std::uint64_t key, std::uint64_t flags,
+                                        fid_mr** region, void* context) {
   const fi_mr_attr attributes{.requested_key = key, .context = context};
   return fi_mr_regattr(&Domain::From(domain), &attributes, flags, region);
 };

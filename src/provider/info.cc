@@ -24,7 +24,9 @@ constexpr std::size_t kCqDataSize = sizeof(Envelope::immediate);
 constexpr std::size_t kUsualCount = 16384;
 
 bool Within(std::uint64_t asked, std::uint64_t offered) { return (asked & ~offered) == 0; }
-bool NamesUs(const char* name) { return name == nullptr || Provider().name == std::string_view(name); }
+bool NamesUs(const char* name) {
+  return name == nullptr || Provider().name == std::string_view(name);
+}
 
 template <typename Attributes>
 Attributes OrNone(const Attributes* attributes) {
@@ -103,28 +105,27 @@ fi_info* Describe(const fi_info& hints) {
                                                         0xaaaa'aaaa'aaaa'aaaa & kTagBits),
                 .tx_ctx_cnt = 1,
                 .rx_ctx_cnt = 1};
-  fi_domain_attr domain{
-      .domain = domain_hints.domain,
-      .name = name.data(),
-      .threading = Chosen(domain_hints.threading, FI_THREAD_SAFE),
-      .control_progress = Chosen(domain_hints.control_progress, FI_PROGRESS_AUTO),
-      .data_progress = FI_PROGRESS_MANUAL,
-      .resource_mgmt = FI_RM_ENABLED,
-      .av_type = domain_hints.av_type,
-      // No memory needs registering, but these two old modes must be given back.
-      .mr_mode = domain_hints.mr_mode & (FI_MR_BASIC | FI_MR_SCALABLE),
-      .mr_key_size = sizeof(std::uint64_t),
-      .cq_data_size = kCqDataSize,
-      .cq_cnt = std::max(domain_hints.cq_cnt, kUsualCount),
-      .ep_cnt = std::max(domain_hints.ep_cnt, kUsualCount),
-      .tx_ctx_cnt = std::max(domain_hints.tx_ctx_cnt, kUsualCount),
-      .rx_ctx_cnt = std::max(domain_hints.rx_ctx_cnt, kUsualCount),
-      .max_ep_tx_ctx = 1,
-      .max_ep_rx_ctx = 1,
-      .mr_iov_limit = kIovLimit,
-      .caps = kReach,
-      .max_err_data = kErrorTextBytes,
-      .mr_cnt = std::max(domain_hints.mr_cnt, kUsualCount)};
+  fi_domain_attr domain{.domain = domain_hints.domain,
+                        .name = name.data(),
+                        .threading = Chosen(domain_hints.threading, FI_THREAD_SAFE),
+                        .control_progress = Chosen(domain_hints.control_progress, FI_PROGRESS_AUTO),
+                        .data_progress = FI_PROGRESS_MANUAL,
+                        .resource_mgmt = FI_RM_ENABLED,
+                        .av_type = domain_hints.av_type,
+                        // No memory needs registering, but these two old modes must be given back.
+                        .mr_mode = domain_hints.mr_mode & (FI_MR_BASIC | FI_MR_SCALABLE),
+                        .mr_key_size = sizeof(std::uint64_t),
+                        .cq_data_size = kCqDataSize,
+                        .cq_cnt = std::max(domain_hints.cq_cnt, kUsualCount),
+                        .ep_cnt = std::max(domain_hints.ep_cnt, kUsualCount),
+                        .tx_ctx_cnt = std::max(domain_hints.tx_ctx_cnt, kUsualCount),
+                        .rx_ctx_cnt = std::max(domain_hints.rx_ctx_cnt, kUsualCount),
+                        .max_ep_tx_ctx = 1,
+                        .max_ep_rx_ctx = 1,
+                        .mr_iov_limit = kIovLimit,
+                        .caps = kReach,
+                        .max_err_data = kErrorTextBytes,
+                        .mr_cnt = std::max(domain_hints.mr_cnt, kUsualCount)};
   fi_fabric_attr fabric{.fabric = OrNone(hints.fabric_attr).fabric,
                         .name = name.data(),
                         .prov_version = Provider().version};

@@ -10,8 +10,8 @@ constexpr auto kReceive = Entry<&RdmEndpoint::Receive>::Call<fid_ep>;
 constexpr std::uint64_t kPlain = RdmEndpoint::kAddDefaults;
 constexpr std::uint64_t kInjected = FI_INJECT | RdmEndpoint::kSilent;
 
-// `Kind` is FI_MSG or FI_TAGGED. `Tag` is nothing for the former, and for the latter the tag and, in
-// a receive, the bits to ignore.
+// `Kind` is FI_MSG or FI_TAGGED. `Tag` is nothing for the former, and for the latter the tag and,
+// in a receive, the bits to ignore.
 template <std::uint64_t Kind, typename... Tag>
 struct Calls {
   static ssize_t Start(auto transfer, fid_ep* endpoint, std::span<const iovec> pieces,
@@ -43,7 +43,8 @@ struct Calls {
   }
   static ssize_t SendData(fid_ep* ep, const void* buffer, std::size_t size, void*,
                           std::uint64_t data, fi_addr_t to, Tag... tag, void* context) {
-    return Start(kSend, ep, One(buffer, size), kPlain | FI_REMOTE_CQ_DATA, to, data, context, tag...);
+    return Start(kSend, ep, One(buffer, size), kPlain | FI_REMOTE_CQ_DATA, to, data, context,
+                 tag...);
   }
   static ssize_t Inject(fid_ep* ep, const void* buffer, std::size_t size, fi_addr_t to,
                         Tag... tag) {

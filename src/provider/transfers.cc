@@ -85,10 +85,10 @@ int Transfers::Receive(const fi_msg_tagged& message, std::uint64_t flags) {
   } else if ((flags & (FI_CLAIM | FI_DISCARD)) != 0) {
     return ReceiveClaimed(pieces.list, flags, ticket);
   }
-  const TagMatch match = (flags & FI_MSG) != 0
-                             ? TagMatch(kUntaggedBit, ~kHasDataBit)
-                             : TagMatch(message.tag & kTagBits,
-                                        kUntaggedBit | (~message.ignore & kTagBits));
+  const TagMatch match =
+      (flags & FI_MSG) != 0
+          ? TagMatch(kUntaggedBit, ~kHasDataBit)
+          : TagMatch(message.tag & kTagBits, kUntaggedBit | (~message.ignore & kTagBits));
   if ((capabilities_ & FI_DIRECTED_RECV) == 0 || message.addr == FI_ADDR_UNSPEC) {
     return Match(worker_, match, pieces.list, flags, ticket);
   }

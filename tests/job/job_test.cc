@@ -36,7 +36,8 @@ TEST(Job, KeepsWhatARankSentBeforeItLeft) {
     return job.Leave();
   });
   const auto receive_late = [](Job& job) {
-    while (!job.worker().Probe(5).ok() || job.worker().counters().endpoints != 0) job.worker().Wait();
+    while (!job.worker().Probe(5).ok() || job.worker().counters().endpoints != 0)
+      job.worker().Wait();
     Endpoint& gone = *Must(job.Connect(1));
     EXPECT_OK(gone.Receive(5, MutableBytes()).Wait());
     EXPECT_FAILS(gone.Receive(5, MutableBytes()).Wait(), Code::kPeerClosed);
@@ -60,12 +61,14 @@ void ExpectAllTold(const std::vector<std::pair<std::size_t, std::size_t>>& claim
 }
 
 TEST(Job, NamesTwoRanksWithOneNumber) {
-  ExpectAllTold({{0, 4}, {2, 4}, {1, 4}, {2, 4}}, Code::kInvalidArgument, "two processes are rank 2");
+  ExpectAllTold({{0, 4}, {2, 4}, {1, 4}, {2, 4}}, Code::kInvalidArgument,
+                "two processes are rank 2");
   ExpectAllTold({{0, 3}, {0, 3}, {1, 3}}, Code::kInvalidArgument, "two processes are rank 0");
 }
 
 TEST(Job, NamesARankWithAnotherSize) {
-  ExpectAllTold({{0, 3}, {1, 3}, {2, 5}}, Code::kInvalidArgument, "has a job of 5 ranks, and rank 0 of 3");
+  ExpectAllTold({{0, 3}, {1, 3}, {2, 5}}, Code::kInvalidArgument,
+                "has a job of 5 ranks, and rank 0 of 3");
 }
 
 TEST(Job, NamesMissingRanksInRanges) {

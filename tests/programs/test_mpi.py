@@ -9,7 +9,7 @@ from pathlib import Path
 from harness import BUILD, MPIRUN, PATIENCE_S, ProgramTest, free_port
 
 PROVIDER = {"FI_PROVIDER_PATH": str(BUILD / "lib/libfabric"), "FI_PROVIDER": "towline"}
-# Without the btl and osc components that would pass the provider by.
+# Open MPI would otherwise open its own transports too, on every device.
 OVER_TOWLINE = ["--mca", "pml", "cm", "--mca", "mtl", "ofi", "--mca", "mtl_ofi_provider_include", "towline",
                 "--mca", "btl", "self", "--mca", "osc", "^ucx"]
 
@@ -33,8 +33,8 @@ class MpiTest(ProgramTest):
         self.assertNotIn("failed", output)
 
     def check_hpcc(self, transport, order):
-        example = Path(shutil.which("hpcc")).parent.parent / "share/doc/hpcc/examples/_hpccinf.txt"
-        (self.folder / "hpccinf.txt").write_text(re.sub(r"\d+( +Ns)", rf"{order}\1", example.read_text()))
+        problem = Path(__file__).with_name("hpccinf.txt").read_text()
+        (self.folder / "hpccinf.txt").write_text(problem.format(order=order))
         self.mpirun(transport, "-np", 4, "hpcc")
         report = self.folder / "hpccoutf.txt"
         text = report.read_text()
@@ -71,7 +71,8 @@ class OneHost(MpiTest):
             self.check_netpipe(transport, 1 << 20, "-n", 3)
 
     def test_hpcc(self):
-        self.check_hpcc("shm", 200)
+        for transport in "tcp", "shm":
+            self.check_hpcc(transport, 200)
 
 
 class OneHostAtLength(MpiTest):

@@ -94,7 +94,8 @@ TEST_F(Control, TheAddressVectorRefusesDamageAndReusesItsLowestIndex) {
 TEST_F(Control, ABlockingReadEndsByItsTimeoutASignalOrAnotherThreadsWork) {
   fi_cq_tagged_entry entry{};
   EXPECT_EQ(fi_cq_sread(bob.queue.get(), &entry, 1, nullptr, 10), -FI_EAGAIN);
-  std::jthread sleeper([&] { EXPECT_EQ(fi_cq_sread(bob.queue.get(), &entry, 1, nullptr, -1), -FI_EAGAIN); });
+  std::jthread sleeper(
+      [&] { EXPECT_EQ(fi_cq_sread(bob.queue.get(), &entry, 1, nullptr, -1), -FI_EAGAIN); });
   Require(fi_cq_signal(bob.queue.get()));
   sleeper.join();
 

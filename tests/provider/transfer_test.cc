@@ -11,7 +11,8 @@ TEST_F(Transfer, ATaggedMessageHasItsTagDataAndSource) {
     const Buffer data = Pattern(size);
     Buffer buffer(size);
     Require(fi_trecv(b, buffer.data(), size, nullptr, FI_ADDR_UNSPEC, 0x500, 0xff, &contexts[1]));
-    Require(fi_tsenddata(a, data.data(), size, nullptr, 0xfeedbeef, bob.address, 0x5a5, &contexts[2]));
+    Require(
+        fi_tsenddata(a, data.data(), size, nullptr, 0xfeedbeef, bob.address, 0x5a5, &contexts[2]));
     const fi_cq_err_entry got = Next(bob);
     EXPECT_EQ(std::tie(got.err, got.op_context, got.len, got.tag, got.data, source),
               std::tuple(0, &contexts[1], size, 0x5a5, 0xfeedbeef, alice.address));
@@ -73,7 +74,8 @@ TEST_F(Transfer, TruncationIsAnErrorOfTheReceiverAlone) {
     Require(Call(fi_trecvmsg, bob, FI_ADDR_UNSPEC, buffer, 9, 0));
     Require(Call(fi_tsendmsg, alice, bob.address, data, 9, FI_DELIVERY_COMPLETE));
     const fi_cq_err_entry got = Next(bob);
-    EXPECT_EQ(std::tie(got.err, got.len, got.olen, got.tag), std::tuple(FI_ETRUNC, 10, size - 10, 9));
+    EXPECT_EQ(std::tie(got.err, got.len, got.olen, got.tag),
+              std::tuple(FI_ETRUNC, 10, size - 10, 9));
     EXPECT_TRUE(SameBytes(buffer, Bytes(data).first(10)));
     EXPECT_EQ(Next(alice).err, 0);
   }
@@ -104,7 +106,8 @@ TEST_F(Transfer, PeekLooksClaimKeepsAndDiscardDrops) {
 
 TEST_F(Transfer, CancelTakesBackAReceiveButLosesNoMessage) {
   std::vector<fi_context> many(50'000);
-  for (fi_context& context : many) Require(Call(fi_trecvmsg, bob, FI_ADDR_UNSPEC, {}, 1, 0, &context));
+  for (fi_context& context : many)
+    Require(Call(fi_trecvmsg, bob, FI_ADDR_UNSPEC, {}, 1, 0, &context));
   for (auto context = many.rbegin(); context != many.rend(); ++context) {
     Require(fi_cancel(&b->fid, &*context));
     const fi_cq_err_entry entry = Next(bob);

@@ -110,13 +110,12 @@ TEST_P(ShmLane, AnIdlePairGivesItsPagesBack) {
 }
 
 TEST_P(ShmLane, AnAbortWithAFullRingNeedsNoMoreProgress) {
-  const Buffer data = Pattern(kHugeSize);
-  Buffer buffer(kHugeSize);
-  Request receive = to_alice.Receive(1, buffer);
-  const Request send = to_bob.Send(1, data);
-  RunUntil([&buffer] { return buffer.front() != std::byte{0}; });
-  Pause(bob);
+  Request receive = to_alice.Receive(2, MutableBytes());
+  std::vector<Request> sends;
+  ExpectTraffic(to_bob, to_alice, 200 * kKiB);  // Credit then outlasts the ring.
   RunUntilQuiet();
+  Pause(bob);
+  for (std::size_t i = 0; i <= shm::kCells; ++i) sends.push_back(to_bob.Send(1, Bytes()));
   to_bob.Abort();
   Pause(alice);
   Resume(bob);

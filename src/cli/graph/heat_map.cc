@@ -32,7 +32,9 @@ std::string Xml(std::string_view text) {
 
 // From dark blue for nothing to nearly white for the fastest: as in mpiGraph, bad links are dark.
 std::string Shade(double share) {
-  const auto mix = [share](int dark, int light) { return std::lround(std::lerp(dark, light, share)); };
+  const auto mix = [share](int dark, int light) {
+    return std::lround(std::lerp(dark, light, share));
+  };
   return absl::StrFormat("#%02x%02x%02x", mix(8, 222), mix(48, 235), mix(107, 247));
 }
 
@@ -109,8 +111,9 @@ class HeatMap {
     const double share = fastest_ > 0 ? std::max(reading.mib_per_s, 0.0) / fastest_ : 0;
     std::string tip;
     if (!reading.ok() || map_.size() <= kMaxRanksWithTips) {
-      tip = absl::StrFormat("<title>%s to %s: %s</title>", Xml(map_.name(from)), Xml(map_.name(to)),
-                            reading.ok() ? Figure(reading.mib_per_s) + " MiB/s" : Xml(reading.error));
+      tip =
+          absl::StrFormat("<title>%s to %s: %s</title>", Xml(map_.name(from)), Xml(map_.name(to)),
+                          reading.ok() ? Figure(reading.mib_per_s) + " MiB/s" : Xml(reading.error));
     }
     Put(R"(<rect x="%d" y="%d" width="%d" height="%d" fill="%s">%s</rect>)", X(to), Y(from),
         cell_width() - 1, cell_height() - 1, reading.ok() ? Shade(share) : kFailedFill, tip);

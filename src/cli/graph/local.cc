@@ -26,10 +26,8 @@ Status SystemFailure(const char* what) {
 // The socket stays bound until we exit, so the system gives the port to nobody else. Rank 0 can
 // listen on it, because this one does not.
 Result<std::string> ReserveRoot() {
-  sockaddr_in address{.sin_family = AF_INET,
-                      .sin_port = 0,
-                      .sin_addr = {htonl(INADDR_LOOPBACK)},
-                      .sin_zero = {}};
+  sockaddr_in address{
+      .sin_family = AF_INET, .sin_port = 0, .sin_addr = {htonl(INADDR_LOOPBACK)}, .sin_zero = {}};
   socklen_t size = sizeof address;
   auto* generic = reinterpret_cast<sockaddr*>(&address);
   const int on = 1;

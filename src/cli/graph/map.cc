@@ -46,7 +46,8 @@ void Map::AddRows(const std::string& encoded) {
   std::size_t rank = 0;
   for (std::string line; std::getline(lines, line) && absl::SimpleAtoi(line, &rank);) {
     Row row(size());
-    if (rank >= size() || !DecodeReadings(lines, row.sent) || !DecodeReadings(lines, row.received)) {
+    if (rank >= size() || !DecodeReadings(lines, row.sent) ||
+        !DecodeReadings(lines, row.received)) {
       return;
     }
     rows_[rank] = std::move(row);

@@ -52,12 +52,14 @@ std::string Describe(const Load& load) {
 // first message is not timed.
 Flow SendTo(Endpoint& peer, Load load, Bytes data) {
   std::string theirs(128, ' ');
-  Completion done = co_await peer.Receive(graph_tag::kReady, std::as_writable_bytes(std::span(theirs)));
+  Completion done =
+      co_await peer.Receive(graph_tag::kReady, std::as_writable_bytes(std::span(theirs)));
   if (!done.ok()) co_return done.status;
   theirs.resize(done.message.length);
   if (theirs != Describe(load)) {
-    co_return Status(Code::kInvalidArgument, absl::StrFormat("the receiver has %s, and the sender %s",
-                                                             theirs, Describe(load)));
+    co_return Status(
+        Code::kInvalidArgument,
+        absl::StrFormat("the receiver has %s, and the sender %s", theirs, Describe(load)));
   }
   done = co_await peer.Send(graph_tag::kData, data, {.synchronous = true});
   if (!done.ok()) co_return done.status;

@@ -50,10 +50,10 @@ Status PrintJson(const Map& map) {
   Status status;
   map.ForEachPair([&status](std::size_t from, std::size_t to, const Reading& reading) {
     if (!status.ok()) return;
-    status = PrintLine(absl::StrFormat(
-        R"({"from":%d,"to":%d,"mib_per_s":%s,"error":%s})", from, to,
-        reading.ok() ? absl::StrFormat("%.6g", reading.mib_per_s) : "null",
-        reading.ok() ? "null" : JsonString(reading.error)));
+    status = PrintLine(
+        absl::StrFormat(R"({"from":%d,"to":%d,"mib_per_s":%s,"error":%s})", from, to,
+                        reading.ok() ? absl::StrFormat("%.6g", reading.mib_per_s) : "null",
+                        reading.ok() ? "null" : JsonString(reading.error)));
   });
   return status;
 }

@@ -99,7 +99,7 @@ Result<WorkerAddress> WorkerCore::Advertise() {
       if (failure.system_error() == ENODEV) continue;
       if (!settings.transports.empty()) return failure;
       log(LogLevel::kWarning, "op=address goes on without %s: %s", transport->name(),
-                   failure.ToString());
+          failure.ToString());
     }
     if (acceptors.empty()) return failure;
     acceptors_ = std::move(acceptors);

@@ -14,8 +14,8 @@ namespace towline::shm {
 inline constexpr std::size_t kCacheLine = 64;
 // A power of two, like the next.
 inline constexpr std::uint32_t kCells = 256;
-// More than a core's own cache holds. Lines then pass through the shared cache, which is much faster
-// than taking them out of the other core's.
+// More than a core's own cache holds. Lines then pass through the shared cache, which is much
+// faster than taking them out of the other core's.
 inline constexpr std::uint32_t kDataBytes = 2 << 20;
 // What a writer with little to send uses of them.
 inline constexpr std::uint32_t kNarrowDataBytes = 256 << 10;

@@ -226,7 +226,8 @@ void ShmLane::AskToBeWoken() {
 }
 
 bool ShmLane::StaysHot() {
-  if (stage_ == Stage::kOpen && out_.holds_pages() && !timer_.running()) timer_.Start(kBetweenTrims);
+  if (stage_ == Stage::kOpen && out_.holds_pages() && !timer_.running())
+    timer_.Start(kBetweenTrims);
   if (std::exchange(busy_, false) || has_work()) {
     asked_ = false;
     return true;
@@ -244,8 +245,8 @@ void ShmLane::OnTimer() {
   if (out_.holds_pages()) timer_.Start(kBetweenTrims);
 }
 
-// What is in the ring stays for the peer, whatever becomes of us. What does not fit there could only
-// follow while we poll, and the peer must not wait for that.
+// What is in the ring stays for the peer, whatever becomes of us. What does not fit there could
+// only follow while we poll, and the peer must not wait for that.
 void ShmLane::Close() {
   events_ = nullptr;
   closed_ = true;
