@@ -169,13 +169,9 @@ if(TOWLINE_BUILD_PROVIDER)
   target_link_libraries(provider_test PRIVATE fabric)
   target_compile_options(provider_test PRIVATE -Wno-missing-field-initializers)
   add_dependencies(provider_test towline_provider)
-  foreach(transport tcp shm)
-    add_suite(provider.${transport} provider_test * asan tsan)
-    set_property(
-      TEST provider.${transport}
-      PROPERTY ENVIRONMENT FI_PROVIDER=towline FI_PROVIDER_PATH=$<TARGET_FILE_DIR:towline_provider>
-               TOWLINE_TRANSPORTS=${transport} TOWLINE_DEVICES=lo)
-  endforeach()
+  add_suite(provider provider_test * asan tsan)
+  set_property(TEST provider PROPERTY ENVIRONMENT FI_PROVIDER=towline
+                                      FI_PROVIDER_PATH=$<TARGET_FILE_DIR:towline_provider>)
   add_python_suite(mpi test_mpi.OneHost release)
   add_python_suite(mpi.long test_mpi.OneHostAtLength long)
   add_python_suite(mpi.rdma test_mpi.Rdma rdma)

@@ -12,6 +12,8 @@
 namespace towline {
 
 inline constexpr std::size_t kMaxRanks = std::size_t{1} << 16;
+// Rank 0 then sends each rank the whole table.
+inline constexpr std::size_t kMaxRanksWithoutLauncher = 4096;
 
 // A field left unset takes its value from the variable named beside it. If the first three are all
 // unset, the launcher is asked, through PMIx.

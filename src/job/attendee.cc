@@ -12,7 +12,6 @@ namespace {
 using namespace std::chrono_literals;
 
 constexpr Duration kFirstPause = 5ms;
-constexpr Duration kLongestPause = 250ms;
 constexpr Duration kForClosing = 1s;
 
 struct Reply {

@@ -1,4 +1,6 @@
 // Rank 0's side of the meeting.
+#include <sys/resource.h>
+
 #include <map>
 #include <optional>
 #include <set>
@@ -12,6 +14,13 @@ namespace {
 
 // The time that a rank has to call again, if its connection broke while it was given the table.
 constexpr Duration kForSecondCalls = std::chrono::seconds(2);
+// Once the table is out, our rank is needed in the job. So a rank that does not take it is waited
+// for only this much longer for each rank, counted from when the last did.
+constexpr Duration kForEachTable = std::chrono::milliseconds(1);
+// Ranks that were there before us are between two calls.
+constexpr Duration kForFirstCalls = 3 * kLongestPause;
+constexpr Duration kLongestWaitForLatecomers = std::chrono::minutes(1);
+constexpr std::size_t kOtherDescriptors = 32;
 
 class Host {
  public:
@@ -37,15 +46,16 @@ class Host {
     const Clock::time_point now = Clock::now();
     if (!verdict_ && now >= verdict_due_) ConcludeWithMissing();
     if (!verdict_) return true;
-    const bool all_told = told_.size() + 1 >= seats_.size();
+    const bool all_told = verdict_ == Verdict::kTable && told_.size() + 1 >= seats_.size();
     // After a failure it stays for ranks that come late, or they would blame rank 0.
     const bool expects_calls = !all_told && (!failure_.ok() || now < second_calls_end_);
-    return now < end_ && (!calls_.empty() || expects_calls);
+    return now < std::min(end_, patience_end_) && (!calls_.empty() || expects_calls);
   }
 
   Clock::time_point next_alarm() const {
     if (!verdict_) return verdict_due_;
-    return Clock::now() < second_calls_end_ ? std::min(second_calls_end_, end_) : end_;
+    const Clock::time_point end = std::min(end_, patience_end_);
+    return Clock::now() < second_calls_end_ ? std::min(second_calls_end_, end) : end;
   }
 
   Result<Roster> TakeResult() {
@@ -79,7 +89,8 @@ class Host {
     }
     if (!seat) ++seated_;
     seat = {member, call};
-    verdict_due_ = Clock::now() + std::min(patience, Deadline::Until(verdict_due_));
+    verdict_due_ = Clock::now() + std::min(std::max(patience, Deadline::Until(first_calls_end_)),
+                                           Deadline::Until(verdict_due_));
     ConcludeIfFull();
   }
 
@@ -94,6 +105,7 @@ class Host {
       }
     } else if (call.mapped().answer.Wait().ok()) {
       told_.insert(application.member.address.worker());
+      if (failure_.ok()) RenewPatience();
     } else {
       second_calls_end_ = Clock::now() + kForSecondCalls;
     }
@@ -124,6 +136,13 @@ class Host {
     verdict_ = verdict;
     text_ = std::move(text);
     for (auto& [id, call] : calls_) Tell(call);
+    RenewPatience();
+  }
+
+  void RenewPatience() {
+    patience_end_ =
+        Clock::now() + (failure_.ok() ? kForSecondCalls + (std::ssize(seats_) * kForEachTable)
+                                      : kLongestWaitForLatecomers);
   }
 
   // The caller closes once it has the answer.
@@ -136,7 +155,9 @@ class Host {
   std::size_t seated_ = 1;
   Clock::time_point verdict_due_;  // By the least patient rank.
   const Clock::time_point end_;
+  const Clock::time_point first_calls_end_ = Clock::now() + kForFirstCalls;
   Clock::time_point second_calls_end_{};
+  Clock::time_point patience_end_{};
 
   std::optional<Verdict> verdict_;
   std::string text_;
@@ -149,6 +170,13 @@ class Host {
 
 Result<Roster> HostMeeting(Worker& worker, const std::string& root, const Application& self,
                            const Deadline& deadline) {
+  if (rlimit limit{};
+      getrlimit(RLIMIT_NOFILE, &limit) == 0 && limit.rlim_cur < self.size + kOtherDescriptors) {
+    return Status(Code::kLimit,
+                  absl::StrFormat("rank 0 needs a descriptor for each of %d ranks, and "
+                                  "`ulimit -n` is %d",
+                                  self.size, limit.rlim_cur));
+  }
   Host host(self, deadline);
   const Result<Listener> listener =
       worker.Listen(root, [&host](ConnectionRequest request) { host.OnCall(std::move(request)); });

@@ -7,6 +7,9 @@
 
 namespace towline::job {
 
+// Between two calls of a rank.
+inline constexpr Duration kLongestPause = std::chrono::milliseconds(250);
+
 // What a rank says, in its private data.
 struct Application {
   static Result<Application> Decode(Bytes bytes);

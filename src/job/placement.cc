@@ -65,9 +65,10 @@ Result<Placement> Placement::Resolve(const JobOptions& options) {
   if (!unset.empty()) {
     return Bad(absl::StrJoin(unset, " and "), "not set, but a job needs its rank, size and root");
   }
-  if (**size == 0 || **size > kMaxRanks) {
-    return Status(**size == 0 ? Code::kInvalidArgument : Code::kLimit,
-                  absl::StrFormat("TOWLINE_SIZE: %d is not from 1 to %d", **size, kMaxRanks));
+  if (**size == 0 || **size > kMaxRanksWithoutLauncher) {
+    return Status(
+        **size == 0 ? Code::kInvalidArgument : Code::kLimit,
+        absl::StrFormat("TOWLINE_SIZE: %d is not from 1 to %d", **size, kMaxRanksWithoutLauncher));
   }
   if (**rank >= **size) {
     return Bad("TOWLINE_RANK", absl::StrFormat("%d is not from 0 to %d", **rank, **size - 1));

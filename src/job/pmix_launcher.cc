@@ -2,6 +2,9 @@
 
 #include <atomic>
 #include <future>
+#include <map>
+#include <numeric>
+#include <thread>
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
@@ -10,6 +13,8 @@
 
 namespace towline::job {
 namespace {
+
+constexpr Duration kBetweenQuestions = std::chrono::milliseconds(200);
 
 // PMIx's blocking calls cannot be given a deadline that every launcher keeps. The others answer on
 // its thread, perhaps after we have given up, so they own their promise and their arguments.
@@ -43,6 +48,9 @@ std::future<Result<std::string>> Get(const pmix_proc_t& owner, const std::string
   auto* question = new Question{.whom = owner, .key = key, .answer = {}};
   auto answer = question->answer.get_future();
   const auto done = [](pmix_status_t status, pmix_value_t* value, void* asked) {
+    if (status == PMIX_ERR_NOT_FOUND || status == PMIX_ERR_TIMEOUT) {
+      return Answer(asked, Status(Code::kDeadline));
+    }
     if (status != PMIX_SUCCESS) return Answer(asked, Failure("Get", status));
     const bool text = value != nullptr && value->type == PMIX_STRING && value->data.string;
     Answer(asked, std::string(text ? value->data.string : ""));
@@ -72,26 +80,30 @@ Status Publish(const std::string& key, std::string card) {
   return status == PMIX_SUCCESS ? Status() : Failure("Commit", status);
 }
 
+// Takes from `missing` the ranks whose cards the launcher has.
 Status Collect(pmix_proc_t owner, const std::string& key, const Deadline& deadline,
-               std::span<Member> members) {
-  std::vector<std::future<Result<std::string>>> cards;
-  for (owner.rank = 0; owner.rank < members.size(); ++owner.rank) cards.push_back(Get(owner, key));
-  std::vector<std::size_t> missing;
-  for (std::size_t rank = 0; rank < members.size(); ++rank) {
-    const bool answered = cards[rank].wait_until(deadline.end()) == std::future_status::ready;
-    const Result<std::string> card = answered ? cards[rank].get() : Status(Code::kDeadline);
-    if (!card.ok()) {
+               std::span<Member> members, std::vector<std::size_t>& missing) {
+  std::map<std::size_t, std::future<Result<std::string>>> cards;
+  for (const std::size_t rank : std::exchange(missing, {})) {
+    owner.rank = static_cast<pmix_rank_t>(rank);
+    cards[rank] = Get(owner, key);
+  }
+  for (auto& [rank, answer] : cards) {
+    const bool answered = answer.wait_until(deadline.end()) == std::future_status::ready;
+    const Result<std::string> card = answered ? answer.get() : Status(Code::kDeadline);
+    if (card.status().code() == Code::kDeadline) {
       missing.push_back(rank);
       continue;
     }
-    Result<Member> member = Member::FromCard(*card);
+    Result<Member> member = card.ok() ? Member::FromCard(*card) : card.status();
     if (!member.ok()) {
-      return {Code::kProtocol, absl::StrFormat("the launcher has a bad address for rank %d: %s",
-                                               rank, member.status().message())};
+      return {card.ok() ? Code::kProtocol : Code::kUnavailable,
+              absl::StrFormat("the launcher has no good address for rank %d: %s", rank,
+                              member.status().message())};
     }
     members[rank] = *std::move(member);
   }
-  return missing.empty() ? Status() : MissingRanks(missing, members.size());
+  return {};
 }
 
 }  // namespace
@@ -117,8 +129,15 @@ Result<Roster> MeetThroughLauncher(const Member& self, const Deadline& deadline)
   // rank's address can be had; and only that says who is missing.
   Fence(everybody).wait_until(deadline.verdict());
   roster.members.resize(*size);
-  if (Status status = Collect(us, key, deadline, roster.members); !status.ok()) return status;
-  return roster;
+  std::vector<std::size_t> missing(*size);
+  std::iota(missing.begin(), missing.end(), 0);
+  while (true) {
+    if (Status status = Collect(us, key, deadline, roster.members, missing); !status.ok())
+      return status;
+    if (missing.empty()) return roster;
+    if (deadline.left() < 2 * kBetweenQuestions) return MissingRanks(missing, *size);
+    std::this_thread::sleep_for(kBetweenQuestions);
+  }
 }
 
 }  // namespace towline::job

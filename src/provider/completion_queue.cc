@@ -42,6 +42,8 @@ int ErrorNumber(Code code) {
   }
 }
 
+void Tell(const Status& failure) { absl::FPrintF(stderr, "towline: %s\n", failure.ToString()); }
+
 const char* DescribeError(int code, const void* text, char* buffer, std::size_t size) noexcept {
   const char* description = text != nullptr ? static_cast<const char*>(text)
                                             : fi_strerror(ErrorNumber(static_cast<Code>(code)));
@@ -95,9 +97,10 @@ ssize_t CompletionQueue::ReadFrom(void* entries, std::size_t count, fi_addr_t* s
 ssize_t CompletionQueue::ReadError(fi_cq_err_entry* error, std::uint64_t) {
   if (empty() || events_[head_].status.ok()) return -FI_EAGAIN;
   const auto& [entry, source, overflow, status] = events_[head_];
-  const std::span text = error->err_data_size == 0 || error->err_data == nullptr
-                             ? std::span<char>(error_text_)
-                             : std::span(static_cast<char*>(error->err_data), error->err_data_size);
+  auto* const theirs = static_cast<char*>(error->err_data);
+  const bool ours = error->err_data_size == 0 || theirs == nullptr || theirs == error_text_.data();
+  const std::span<char> text =
+      ours ? std::span<char>(error_text_) : std::span(theirs, error->err_data_size);
   absl::SNPrintF(text.data(), text.size(), "%s", status.ToString());
   *error = {.op_context = entry.op_context,
             .flags = entry.flags,
@@ -122,7 +125,11 @@ ssize_t CompletionQueue::AwaitFrom(void* entries, std::size_t count, fi_addr_t* 
   const steady_clock::time_point end = steady_clock::now() + milliseconds(timeout_ms);
   for (bool undisturbed = true;;) {
     const ssize_t result = ReadFrom(entries, count, sources);
-    if (result != -FI_EAGAIN || std::exchange(signalled_, false) || !undisturbed) return result;
+    if (result != -FI_EAGAIN || !undisturbed) return result;
+    if (signalled_) {
+      signalled_ = sleepers_ != 0;  // The last to wake takes it back.
+      return result;
+    }
     const auto left = std::chrono::ceil<milliseconds>(end - steady_clock::now()).count();
     if (timeout_ms >= 0 && left <= 0) return result;
     ++sleepers_;

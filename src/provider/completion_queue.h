@@ -10,6 +10,8 @@ namespace towline::provider {
 
 // The FI_E* that stands for a code.
 int ErrorNumber(Code code);
+// Prints a failure that no queue can carry. libfabric's log would not do: it is off by default.
+void Tell(const Status& failure);
 // For fi_cq_strerror and fi_eq_strerror.
 const char* DescribeError(int code, const void* text, char* buffer, std::size_t size) noexcept;
 

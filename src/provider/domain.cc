@@ -5,9 +5,7 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <cstdio>
 
-#include "absl/strings/str_format.h"
 #include "provider/endpoint.h"
 #include "provider/info.h"
 
@@ -99,8 +97,7 @@ int Domain::OpenEndpoint(fi_info* info, fid_ep** endpoint, void* context) {
   Result<Worker> worker = Worker::Create();
   const Result<Address> address = worker.ok() ? worker->address() : worker.status();
   if (!address.ok()) {
-    // A number cannot name a bad setting, and libfabric's log is off by default.
-    absl::FPrintF(stderr, "towline: %s\n", address.status().ToString());
+    Tell(address.status());
     return -ErrorNumber(address.status().code());
   }
   *endpoint = new RdmEndpoint(*this, *info, *std::move(worker), address->Compact(), context);

@@ -169,12 +169,15 @@ ssize_t RdmEndpoint::Cancel(void* context) {
 // close_timeout at most. A peer may be in this very domain, and need our thread.
 int RdmEndpoint::Shut() {
   if (transfers_) {
+    // In this order, so that senders learn that we have closed, and not that we have declined.
+    std::vector<Request> closes = peers_->CloseAll();
     transfers_->Abandon();
-    for (const Request& close : peers_->CloseAll()) {
+    for (Request& close : closes) {
       while (!close.done()) {
         for (Worker* worker : domain_->workers()) worker->Progress();
         if (!close.done()) worker_.Wait(std::chrono::milliseconds(1));
       }
+      if (const Status status = close.Wait().status; status.code() == Code::kDeadline) Tell(status);
     }
   }
   for (CompletionQueue* queue : {sends_.queue_or_null(), receives_.queue_or_null()}) {

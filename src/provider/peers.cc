@@ -6,7 +6,9 @@ Peers::Peers(Worker& worker, AddressVector& addresses) : worker_(worker), addres
   addresses.watchers().push_back(this);
   worker.OnEndpoint([this](Endpoint endpoint) {
     const WorkerId peer = endpoint.peer();
-    Keep(peer, std::move(endpoint));
+    // Taking up with a failed peer unasked would hide a gap in its messages.
+    if (!endpoints_.contains(peer) || IndexOf(peer) == FI_ADDR_NOTAVAIL)
+      Keep(peer, std::move(endpoint));
   });
 }
 
@@ -34,7 +36,12 @@ void Peers::OnRemoved(WorkerId worker) {
   const auto found = endpoints_.find(worker);
   if (found == endpoints_.end() || IndexOf(worker) != FI_ADDR_NOTAVAIL) return;
   Endpoint& endpoint = found->second;
-  if (!endpoint.status().ok() && !endpoint.Probe(kAnyTag).ok()) endpoints_.erase(found);
+  if (endpoint.status().ok()) return;
+  if (endpoint.Probe(kAnyTag).ok()) {
+    kept_for_messages_.insert(worker);
+  } else {
+    endpoints_.erase(found);
+  }
 }
 
 std::vector<Request> Peers::CloseAll() {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/container/node_hash_map.h"
 #include "provider/address_vector.h"
 
@@ -16,6 +17,9 @@ class Peers final : AddressVector::Watcher {
 
   Result<Endpoint*> At(fi_addr_t index);
   fi_addr_t IndexOf(WorkerId worker) const { return addresses_->IndexOf(worker); }
+  void OnMessageTaken(WorkerId sender) {
+    if (!kept_for_messages_.empty() && kept_for_messages_.erase(sender) != 0) OnRemoved(sender);
+  }
 
   std::vector<Request> CloseAll();
 
@@ -26,6 +30,7 @@ class Peers final : AddressVector::Watcher {
   Worker& worker_;
   Hold<AddressVector> addresses_;
   absl::node_hash_map<WorkerId, Endpoint> endpoints_;
+  absl::flat_hash_set<WorkerId> kept_for_messages_;
 };
 
 }  // namespace towline::provider

@@ -7,7 +7,7 @@
 namespace towline::provider {
 namespace {
 
-constexpr std::size_t kMaxInjectsPending = 256;
+constexpr std::size_t kMaxInjectsPending = 256;  // To one peer.
 constexpr std::uint64_t kTicketFlags = FI_MSG | FI_TAGGED | FI_COMPLETION | FI_INJECT;
 
 template <typename Span>
@@ -55,7 +55,9 @@ int Transfers::Send(const fi_msg_tagged& message, std::uint64_t flags) {
 int Transfers::Inject(Endpoint& peer, std::span<const Bytes> pieces, Tag tag,
                       const SendOptions& options, const Ticket& ticket) {
   if (const Status status = peer.status(); !status.ok()) return -ErrorNumber(status.code());
-  if (peer.transport().empty() || injects_pending_ == kMaxInjectsPending) {
+  const auto pending = injects_pending_.find(peer.id());
+  if (peer.transport().empty() ||
+      (pending != injects_pending_.end() && pending->second == kMaxInjectsPending)) {
     worker_.Progress();
     return -FI_EAGAIN;
   }
@@ -65,12 +67,14 @@ int Transfers::Inject(Endpoint& peer, std::span<const Bytes> pieces, Tag tag,
   for (const Bytes piece : pieces) copy.insert(copy.end(), piece.begin(), piece.end());
   operation->request = peer.Send(tag, copy, options);
   if (operation->request.done()) {
-    Report(ticket, operation->request.Wait());
-    operations_.Remove(operation);
+    Finish(operation, operation->request.Wait());
     return 0;
   }
-  ++injects_pending_;
-  Watch(operation);
+  ++injects_pending_[peer.id()];
+  operation->request.OnComplete([this, operation, id = peer.id()](const Completion& done) {
+    if (--injects_pending_[id] == 0) injects_pending_.erase(id);
+    Finish(operation, done);
+  });
   worker_.Progress();
   return 0;
 }
@@ -132,22 +136,22 @@ void Transfers::Track(Request request, const Ticket& ticket) {
   if (request.done()) return Report(ticket, request.Wait());
   const auto operation = operations_.Add(ticket);
   operation->request = std::move(request);
-  Watch(operation);
+  operation->request.OnComplete(
+      [this, operation](const Completion& done) { Finish(operation, done); });
 }
 
-void Transfers::Watch(Operations::Handle operation) {
-  operation->request.OnComplete([this, operation](const Completion& done) {
-    if ((operation->ticket.flags & FI_INJECT) != 0) --injects_pending_;
-    Report(operation->ticket, done);
-    operations_.Remove(operation);
-  });
+void Transfers::Finish(Operations::Handle operation, const Completion& done) {
+  Report(operation->ticket, done);
+  operations_.Remove(operation);
 }
 
 void Transfers::Report(const Ticket& ticket, const Completion& done) {
   const bool sent = (ticket.flags & FI_SEND) != 0;
   const bool ok = done.ok() || (sent && Arrived(done.status.code()));
   CompletionQueue* queue = sent ? for_sends_ : for_receives_;
-  if (queue == nullptr || (ok && (ticket.flags & FI_COMPLETION) == 0)) return;
+  if (queue == nullptr) return;
+  if (!sent) peers_.OnMessageTaken(done.message.sender);
+  if (ok && (ticket.flags & FI_COMPLETION) == 0) return;
   CompletionQueue::Event event{
       .entry = {.op_context = ticket.context, .flags = ticket.flags & ~(FI_COMPLETION | FI_INJECT)},
       .status = ok ? Status() : done.status};

@@ -38,7 +38,7 @@ class Transfers {
                      const Ticket& ticket);
 
   void Track(Request request, const Ticket& ticket);
-  void Watch(Operations::Handle operation);
+  void Finish(Operations::Handle operation, const Completion& done);
   void Report(const Ticket& ticket, const Completion& done);
 
   Worker& worker_;
@@ -47,7 +47,7 @@ class Transfers {
   CompletionQueue* for_sends_;
   CompletionQueue* for_receives_;
   Operations operations_;
-  std::size_t injects_pending_ = 0;
+  absl::flat_hash_map<EndpointId, std::size_t> injects_pending_;
   absl::flat_hash_map<void*, Message> claimed_;  // By context.
 };
 

@@ -72,8 +72,16 @@ TEST(Job, NamesARankWithAnotherSize) {
 }
 
 TEST(Job, NamesMissingRanksInRanges) {
-  ExpectAllTold({{0, kMaxRanks}, {2, kMaxRanks}, {6, kMaxRanks}}, Code::kDeadline,
-                "ranks 1, 3-5, 7-65535 did not join");
+  ExpectAllTold({{0, 900}, {2, 900}, {6, 900}}, Code::kDeadline,
+                "ranks 1, 3-5, 7-899 did not join");
+}
+
+TEST(Job, ARankThatComesAfterAContradictionIsToldOfIt) {
+  const Ranks ranks;
+  auto root = ranks.Start(0, 2, 4s);
+  for (const std::size_t rank : {2U, 1U, 3U}) {
+    EXPECT_CONTAINS(ranks.Start(rank, 4).get().message(), "rank 2, on");
+  }
 }
 
 TEST(Job, BadOptionsAreNamedAtOnce) {
@@ -83,7 +91,7 @@ TEST(Job, BadOptionsAreNamedAtOnce) {
   EXPECT_CONTAINS(message({}), "in no job");
   EXPECT_CONTAINS(message({.rank = 0}), "TOWLINE_SIZE and TOWLINE_ROOT: not set");
   EXPECT_CONTAINS(message({4, 4, "127.0.0.1:1"}), "TOWLINE_RANK: 4 is not from 0 to 3");
-  EXPECT_CONTAINS(message({0, kMaxRanks + 1, "127.0.0.1:1"}), "from 1 to 65536");
+  EXPECT_CONTAINS(message({0, 4097, "127.0.0.1:1"}), "from 1 to 4096");
   EXPECT_CONTAINS(message({0, 2, "127.0.0.1:1", 0s}), "TOWLINE_JOIN_TIMEOUT");
   for (const std::size_t rank : {0U, 1U}) {
     EXPECT_CONTAINS(message({rank, 2, "localhost", 1min, {.devices = "lo"}}), "has no port");

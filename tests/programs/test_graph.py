@@ -72,6 +72,19 @@ class Local(GraphTest):
                 for error in failed.values():
                     self.assertRegex(error, cause)
 
+    def test_the_next_rank_writes_if_the_writer_dies(self):
+        port, picture = free_port(self), self.folder / "map.svg"
+        os.mkfifo(picture)  # Nobody reads it, so rank 0 never finishes.
+        ranks = [self.start_rank(rank, 3, port, *LIGHT, "--json", *(["--svg", picture] if rank == 0 else []))
+                 for rank in range(3)]
+        ranks[0].stdout.readline()
+        ranks[0].kill()
+        self.assertEqual(self.failed_pairs(self.assert_succeeds(ranks[1]), 3), {})
+
+    def test_a_window_may_take_longer_than_the_timeout(self):
+        self.assert_succeeds(self.start("towline", "graph", "--ranks", 2, "--transport", "tcp", "--timeout", 2,
+                                        "--size", "16M", "--window", 500, "--iterations", 1))
+
     def test_ranks_with_different_flags_say_so(self):
         port = free_port(self)
         ranks = [self.start_rank(rank, 2, port, "--size", rank + 1) for rank in range(2)]
@@ -93,6 +106,18 @@ class Local(GraphTest):
 class Mpirun(GraphTest):
     def test_sixteen_ranks(self):
         self.assert_tables(self.assert_succeeds(self.start(*MPIRUN, "-np", 16, TOWLINE, "graph", *LIGHT)), 16)
+
+    def test_the_others_are_measured_when_a_rank_dies(self):
+        graph = [TOWLINE, "graph", "--transport", "tcp", "--iterations", 30, "--json"]
+        run = self.start(*MPIRUN, "--enable-recovery", "-np", 3, *graph,
+                         ":", "-np", 1, "sh", "-c", 'echo $$; exec "$@"', "sh", *graph)
+        victim = int(run.stdout.readline())
+        self.assertIn("[1/3]", run.stderr.readline())
+        os.kill(victim, signal.SIGKILL)
+        failed = self.failed_pairs(run.stdout.read(), 4)
+        self.assertTrue(failed and all(3 in pair for pair in failed), failed)
+        self.assertIn("pairs failed", run.stderr.read())
+        print("exit", run.wait())
 
     def test_a_rank_that_never_joins_is_named(self):
         graph = [TOWLINE, "graph", "--timeout", 4]

@@ -52,14 +52,15 @@ TEST(GetInfo, RefusesWhatIsNotOffered) {
 }
 
 using Control = FabricTest;
+TOWLINE_RUN_ON(Named("tcp", "shm"), Control);
 
-TEST_F(Control, WhatIsInUseCannotBeClosed) {
+TEST_P(Control, WhatIsInUseCannotBeClosed) {
   for (fid* object : {&fabric->fid, &domain->fid, &addresses->fid, &alice.queue->fid}) {
     EXPECT_EQ(fi_close(object), -FI_EBUSY);
   }
 }
 
-TEST_F(Control, AnEndpointSaysWhatItLacks) {
+TEST_P(Control, AnEndpointSaysWhatItLacks) {
   const auto endpoint = Open<fid_ep>(fi_endpoint, domain.get(), info.get());
   EXPECT_EQ(fi_inject(endpoint.get(), nullptr, 0, bob.address), -FI_EOPBADSTATE);
   EXPECT_EQ(fi_enable(endpoint.get()), -FI_ENOAV);
@@ -73,7 +74,7 @@ TEST_F(Control, AnEndpointSaysWhatItLacks) {
   EXPECT_EQ(size, 64);
 }
 
-TEST_F(Control, TheAddressVectorRefusesDamageAndReusesItsLowestIndex) {
+TEST_P(Control, TheAddressVectorRefusesDamageAndReusesItsLowestIndex) {
   std::array names{alice.name, bob.name, bob.name};
   names[1][20] ^= 1;
   std::array<fi_addr_t, 3> indices{};
@@ -91,7 +92,7 @@ TEST_F(Control, TheAddressVectorRefusesDamageAndReusesItsLowestIndex) {
   EXPECT_OK(Address::Parse(fi_av_straddr(addresses.get(), &bob.name, text.data(), &size)));
 }
 
-TEST_F(Control, ABlockingReadEndsByItsTimeoutASignalOrAnotherThreadsWork) {
+TEST_P(Control, ABlockingReadEndsByItsTimeoutASignalOrAnotherThreadsWork) {
   fi_cq_tagged_entry entry{};
   EXPECT_EQ(fi_cq_sread(bob.queue.get(), &entry, 1, nullptr, 10), -FI_EAGAIN);
   std::jthread sleeper(
@@ -114,7 +115,7 @@ TEST_F(Control, ABlockingReadEndsByItsTimeoutASignalOrAnotherThreadsWork) {
   }
 }
 
-TEST_F(Control, ClosingDeliversWhatWasInjectedAndDropsWhatIsPending) {
+TEST_P(Control, ClosingDeliversWhatWasInjectedAndDropsWhatIsPending) {
   Buffer large = Pattern(kRendezvousSize);
   Require(Insist([&] { return fi_tinject(a, "last", 4, bob.address, 1); }));
   Require(Call(fi_tsendmsg, alice, bob.address, large, 2, 0));
@@ -131,7 +132,22 @@ TEST_F(Control, ClosingDeliversWhatWasInjectedAndDropsWhatIsPending) {
   EXPECT_EQ(fi_inject(b, nullptr, 0, alice.address), -FI_ESHUTDOWN);
 }
 
-TEST_F(Control, ASendToAnEndpointThatIsGoneFailsWithItsCause) {
+TEST_P(Control, ClosingWithAMessageClaimedOrHalfReceivedFailsItsSend) {
+  Buffer data = Pattern(kHugeSize);
+  Buffer buffer(data.size());
+  for (const std::uint64_t tag : {1U, 2U})
+    Require(Call(fi_tsendmsg, alice, bob.address, data, tag, 0));
+  do {
+    Progress();
+    Require(Call(fi_trecvmsg, bob, FI_ADDR_UNSPEC, {}, 2, FI_PEEK | FI_CLAIM, contexts.data()));
+  } while (Next(bob).err == FI_ENOMSG);
+  Require(Call(fi_trecvmsg, bob, FI_ADDR_UNSPEC, buffer, 1, 0));
+  bob.endpoint.reset();
+  EXPECT_EQ(Next(alice).err, FI_ESHUTDOWN);
+  EXPECT_EQ(Next(alice).err, FI_ESHUTDOWN);
+}
+
+TEST_P(Control, ASendToAnEndpointThatIsGoneFailsWithItsCause) {
   bob.endpoint.reset();
   Require(Call(fi_tsendmsg, alice, bob.address, {}, 1, 0, contexts.data()));
   const fi_cq_err_entry error = Next(alice);

@@ -6,6 +6,7 @@
 #include <rdma/fi_tagged.h>
 
 #include <array>
+#include <cstdlib>
 #include <cstring>
 #include <memory>
 
@@ -47,7 +48,16 @@ Owned<T> Open(auto open, auto... arguments) {
   return Owned<T>(object);
 }
 
-class FabricTest : public testing::Test {
+// Keeps the provider's workers on loopback, and on the transport under test.
+class OnLoopback : public testing::TestWithParam<std::string_view> {
+ protected:
+  OnLoopback() {
+    setenv("TOWLINE_DEVICES", "lo", 1);                                // NOLINT(*-mt-unsafe)
+    setenv("TOWLINE_TRANSPORTS", std::string(GetParam()).c_str(), 1);  // NOLINT(*-mt-unsafe)
+  }
+};
+
+class FabricTest : public OnLoopback {
  protected:
   struct Side {
     std::array<char, FI_NAME_MAX> name{};

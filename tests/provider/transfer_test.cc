@@ -5,8 +5,9 @@ namespace towline::test {
 namespace {
 
 using Transfer = FabricTest;
+TOWLINE_RUN_ON(Named("tcp", "shm"), Transfer);
 
-TEST_F(Transfer, ATaggedMessageHasItsTagDataAndSource) {
+TEST_P(Transfer, ATaggedMessageHasItsTagDataAndSource) {
   for (const std::size_t size : {std::size_t{0}, kEagerSize, kRendezvousSize}) {
     const Buffer data = Pattern(size);
     Buffer buffer(size);
@@ -24,7 +25,7 @@ TEST_F(Transfer, ATaggedMessageHasItsTagDataAndSource) {
   }
 }
 
-TEST_F(Transfer, UntaggedMessagesAreApartAndMayBeInPieces) {
+TEST_P(Transfer, UntaggedMessagesAreApartAndMayBeInPieces) {
   Buffer data = Pattern(100);
   Buffer buffer(100);
   const std::array out{iovec{data.data(), 30}, iovec{&data[30], 70}};
@@ -37,7 +38,7 @@ TEST_F(Transfer, UntaggedMessagesAreApartAndMayBeInPieces) {
   EXPECT_TRUE(Quiet(bob));
 }
 
-TEST_F(Transfer, ADirectedReceiveTakesOnlyThatPeers) {
+TEST_P(Transfer, ADirectedReceiveTakesOnlyThatPeers) {
   Require(Call(fi_trecvmsg, bob, bob.address, {}, 1, 0));
   Require(Call(fi_tsendmsg, alice, bob.address, {}, 1, FI_TRANSMIT_COMPLETE));
   EXPECT_EQ(Next(alice).err, 0);
@@ -47,7 +48,7 @@ TEST_F(Transfer, ADirectedReceiveTakesOnlyThatPeers) {
   EXPECT_EQ(source, bob.address);
 }
 
-TEST_F(Transfer, InjectsKeepTheirBytesAndOrderAndPushBackWhenNobodyReceives) {
+TEST_P(Transfer, InjectsKeepTheirBytesAndOrderAndPushBackWhenNobodyReceives) {
   Buffer buffer(4096);
   Require(Insist([&] { return fi_inject(a, nullptr, 0, bob.address); }));
   std::uint64_t taken = 0;
@@ -58,6 +59,8 @@ TEST_F(Transfer, InjectsKeepTheirBytesAndOrderAndPushBackWhenNobodyReceives) {
   }
   EXPECT_GE(taken, 256);
   EXPECT_LT(taken, 100'000);
+  EXPECT_EQ(Insist([&] { return fi_inject(a, nullptr, 0, alice.address); }), 0)
+      << "to another peer";
   for (std::uint64_t i = 0; i < taken; ++i) {
     Require(Call(fi_trecvmsg, bob, alice.address, buffer, 1, 0));
     ASSERT_EQ(Next(bob).data, i);
@@ -67,7 +70,7 @@ TEST_F(Transfer, InjectsKeepTheirBytesAndOrderAndPushBackWhenNobodyReceives) {
   EXPECT_EQ(fi_inject(a, Pattern(4097).data(), 4097, bob.address), -FI_EMSGSIZE);
 }
 
-TEST_F(Transfer, TruncationIsAnErrorOfTheReceiverAlone) {
+TEST_P(Transfer, TruncationIsAnErrorOfTheReceiverAlone) {
   for (const std::size_t size : {kEagerSize, kRendezvousSize}) {
     Buffer data = Pattern(size);
     Buffer buffer(10);
@@ -81,7 +84,7 @@ TEST_F(Transfer, TruncationIsAnErrorOfTheReceiverAlone) {
   }
 }
 
-TEST_F(Transfer, PeekLooksClaimKeepsAndDiscardDrops) {
+TEST_P(Transfer, PeekLooksClaimKeepsAndDiscardDrops) {
   const auto peek = [&](MutableBytes buffer, std::uint64_t flags, void* context = nullptr) {
     Require(Call(fi_trecvmsg, bob, alice.address, buffer, 3, flags, context));
     return Next(bob);
@@ -104,7 +107,7 @@ TEST_F(Transfer, PeekLooksClaimKeepsAndDiscardDrops) {
   EXPECT_EQ(peek({}, FI_PEEK).err, FI_ENOMSG);
 }
 
-TEST_F(Transfer, CancelTakesBackAReceiveButLosesNoMessage) {
+TEST_P(Transfer, CancelTakesBackAReceiveButLosesNoMessage) {
   std::vector<fi_context> many(50'000);
   for (fi_context& context : many)
     Require(Call(fi_trecvmsg, bob, FI_ADDR_UNSPEC, {}, 1, 0, &context));
@@ -127,7 +130,7 @@ TEST_F(Transfer, CancelTakesBackAReceiveButLosesNoMessage) {
   EXPECT_TRUE(SameBytes(buffer, data));
 }
 
-TEST_F(Transfer, SelectiveCompletionReportsWhatIsAskedForAndAllErrors) {
+TEST_P(Transfer, SelectiveCompletionReportsWhatIsAskedForAndAllErrors) {
   const Side carol = MakeSide(FI_SELECTIVE_COMPLETION, FI_CQ_FORMAT_CONTEXT);
   Require(Call(fi_tsendmsg, carol, bob.address, {}, 1, 0, &contexts[1]));
   Require(Call(fi_tsendmsg, carol, bob.address, {}, 1, FI_COMPLETION, &contexts[2]));

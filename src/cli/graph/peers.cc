@@ -43,9 +43,16 @@ void Peers::Check() {
   next_check_ = Clock::now() + (timeout_ / kChecksPerTimeout);
   for (std::size_t rank = 0; rank < size(); ++rank) {
     Peer& peer = peers_[rank];
-    if (peer.ping.done()) {
+    Endpoint& endpoint = *peer.endpoint;
+    while (endpoint.Claim(graph_tag::kPing).ok()) {
+    }
+    // On a slow link a ping may wait behind data, which then shows life in its place.
+    const Counters counters = endpoint.counters();
+    const std::uint64_t messages = counters.messages_sent + counters.messages_received;
+    if (std::exchange(peer.messages, messages) != messages || peer.ping.done()) {
       peer.unanswered_checks = 0;
-      peer.ping = peer.endpoint->Flush();
+      if (peer.ping.done())
+        peer.ping = endpoint.Send(graph_tag::kPing, Bytes(), {.confirmed = true});
     } else if (++peer.unanswered_checks == kChecksPerTimeout) {
       GiveUp(rank, absl::StrFormat("no answer for %s", FormatDuration(timeout_)));
     }
@@ -64,7 +71,7 @@ std::vector<std::optional<std::string>> Peers::Exchange(const std::vector<std::s
   for (std::size_t rank = 0; rank < size(); ++rank) {
     sends[rank] = (*this)[rank].Send(graph_tag::kLetter, std::as_bytes(std::span(letters[rank])));
   }
-  // A long letter holds up its sender's pings until it is received, so none waits for another.
+  // None waits for another, since a long one holds up its sender until it is received.
   std::vector<std::size_t> awaited(size());
   std::iota(awaited.begin(), awaited.end(), 0);
   const auto take = [&](std::size_t rank) {

@@ -38,6 +38,7 @@ class Peers {
   struct Peer {
     Endpoint* endpoint = nullptr;
     Request ping;
+    std::uint64_t messages = 0;  // At the last check.
     int unanswered_checks = 0;
     std::string cause;
   };

@@ -1,6 +1,8 @@
 // One rank's part in towline graph: measuring, and getting the rows to the rank that writes them.
 #include <algorithm>
+#include <future>
 
+#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_format.h"
 #include "cli/graph/measure.h"
 #include "cli/graph/report.h"
@@ -10,6 +12,7 @@ namespace towline::cli {
 namespace {
 
 constexpr Duration kDefaultTimeout = std::chrono::seconds(20);
+constexpr int kMaxWriters = 3;
 
 using Letters = std::vector<std::string>;
 
@@ -67,14 +70,29 @@ Status Write(const Job& job, const std::string& rows, const GraphOptions& option
                                               job.size() * (job.size() - 1), first)};
 }
 
-// Returns whether no rank has a failure to tell of. Until the writer has told, no rank may exit: a
-// launcher would end the rest.
-bool AllWent(Peers& peers, bool well) {
+// On a thread, because the others would take a rank that makes no progress for dead.
+Status WriteMeanwhile(Job& job, Peers& peers, const std::string& rows,
+                      const GraphOptions& options) {
+  bool done = false;
+  auto writing = std::async(std::launch::async, [&] {
+    const absl::Cleanup wake = [&] { job.worker().Post([&done] { done = true; }); };
+    return Write(job, rows, options);
+  });
+  while (!done) peers.Wait();
+  return writing.get();
+}
+
+// A later one outweighs an earlier.
+enum class News : char { kNone = '0', kWrittenWell, kWrittenWithFailures };
+
+// Until the writer has told, no rank may exit: a launcher would end the rest.
+News Spread(Peers& peers, News news) {
   for (int hop = 0; hop < 2; ++hop) {
-    const auto news = peers.Exchange(Letters(peers.size(), well ? "well" : "badly"));
-    well = std::ranges::count(news, "badly") == 0;
+    for (const auto& letter : peers.Exchange(Letters(peers.size(), {static_cast<char>(news)}))) {
+      if (letter && letter->size() == 1) news = std::max(news, News{letter->front()});
+    }
   }
-  return well;
+  return news;
 }
 
 Status CheckSize(std::size_t ranks, const GraphOptions& options) {
@@ -98,21 +116,31 @@ int GraphAsRank(const GraphOptions& options, JobOptions job_options) {
 
   Peers peers(*job, timeout);
   const Row row = MeasureRow(peers, options.load);
-  const Route route = FindWriter(peers);
-  // Of two ranks, either may be the one that is left.
-  if (route.alone && peers.size() > 2) {
-    const std::size_t other = peers.self() == 0 ? 1 : 0;
-    return Complain(absl::StrFormat("rank %d reaches no other, and so writes no map: %s",
-                                    peers.self(), peers.CauseOf(other, peers[other].status())));
+  // If the writer dies, the next takes over.
+  News news = News::kNone;
+  for (int attempt = 0; news == News::kNone; ++attempt) {
+    const Route route = FindWriter(peers);
+    // Of two ranks, either may be the one that is left.
+    if (route.alone && peers.size() > 2) {
+      const std::size_t other = peers.self() == 0 ? 1 : 0;
+      return Complain(absl::StrFormat("rank %d reaches no other, and so writes no map: %s",
+                                      peers.self(), peers.CauseOf(other, peers[other].status())));
+    }
+    if (attempt == kMaxWriters) {
+      return Complain(absl::StrFormat("rank %d did not write the map", route.writer));
+    }
+    const std::string rows =
+        Pass(peers, route.writer, Pass(peers, route.via, EncodeRow(peers.self(), row)));
+    if (route.writer == peers.self()) {
+      const Status written = WriteMeanwhile(*job, peers, rows, options);
+      if (!written.ok()) Complain(written.ToString());
+      news = written.ok() ? News::kWrittenWell : News::kWrittenWithFailures;
+    }
+    news = Spread(peers, news);
   }
-  const std::string rows =
-      Pass(peers, route.writer, Pass(peers, route.via, EncodeRow(peers.self(), row)));
-  const Status written = route.writer == peers.self() ? Write(*job, rows, options) : Status();
-  if (!written.ok()) Complain(written.ToString());
-  const bool well = AllWent(peers, written.ok() && row.ok());
   // Failures have been told. This sees the last letters off.
   std::ignore = job->Leave(timeout);
-  return well ? 0 : kExitFailure;
+  return news == News::kWrittenWell && row.ok() ? 0 : kExitFailure;
 }
 
 }  // namespace towline::cli

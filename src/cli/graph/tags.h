@@ -4,6 +4,6 @@
 
 namespace towline::cli::graph_tag {
 
-enum : Tag { kReady, kData, kDone, kLetter };
+enum : Tag { kReady, kData, kDone, kLetter, kPing };
 
 }  // namespace towline::cli::graph_tag

@@ -223,7 +223,7 @@ void Receiver::Interrupt(ReceiveOperation& receive, Code why) {
       landing_ = {};
     }
     transfers_.erase(receive.transfer.id);
-    Decline(receive.transfer.id, DeclineReason::kDeclined);
+    Decline(receive.transfer.id, refusing_ ? DeclineReason::kClosing : DeclineReason::kDeclined);
     channel_.ConfirmEndIfSettled();
   }
   Fail(receive, channel_.Attribute(Status(why)));
