@@ -120,7 +120,7 @@ target_compile_options(towline PRIVATE -fno-semantic-interposition)
 target_compile_options(towline PRIVATE -fno-tree-slp-vectorize)
 
 set(private_dependencies
-    absl::any_invocable absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::node_hash_map absl::str_format
+    absl::any_invocable absl::btree absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::node_hash_map absl::str_format
     absl::strings PkgConfig::towline_libuv PkgConfig::towline_rdma Threads::Threads)
 target_link_libraries(towline PRIVATE ${private_dependencies})
 

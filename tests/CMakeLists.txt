@@ -93,6 +93,36 @@ add_test_program(dc_test dc/all_to_all_test.cc dc/attach_test.cc dc/back_end_tes
                  dc/credit_test.cc dc/pool_test.cc)
 add_test_program(shm_test mixed/mixing_test.cc shm/lane_test.cc shm/region_test.cc shm/ring_test.cc)
 add_test_program(simulation_test simulation/reset_test.cc simulation/timeout_test.cc)
+add_library(fixed_system OBJECT support/fixed_system.cc)
+target_include_directories(fixed_system PRIVATE .)
+target_link_options(fixed_system INTERFACE LINKER:--wrap=getentropy
+                    LINKER:--wrap=_ZNSt6chrono3_V212steady_clock3nowEv)
+add_test_program(
+  whole_stack_test
+  simulation/accesses.cc
+  simulation/faults.cc
+  simulation/ledger.cc
+  simulation/messages.cc
+  simulation/process.cc
+  simulation/scenario.cc
+  simulation/simulation.cc
+  simulation/whole_stack_test.cc
+  simulation/world.cc)
+target_link_libraries(whole_stack_test PRIVATE fixed_system)
+
+add_library(fuzz_targets OBJECT fuzz/handshake.cc fuzz/names.cc fuzz/packets.cc fuzz/parsers.cc
+                                fuzz/peer.cc)
+target_link_libraries(fuzz_targets PRIVATE test_support)
+target_precompile_headers(fuzz_targets REUSE_FROM test_support)
+add_test_program(corpus_test fuzz/replay_test.cc)
+target_link_libraries(corpus_test PRIVATE fuzz_targets fixed_system)
+target_compile_definitions(corpus_test PRIVATE TOWLINE_CORPUS_DIR="${CMAKE_CURRENT_SOURCE_DIR}/fuzz/corpus")
+# Only the preset of that name can link it.
+add_executable(fuzzer EXCLUDE_FROM_ALL fuzz/libfuzzer_main.cc)
+target_link_libraries(fuzzer PRIVATE fuzz_targets fixed_system test_support)
+target_link_options(fuzzer PRIVATE -fsanitize=fuzzer)
+
+add_test_program(soak_test soak/soak_test.cc soak/talker.cc)
 add_test_program(tcp_test tcp/bad_peer_test.cc tcp/handshake_test.cc tcp/host_port_test.cc
                  tcp/namespace_test.cc tcp/raw_peer.cc)
 add_test_program(unit_test unit/address_format_test.cc unit/callback_test.cc unit/key_format_test.cc
@@ -135,6 +165,12 @@ set_tests_properties(dc.large dc.large_mlx5 PROPERTIES RESOURCE_LOCK memory TIME
 add_suite(job job_test * asan)
 add_suite(shm shm_test * asan)
 add_suite(simulation simulation_test * asan)
+add_suite(corpus corpus_test * asan)
+add_suite(whole_stack.sanitized whole_stack_test * asan)
+add_suite(whole_stack whole_stack_test * release)
+set_property(TEST whole_stack.sanitized PROPERTY ENVIRONMENT TOWLINE_TEST_SEEDS=1-100)
+set_property(TEST whole_stack PROPERTY ENVIRONMENT TOWLINE_TEST_SEEDS=101-2100)
+add_suite(soak soak_test * release)
 add_suite(tcp tcp_test * asan)
 add_suite(unit unit_test * asan)
 
@@ -148,6 +184,7 @@ foreach(transport rc ud dc)
 endforeach()
 add_suite(conformance.dc_lean conformance_test */dc_lean rdma_long)
 add_suite(conformance.ud_mixed conformance_test */ud_mixed rdma_long)
+add_suite(soak.rdma soak_test * rdma_long)
 add_suite(dc.dc dc_test */dc rdma_long)
 add_suite(rc.rc rc_test */rc rdma rdma_asan)
 

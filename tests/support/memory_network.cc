@@ -4,6 +4,8 @@
 #include <cerrno>
 #include <deque>
 #include <map>
+#include <optional>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -21,18 +23,12 @@ using Port = std::uint16_t;
 constexpr std::size_t kPipeCapacity = std::size_t{96} << 10;
 constexpr std::string_view kName = "memory";
 
-struct Connection {
-  struct Direction {
-    std::vector<std::byte> bytes;
-    bool finished = false;
-  };
+using Connection = MemoryNetwork::Connection;
 
-  Direction to_server;
-  Direction to_client;
-  bool reset = false;
+struct Backlog {
+  std::size_t host = 0;
+  std::deque<std::shared_ptr<Connection>> callers{};
 };
-
-using Backlog = std::deque<std::shared_ptr<Connection>>;
 
 std::string NameOf(Port port) { return std::string(kName) + ':' + std::to_string(port); }
 
@@ -52,6 +48,9 @@ struct MemoryNetwork::State final : core::Clock {
   core::Instant now{};
   Random random;
   std::map<Port, Backlog*> listening;
+  Backlog tests_own;
+  std::vector<std::weak_ptr<Connection>> connections;
+  std::set<std::size_t> isolated;
   Port last_port = 0;
   std::uint64_t bytes_carried = 0;
   std::uint64_t reset_at = UINT64_MAX;
@@ -95,7 +94,8 @@ class MemoryLane final : public core::Lane {
 
   bool closed() const { return out_.finished; }
 
-  bool Poll() {
+  bool Poll(Duration peer_timeout) {
+    if (GivesUpOnSilence(peer_timeout)) return true;
     bool progressed = Write(1 + network_.random.Skewed(kPipeCapacity));
     while (core::SendToken* token = closed() ? nullptr : writer_.PopSent()) {
       token->OnSent();
@@ -105,10 +105,23 @@ class MemoryLane final : public core::Lane {
       events_->OnWritable();
       progressed = true;
     }
-    return (!closed() && Read()) || progressed;
+    return (!closed() && !silent_since_ && Read()) || progressed;
   }
 
  private:
+  bool GivesUpOnSilence(Duration peer_timeout) {
+    const std::size_t client = connection_->client_host;
+    const std::size_t server = connection_->server_host;
+    const bool cut = client != server &&
+                     (network_.isolated.contains(client) || network_.isolated.contains(server));
+    silent_since_ = cut ? silent_since_.value_or(network_.now) : std::optional<core::Instant>();
+    if (!cut || network_.now - *silent_since_ < peer_timeout) return false;
+    connection_->reset = true;
+    out_.bytes.clear();
+    events_->OnLaneFailed({Code::kPeerLost, "the pipe fell silent", ETIMEDOUT});
+    return true;
+  }
+
   bool Write(std::size_t limit) {
     if (connection_->reset || !writer_.has_unwritten()) return false;
     limit = std::min(
@@ -165,19 +178,20 @@ class MemoryLane final : public core::Lane {
   Connection::Direction& out_;
   const std::string name_;
   bool owes_writable_;
+  std::optional<core::Instant> silent_since_;
   stream::FrameReader reader_;
   stream::FrameWriter writer_;
 };
 
 class MemoryAcceptor final : public core::Acceptor, public core::ListLink<MemoryAcceptor> {
  public:
-  MemoryAcceptor(Network& network, Port port, Handler handler)
-      : handler(std::move(handler)), network_(network), port_(port) {
+  MemoryAcceptor(Network& network, std::size_t host, Port port, Handler handler)
+      : handler(std::move(handler)), backlog{host}, network_(network), port_(port) {
     network_.listening[port_] = &backlog;
   }
   ~MemoryAcceptor() override {
     network_.listening.erase(port_);
-    for (const auto& connection : backlog) connection->reset = true;
+    for (const auto& connection : backlog.callers) connection->reset = true;
   }
 
   std::vector<core::Contact> contacts() const override { return {ContactOf(port_)}; }
@@ -194,7 +208,8 @@ class MemoryAcceptor final : public core::Acceptor, public core::ListLink<Memory
 
 class MemoryTransport final : public core::Transport {
  public:
-  explicit MemoryTransport(Network& network) : network_(network) {}
+  MemoryTransport(Network& network, std::size_t host, Duration peer_timeout)
+      : network_(network), host_(host), peer_timeout_(peer_timeout) {}
 
   core::TransportId id() const override { return core::TransportId::kTest; }
   std::string_view name() const override { return kName; }
@@ -209,7 +224,7 @@ class MemoryTransport final : public core::Transport {
     if (network_.listening.contains(port)) {
       return Status(Code::kUnavailable, "cannot listen on " + NameOf(port), EADDRINUSE);
     }
-    auto acceptor = std::make_unique<MemoryAcceptor>(network_, port, std::move(handler));
+    auto acceptor = std::make_unique<MemoryAcceptor>(network_, host_, port, std::move(handler));
     acceptors_.PushBack(*acceptor);
     return std::unique_ptr<core::Acceptor>(std::move(acceptor));
   }
@@ -230,14 +245,17 @@ class MemoryTransport final : public core::Transport {
       --network_.connections_to_reset;
       connection->reset = true;
     }
-    listener->second->push_back(connection);
+    connection->client_host = host_;
+    connection->server_host = listener->second->host;
+    network_.connections.push_back(connection);
+    listener->second->callers.push_back(connection);
     return AddLane(connection, MemoryLane::Side::kClient, port);
   }
 
   Polled Poll(core::Instant) override {
     bool progressed = false;
     for (MemoryAcceptor& acceptor : acceptors_) {
-      for (auto& connection : std::exchange(acceptor.backlog, {})) {
+      for (auto& connection : std::exchange(acceptor.backlog.callers, {})) {
         acceptor.handler(AddLane(connection, MemoryLane::Side::kServer, acceptor.port()));
         progressed = true;
       }
@@ -245,7 +263,7 @@ class MemoryTransport final : public core::Transport {
     std::erase_if(lanes_, [](const auto& lane) { return lane->closed(); });
     // A call up may add lanes.
     for (std::size_t i = 0, count = lanes_.size(); i < count; ++i) {  // NOLINT(*-loop-convert)
-      if (!lanes_[i]->closed()) progressed |= lanes_[i]->Poll();
+      if (!lanes_[i]->closed()) progressed |= lanes_[i]->Poll(peer_timeout_);
     }
     return {.progressed = progressed};
   }
@@ -263,6 +281,8 @@ class MemoryTransport final : public core::Transport {
   }
 
   Network& network_;
+  const std::size_t host_;
+  const Duration peer_timeout_;
   core::IntrusiveList<MemoryAcceptor, MemoryAcceptor> acceptors_;
   std::vector<std::unique_ptr<MemoryLane>> lanes_;
 };
@@ -271,11 +291,11 @@ class MemoryTransport final : public core::Transport {
 
 MemoryNetwork::MemoryNetwork(std::uint64_t stream) : state_(std::make_shared<State>(stream)) {}
 
-core::Platform MemoryNetwork::platform() {
+core::Platform MemoryNetwork::platform(std::size_t host) {
   // As its clock, the network lives as long as the worker.
   core::Platform platform{.drivers = {}, .clock = state_};
-  const auto open = [&network = *state_](core::Runtime&, core::EventLoop&) {
-    return Result<std::unique_ptr<core::Transport>>(std::make_unique<MemoryTransport>(network));
+  const auto open = [&network = *state_, host](core::Runtime& runtime, core::EventLoop&) {
+    return Result<std::unique_ptr<core::Transport>>(std::make_unique<MemoryTransport>(network, host, runtime.settings.peer_timeout));
   };
   const auto inspect = [](const core::Settings&) {
     return std::vector<HostInfo::Device>{{std::string(kName), "lo", "", ""}};
@@ -288,6 +308,35 @@ Duration MemoryNetwork::now() const { return state_->now.time_since_epoch(); }
 void MemoryNetwork::Advance(Duration time) { state_->now += time; }
 void MemoryNetwork::ResetAt(std::uint64_t n) { state_->reset_at = state_->bytes_carried + n; }
 void MemoryNetwork::ResetConnections(int count) { state_->connections_to_reset = count; }
+void MemoryNetwork::ResetNothing() { state_->reset_at = UINT64_MAX; }
+
+void MemoryNetwork::ResetAllOf(std::size_t host) {
+  for (const auto& known : state_->connections) {
+    if (const auto connection = known.lock()) {
+      connection->reset |= connection->client_host == host || connection->server_host == host;
+    }
+  }
+}
+
+void MemoryNetwork::Isolate(std::size_t host, bool isolated) {
+  state_->isolated.erase(host);
+  if (isolated) state_->isolated.insert(host);
+}
+
+std::shared_ptr<Connection> MemoryNetwork::Dial(std::uint16_t port) {
+  return state_->listening.at(port)->callers.emplace_back(std::make_shared<Connection>());
+}
+
+void MemoryNetwork::Listen(std::uint16_t port) { state_->listening[port] = &state_->tests_own; }
+
+std::shared_ptr<Connection> MemoryNetwork::Accept() {
+  auto& callers = state_->tests_own.callers;
+  if (callers.empty()) return nullptr;
+  auto connection = std::move(callers.front());
+  callers.pop_front();
+  return connection;
+}
+
 std::uint64_t MemoryNetwork::bytes_carried() const { return state_->bytes_carried; }
 int MemoryNetwork::connections_made() const { return state_->connections_made; }
 

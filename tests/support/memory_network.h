@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <vector>
 
 #include "core/worker/platform.h"
 
@@ -13,12 +14,25 @@ namespace towline::test {
 class MemoryNetwork {
  public:
   struct State;
+  struct Connection {
+    struct Direction {
+      std::vector<std::byte> bytes;
+      bool finished = false;
+    };
+
+    Direction to_server;
+    Direction to_client;
+    bool reset = false;
+    std::size_t client_host = 0;
+    std::size_t server_host = 0;
+  };
 
   // `stream` selects the random cuts.
   explicit MemoryNetwork(std::uint64_t stream = 0);
 
   // Its clock, and a transport called "memory", whose listeners' addresses are "memory:PORT".
-  core::Platform platform();
+  // Workers that are given one number count as one host, for the faults below.
+  core::Platform platform(std::size_t host = 0);
 
   // Time stands still between calls to Advance.
   Duration now() const;
@@ -28,6 +42,15 @@ class MemoryNetwork {
   void ResetAt(std::uint64_t n);
   // Resets each of the next `count` connections as soon as it is made.
   void ResetConnections(int count);
+  void ResetNothing();
+  void ResetAllOf(std::size_t host);
+  // Nothing gets from it to another host, or back. A lane fails after its worker's peer_timeout.
+  void Isolate(std::size_t host, bool isolated);
+
+  // A connection whose one end is the test's. Accept returns null if nobody has called.
+  std::shared_ptr<Connection> Dial(std::uint16_t port);
+  void Listen(std::uint16_t port);
+  std::shared_ptr<Connection> Accept();
 
   std::uint64_t bytes_carried() const;
   int connections_made() const;

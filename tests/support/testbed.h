@@ -84,6 +84,8 @@ class Testbed {
   void Pause(Worker& worker) { paused_.insert(&worker); }
   void Resume(Worker& worker) { paused_.erase(&worker); }
 
+  // One Progress of each. Returns whether anything happened.
+  bool Step();
   // Drives the workers until `done`. If that never comes, throws, which fails the test.
   void RunUntil(const std::function<bool()>& done,
                 std::source_location caller = std::source_location::current());
@@ -108,8 +110,6 @@ class Testbed {
 
  private:
   void PlaceInMixture(WorkerOptions& options, core::Platform& platform) const;
-  // Returns whether anything happened.
-  bool Step();
 
   std::string transport_;
   std::optional<MemoryNetwork> network_;

@@ -33,20 +33,6 @@ ip::SocketAddress Resolve(std::string_view address) {
 
 }  // namespace
 
-Buffer Framed(Bytes header, Bytes payload) {
-  core::WireWriter out;
-  const stream::Prefix prefix = stream::MakePrefix(header.size(), payload.size());
-  out.Put(prefix);
-  out.PutBytes(header);
-  out.PutBytes(Buffer(stream::PreambleSize(prefix) - out.bytes().size()));
-  out.PutBytes(payload);
-  return std::move(out).Finish();
-}
-
-Buffer Framed(const core::Greeting& greeting) {
-  return Framed(greeting.EncodeHeader().bytes(), greeting.EncodePayload());
-}
-
 RawListener::RawListener() : socket_(OpenSocket(SOCK_NONBLOCK)) {
   const ip::SocketAddress any = Resolve("127.0.0.1:0");
   sockaddr bound{};

@@ -5,14 +5,10 @@
 #include <optional>
 
 #include "core/base/unique_fd.h"
-#include "core/endpoint/greeting.h"
+#include "support/framed.h"
 #include "support/testbed.h"
 
 namespace towline::test {
-
-// A frame as it travels on a stream.
-Buffer Framed(Bytes header, Bytes payload = {});
-Buffer Framed(const core::Greeting& greeting);
 
 // A loopback socket that listens, and accepts only when told to.
 class RawListener {

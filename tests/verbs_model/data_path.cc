@@ -71,6 +71,12 @@ std::deque<Receive>& ReceivesOf(Qp& qp) {
 
 // Fills the oldest receive. Returns false if that has failed the queue pair.
 bool Land(Qp& qp, Bytes route_header, Bytes data, ibv_wc completion) {
+  std::vector<std::byte> tampered;
+  if (const auto& tamper = Current()->faults.tamper) {
+    tampered.assign(data.begin(), data.end());
+    tamper(tampered);
+    data = tampered;
+  }
   const Receive receive = ReceivesOf(qp).front();
   ReceivesOf(qp).pop_front();
   std::byte* place = Translate(qp, receive.place.lkey, receive.place.addr, receive.place.length,
@@ -278,37 +284,6 @@ bool Step(Qp& qp) {
   return true;
 }
 
-void TakeTurn() {
-  Fabric::State& fabric = *Current();
-  if (std::exchange(fabric.in_turn, true)) return;
-  const core::Instant now = fabric.clock->Now();
-  while (!fabric.delayed.empty() && fabric.delayed.begin()->first <= now) {
-    Deliver(fabric.delayed.extract(fabric.delayed.begin()).mapped());
-    fabric.active = true;
-  }
-  StepTasks(fabric, now);
-  if (std::exchange(fabric.silent_at, now) != now) {
-    std::ranges::copy(std::exchange(fabric.silent, {}), std::back_inserter(fabric.busy));
-  }
-  for (Qp* qp : fabric.busy) {
-    for (auto steps = fabric.random.Skewed(128);
-         steps != 0 && !qp->sends.empty() && !qp->nic().unplugged; --steps) {
-      if (!Step(*qp)) break;
-      fabric.active = true;
-    }
-    // One that only drew no steps has not come to rest.
-    fabric.active |= !qp->sends.empty() && !qp->sends.front().begun &&
-                     !qp->sends.front().silent_since && !qp->nic().unplugged;
-  }
-  std::erase_if(fabric.busy, [&fabric](Qp* qp) {
-    qp->busy = !qp->sends.empty();
-    const bool silent = qp->busy && (qp->sends.front().silent_since || qp->nic().unplugged);
-    if (silent) fabric.silent.push_back(qp);
-    return silent || !qp->busy;
-  });
-  fabric.in_turn = false;
-}
-
 int Admit(const Qp& qp, const ibv_send_wr& request) {
   const bool inlined = (request.send_flags & IBV_SEND_INLINE) != 0;
   const std::uint32_t size = request.num_sge == 0 ? 0 : request.sg_list->length;
@@ -352,7 +327,7 @@ int PostSharedReceives(ibv_srq* handle, ibv_recv_wr* request, ibv_recv_wr** refu
 }
 
 int PollCq(ibv_cq* handle, int capacity, ibv_wc* out) {
-  TakeTurn();
+  Fabric::TakeTurn();
   auto& entries = static_cast<Cq*>(handle)->entries;
   int count = 0;
   for (; count < capacity && !entries.empty(); entries.pop_front()) {
@@ -363,6 +338,37 @@ int PollCq(ibv_cq* handle, int capacity, ibv_wc* out) {
 }
 
 }  // namespace
+
+void Fabric::TakeTurn() {
+  Fabric::State& fabric = *Current();
+  if (std::exchange(fabric.in_turn, true)) return;
+  const core::Instant now = fabric.clock->Now();
+  while (!fabric.delayed.empty() && fabric.delayed.begin()->first <= now) {
+    Deliver(fabric.delayed.extract(fabric.delayed.begin()).mapped());
+    fabric.active = true;
+  }
+  StepTasks(fabric, now);
+  if (std::exchange(fabric.silent_at, now) != now) {
+    std::ranges::copy(std::exchange(fabric.silent, {}), std::back_inserter(fabric.busy));
+  }
+  for (Qp* qp : fabric.busy) {
+    for (auto steps = fabric.random.Skewed(128);
+         steps != 0 && !qp->sends.empty() && !qp->nic().unplugged; --steps) {
+      if (!Step(*qp)) break;
+      fabric.active = true;
+    }
+    // One that only drew no steps has not come to rest.
+    fabric.active |= !qp->sends.empty() && !qp->sends.front().begun &&
+                     !qp->sends.front().silent_since && !qp->nic().unplugged;
+  }
+  std::erase_if(fabric.busy, [&fabric](Qp* qp) {
+    qp->busy = !qp->sends.empty();
+    const bool silent = qp->busy && (qp->sends.front().silent_since || qp->nic().unplugged);
+    if (silent) fabric.silent.push_back(qp);
+    return silent || !qp->busy;
+  });
+  fabric.in_turn = false;
+}
 
 int Enqueue(Qp& qp, const ibv_send_wr& request, const DcAddress& address) {
   if (const int error = Admit(qp, request)) return error;

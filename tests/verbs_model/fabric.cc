@@ -89,7 +89,7 @@ Nic* Route(const Nic& from, const ibv_ah_attr& path) {
   for (Nic& to : Current()->nics) {
     if (!from.spec.up || !to.spec.up || to.unplugged ||
         to.spec.infiniband != from.spec.infiniband ||
-        (Current()->faults.partitioned && &to != &from)) {
+        ((Current()->faults.partitioned || from.isolated || to.isolated) && &to != &from)) {
       continue;
     }
     if (to.spec.infiniband && to.lid == path.dlid) return &to;
@@ -143,6 +143,10 @@ void Fabric::SetPort(const std::string& device, bool up) {
     Raise(*context, up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
 }
 
+void Fabric::Isolate(const std::string& device, bool isolated) {
+  Named(state_->nics, device).isolated = isolated;
+}
+
 void Fabric::Unplug(const std::string& device) {
   Nic& nic = Named(state_->nics, device);
   nic.unplugged = true;
@@ -165,6 +169,7 @@ core::Instant Fabric::next_arrival() const {
 }
 
 void Fabric::StopSideline(std::size_t index, bool stopped) {
+  if (!state_->tasks.contains(index)) return;
   state_->tasks.at(index).stopped = stopped;
   ScheduleTask(index, {});
 }

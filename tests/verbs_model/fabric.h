@@ -87,6 +87,8 @@ struct Faults {
   std::function<bool(ibv_wr_opcode)> refuses;
   // Asked for each datagram.
   std::function<Fate(Bytes)> datagram;
+  // May change each datagram and each connected send, as it is about to be received.
+  std::function<void(std::vector<std::byte>&)> tamper;
 };
 
 // Those that this process has asked real devices for, less those that it has destroyed.
@@ -105,6 +107,8 @@ class Fabric {
 
   void AddDevice(DeviceSpec spec);
   void SetPort(const std::string& device, bool up);
+  // Nothing gets from it to another device, or back.
+  void Isolate(const std::string& device, bool isolated);
   void Unplug(const std::string& device);
   // Datagrams along the address handles that were made before no longer reach it.
   void ChangeMac(const std::string& device);
@@ -112,12 +116,13 @@ class Fabric {
   // Sidelines run within the fabric's turns. Calls that may block are a failure anywhere else.
   ib::Threading threading();
 
-  // The devices take a turn in each poll of a completion queue. Returns whether any has done
-  // something since the last call.
+  // The devices also take one in each poll of a completion queue.
+  static void TakeTurn();
+  // Whether any has done something since the last call.
   bool TakeActivity();
   // When the next delayed datagram arrives.
   core::Instant next_arrival() const;
-  // As SIGSTOP does to the sideline that was started as the `index`th.
+  // As SIGSTOP does to the sideline that was started as the `index`th, unless it has ended.
   void StopSideline(std::size_t index, bool stopped);
   // Delivers each of the first thousand datagrams once more.
   void ReplayDatagrams();

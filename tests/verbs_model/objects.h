@@ -40,6 +40,7 @@ struct Nic : ibv_device {
   DeviceSpec spec;
   std::uint16_t lid = 0;
   std::vector<ibv_gid> gids;
+  bool isolated = false;
   bool unplugged = false;
   int mac = 0;
   std::set<Context*> contexts;

@@ -53,6 +53,8 @@ class BlockPool {
     ASAN_POISON_MEMORY_REGION(block, Footprint(bytes));
   }
 
+  std::size_t idle_bytes() const { return idle_bytes_; }
+
   template <typename T, typename... Args>
   T& New(Args&&... args) {
     return *::new (Allocate(sizeof(T))) T(std::forward<Args>(args)...);

@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <memory>
 
-#include "absl/container/flat_hash_map.h"
+#include "absl/container/btree_map.h"
 #include "core/base/intrusive_list.h"
 #include "core/endpoint/access_frames.h"
 #include "core/endpoint/key_format.h"
@@ -31,7 +31,7 @@ struct RegionTable {
   const RegionCore* Find(const RegionToken& token) const;
   void RevokeAll();
 
-  absl::flat_hash_map<std::uint64_t, RegionCore*> by_token;  // By the token's first word.
+  absl::btree_map<std::uint64_t, RegionCore*> by_token;  // By the token's first word.
   IntrusiveList<RegionUser, RegionUser> users;
 };
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <string>
 #include <vector>
@@ -74,7 +75,7 @@ class Directory final : private EndpointCore::Registry {
   Context& context_;
   const WorkerId self_;
   std::uint64_t last_id_ = 0;
-  absl::node_hash_map<EndpointId, Entry> entries_;
+  std::map<EndpointId, Entry> entries_;  // In order, so that a shutdown is repeatable.
   absl::flat_hash_map<WorkerId, Entry*> paired_;  // The latest endpoint by address, for each peer.
   absl::node_hash_map<EndpointId, Newcomer> newcomers_;
   TaskQueue parked_newcomers_;  // For want of a handler.

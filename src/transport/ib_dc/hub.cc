@@ -1,5 +1,6 @@
 #include "transport/ib_dc/hub.h"
 
+#include <map>
 #include <chrono>
 
 #include "transport/ib_dc/mlx5/mlx5_back_end.h"
@@ -229,7 +230,10 @@ void Hub::OnLetGo(Bytes memory) {
 void Hub::OnDeviceFailed(const Status& cause) {
   connector_->agent().Stop();
   std::ignore = connector_->news().TakeAll();
-  for (const auto& [id, lane] : lanes_) lane->OnPeerGone(cause);
+  // A hash table's order would differ from run to run.
+  std::map<ConnectionId, DcLane*> in_order;
+  for (const auto& [id, lane] : lanes_) in_order[id] = lane.get();
+  for (const auto& [id, lane] : in_order) lane->OnPeerGone(cause);
 }
 
 }  // namespace towline::dc

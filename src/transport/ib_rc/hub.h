@@ -3,6 +3,7 @@
 #include <memory>
 #include <optional>
 
+#include "absl/container/btree_map.h"
 #include "absl/container/flat_hash_map.h"
 #include "core/lane/transport.h"
 #include "transport/ib_common/adapter.h"
@@ -72,8 +73,8 @@ class Hub final : private ib::Adapter::User {
   absl::flat_hash_map<std::uint32_t, RcLane*> by_queue_pair_;
   core::IntrusiveList<RcLane, Due> due_;
   core::IntrusiveList<RcLane, Due> waiting_;
-  absl::flat_hash_map<LinkId, std::unique_ptr<RcLane>> lanes_;
-  absl::flat_hash_map<LinkId, std::uint32_t> buried_;  // With their message queue pairs.
+  absl::btree_map<LinkId, std::unique_ptr<RcLane>> lanes_;
+  absl::btree_map<LinkId, std::uint32_t> buried_;  // With their message queue pairs.
   core::Timer probe_timer_;
 };
 

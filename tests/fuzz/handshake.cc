@@ -1,0 +1,58 @@
+// A damaged hello to a live worker, or a damaged answer to its own.
+#include "core/endpoint/address_format.h"
+#include "fuzz/bed.h"
+#include "fuzz/targets.h"
+#include "support/framed.h"
+
+namespace towline::test {
+
+void FuzzHandshake(Bytes bytes) {
+  using core::FrameType;
+  Choices choices(bytes);
+  FuzzBed bed("memory");
+  Worker& worker = bed.Add();
+  const auto ours = Must(core::WorkerAddress::Decode(Must(worker.address()).bytes()));
+  std::vector<Endpoint> endpoints;
+  const Listener listener = Must(worker.Listen("memory:7", [&](ConnectionRequest request) {
+    EXPECT_LE(request.private_data().size(), kMaxPrivateDataBytes);
+    endpoints.push_back(request.Accept());
+  }));
+
+  constexpr WorkerId kThem{99};
+  const core::Contact their_contact{core::TransportId::kTest, false, {std::byte{9}, std::byte{0}}};
+  const core::WorkerAddress theirs{.ticket = {kThem}, .contacts = {their_contact}};
+  bed.network().Listen(9);
+  core::Greeting greeting{.type = choices.OneOf({FrameType::kHello, FrameType::kWelcome, FrameType::kRefusal}),
+                          .worker = kThem,
+                          .incarnation = 1,
+                          .credit = 4096};
+  const bool by_address = choices.Flag();
+  // A hello may cross one of its own.
+  if (greeting.type != FrameType::kHello || choices.Flag()) {
+    endpoints.push_back(Must(by_address ? worker.Connect(Must(Address::FromBytes(theirs.Encode())))
+                                        : worker.Connect("memory:9")));
+    bed.Settle();
+  }
+  if (greeting.type == FrameType::kHello) {
+    if (by_address) greeting.ticket = ours.ticket;
+    greeting.transports = {core::TransportId::kTest};
+    const auto pipe = bed.network().Dial(
+        by_address ? core::Load<std::uint16_t>(ours.contacts[0].bytes.data()) : listener.port());
+    pipe->to_server.bytes = choices.Damage(Framed(greeting));
+  } else {
+    greeting.refusal = core::Refusal::kMove;
+    greeting.contacts = {their_contact};
+    bed.network().Accept()->to_client.bytes = choices.Damage(Framed(greeting));
+  }
+  bed.Settle();
+
+  std::vector<Request> closes;
+  closes.reserve(endpoints.size());
+  for (Endpoint& endpoint : endpoints) closes.push_back(endpoint.Close());
+  const auto done = [&closes] { return std::ranges::all_of(closes, &Request::done); };
+  bed.RunFor(10s, done);
+  EXPECT_TRUE(done());
+  bed.ExpectNothingLeft();
+}
+
+}  // namespace towline::test

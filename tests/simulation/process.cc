@@ -1,0 +1,303 @@
+#include "simulation/process.h"
+
+#include <algorithm>
+
+#include "support/checks.h"
+
+namespace towline::simulation {
+namespace {
+
+using namespace std::chrono_literals;  // NOLINT(*-using-namespace)
+
+std::string ListenerOf(Node node) { return absl::StrFormat("memory:%d", 60000 + node); }
+
+// In the order of the table in Act.
+std::vector<unsigned> ActionWeights(const Scenario& scenario) {
+  const unsigned rude = scenario.gentle ? 0 : 1;
+  return {200, 4, 160, 30, 80, 20, 30, 20, 40, 8, 6 * rude, rude, 4, 3, 40, 40, 30};
+}
+
+}  // namespace
+
+Process::Process(World& world, Ledger& ledger, Board& board, Node node)
+    : world_(world),
+      ledger_(ledger),
+      board_(board),
+      node_(node),
+      actions_(world.random(), ActionWeights(world.scenario())) {}
+
+bool Process::Start() {
+  worker_ = *world_.MakeWorker(node_);
+  const Result<Address> address = worker_.address();
+  listener_ = *worker_.Listen(ListenerOf(node_), [this](ConnectionRequest request) {
+    CalledBack([&] {
+      callers_.push_back(std::move(request));
+      if (!random().OneIn(4)) Answer();
+    });
+  });
+  if (!address.ok() || !listener_) {
+    worker_ = {};
+    return false;
+  }
+  board_.workers[worker_.id()] = {node_, *address};
+  board_.latest[node_] = worker_.id();
+  worker_.OnEndpoint([this](Endpoint endpoint) {
+    CalledBack([&] {
+      const Node peer = board_.workers.at(endpoint.peer()).node;
+      Keep(std::move(endpoint), peer);
+    });
+  });
+  worker_.OnMessage(0, [this](Message message) {
+    CalledBack([&] { OnActiveMessage(std::move(message)); });
+  });
+  Expose();
+  return true;
+}
+
+void Process::Exit() {
+  if (!running()) return;
+  for (Node peer = 0; peer < world_.nodes(); ++peer) ledger_.Discarded(node_, peer);
+  worker_ = {};
+  for (const Pending& pending : pending_) {
+    EXPECT_TRUE(pending.request.done()) << "G1: it outlives its worker";
+    ledger_.Dropped(*pending.operation);
+  }
+  for (const Held& held : held_) ledger_.Dropped(*held.receive);
+  for (const Exposed& exposed : regions_) ledger_.Revoked(*exposed.area);
+  pending_.clear();
+  held_.clear();
+  peers_.clear();
+  callers_.clear();
+  listener_ = {};
+}
+
+void Process::Act() {
+  static constexpr std::array kActions{
+      &Process::Send,      &Process::SendMany, &Process::Receive, &Process::ClaimOne,
+      &Process::Place,     &Process::Connect,  &Process::Answer,  &Process::Flush,
+      &Process::Interrupt, &Process::CloseOne, &Process::Abort,   &Process::ShutDown,
+      &Process::Expose,    &Process::Revoke,   &Process::Put,     &Process::Get,
+      &Process::Atomic};
+  if (peers_.empty()) Connect();
+  (this->*kActions.at(actions_.Roll(random())))();
+}
+
+bool Process::Progress() {
+  const Duration before = world_.now();
+  const std::size_t older = ledger_.operations().size();
+  in_progress_ = true;
+  const bool progressed = worker_.Progress();
+  in_progress_ = false;
+  for (const auto& [operation, request, has_callback] : pending_) {
+    if (operation->deadline >= before || operation->number >= older) continue;
+    EXPECT_TRUE(request.done()) << "G6: #" << operation->number << " is past its deadline";
+  }
+  Reap();
+  const WorkerCounters counters = worker_.counters();
+  EXPECT_LE(counters.held_bytes, *world_.scenario().workers[node_].unexpected_budget +
+                                     (1024 * (peers_.size() + callers_.size() + world_.nodes())))
+      << "G7";
+  return progressed;
+}
+
+void Process::CalledBack(const std::function<void()>& body) {
+  EXPECT_TRUE(in_progress_) << "a callback ran outside Progress";
+  EXPECT_FALSE(std::exchange(in_callback_, true)) << "callbacks nest";
+  body();
+  while (!ending_ && random().OneIn(4)) Act();
+  in_callback_ = false;
+}
+
+void Process::Track(Operation& operation, Request request) {
+  const auto pending = pending_.insert(pending_.end(), {&operation, std::move(request)});
+  if (random().OneIn(2)) return;
+  pending->has_callback = true;
+  const bool before_the_end = operation.link != nullptr && !pending->request.done();
+  pending->request.OnComplete([this, pending, before_the_end](const Completion& completion) {
+    CalledBack([&] {
+      Operation& done = *pending->operation;
+      EXPECT_FALSE(before_the_end && done.link->end) << "G5: #" << done.number << " came after the end";
+      ledger_.Completed(done, completion);
+      pending_.erase(pending);
+    });
+  });
+}
+
+void Process::Reap() {
+  pending_.remove_if([this](Pending& pending) {
+    if (pending.has_callback || !pending.request.done()) return false;
+    ledger_.Completed(*pending.operation, pending.request.Wait());
+    return true;
+  });
+}
+
+void Process::Interrupt() {
+  const auto pending = Pick(pending_);
+  if (pending == pending_.end() || pending->request.done()) return;
+  Operation& operation = *pending->operation;
+  if (operation.kind == Operation::Kind::kClose) {
+    if (world_.scenario().gentle) return;
+    ledger_.Discarded(node_, operation.link->peer);
+  }
+  const std::uint64_t how = random().Between(0, 3);
+  world_.Note("n%d #%d is interrupted in way %d", node_, operation.number, how);
+  if (how == 0) {
+    const Duration timeout(random().Skewed(5'000'000'000));
+    operation.deadline = world_.now() + timeout;
+    pending->request.SetTimeout(timeout);
+  } else if (how == 1) {
+    operation.cancelled = pending->request.TryCancel();
+    EXPECT_EQ(pending->request.done(), operation.cancelled);
+  } else if (how == 2 || pending->has_callback) {
+    operation.cancelled = true;
+    pending->request.Cancel();
+    EXPECT_TRUE(pending->request.done()) << "G2: a cancel waits";
+  } else {
+    pending_.erase(pending);
+    ledger_.Dropped(operation);
+  }
+  Reap();
+}
+
+// Mostly one that is open.
+Process::Peer* Process::AnyPeer() {
+  if (peers_.empty()) return nullptr;
+  auto peer = Pick(peers_);
+  for (int i = 0; i < 4 && !peer->endpoint.status().ok(); ++i) peer = Pick(peers_);
+  if (!peer->endpoint.status().ok() && random().OneIn(3)) Connect();
+  return &*peer;
+}
+
+Process::Peer& Process::Keep(Endpoint endpoint, Node peer) {
+  const EndpointId id = endpoint.id();
+  const auto known = std::ranges::find(peers_, id, [](const Peer& each) { return each.link->id; });
+  if (known != peers_.end()) return *known;
+  Link& link = ledger_.Open({node_, peer, worker_.id(), id});
+  world_.Note("n%d endpoint %d leads to n%d", node_, id, peer);
+  endpoint.OnEnd([this, &link](const Status& status) {
+    CalledBack([&] {
+      ledger_.Ended(link, status);
+      for (const Pending& pending : pending_) {
+        EXPECT_TRUE(pending.operation->link != &link || pending.request.done())
+            << "G5: #" << pending.operation->number << " outlives its endpoint";
+      }
+    });
+  });
+  return peers_.emplace_back(Peer{&link, std::move(endpoint)});
+}
+
+Process::Peer* Process::ConnectTo(Node peer) {
+  if (!board_.latest.contains(peer)) return nullptr;
+  const Address& address = board_.workers.at(board_.latest.at(peer)).address;
+  ConnectOptions options{.timeout = kForever};
+  if (!world_.scenario().gentle && !ending_ && random().OneIn(8)) {
+    options.timeout = Duration(1 + random().Skewed(30'000'000'000));
+    ledger_.Disturbed(node_, peer);
+  }
+  Result<Endpoint> endpoint = random().OneIn(3)
+                                  ? worker_.Connect(ListenerOf(peer), options)
+                                  : worker_.Connect(random().OneIn(3) ? address.Compact() : address, options);
+  return endpoint.ok() ? &Keep(*std::move(endpoint), peer) : nullptr;
+}
+
+void Process::Answer() {
+  const auto caller = Pick(callers_);
+  if (caller == callers_.end()) return;
+  const Node peer = board_.workers.at(caller->peer()).node;
+  if (!world_.scenario().gentle && !ending_ && random().OneIn(10)) {
+    ledger_.Disturbed(node_, peer);
+  } else {
+    Keep(caller->Accept(), peer);
+  }
+  callers_.erase(caller);
+}
+
+void Process::Flush() {
+  Peer* peer = AnyPeer();
+  if (peer == nullptr) return;
+  Operation& flush = ledger_.Begin({Operation::Kind::kFlush, node_, peer->link});
+  const bool last = random().OneIn(12);
+  if (last) {
+    world_.Note("n%d endpoint %d shuts down sending", node_, peer->link->id);
+    ledger_.Closing(node_, peer->link->peer);
+  }
+  Track(flush, last ? peer->endpoint.ShutdownSend() : peer->endpoint.Flush());
+}
+
+void Process::Close(Peer& peer, std::optional<Duration> timeout) {
+  peer.closed = true;
+  ledger_.Closing(node_, peer.link->peer);
+  if (timeout) ledger_.Disturbed(node_, peer.link->peer);
+  Track(ledger_.Begin({Operation::Kind::kClose, node_, peer.link}),
+        peer.endpoint.Close(timeout.value_or(kForever)));
+}
+
+void Process::CloseOne() {
+  const bool hasty = !world_.scenario().gentle && random().OneIn(3);
+  if (Peer* peer = AnyPeer()) {
+    Close(*peer, hasty ? std::optional(Duration(random().Skewed(30'000'000'000))) : std::nullopt);
+  }
+}
+
+void Process::Abort() {
+  const auto peer = Pick(peers_);
+  if (peer == peers_.end()) return;
+  ledger_.Discarded(node_, peer->link->peer);
+  const bool drop = random().OneIn(2);
+  world_.Note("n%d %s endpoint %d", node_, drop ? "drops" : "aborts", peer->link->id);
+  if (drop) {
+    peers_.erase(peer);
+  } else {
+    peer->endpoint.Abort();
+    EXPECT_FALSE(peer->endpoint.status().ok()) << "G4: an abort is immediate";
+  }
+}
+
+void Process::ShutDown() {
+  world_.Note("n%d shuts down", node_);
+  shut_down_ = true;
+  for (Node peer = 0; peer < world_.nodes(); ++peer) ledger_.Discarded(node_, peer);
+  for (const Pending& pending : pending_) pending.operation->shut_down = true;
+  worker_.Shutdown();
+  for (const Exposed& exposed : regions_) ledger_.Revoked(*exposed.area);
+}
+
+bool Process::Drain() {
+  ending_ = true;
+  while (!callers_.empty()) Answer();
+  while (Claim(nullptr, {0, kActiveTag})) {
+  }
+  while (!held_.empty()) Place();
+  Reap();
+  return std::ranges::all_of(pending_, [](const Pending& pending) {
+    return pending.operation->kind == Operation::Kind::kReceive && !pending.request.done();
+  });
+}
+
+bool Process::CloseAll() {
+  for (Peer& peer : peers_) {
+    if (!peer.closed) Close(peer, std::nullopt);
+  }
+  return Drain() && worker_.counters().endpoints == 0 &&
+         std::ranges::all_of(peers_, [](const Peer& peer) { return peer.link->end.has_value(); });
+}
+
+void Process::Greet(Node peer) {
+  Peer* fresh = ConnectTo(peer);
+  ASSERT_NE(fresh, nullptr) << "a healed network is of no use";
+  Operation& flush = ledger_.Begin(
+      {.kind = Operation::Kind::kFlush, .owner = node_, .link = fresh->link, .must_succeed = true});
+  Track(flush, fresh->endpoint.Flush());
+}
+
+void Process::ExpectNothingLeft() {
+  for (Pending& pending : pending_) {
+    pending.operation->cancelled = true;
+    EXPECT_TRUE(pending.request.TryCancel()) << "G1: #" << pending.operation->number << " hangs";
+  }
+  Progress();
+  EXPECT_EQ(worker_.counters().pending_operations, 0);
+  EXPECT_EQ(worker_.counters().held_bytes, 0) << "G7: credit has leaked";
+}
+
+}  // namespace towline::simulation

@@ -1,0 +1,71 @@
+#include "simulation/scenario.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "absl/strings/str_format.h"
+
+namespace towline::simulation {
+
+using namespace std::chrono_literals;  // NOLINT(*-using-namespace)
+
+Scenario Scenario::Draw(Random& random) {
+  Scenario scenario;
+  scenario.transports = OneOf(random, {"memory", "memory", "rc", "rc", "ud", "ud", "dc", "dc", "dc",
+                                       "rc,ud,memory"});
+  scenario.atomics_by_nic =
+      (scenario.transports == "rc" || scenario.transports == "dc") && random.OneIn(2);
+  scenario.largest = OneOf<std::size_t>(random, {300, 5000, 5000, 70'000, 70'000, 300'000});
+  if (random.OneIn(100)) scenario.largest = 1'200'000;
+  scenario.steps = static_cast<int>(random.Between(20, scenario.largest > 5000 ? 300 : 900));
+  scenario.weather = OneOf(random, {0, 0, 2, 10});
+  scenario.gentle = random.OneIn(3);
+
+  const bool infiniband = random.OneIn(4);
+  const bool mlx5 = random.OneIn(2);
+  const bool soft = !mlx5 && random.OneIn(3);
+  for (std::size_t node = 0, nodes = random.Between(2, random.OneIn(4) ? 6 : 3); node < nodes; ++node) {
+    const std::string device = absl::StrFormat("model%d", node);
+    scenario.devices.push_back({.name = device,
+                                .infiniband = infiniband,
+                                .mtu = OneOf(random, {IBV_MTU_1024, IBV_MTU_1024, IBV_MTU_2048}),
+                                .responder_depth = OneOf(random, {1, 16}),
+                                .max_message = OneOf(random, {1U << 16, 1U << 30}),
+                                .soft = soft,
+                                .dc = mlx5 ? model::Dc::kWorks : model::Dc::kNone});
+    scenario.workers.push_back(
+        {.transports = scenario.transports,
+         .devices = scenario.transports == "memory" ? "lo" : "lo," + device,
+         .log = LogLevel::kInfo,
+         .unexpected_budget = OneOf<std::uint64_t>(random, {64 << 10, 1 << 20, 64 << 20}),
+         .eager_limit = OneOf<std::uint64_t>(random, {0, 200, 4096, 256 << 10}),
+         .peer_timeout = scenario.gentle ? 20s : 3s,
+         .rc_peers = OneOf(random, {1, 64}),
+         .dc_initiators = OneOf(random, {1, 2, 8}),
+         .dc_back_end = mlx5 ? DcBackEnd::kMlx5 : DcBackEnd::kRc});
+  }
+  return scenario;
+}
+
+std::string Scenario::ToString() const {
+  std::string text = absl::StrFormat("%s%s, %d steps, up to %d bytes, weather %d%%", transports,
+                                     gentle ? ", gentle" : "", steps, largest, weather);
+  for (const WorkerOptions& worker : workers) {
+    absl::StrAppendFormat(&text, "; budget %d, eager %d, %d initiators", *worker.unexpected_budget,
+                          *worker.eager_limit, *worker.dc_initiators);
+  }
+  return text;
+}
+
+Dice::Dice(Random& random, std::vector<unsigned> weights) : sums_(std::move(weights)) {
+  for (unsigned& weight : sums_) weight *= OneOf(random, {0U, 1U, 1U, 1U, 4U});
+  sums_.front() += 1;
+  std::partial_sum(sums_.begin(), sums_.end(), sums_.begin());
+}
+
+std::size_t Dice::Roll(Random& random) const {
+  const auto drawn = std::ranges::lower_bound(sums_, random.Between(1, sums_.back()));
+  return static_cast<std::size_t>(drawn - sums_.begin());
+}
+
+}  // namespace towline::simulation

@@ -1,0 +1,66 @@
+// Runs the seeds in TOWLINE_TEST_SEEDS, which is FIRST-LAST, or one seed whose trace is printed.
+#include <cstdlib>
+#include <iostream>
+#include <map>
+
+#include "absl/strings/numbers.h"
+#include "absl/strings/str_split.h"
+#include "simulation/simulation.h"
+#include "support/process.h"
+
+namespace towline::simulation {
+namespace {
+
+struct Seeds {
+  static Seeds FromEnvironment() {
+    const char* text = std::getenv("TOWLINE_TEST_SEEDS");  // NOLINT(*-mt-unsafe)
+    const std::pair<std::string, std::string> ends =
+        absl::StrSplit(text == nullptr ? "1-500" : text, absl::MaxSplits('-', 1));
+    Seeds seeds;
+    if (!absl::SimpleAtoi(ends.first, &seeds.first) ||
+        !absl::SimpleAtoi(ends.second.empty() ? ends.first : ends.second, &seeds.last) ||
+        seeds.last < seeds.first) {
+      throw std::invalid_argument("TOWLINE_TEST_SEEDS must be FIRST-LAST, or one seed");
+    }
+    return seeds;
+  }
+
+  std::uint64_t first = 0;
+  std::uint64_t last = 0;
+};
+
+std::string TraceOf(std::uint64_t seed) {
+  Simulation simulation(seed);
+  simulation.Run();
+  return simulation.trace();
+}
+
+TEST(WholeStack, KeepsTheGuarantees) {
+  const auto [first, last] = Seeds::FromEnvironment();
+  std::cout << "TOWLINE_TEST_SEEDS=" << first << '-' << last << '\n';
+  TraceOf(0);  // libuv keeps descriptors from its first use.
+  const auto before = test::Resources::OfThisProcess();
+  std::map<std::string_view, std::uint64_t> outcomes;
+  for (std::uint64_t seed = first; seed <= last; ++seed) {
+    {
+      Simulation simulation(seed, first == last ? &std::cout : nullptr);
+      simulation.Run();
+      for (const Operation& operation : simulation.ledger().operations()) {
+        ++outcomes[operation.outcome ? ToString(operation.outcome->status.code()) : "dropped"];
+      }
+    }
+    ASSERT_FALSE(HasFailure()) << "see its trace with TOWLINE_TEST_SEEDS=" << seed;
+  }
+  EXPECT_EQ(test::Resources::OfThisProcess(), before);
+  for (const auto& [outcome, count] : outcomes) std::cout << count << '\t' << outcome << '\n';
+}
+
+TEST(WholeStack, ASeedReplaysExactly) {
+  const auto [first, last] = Seeds::FromEnvironment();
+  for (std::uint64_t seed = first; seed <= first + ((last - first) / 20); ++seed) {
+    ASSERT_TRUE(TraceOf(seed) == TraceOf(seed)) << "TOWLINE_TEST_SEEDS=" << seed;
+  }
+}
+
+}  // namespace
+}  // namespace towline::simulation

@@ -1,0 +1,69 @@
+#include "simulation/world.h"
+
+#include <ostream>
+
+#include "core/handles/handles.h"
+#include "transport/ib_dc/dc_transport.h"
+#include "transport/ib_rc/rc_transport.h"
+#include "transport/ib_ud/ud_transport.h"
+
+namespace towline::simulation {
+namespace {
+
+// The streams of one seed.
+enum Stream : std::uint8_t { kActions, kEntropy, kPipes, kDevices, kStreams };
+
+}  // namespace
+
+World::World(std::uint64_t seed, std::ostream* echo)
+    : echo_(echo),
+      random_((seed * kStreams) + kActions),
+      system_((seed * kStreams) + kEntropy),
+      scenario_(Scenario::Draw(random_)),
+      network_((seed * kStreams) + kPipes),
+      fabric_(network_.platform().clock, (seed * kStreams) + kDevices),
+      isolations_(nodes()) {
+  for (const model::DeviceSpec& device : scenario_.devices) fabric_.AddDevice(device);
+  Note("%s", scenario_.ToString());
+}
+
+void World::Append(const std::string& event) {
+  const std::size_t start = trace_.size();
+  absl::StrAppendFormat(&trace_, "%9d us  %s\n", now().count() / 1000, event);
+  if (echo_ != nullptr) *echo_ << &trace_[start] << std::flush;
+}
+
+Result<Worker> World::MakeWorker(Node node) {
+  core::Platform platform = network_.platform(node);
+  platform.host = core::HostId{node + 1};
+  ib::Threading threading = fabric_.threading();
+  threading.start = [this, node, start = threading.start](ib::Chore& chore) {
+    sideline_owners_.push_back(node);
+    return start(chore);
+  };
+  threading.pause = [this](Duration time) {
+    network_.Advance(std::max<Duration>(time, std::chrono::milliseconds(10)));
+  };
+  for (const auto driver : {ud::Driver, dc::Driver, rc::Driver}) {
+    if (scenario_.transports == "memory") break;
+    platform.drivers.insert(platform.drivers.begin(), driver(threading));
+  }
+  WorkerOptions options = scenario_.workers[node];
+  options.name = absl::StrFormat("n%d", node);
+  options.log_sink = [this](LogLevel, std::string_view line) { Note("    %s", line); };
+  return core::Handles::MakeWorker(options, platform);
+}
+
+void World::Isolate(Node node, bool isolated) {
+  isolations_[node] += isolated ? 1 : -1;
+  network_.Isolate(node, isolations_[node] != 0);
+  fabric_.Isolate(scenario_.devices[node].name, isolations_[node] != 0);
+}
+
+void World::StopThreads(Node node, bool stopped) {
+  for (std::size_t index = 0; index < sideline_owners_.size(); ++index) {
+    if (sideline_owners_[index] == node) fabric_.StopSideline(index, stopped);
+  }
+}
+
+}  // namespace towline::simulation

@@ -1,0 +1,118 @@
+#include "soak/talker.h"
+
+#include <algorithm>
+
+namespace towline::test {
+namespace {
+
+constexpr std::size_t kLargestSoaked = 400 * kKiB;
+constexpr std::size_t kRegionBytes = 64 * kKiB;
+constexpr std::size_t kSoakWindow = 4;
+
+Buffer ContentsOf(WorkerId author, std::uint32_t number, std::size_t size) {
+  return Pattern(size, static_cast<std::uint64_t>(author) + number);
+}
+
+bool IsExplicable(Code code) {
+  return code == Code::kOk || code == Code::kClosed || code == Code::kPeerClosed ||
+         code == Code::kPeerAborted || code == Code::kPeerLost || code == Code::kRefused ||
+         code == Code::kDeadline;
+}
+
+}  // namespace
+
+Talker::Talker(Worker& worker, std::uint64_t random_stream)
+    : worker_(worker), random_(random_stream), region_(Must(worker.Allocate(kRegionBytes))) {
+  std::ranges::copy(ContentsOf(worker.id(), 0, kRegionBytes), region_.bytes().begin());
+  worker.OnEndpoint([this](Endpoint endpoint) { Keep(std::move(endpoint)); });
+}
+
+std::string Talker::Card() {
+  return Must(worker_.address()).ToString() + ' ' + region_.key().ToString();
+}
+
+void Talker::Learn(std::size_t rank, const std::string& card) {
+  const std::size_t space = card.find(' ');
+  peers_[rank] = {Must(Address::Parse(card.substr(0, space))), Must(RemoteKey::Parse(card.substr(space)))};
+}
+
+void Talker::Keep(Endpoint endpoint) {
+  const auto same = [&endpoint](const Talk& talk) { return talk.endpoint.id() == endpoint.id(); };
+  if (std::ranges::none_of(talks_, same)) talks_.push_back({std::move(endpoint)});
+}
+
+void Talker::Step(bool resting) {
+  if (const auto now = std::chrono::steady_clock::now(); !resting && now > next_call_) {
+    next_call_ = now + 20ms;
+    const auto peer = peers_.find(random_.Between(0, peers_.size()));
+    // Over shared memory a call to the dead fails at once.
+    if (peer != peers_.end()) {
+      if (Result<Endpoint> called = worker_.Connect(peer->second.address); called.ok()) {
+        Keep(*std::move(called));
+      }
+    }
+  }
+  for (Talk& talk : talks_) {
+    if (talk.close) continue;
+    if (resting || !talk.endpoint.status().ok() || random_.OneIn(300)) {
+      talk.close = talk.endpoint.Close();
+    } else {
+      Speak(talk);
+    }
+  }
+  worker_.Wait(5ms);
+  talks_ended_ += talks_.remove_if([this](Talk& talk) { return Listen(talk); });
+}
+
+void Talker::Speak(Talk& talk) {
+  while (talk.receives.size() < kSoakWindow) {
+    Transfer& receive = talk.receives.emplace_back(Transfer{Buffer(kLargestSoaked)});
+    receive.request = talk.endpoint.Receive(0, receive.buffer);
+  }
+  while (talk.sends.size() < kSoakWindow) {
+    const std::uint32_t number = talk.sent++;
+    Transfer& send = talk.sends.emplace_back(
+        Transfer{ContentsOf(worker_.id(), number, random_.Skewed(kLargestSoaked))});
+    send.request =
+        talk.endpoint.Send(0, send.buffer, {.immediate = number, .synchronous = random_.OneIn(8)});
+  }
+  for (const auto& [rank, peer] : peers_) {
+    if (!talk.gets.empty() || peer.key.worker() != talk.endpoint.peer()) continue;
+    const std::size_t size = random_.Skewed(kRegionBytes);
+    Transfer& get = talk.gets.emplace_back(Transfer{Buffer(size), random_.Between(0, kRegionBytes - size)});
+    get.request = talk.endpoint.Get(peer.key, get.offset, get.buffer);
+  }
+}
+
+void Talker::Reap(std::deque<Transfer>& transfers,
+                  const std::function<void(const Transfer&, const Completion&)>& check) {
+  for (; !transfers.empty() && transfers.front().request.done(); transfers.pop_front()) {
+    const Completion done = transfers.front().request.Wait();
+    EXPECT_TRUE(IsExplicable(done.status.code())) << done.status;
+    if (!done.ok() || !check) continue;
+    check(transfers.front(), done);
+    ++verified_;
+  }
+}
+
+bool Talker::Listen(Talk& talk) {
+  const WorkerId peer = talk.endpoint.peer();
+  Reap(talk.sends, nullptr);
+  Reap(talk.receives, [&](const Transfer& receive, const Completion& done) {
+    const std::size_t length = done.message.length;
+    EXPECT_EQ(done.message.immediate, talk.received++);
+    EXPECT_TRUE(SameBytes(Bytes(receive.buffer).first(length), ContentsOf(peer, done.message.immediate, length)));
+  });
+  Reap(talk.gets, [&](const Transfer& get, const Completion&) {
+    const Buffer all = ContentsOf(peer, 0, get.offset + get.buffer.size());
+    EXPECT_TRUE(SameBytes(get.buffer, Bytes(all).subspan(get.offset)));
+  });
+  if (!talk.close || !talk.close.done() || !talk.sends.empty() || !talk.receives.empty() ||
+      !talk.gets.empty()) {
+    return false;
+  }
+  talk.endpoint.Abort();  // Drops the messages that nobody will receive.
+  return true;
+}
+
+}  // namespace towline::test

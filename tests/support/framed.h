@@ -1,0 +1,24 @@
+// A frame as it travels on a stream.
+#pragma once
+
+#include "core/endpoint/greeting.h"
+#include "support/buffers.h"
+#include "transport/stream/framing.h"
+
+namespace towline::test {
+
+inline Buffer Framed(Bytes header, Bytes payload = {}) {
+  core::WireWriter out;
+  const stream::Prefix prefix = stream::MakePrefix(header.size(), payload.size());
+  out.Put(prefix);
+  out.PutBytes(header);
+  out.PutBytes(Buffer(stream::PreambleSize(prefix) - out.bytes().size()));
+  out.PutBytes(payload);
+  return std::move(out).Finish();
+}
+
+inline Buffer Framed(const core::Greeting& greeting) {
+  return Framed(greeting.EncodeHeader().bytes(), greeting.EncodePayload());
+}
+
+}  // namespace towline::test
