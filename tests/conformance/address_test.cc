@@ -95,6 +95,23 @@ TEST_P(ByAddress, ANewEndpointFollowsAnAbortedOne) {
   ExpectTraffic(back, there);
 }
 
+TEST_P(ByAddress, OneThatIsClosedBeforeItIsUpDeliversThoughANewerOneOvertakesIt) {
+  Worker& one = AddWorker();
+  Worker& other = AddWorker();
+  for (const auto& [from, to] : {std::pair(&one, &other), std::pair(&other, &one)}) {
+    Endpoint older = Must(from->Connect(Must(to->address())));
+    const Request send = older.Send(1, Bytes());
+    Request close = older.Close();
+    Endpoint newer = Must(from->Connect(Must(to->address())));
+    Endpoint back = Must(to->Connect(Must(from->address())));
+    EXPECT_OK(Await(close));
+    EXPECT_OK(Await(to->Receive(1, MutableBytes())));
+    Request closes = back.Close();
+    EXPECT_OK(Await(newer.Close()));
+    EXPECT_OK(Await(closes));
+  }
+}
+
 TEST_P(ByAddress, AWorkerThatIsGoneRefuses) {
   bob = {};
   // Over RDMA only silence shows it.

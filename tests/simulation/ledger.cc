@@ -241,9 +241,9 @@ void Ledger::AuditMessages(const Link& link) {
     for (const Operation* later : std::span(each + 1, all.end())) {
       const bool confirms = later->kind == Kind::kFlush || later->kind == Kind::kClose;
       owed = owed || (confirms && Succeeded(*later));
-      if (later->taker == nullptr || !Admits(*later->taker, message)) continue;
+      // A put's notice takes its place in the order only once the data is there.
+      if (message.notifies || later->taker == nullptr || !Admits(*later->taker, message)) continue;
       owed = true;
-      // A receive that was waiting may get what a later one has not found yet, but no earlier one.
       EXPECT_FALSE(taker != nullptr && taker->began > later->taker->began)
           << "G3: #" << later->number << " overtook it";
     }

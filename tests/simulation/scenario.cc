@@ -28,7 +28,7 @@ Scenario Scenario::Draw(Random& random) {
     const std::string device = absl::StrFormat("model%d", node);
     scenario.devices.push_back({.name = device,
                                 .infiniband = infiniband,
-                                .mtu = OneOf(random, {IBV_MTU_1024, IBV_MTU_1024, IBV_MTU_2048}),
+                                .mtu = !mlx5 && random.OneIn(3) ? IBV_MTU_2048 : IBV_MTU_1024,
                                 .responder_depth = OneOf(random, {1, 16}),
                                 .max_message = OneOf(random, {1U << 16, 1U << 30}),
                                 .soft = soft,

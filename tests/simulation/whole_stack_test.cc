@@ -1,4 +1,6 @@
 // Runs the seeds in TOWLINE_TEST_SEEDS, which is FIRST-LAST, or one seed whose trace is printed.
+#include <malloc.h>
+
 #include <cstdlib>
 #include <iostream>
 #include <map>
@@ -38,6 +40,9 @@ std::string TraceOf(std::uint64_t seed) {
 TEST(WholeStack, KeepsTheGuarantees) {
   const auto [first, last] = Seeds::FromEnvironment();
   std::cout << "TOWLINE_TEST_SEEDS=" << first << '-' << last << '\n';
+  // Faulting the workers' buffers in anew would take as long as all else.
+  mallopt(M_MMAP_THRESHOLD, 32 << 20);  // NOLINT(*-mt-unsafe)
+  mallopt(M_TRIM_THRESHOLD, 1 << 30);   // NOLINT(*-mt-unsafe)
   TraceOf(0);  // libuv keeps descriptors from its first use.
   const auto before = test::Resources::OfThisProcess();
   std::map<std::string_view, std::uint64_t> outcomes;

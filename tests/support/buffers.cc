@@ -21,7 +21,9 @@ Buffer Poison(std::size_t size) {
   return buffer;
 }
 
-void FillWithPoison(MutableBytes buffer) { std::ranges::fill(buffer, std::byte{0xee}); }
+void FillWithPoison(MutableBytes buffer) {
+  if (!buffer.empty()) std::memset(buffer.data(), 0xee, buffer.size());
+}
 
 testing::AssertionResult SameBytes(Bytes actual, Bytes expected) {
   if (actual.size() != expected.size()) {

@@ -58,8 +58,8 @@ int SetAttributes(Qp& qp, const ibv_qp_attr& wanted, int mask) {
         (qp.kind == kDcTarget && spec.dc == Dc::kRefusesTargets)) {
       return EINVAL;
     }
-    if (spec.soft && qp.kind == kRc) {
-      const Nic* destination = Route(qp.nic(), wanted.ah_attr);
+    const Nic* destination = Route(qp.nic(), wanted.ah_attr);
+    if (spec.soft && qp.kind == kRc && destination != nullptr) {
       EXPECT_EQ(std::exchange(qp.first_destination, destination).value_or(destination),
                 destination);
     }

@@ -75,14 +75,14 @@ void Directory::Admit(std::unique_ptr<Caller> caller) {
     return;
   }
   // A late or repeated hello must not disturb the connection that it helped to make.
-  if (paired != nullptr && hello.incarnation <= paired->endpoint->channel().peer_incarnation()) {
-    return caller->Refuse(Refusal::kTryAgain);
-  }
+  const std::uint64_t known = paired == nullptr ? 0 : paired->endpoint->channel().peer_incarnation();
+  if (paired != nullptr && hello.incarnation == known) return caller->Refuse(Refusal::kTryAgain);
 
-  // The peer has moved on from any earlier endpoint, which ends when its own lane says so.
+  // The peer has moved on from any earlier endpoint, which ends when its own lane says so. If this
+  // is the earlier one, it was closed before it had connected, and still has its messages to deliver.
   Ref endpoint = Accept(*caller);
   const EndpointId id = endpoint->channel().id();
-  paired_[hello.worker] = &entries_.at(id);
+  if (hello.incarnation >= known) paired_[hello.worker] = &entries_.at(id);
   context_.tasks.PushBack(newcomers_.try_emplace(id, *this, std::move(endpoint)).first->second);
 }
 

@@ -33,7 +33,8 @@ void DcLane::Open(Peer peer) {
   Offer();
   Schedule();
   // Only a lane that was dialled has an owner yet.
-  if (events_ != nullptr) events_->OnWritable();
+  genuine_ = events_ != nullptr;
+  if (genuine_) events_->OnWritable();
 }
 
 MutableBytes DcLane::AddPacket(std::size_t least, std::size_t most) {
@@ -114,6 +115,7 @@ void DcLane::OnPacket(const PacketHeader& header, MutableBytes data) {
     return;
   }
   Promise::OnPacket();
+  genuine_ = true;
   allowance_.OnPiggyback(header.limit);
   if (has_output() || owes_note()) Schedule();
   Take(data);
@@ -138,7 +140,8 @@ void DcLane::HearFarewell() {
   const MutableBytes last_words = std::span(farewell->last_words).subspan(stream::kMaxPreamble);
   // Whatever they make us say, the peer has stopped listening.
   const bool was_up = std::exchange(stage_, Stage::kOver) == Stage::kOpen;
-  if (was_up && !last_words.empty() && farewell->end == expected()) Take(last_words);
+  // A call and its farewell may both be old datagrams, so it takes a packet to make a caller heard.
+  if (was_up && genuine_ && !last_words.empty() && farewell->end == expected()) Take(last_words);
   OnPeerGone(core::HungUp());
 }
 
