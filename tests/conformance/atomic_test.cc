@@ -100,7 +100,8 @@ TEST_P(Atomics, AMisalignedOrForbiddenOneIsRefused) {
 
 TEST_P(Atomics, ThoseOfANicAreNeverExecutedByTheCpu) {
   const Result<Region> region = bob.Allocate(8, {.atomics_by = AtomicsBy::kNic});
-  if (Executors().size() == 1) {
+  // In a mixture the worker has RC, even if this link does not.
+  if (Executors().size() == 1 && !(Has("mixed") && transport() == "ud")) {
     EXPECT_FAILS(region, Code::kUnavailable);
     return;
   }

@@ -95,6 +95,7 @@ class Tormentor {
 
  private:
   void Restart(std::size_t rank) {
+    EXPECT_FALSE(ranks_[rank] && ranks_[rank]->has_news()) << "a rank has failed";
     ranks_[rank].reset();
     ranks_[rank].emplace([&](const Line& test) { Serve(test, transport_, rank, 1 + rank + (kSoakRanks * kills_)); });
     cards_[rank] = absl::StrFormat("%d %s", rank, ranks_[rank]->Hear());

@@ -89,9 +89,7 @@ void Talker::Reap(std::deque<Transfer>& transfers,
   for (; !transfers.empty() && transfers.front().request.done(); transfers.pop_front()) {
     const Completion done = transfers.front().request.Wait();
     EXPECT_TRUE(IsExplicable(done.status.code())) << done.status;
-    if (!done.ok() || !check) continue;
-    check(transfers.front(), done);
-    ++verified_;
+    if (check) check(transfers.front(), done);
   }
 }
 
@@ -99,11 +97,16 @@ bool Talker::Listen(Talk& talk) {
   const WorkerId peer = talk.endpoint.peer();
   Reap(talk.sends, nullptr);
   Reap(talk.receives, [&](const Transfer& receive, const Completion& done) {
+    // One that fails in mid-message has told which.
+    if (done.message.source != EndpointId::kNone) EXPECT_EQ(done.message.immediate, talk.received++);
+    if (!done.ok()) return;
+    ++verified_;
     const std::size_t length = done.message.length;
-    EXPECT_EQ(done.message.immediate, talk.received++);
     EXPECT_TRUE(SameBytes(Bytes(receive.buffer).first(length), ContentsOf(peer, done.message.immediate, length)));
   });
-  Reap(talk.gets, [&](const Transfer& get, const Completion&) {
+  Reap(talk.gets, [&](const Transfer& get, const Completion& done) {
+    if (!done.ok()) return;
+    ++verified_;
     const Buffer all = ContentsOf(peer, 0, get.offset + get.buffer.size());
     EXPECT_TRUE(SameBytes(get.buffer, Bytes(all).subspan(get.offset)));
   });

@@ -132,7 +132,9 @@ Result<Worker> Testbed::TryWorker(WorkerOptions options, std::optional<core::Hos
 // and one takes no peer on RC.
 void Testbed::PlaceInMixture(WorkerOptions& options, core::Platform& platform) const {
   const std::size_t index = workers_.size() % 5;
-  const char* last_resort = network_ ? "memory" : "tcp";
+  // Between hosts, TCP would have to leave loopback.
+  const char* real_last_resort = transport() == "shm" ? "tcp" : "ud";
+  const char* last_resort = network_ ? "memory" : real_last_resort;
   if (!options.transports) options.transports = index < 4 ? "" : last_resort;
   if (transport() == "shm") return;
   if (index != 4) platform.host = core::HostId{1 + (index % 2)};

@@ -19,6 +19,7 @@ enum class Field : std::uint16_t {
   kContacts = 5,
   kHost = 6,
   kDivertible = 7,
+  kAnswered = 8,
 };
 
 constexpr std::uint8_t kHostOnly = 0x80;  // In a contact's first byte, beside its transport.
@@ -46,6 +47,7 @@ bool DecodeField(Field field, WireReader value, Greeting& greeting) {
       greeting.contacts = GetContacts(value);
       return !greeting.contacts.empty();
     case Field::kHost: greeting.host = value.Get<HostId>(); return value.ok();
+    case Field::kAnswered: greeting.answered = value.Get<std::uint64_t>(); return value.ok();
     case Field::kDivertible: greeting.divertible = true; return true;
   }
   return (static_cast<std::uint16_t>(field) & kRequired) == 0;
@@ -98,6 +100,7 @@ std::vector<std::byte> Greeting::EncodePayload() const {
   }
   if (host != HostId{}) PutField(out, Field::kHost, EncodedHeader(host).bytes());
   if (divertible) PutField(out, Field::kDivertible, {});
+  if (answered != 0) PutField(out, Field::kAnswered, EncodedHeader(answered).bytes());
   if (!data.empty()) PutField(out, Field::kData, data);
   if (type == FrameType::kRefusal) PutField(out, Field::kRefusal, EncodedHeader(refusal).bytes());
   if (!transports.empty()) PutField(out, Field::kTransports, std::as_bytes(std::span(transports)));

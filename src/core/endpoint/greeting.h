@@ -78,6 +78,8 @@ struct Greeting {
   std::vector<TransportId> transports{};
   std::vector<Contact> contacts{};  // Where to move, best first.
   bool divertible = false;          // A hello whose sender could take a transport for crowds.
+  // A hello: an incarnation of the receiver that an earlier endpoint has been opened with.
+  std::uint64_t answered = 0;
 };
 
 }  // namespace towline::core

@@ -1,9 +1,13 @@
 #include "core/worker/directory.h"
 
+#include <algorithm>
+
 #include "core/endpoint/self_lane.h"
 
 namespace towline::core {
 namespace {
+
+constexpr std::size_t kRememberedPairs = 256;
 
 void Accumulate(Counters& total, const Counters& part) {
   total.messages_sent += part.messages_sent;
@@ -29,8 +33,8 @@ Ref<EndpointCore> Directory::ConnectToListener(Dialer::Plan plan, std::string na
 
 Ref<EndpointCore> Directory::ConnectToWorker(const Ticket& ticket, Dialer::Plan plan,
                                              Duration timeout) {
-  if (Entry* paired = FindPaired(ticket.worker);
-      paired != nullptr && paired->endpoint->channel().status().ok()) {
+  const Entry* paired = FindPaired(ticket.worker);
+  if (paired != nullptr && paired->endpoint->channel().status().ok()) {
     Ref endpoint(*paired->endpoint);
     if (newcomers_.erase(endpoint->channel().id()) == 0) endpoint->AddHandle();
     return endpoint;
@@ -41,6 +45,10 @@ Ref<EndpointCore> Directory::ConnectToWorker(const Ticket& ticket, Dialer::Plan 
   Ref endpoint(*entry.endpoint);
   Greeting hello = endpoint->channel().Introduce(FrameType::kHello, self_, context_.host);
   hello.ticket = ticket;
+  if (paired != nullptr) {
+    entry.answered = std::max(paired->answered, paired->endpoint->channel().peer_incarnation());
+    hello.answered = entry.answered;
+  }
   if (ticket.worker == self_) {
     endpoint->channel().Open(MakeSelfLane(context_), hello, Share("the peer is this worker"));
   } else {
@@ -60,29 +68,42 @@ Ref<EndpointCore> Directory::Accept(Caller& caller) {
   return endpoint;
 }
 
+// A late or repeated hello must neither disturb the connection that it helped to make, nor make
+// another that nobody wants.
+bool Directory::IsRepeated(const Greeting& hello, const Entry* paired) const {
+  if (paired != nullptr && (hello.incarnation == paired->endpoint->channel().peer_incarnation() ||
+                            hello.incarnation == paired->answered)) {
+    return true;
+  }
+  return std::ranges::count(closed_pairs_, std::pair(hello.worker, hello.incarnation)) != 0;
+}
+
 void Directory::Admit(std::unique_ptr<Caller> caller) {
   if (!caller->failure().ok()) return;
   const Greeting& hello = caller->hello();
   if (hello.worker == self_) return caller->Refuse(Refusal::kWrongWorker);
 
   Entry* paired = FindPaired(hello.worker);
+  if (IsRepeated(hello, paired)) return caller->Refuse(Refusal::kTryAgain);
   if (paired != nullptr && paired->dialer != nullptr) {
-    if (hello.worker < self_) return Open(*paired, *caller);
+    // If the peer has welcomed our dial already, the two have not crossed.
+    if (hello.worker < self_ && EndpointId{hello.answered} != paired->endpoint->channel().id()) {
+      return Open(*paired, *caller);
+    }
     if (paired->rival == nullptr || !paired->rival->failure().ok() ||
         paired->rival->hello().incarnation < hello.incarnation) {
       paired->rival = std::move(caller);
     }
     return;
   }
-  // A late or repeated hello must not disturb the connection that it helped to make.
-  const std::uint64_t known = paired == nullptr ? 0 : paired->endpoint->channel().peer_incarnation();
-  if (paired != nullptr && hello.incarnation == known) return caller->Refuse(Refusal::kTryAgain);
 
   // The peer has moved on from any earlier endpoint, which ends when its own lane says so. If this
   // is the earlier one, it was closed before it had connected, and still has its messages to deliver.
   Ref endpoint = Accept(*caller);
   const EndpointId id = endpoint->channel().id();
-  if (hello.incarnation >= known) paired_[hello.worker] = &entries_.at(id);
+  if (paired == nullptr || hello.incarnation > paired->endpoint->channel().peer_incarnation()) {
+    paired_[hello.worker] = &entries_.at(id);
+  }
   context_.tasks.PushBack(newcomers_.try_emplace(id, *this, std::move(endpoint)).first->second);
 }
 
@@ -132,6 +153,10 @@ void Directory::OnEndpointEnded(EndpointCore& endpoint) {
   }
   const auto node = entries_.extract(channel.id());
   if (FindPaired(channel.peer()) == &node.mapped()) paired_.erase(channel.peer());
+  if (!channel.failed()) {
+    if (closed_pairs_.size() == kRememberedPairs) closed_pairs_.pop_front();
+    closed_pairs_.emplace_back(channel.peer(), channel.peer_incarnation());
+  }
   // We have given up our dial, but the peer still wants its own.
   if (node.mapped().rival != nullptr) Admit(std::move(node.mapped().rival));
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <map>
 #include <memory>
 #include <string>
@@ -47,6 +48,7 @@ class Directory final : private EndpointCore::Registry {
     Ref<EndpointCore> endpoint;
     std::unique_ptr<Dialer> dialer{};
     std::unique_ptr<Caller> rival{};  // The peer's own dial, while ours may still win.
+    std::uint64_t answered = 0;       // As in our hello.
   };
 
   // An endpoint that a peer opened and the application has not taken yet. It holds a handle count.
@@ -66,6 +68,7 @@ class Directory final : private EndpointCore::Registry {
 
   Entry& Add(WorkerId peer, std::string name);
   Entry* FindPaired(WorkerId peer);
+  bool IsRepeated(const Greeting& hello, const Entry* paired) const;
   void Dial(Entry& entry, Dialer::Plan plan, Greeting hello, Duration timeout);
   void OnDialed(Entry& entry, Result<Dialer::Connected> result);
   void Open(Entry& entry, Caller& caller);
@@ -77,6 +80,8 @@ class Directory final : private EndpointCore::Registry {
   std::uint64_t last_id_ = 0;
   std::map<EndpointId, Entry> entries_;  // In order, so that a shutdown is repeatable.
   absl::flat_hash_map<WorkerId, Entry*> paired_;  // The latest endpoint by address, for each peer.
+  // The peers' ends of the last pairs that were closed. Their hellos may still be on the way.
+  std::deque<std::pair<WorkerId, std::uint64_t>> closed_pairs_;
   absl::node_hash_map<EndpointId, Newcomer> newcomers_;
   TaskQueue parked_newcomers_;  // For want of a handler.
   SharedHandler<EndpointCore&> newcomer_handler_;
