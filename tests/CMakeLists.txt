@@ -82,7 +82,7 @@ add_test_program(scale_test conformance/scale_test.cc)
 add_test_program(
   regression_test regression/allgather_test.cc regression/crossed_connects_test.cc
   regression/new_mac_test.cc regression/peers_leave_test.cc regression/refused_read_test.cc
-  regression/ud_handshake_test.cc)
+  regression/silent_link_test.cc regression/ud_handshake_test.cc)
 add_test_program(job_test job/job_test.cc regression/address_exchange_test.cc)
 target_link_libraries(job_test PRIVATE towline::job)
 add_test_program(rc_test rc/choice_test.cc rc/data_path_test.cc rc/host_test.cc rc/raw_verbs_test.cc
@@ -146,6 +146,7 @@ foreach(transport rc_model ud_rough_model dc_model dc_lean_mlx5_model)
   add_suite(conformance.${transport} conformance_test */${transport} asan)
   add_suite(regression.${transport} regression_test */${transport}-Large*:${exhaustive} asan)
   add_suite(scale.${transport} scale_test */${transport} long)
+  set_tests_properties(scale.${transport} PROPERTIES RESOURCE_LOCK memory)
 endforeach()
 foreach(transport ud_model dc_mlx5_model dc_lean_rough_model rc_mixed_model dc_mixed_mlx5_model)
   add_suite(conformance.${transport} conformance_test */${transport} release)

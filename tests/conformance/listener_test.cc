@@ -125,6 +125,26 @@ TEST_P(Listening, RequestsOutliveTheListenerWhoseAddressIsFreeAtOnce) {
   EXPECT_OK(server.Listen(address, ignore));
 }
 
+TEST_P(Listening, AServerThatRestartsAtItsAddressFailsTheOldEndpointAndServesANewOne) {
+  const std::string address = listener.address();
+  Endpoint old = Must(client.Connect(address));
+  Endpoint accepted = NextRequest().Accept();
+  ExpectTraffic(old, accepted);
+  server = {};
+
+  Worker& restarted = AddWorker();
+  listener = Must(restarted.Listen(
+      address, [&accepted](ConnectionRequest request) { accepted = request.Accept(); }));
+  Request late = old.Send(2, Bytes(), {.synchronous = true});
+  Endpoint fresh = Must(client.Connect(address));
+  EXPECT_OK(Await(fresh.Flush()));
+  if (Has("model")) fabric().ReplayDatagrams();
+  EXPECT_FALSE(Await(late).ok());
+  ExpectTraffic(fresh, accepted);
+  EXPECT_FAILS(restarted.Probe(kAnyTag), Code::kNoMessage);
+  EXPECT_EQ(restarted.counters().endpoints, 1);
+}
+
 TEST_P(Listening, TheCallbackMayDestroyItsListener) {
   Endpoint incoming;
   listener = Must(server.Listen(any_port(), [&](ConnectionRequest request) {

@@ -8,7 +8,7 @@ namespace towline::test {
 namespace {
 
 using Scale = PairTest;
-TOWLINE_RUN_ON(ProcessTransports(), Scale);
+TOWLINE_RUN_ON(Transports(), Scale);
 
 TEST_P(Scale, MessagesPastThirtyTwoBitsArriveInOrderWithExactLengths) {
   for (const std::size_t size : {(std::size_t{1} << 31) + 1, (std::size_t{1} << 32) + 1}) {
@@ -44,12 +44,15 @@ TEST_P(Scale, ThousandsOfClientsComeAndGoAndLeaveNothing) {
       }
     }
     RunUntil([this] { return bob.counters().endpoints == 1; });
-    RunUntilQuiet();
+    Has("model") ? RunFor(1min) : RunUntilQuiet();
   };
   serve(100);
   const Resources resources = Resources::OfThisProcess();
   const std::size_t memory = mallinfo2().uordblks;
+  const auto queue_pairs = [this] { return Has("model") ? fabric().tally().queue_pairs : 0; };
+  const std::size_t queue_pairs_before = queue_pairs();
   serve(5000);
+  EXPECT_EQ(queue_pairs(), queue_pairs_before);
   EXPECT_EQ(Resources::OfThisProcess(), resources);
   EXPECT_LT(mallinfo2().uordblks, memory + (256 * kKiB));
   EXPECT_EQ(bob.counters().held_bytes, 0);

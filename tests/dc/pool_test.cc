@@ -63,6 +63,17 @@ TEST_P(DcPool, AFailedInitiatorFailsOnlyItsUserWithTheCauseAndServesTheNext) {
   }
 }
 
+TEST_P(DcPool, IfEveryInitiatorFailsItsFirstSendAttemptsAreBoundedAndTheCauseIsTold) {
+  int sends = 0;
+  fabric().faults().work = [&sends](ibv_wr_opcode) { return ++sends, IBV_WC_REM_OP_ERR; };
+  Endpoint doomed = Must(alice.Connect(Must(bob.address())));
+  EXPECT_FALSE(Await(doomed.Flush()).ok());
+  EXPECT_CONTAINS(doomed.status().message(), "remote operation error");
+  EXPECT_LT(sends, 20);
+  fabric().faults().work = nullptr;
+  ExpectTraffic(to_bob, to_alice);
+}
+
 TEST_P(DcPool, SilenceIsSurvivedUnlessItGoesOn) {
   for (const ibv_wc_status status : {IBV_WC_RETRY_EXC_ERR, IBV_WC_RNR_RETRY_EXC_ERR}) {
     fabric().faults().work = [status, count = 0](ibv_wr_opcode) mutable {

@@ -10,10 +10,13 @@
 #include <filesystem>
 #include <numeric>
 
+#include "core/endpoint/address_format.h"
+#include "core/worker/caller.h"
 #include "shm/mappings.h"
 #include "support/process.h"
 #include "support/random.h"
 #include "support/testbed.h"
+#include "transport/shm/bell.h"
 #include "transport/shm/segment.h"
 
 namespace towline::test {
@@ -131,6 +134,21 @@ TEST_P(ShmLane, ACallerThatWasTooBusyToGreetKeepsIt) {
   Resume(caller);
   EXPECT_OK(Await(endpoint.Flush()));
   EXPECT_EQ(endpoint.transport(), "shm");
+}
+
+TEST_P(ShmLane, StrangersAreNeverSeenAndSilentOnesAreBoundedInNumber) {
+  AllowManyDescriptors();
+  const auto contents = Must(core::WorkerAddress::Decode(Must(bob.address()).bytes()));
+  shm::SocketName name;
+  std::ranges::copy(contents.contacts.at(0).bytes, name.begin());
+  std::vector<shm::Bell> strangers(core::Doorway::kMaxSilent + 10);
+  for (shm::Bell& stranger : strangers) stranger = Must(shm::Bell::Connect(name));
+  RunUntil([this] { return bob.counters().strangers_dropped == 10; });
+  strangers.back().Ring();
+  strangers.at(20).HangUp();
+  RunUntil([this] { return bob.counters().strangers_dropped == 12; });
+  EXPECT_EQ(bob.counters().endpoints, 1);
+  EXPECT_OK(Await(Must(alice.Connect(Must(bob.address()))).Flush()));
 }
 
 TEST_P(ShmLane, AnotherUserIsRefusedAndAutomaticChoiceGoesOn) {

@@ -81,6 +81,22 @@ TEST_F(Timeouts, RetriesAreBoundedAndBackOffAndTheFirstCauseIsReported) {
   ExpectElapsed(1020ms);
 }
 
+TEST_F(Timeouts, PastTheLimitOfUnansweredRequestsACallerIsRefusedWithinSeconds) {
+  std::vector<ConnectionRequest> requests;
+  const Listener listener = Must(server.Listen(
+      any_port(), [&requests](ConnectionRequest request) { requests.push_back(std::move(request)); }));
+  std::vector<Endpoint> callers;
+  while (callers.size() < 4096) {
+    for (int i = 0; i < 128; ++i) callers.push_back(Must(client.Connect(listener.address())));
+    RunUntil([&] { return requests.size() == callers.size(); });
+  }
+  Endpoint refused = Must(client.Connect(listener.address()));
+  EXPECT_FAILS(Await(refused.Flush()), Code::kRefused, Delivery::kNotDelivered);
+  EXPECT_CONTAINS(refused.status().message(), "too busy");
+  EXPECT_LT(now() - start, 2s);
+  EXPECT_EQ(requests.size(), 4096);
+}
+
 TEST_F(Timeouts, CreditThatABurstTookGoesBackToOtherPeers) {
   const Buffer data(100 * kKiB);
   Buffer buffer(data.size());

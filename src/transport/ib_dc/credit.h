@@ -48,8 +48,8 @@ class Allowance {
 
  private:
   core::Instant expiry_{};
-  PacketNumber next_ = 0;
-  PacketNumber limit_ = 0;
+  PacketNumber next_ = kFirstPacket;
+  PacketNumber limit_ = kFirstPacket;
   std::uint32_t serial_ = 0;
   std::uint8_t window_ = 0;
   bool lapsed_ = false;
@@ -124,10 +124,10 @@ class Promise : public core::ListLink<Holding>, public core::ListLink<Starved> {
   void WriteOff();
 
   ReceiveBudget& budget_;
-  PacketNumber expected_ = 0;
-  PacketNumber limit_ = 0;
-  PacketNumber told_ = 0;
-  PacketNumber wanted_ = 0;
+  PacketNumber expected_ = kFirstPacket;
+  PacketNumber limit_ = kFirstPacket;
+  PacketNumber told_ = kFirstPacket;
+  PacketNumber wanted_ = kFirstPacket;
   std::uint32_t serial_ = 0;
   std::uint8_t window_ = 0;
   std::uint8_t idle_sweeps_ = 0;

@@ -16,6 +16,8 @@ using ConnectionId = std::uint64_t;
 
 // Counts a lane's packets in one direction, and wraps.
 using PacketNumber = std::uint32_t;
+// Just before the wrap, so that ordinary traffic meets it.
+inline constexpr PacketNumber kFirstPacket = 0xffff'ffe0;
 
 // What each side tells the other when they connect.
 struct Terms {
