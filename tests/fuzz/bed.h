@@ -9,7 +9,8 @@ namespace towline::test {
 class FuzzBed : FixedSystem, public Testbed {
  public:
   explicit FuzzBed(std::string_view transport)
-      : Testbed(transport, 0, {{.name = "one", .mtu = IBV_MTU_1024}, {.name = "other", .mtu = IBV_MTU_1024}}) {}
+      : Testbed(transport, 0,
+                {{.name = "one", .mtu = IBV_MTU_1024}, {.name = "other", .mtu = IBV_MTU_1024}}) {}
 
   Worker& Add(WorkerOptions options = {}) {
     options.log = LogLevel::kOff;
@@ -24,7 +25,8 @@ class FuzzBed : FixedSystem, public Testbed {
   }
   // In steps that double, because inputs should be quick.
   void RunFor(Duration time, const std::function<bool()>& done) {
-    for (Duration step = 100us; !done() && time > 0s; time -= step, step = std::min<Duration>(2 * step, 400ms)) {
+    for (Duration step = 100us; !done() && time > 0s;
+         time -= step, step = std::min<Duration>(2 * step, 400ms)) {
       Settle();
       Stall(step);
     }

@@ -22,10 +22,11 @@ void FuzzHandshake(Bytes bytes) {
   const core::Contact their_contact{core::TransportId::kTest, false, {std::byte{9}, std::byte{0}}};
   const core::WorkerAddress theirs{.ticket = {kThem}, .contacts = {their_contact}};
   bed.network().Listen(9);
-  core::Greeting greeting{.type = choices.OneOf({FrameType::kHello, FrameType::kWelcome, FrameType::kRefusal}),
-                          .worker = kThem,
-                          .incarnation = 1,
-                          .credit = 4096};
+  core::Greeting greeting{
+      .type = choices.OneOf({FrameType::kHello, FrameType::kWelcome, FrameType::kRefusal}),
+      .worker = kThem,
+      .incarnation = 1,
+      .credit = 4096};
   const bool by_address = choices.Flag();
   // A hello may cross one of its own.
   if (greeting.type != FrameType::kHello || choices.Flag()) {

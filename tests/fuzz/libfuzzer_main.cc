@@ -10,7 +10,8 @@ extern "C" int LLVMFuzzerTestOneInput(const std::byte* data, std::size_t size) {
   static const auto kRun = [] {
     GTEST_FLAG_SET(throw_on_failure, true);
     const char* name = std::getenv("TOWLINE_TEST_FUZZ_TARGET");  // NOLINT(*-mt-unsafe)
-    const auto* target = std::ranges::find(kFuzzTargets, name == nullptr ? "" : name, &FuzzTarget::name);
+    const auto* target =
+        std::ranges::find(kFuzzTargets, name == nullptr ? "" : name, &FuzzTarget::name);
     if (target == kFuzzTargets.end()) throw std::invalid_argument("there is no such target");
     return target->run;
   }();

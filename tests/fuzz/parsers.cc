@@ -93,8 +93,7 @@ void FuzzRing(Bytes bytes) {
     cell.bytes = {};
     std::ranges::copy(choices.Take(choices.Byte() % cell.bytes.size()), cell.bytes.begin());
     const auto piece = static_cast<std::uint32_t>(choices.Number());
-    cell.stamp = shm::LapOf(index++) ^ (piece << 8) ^
-                 choices.OneOf({0U, shm::kDataWraps, 2U});
+    cell.stamp = shm::LapOf(index++) ^ (piece << 8) ^ choices.OneOf({0U, shm::kDataWraps, 2U});
     if (reader.ready() && !reader.Read(&recorder)) return;
   }
 }

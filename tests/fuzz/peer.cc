@@ -63,8 +63,8 @@ class Duel {
     switch (choices_.Byte() % 6) {
       case 0: {
         const core::Control control{static_cast<core::FrameType>(choices_.Byte() % 25),
-                                    static_cast<std::uint32_t>(choices_.Number()), choices_.Number(),
-                                    choices_.Number()};
+                                    static_cast<std::uint32_t>(choices_.Number()),
+                                    choices_.Number(), choices_.Number()};
         return Say(Framed(control.Encode().bytes(), Buffer(Size())));
       }
       case 1: return SayMessage();
@@ -93,17 +93,22 @@ class Duel {
   void ApplicationActs() {
     const Tag tag = choices_.Byte() % 2;
     const RemoteKey key = Must(RemoteKey::FromBytes(
-        core::RegionKey{.worker = kPeer, .size = kMiB, .rights = {true, true, true}, .device = {}}.Encode()));
+        core::RegionKey{.worker = kPeer, .size = kMiB, .rights = {true, true, true}, .device = {}}
+            .Encode()));
     const SendOptions options{.synchronous = tag == 1};
     switch (choices_.Byte() % 13) {
       case 0: return Start([&](Bytes data) { return endpoint_.Send(tag, data, options); });
-      case 1: return Start([&](Bytes data) { return endpoint_.SendMessage(0, {}, {&data, 1}, options); });
+      case 1:
+        return Start([&](Bytes data) { return endpoint_.SendMessage(0, {}, {&data, 1}, options); });
       case 2: return Start([&](MutableBytes room) { return endpoint_.Receive(tag, room); });
-      case 3: return Start([&](Bytes data) { return endpoint_.Put(key, 0, data, {.notify = tag}); });
+      case 3:
+        return Start([&](Bytes data) { return endpoint_.Put(key, 0, data, {.notify = tag}); });
       case 4: return Start([&](MutableBytes room) { return endpoint_.Get(key, 0, room); });
       case 5: return Start([&](Bytes) { return endpoint_.Atomic64(key, 0, AtomicOp::kAdd, 1); });
       case 6: return Start([&](Bytes) { return endpoint_.Flush(); });
-      case 7: return Start([&](Bytes) { return tag == 0 ? endpoint_.Close() : endpoint_.ShutdownSend(); });
+      case 7:
+        return Start(
+            [&](Bytes) { return tag == 0 ? endpoint_.Close() : endpoint_.ShutdownSend(); });
       case 8: return held_.push_back(*worker_.Claim(tag));
       case 9:
         if (held_.empty()) return;

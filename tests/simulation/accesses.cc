@@ -6,7 +6,8 @@
 namespace towline::simulation {
 namespace {
 
-std::uint64_t Apply(AtomicOp op, std::uint64_t word, std::uint64_t operand, std::uint64_t expected) {
+std::uint64_t Apply(AtomicOp op, std::uint64_t word, std::uint64_t operand,
+                    std::uint64_t expected) {
   switch (op) {
     case AtomicOp::kAdd: return word + operand;
     case AtomicOp::kSwap: return operand;
@@ -22,7 +23,8 @@ template <typename Piece>
 std::vector<Piece> InPlace(const std::vector<MutableBytes>& parts, std::uint64_t offset) {
   std::vector<Piece> pieces;
   pieces.reserve(parts.size());
-  for (const MutableBytes part : parts) pieces.push_back({std::exchange(offset, offset + part.size()), part});
+  for (const MutableBytes part : parts)
+    pieces.push_back({std::exchange(offset, offset + part.size()), part});
   return pieces;
 }
 
@@ -32,8 +34,9 @@ void Process::Expose() {
   const std::size_t size = (world_.scenario().largest + 1024) / 8 * 32;
   const bool by_nic = world_.scenario().atomics_by_nic;
   const RegionOptions options{.atomics_by = by_nic ? AtomicsBy::kNic : AtomicsBy::kCpu};
-  Result<Region> region = random().OneIn(2) ? worker_.Allocate(size, options)
-                                            : worker_.Register(memories_.emplace_back(size), options);
+  Result<Region> region = random().OneIn(2)
+                              ? worker_.Allocate(size, options)
+                              : worker_.Register(memories_.emplace_back(size), options);
   if (!region.ok()) return;
   Area& area = ledger_.Expose(node_, region->bytes());
   area.key = region->key();
@@ -61,8 +64,8 @@ std::optional<Operation> Process::DrawAccess(Peer* peer, Operation::Kind kind, s
     access.offset = random().Between(0, area.readable - size);
     return access;
   }
-  access.offset = kind == Operation::Kind::kAtomic ? (area.next_slot + size - 1) / size * size
-                                                   : area.next_slot;
+  access.offset =
+      kind == Operation::Kind::kAtomic ? (area.next_slot + size - 1) / size * size : area.next_slot;
   if (access.offset + size > area.memory.size()) return std::nullopt;
   area.next_slot = access.offset + size;
   return access;
@@ -76,8 +79,9 @@ void Process::Put() {
   access->match = 1;
   Operation& put = ledger_.Begin(*std::move(access));
   const PutOptions options{put.notifies ? std::optional(put.match.tag) : std::nullopt, put.number};
-  Track(put, peer->endpoint.Put(put.area->key, InPlace<PutPiece>(Cut<MutableBytes>(put.buffer), put.offset),
-                                options));
+  Track(put,
+        peer->endpoint.Put(put.area->key,
+                           InPlace<PutPiece>(Cut<MutableBytes>(put.buffer), put.offset), options));
 }
 
 void Process::Get() {

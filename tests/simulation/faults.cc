@@ -10,10 +10,11 @@ std::vector<unsigned> Simulation::FaultWeights(const Scenario& scenario) {
 }
 
 void Simulation::Strike() {
-  static constexpr std::array kFaults{
-      &Simulation::Stall,        &Simulation::Replay, &Simulation::Stop,     &Simulation::Partition,
-      &Simulation::TakePortDown, &Simulation::Reset,  &Simulation::FailWork, &Simulation::FailAllocation,
-      &Simulation::Crash,        &Simulation::Unplug};
+  static constexpr std::array kFaults{&Simulation::Stall,        &Simulation::Replay,
+                                      &Simulation::Stop,         &Simulation::Partition,
+                                      &Simulation::TakePortDown, &Simulation::Reset,
+                                      &Simulation::FailWork,     &Simulation::FailAllocation,
+                                      &Simulation::Crash,        &Simulation::Unplug};
   const auto fault = kFaults.at(faults_.Roll(random()));
   (this->*fault)(random().Between(0, hosts_.size() - 1));
 }
@@ -109,8 +110,9 @@ void Simulation::FailWork(Node) {
   } else if (how == 1) {
     faults.refuses = [countdown = left](ibv_wr_opcode) mutable { return --countdown == 0; };
   } else {
-    const auto status = OneOf(random(), {IBV_WC_RETRY_EXC_ERR, IBV_WC_REM_OP_ERR, IBV_WC_GENERAL_ERR,
-                                         IBV_WC_REM_INV_REQ_ERR, IBV_WC_LOC_QP_OP_ERR});
+    const auto status =
+        OneOf(random(), {IBV_WC_RETRY_EXC_ERR, IBV_WC_REM_OP_ERR, IBV_WC_GENERAL_ERR,
+                         IBV_WC_REM_INV_REQ_ERR, IBV_WC_LOC_QP_OP_ERR});
     faults.work = [countdown = left, status](ibv_wr_opcode) mutable {
       return --countdown == 0 ? status : IBV_WC_SUCCESS;
     };

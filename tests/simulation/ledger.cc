@@ -73,7 +73,8 @@ void Ledger::Ended(Link& link, const Status& status) {
   world_.Note("n%d endpoint %d ends: %s", link.owner, link.id, status.ToString());
   EXPECT_FALSE(link.end) << "G5: an endpoint ended twice";
   link.end = status;
-  EXPECT_TRUE(MayEndWith(link.owner, link.peer, status.code())) << "G6: it had no cause: " << status;
+  EXPECT_TRUE(MayEndWith(link.owner, link.peer, status.code()))
+      << "G6: it had no cause: " << status;
 }
 
 Area& Ledger::Expose(Node owner, MutableBytes memory) {
@@ -149,7 +150,8 @@ void Ledger::CheckReceive(Operation& receive, const Completion& completion) {
     return;
   }
   const Operation* message = Take(receive, completion.message);
-  if (message == nullptr || (!completion.ok() && completion.status.code() != Code::kTruncated)) return;
+  if (message == nullptr || (!completion.ok() && completion.status.code() != Code::kTruncated))
+    return;
   const std::size_t length = completion.message.length;
   EXPECT_EQ(completion.ok(), length <= receive.size) << "G1: truncation is an error";
   Buffer expected = Pattern(std::min(length, receive.size), message->number);
@@ -192,7 +194,8 @@ bool Ledger::MayFailWith(const Operation& operation, const Completion& completio
     return operation.area != nullptr &&
            (operation.area->when_revoked || Between(link.owner, link.peer).disturbed);
   }
-  if (code == Code::kInterrupted) return operation.kind == Kind::kPut || operation.kind == Kind::kAtomic;
+  if (code == Code::kInterrupted)
+    return operation.kind == Kind::kPut || operation.kind == Kind::kAtomic;
   return MayEndWith(link.owner, link.peer, code);
 }
 
@@ -239,7 +242,10 @@ void Ledger::AuditMessages(const Link& link) {
     }
     bool owed = message.options.synchronous;
     for (const Operation* later : std::span(each + 1, all.end())) {
-      const bool confirms = later->kind == Kind::kFlush || later->kind == Kind::kClose;
+      // A notice may lie behind a later offer, and so behind the gap that a failure leaves.
+      const bool confirms = later->kind == Kind::kClose ||
+                            (later->kind == Kind::kFlush &&
+                             !(message.notifies && Between(link.owner, link.peer).disturbed));
       owed = owed || (confirms && Succeeded(*later));
       // A put's notice takes its place in the order only once the data is there.
       if (message.notifies || later->taker == nullptr || !Admits(*later->taker, message)) continue;

@@ -92,7 +92,8 @@ class Ledger {
   // Its outcome will never be known, and its buffer is free.
   void Dropped(Operation& operation);
 
-  // These excuse what would otherwise be a violation. Endpoints between the two may now end cleanly,
+  // These excuse what would otherwise be a violation. Endpoints between the two may now end
+  // cleanly,
   void Closing(Node one, Node other);
   // or fail,
   void Disturbed(Node one, Node other);

@@ -19,15 +19,16 @@ Buffer HeaderOf(std::uint32_t number) { return test::Pattern(number % 50, ~numbe
 std::size_t Process::DrawSize() {
   const std::size_t largest = world_.scenario().largest;
   if (random().OneIn(2)) return random().Skewed(largest);
-  const auto threshold = OneOf<std::size_t>(
-      random(), {*world_.scenario().workers[node_].eager_limit, 180, 960, 2000, 4096, 8192,
-                 48 << 10, 64 << 10, 256 << 10, 1 << 20, largest});
+  const auto threshold =
+      OneOf<std::size_t>(random(), {*world_.scenario().workers[node_].eager_limit, 180, 960, 2000,
+                                    4096, 8192, 48 << 10, 64 << 10, 256 << 10, 1 << 20, largest});
   const std::size_t size = threshold + random().Skewed(64);
   return size > largest + 64 ? random().Skewed(300) : size - std::min(size, random().Skewed(64));
 }
 
 TagMatch Process::DrawFilter() {
-  return {random().Between(0, kTags - 1), kActiveTag | OneOf<Tag>(random(), {kTagBits, kTagBits, 1, 0})};
+  return {random().Between(0, kTags - 1),
+          kActiveTag | OneOf<Tag>(random(), {kTagBits, kTagBits, 1, 0})};
 }
 
 template <typename Span>
@@ -56,7 +57,8 @@ void Process::Send() {
        .options = {.confirmed = random().OneIn(8), .synchronous = random().OneIn(6)}});
   const auto pieces = Cut<Bytes>(send.buffer);
   Endpoint& endpoint = peer->endpoint;
-  if (active) return Track(send, endpoint.SendMessage(0, HeaderOf(send.number), pieces, send.options));
+  if (active)
+    return Track(send, endpoint.SendMessage(0, HeaderOf(send.number), pieces, send.options));
   Track(send, pieces.size() == 1 ? endpoint.Send(send.match.tag, pieces[0], send.options)
                                  : endpoint.Send(send.match.tag, pieces, send.options));
 }
@@ -85,7 +87,8 @@ void Process::Receive() {
 }
 
 bool Process::Claim(Peer* from, TagMatch match) {
-  const Result<Envelope> seen = from == nullptr ? worker_.Probe(match) : from->endpoint.Probe(match);
+  const Result<Envelope> seen =
+      from == nullptr ? worker_.Probe(match) : from->endpoint.Probe(match);
   Result<Message> message = from == nullptr ? worker_.Claim(match) : from->endpoint.Claim(match);
   EXPECT_EQ(seen.status().code(), message.status().code());
   if (!message.ok()) return false;
@@ -102,7 +105,8 @@ void Process::OnActiveMessage(Message message) {
 }
 
 void Process::Hold(Message message, Link* from, TagMatch match) {
-  Operation& receive = ledger_.Begin({Kind::kReceive, node_, from, message.envelope().length, match});
+  Operation& receive =
+      ledger_.Begin({Kind::kReceive, node_, from, message.envelope().length, match});
   ledger_.Claimed(receive, message.envelope());
   held_.push_back({&receive, std::move(message)});
   if (random().OneIn(2)) Place();

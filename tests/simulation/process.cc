@@ -47,9 +47,8 @@ bool Process::Start() {
       Keep(std::move(endpoint), peer);
     });
   });
-  worker_.OnMessage(0, [this](Message message) {
-    CalledBack([&] { OnActiveMessage(std::move(message)); });
-  });
+  worker_.OnMessage(
+      0, [this](Message message) { CalledBack([&] { OnActiveMessage(std::move(message)); }); });
   Expose();
   return true;
 }
@@ -72,12 +71,12 @@ void Process::Exit() {
 }
 
 void Process::Act() {
-  static constexpr std::array kActions{
-      &Process::Send,      &Process::SendMany, &Process::Receive, &Process::ClaimOne,
-      &Process::Place,     &Process::Connect,  &Process::Answer,  &Process::Flush,
-      &Process::Interrupt, &Process::CloseOne, &Process::Abort,   &Process::ShutDown,
-      &Process::Expose,    &Process::Revoke,   &Process::Put,     &Process::Get,
-      &Process::Atomic};
+  static constexpr std::array kActions{&Process::Send,     &Process::SendMany, &Process::Receive,
+                                       &Process::ClaimOne, &Process::Place,    &Process::Connect,
+                                       &Process::Answer,   &Process::Flush,    &Process::Interrupt,
+                                       &Process::CloseOne, &Process::Abort,    &Process::ShutDown,
+                                       &Process::Expose,   &Process::Revoke,   &Process::Put,
+                                       &Process::Get,      &Process::Atomic};
   if (peers_.empty()) Connect();
   (this->*kActions.at(actions_.Roll(random())))();
 }
@@ -116,7 +115,8 @@ void Process::Track(Operation& operation, Request request) {
   pending->request.OnComplete([this, pending, before_the_end](const Completion& completion) {
     CalledBack([&] {
       Operation& done = *pending->operation;
-      EXPECT_FALSE(before_the_end && done.link->end) << "G5: #" << done.number << " came after the end";
+      EXPECT_FALSE(before_the_end && done.link->end)
+          << "G5: #" << done.number << " came after the end";
       ledger_.Completed(done, completion);
       pending_.erase(pending);
     });
@@ -194,9 +194,9 @@ Process::Peer* Process::ConnectTo(Node peer) {
     options.timeout = Duration(1 + random().Skewed(30'000'000'000));
     ledger_.Disturbed(node_, peer);
   }
-  Result<Endpoint> endpoint = random().OneIn(3)
-                                  ? worker_.Connect(ListenerOf(peer), options)
-                                  : worker_.Connect(random().OneIn(3) ? address.Compact() : address, options);
+  Result<Endpoint> endpoint =
+      random().OneIn(3) ? worker_.Connect(ListenerOf(peer), options)
+                        : worker_.Connect(random().OneIn(3) ? address.Compact() : address, options);
   return endpoint.ok() ? &Keep(*std::move(endpoint), peer) : nullptr;
 }
 

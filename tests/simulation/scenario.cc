@@ -11,8 +11,8 @@ using namespace std::chrono_literals;  // NOLINT(*-using-namespace)
 
 Scenario Scenario::Draw(Random& random) {
   Scenario scenario;
-  scenario.transports = OneOf(random, {"memory", "memory", "rc", "rc", "ud", "ud", "dc", "dc", "dc",
-                                       "rc,ud,memory"});
+  scenario.transports =
+      OneOf(random, {"memory", "memory", "rc", "rc", "ud", "ud", "dc", "dc", "dc", "rc,ud,memory"});
   scenario.atomics_by_nic =
       (scenario.transports == "rc" || scenario.transports == "dc") && random.OneIn(2);
   scenario.largest = OneOf<std::size_t>(random, {300, 5000, 5000, 70'000, 70'000, 300'000});
@@ -24,7 +24,8 @@ Scenario Scenario::Draw(Random& random) {
   const bool infiniband = random.OneIn(4);
   const bool mlx5 = random.OneIn(2);
   const bool soft = !mlx5 && random.OneIn(3);
-  for (std::size_t node = 0, nodes = random.Between(2, random.OneIn(4) ? 6 : 3); node < nodes; ++node) {
+  for (std::size_t node = 0, nodes = random.Between(2, random.OneIn(4) ? 6 : 3); node < nodes;
+       ++node) {
     const std::string device = absl::StrFormat("model%d", node);
     scenario.devices.push_back({.name = device,
                                 .infiniband = infiniband,

@@ -7,7 +7,9 @@ namespace towline::simulation {
 using namespace std::chrono_literals;  // NOLINT(*-using-namespace)
 
 Simulation::Simulation(std::uint64_t seed, std::ostream* echo)
-    : world_(seed, echo), hosts_(world_.nodes()), faults_(random(), FaultWeights(world_.scenario())) {}
+    : world_(seed, echo),
+      hosts_(world_.nodes()),
+      faults_(random(), FaultWeights(world_.scenario())) {}
 
 void Simulation::Boot(Node node) {
   Host& host = hosts_[node];
@@ -68,7 +70,8 @@ void Simulation::Finish(bool (Process::*step)(), const char* what) {
     for (const Host& host : hosts_) done &= !host.process->running() || (host.process->*step)();
     return done;
   };
-  EXPECT_TRUE(RunUntil(all_done, 5min) || testing::Test::HasFailure()) << "this never ends: " << what;
+  EXPECT_TRUE(RunUntil(all_done, 5min) || testing::Test::HasFailure())
+      << "this never ends: " << what;
 }
 
 void Simulation::Run() {

@@ -29,7 +29,9 @@ class Simulation {
   };
 
   Random& random() { return world_.random(); }
-  bool Awake(Node node) const { return hosts_[node].process->running() && hosts_[node].stalls == 0; }
+  bool Awake(Node node) const {
+    return hosts_[node].process->running() && hosts_[node].stalls == 0;
+  }
   void Boot(Node node);
   void Step();
   void Advance(Duration time);

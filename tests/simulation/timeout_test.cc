@@ -83,8 +83,9 @@ TEST_F(Timeouts, RetriesAreBoundedAndBackOffAndTheFirstCauseIsReported) {
 
 TEST_F(Timeouts, PastTheLimitOfUnansweredRequestsACallerIsRefusedWithinSeconds) {
   std::vector<ConnectionRequest> requests;
-  const Listener listener = Must(server.Listen(
-      any_port(), [&requests](ConnectionRequest request) { requests.push_back(std::move(request)); }));
+  const Listener listener = Must(server.Listen(any_port(), [&requests](ConnectionRequest request) {
+    requests.push_back(std::move(request));
+  }));
   std::vector<Endpoint> callers;
   while (callers.size() < 4096) {
     for (int i = 0; i < 128; ++i) callers.push_back(Must(client.Connect(listener.address())));

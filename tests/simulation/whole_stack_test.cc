@@ -43,7 +43,7 @@ TEST(WholeStack, KeepsTheGuarantees) {
   // Faulting the workers' buffers in anew would take as long as all else.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);  // NOLINT(*-mt-unsafe)
   mallopt(M_TRIM_THRESHOLD, 1 << 30);   // NOLINT(*-mt-unsafe)
-  TraceOf(0);  // libuv keeps descriptors from its first use.
+  TraceOf(0);                           // libuv keeps descriptors from its first use.
   const auto before = test::Resources::OfThisProcess();
   std::map<std::string_view, std::uint64_t> outcomes;
   for (std::uint64_t seed = first; seed <= last; ++seed) {

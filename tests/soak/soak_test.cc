@@ -31,7 +31,8 @@ struct Usage {
   // Tables keep the size of their peak, and on soft-RoCE each of DC's initiators may keep a spare.
   bool Within(const Usage& first, bool dc) const {
     return heap <= first.heap + (512 * kKiB) && process.descriptors <= first.process.descriptors &&
-           process.threads <= first.process.threads && queue_pairs <= first.queue_pairs + (dc ? 8 : 0);
+           process.threads <= first.process.threads &&
+           queue_pairs <= first.queue_pairs + (dc ? 8 : 0);
   }
 
   std::size_t heap;  // Without the worker's pool of idle blocks, which has its own bound.
@@ -43,11 +44,12 @@ struct Usage {
 void Serve(const Line& test, std::string_view transport, std::size_t rank, std::uint64_t stream) {
   Testbed bed(transport);
   const std::vector<std::string>& devices = bed.rdma_devices();
-  Worker& worker = bed.AddWorker({.devices = devices.empty() ? "lo" : devices[rank % devices.size()],
-                                  .log = LogLevel::kOff,
-                                  .peer_timeout = kSoakTimeout,
-                                  .connect_timeout = 2 * kSoakTimeout,
-                                  .close_timeout = 2 * kSoakTimeout});
+  Worker& worker =
+      bed.AddWorker({.devices = devices.empty() ? "lo" : devices[rank % devices.size()],
+                     .log = LogLevel::kOff,
+                     .peer_timeout = kSoakTimeout,
+                     .connect_timeout = 2 * kSoakTimeout,
+                     .close_timeout = 2 * kSoakTimeout});
   Talker talker(worker, stream);
   test.Say(talker.Card());
   std::optional<Usage> first;
@@ -57,13 +59,17 @@ void Serve(const Line& test, std::string_view transport, std::size_t rank, std::
     if (order == "talk" || order == "rest") {
       resting = order == "rest";
     } else if (order == "report") {
-      const auto flat = [&] { return !first || Usage::Of(worker).Within(*first, transport == "dc"); };
+      const auto flat = [&] {
+        return !first || Usage::Of(worker).Within(*first, transport == "dc");
+      };
       const RealClock::time_point start = RealClock::now();
       while (RealClock::now() < start + (talker.idle() && flat() ? 100ms : 60s)) talker.Step(true);
       const Usage usage = Usage::Of(worker);
-      std::cout << absl::StreamFormat("rank %d: %d verified, %d endpoints ended; holds %d KiB, %d descriptors, "
-                                      "%d queue pairs\n", rank, talker.verified(), talker.talks_ended(),
-                                      usage.heap / kKiB, usage.process.descriptors, usage.queue_pairs)
+      std::cout << absl::StreamFormat(
+                       "rank %d: %d verified, %d endpoints ended; holds %d KiB, %d descriptors, "
+                       "%d queue pairs\n",
+                       rank, talker.verified(), talker.talks_ended(), usage.heap / kKiB,
+                       usage.process.descriptors, usage.queue_pairs)
                 << std::flush;
       EXPECT_TRUE(talker.idle());
       EXPECT_TRUE(flat());
@@ -83,10 +89,12 @@ class Tormentor {
 
   void Run(Duration time) {
     const RealClock::time_point end = RealClock::now() + time;
-    for (int round = 0; round < 2 || (RealClock::now() < end && !testing::Test::HasFailure()); ++round) {
+    for (int round = 0; round < 2 || (RealClock::now() < end && !testing::Test::HasFailure());
+         ++round) {
       for (auto& rank : ranks_) rank->Say("talk");
       const Duration length = std::min<Duration>(time / 3, 1min);
-      for (const auto rest = RealClock::now() + length; RealClock::now() < rest;) Strike(length / 4);
+      for (const auto rest = RealClock::now() + length; RealClock::now() < rest;)
+        Strike(length / 4);
       Rest();
     }
     for (const std::uint64_t verified : verified_) EXPECT_GT(verified, 0);
@@ -97,7 +105,8 @@ class Tormentor {
   void Restart(std::size_t rank) {
     EXPECT_FALSE(ranks_[rank] && ranks_[rank]->has_news()) << "a rank has failed";
     ranks_[rank].reset();
-    ranks_[rank].emplace([&](const Line& test) { Serve(test, transport_, rank, 1 + rank + (kSoakRanks * kills_)); });
+    ranks_[rank].emplace(
+        [&](const Line& test) { Serve(test, transport_, rank, 1 + rank + (kSoakRanks * kills_)); });
     cards_[rank] = absl::StrFormat("%d %s", rank, ranks_[rank]->Hear());
     for (std::size_t other = 0; other < kSoakRanks; ++other) {
       if (other == rank || !ranks_[other]) continue;
@@ -108,7 +117,8 @@ class Tormentor {
 
   void Strike(Duration longest) {
     const auto pause = [&](Duration most) {
-      std::this_thread::sleep_for(Duration(random_.Between(0, static_cast<std::uint64_t>(std::min(most, longest).count()))));
+      std::this_thread::sleep_for(Duration(
+          random_.Between(0, static_cast<std::uint64_t>(std::min(most, longest).count()))));
     };
     pause(2s);
     const Duration outage = random_.OneIn(4) ? 2 * kSoakTimeout : 500ms;
@@ -119,7 +129,8 @@ class Tormentor {
       ranks_[victim]->Say("talk");
     } else if (transport_ == "tcp" && random_.OneIn(2)) {
       ++partitions_;
-      Shell(absl::StrFormat("nft 'add rule inet soak cut tcp sport & 6 == %d drop'", 2 * random_.Between(0, 3)));
+      Shell(absl::StrFormat("nft 'add rule inet soak cut tcp sport & 6 == %d drop'",
+                            2 * random_.Between(0, 3)));
       pause(outage);
       Shell("nft flush chain inet soak cut");
     } else {
@@ -159,9 +170,11 @@ TEST_P(Soak, TrafficStaysRightAndResourcesFlat) {
   Child soak([&](const Line& test) {
     if (GetParam() == "tcp") {
       if (!EnterOwnNetwork()) return test.Say("refused");
-      Shell("nft 'add table inet soak; add chain inet soak cut { type filter hook input priority 0; };"
-            "add chain inet soak loss { type filter hook input priority 1; };"
-            "add rule inet soak loss numgen random mod 100 < 1 drop'");
+      Shell(
+          "nft 'add table inet soak; add chain inet soak cut { type filter hook input priority 0; "
+          "};"
+          "add chain inet soak loss { type filter hook input priority 1; };"
+          "add rule inet soak loss numgen random mod 100 < 1 drop'");
     }
     test.Say("begun");
     Tormentor(GetParam()).Run(time);

@@ -33,7 +33,8 @@ std::string Talker::Card() {
 
 void Talker::Learn(std::size_t rank, const std::string& card) {
   const std::size_t space = card.find(' ');
-  peers_[rank] = {Must(Address::Parse(card.substr(0, space))), Must(RemoteKey::Parse(card.substr(space)))};
+  peers_[rank] = {Must(Address::Parse(card.substr(0, space))),
+                  Must(RemoteKey::Parse(card.substr(space)))};
 }
 
 void Talker::Keep(Endpoint endpoint) {
@@ -79,7 +80,8 @@ void Talker::Speak(Talk& talk) {
   for (const auto& [rank, peer] : peers_) {
     if (!talk.gets.empty() || peer.key.worker() != talk.endpoint.peer()) continue;
     const std::size_t size = random_.Skewed(kRegionBytes);
-    Transfer& get = talk.gets.emplace_back(Transfer{Buffer(size), random_.Between(0, kRegionBytes - size)});
+    Transfer& get =
+        talk.gets.emplace_back(Transfer{Buffer(size), random_.Between(0, kRegionBytes - size)});
     get.request = talk.endpoint.Get(peer.key, get.offset, get.buffer);
   }
 }
@@ -98,11 +100,13 @@ bool Talker::Listen(Talk& talk) {
   Reap(talk.sends, nullptr);
   Reap(talk.receives, [&](const Transfer& receive, const Completion& done) {
     // One that fails in mid-message has told which.
-    if (done.message.source != EndpointId::kNone) EXPECT_EQ(done.message.immediate, talk.received++);
+    if (done.message.source != EndpointId::kNone)
+      EXPECT_EQ(done.message.immediate, talk.received++);
     if (!done.ok()) return;
     ++verified_;
     const std::size_t length = done.message.length;
-    EXPECT_TRUE(SameBytes(Bytes(receive.buffer).first(length), ContentsOf(peer, done.message.immediate, length)));
+    EXPECT_TRUE(SameBytes(Bytes(receive.buffer).first(length),
+                          ContentsOf(peer, done.message.immediate, length)));
   });
   Reap(talk.gets, [&](const Transfer& get, const Completion& done) {
     if (!done.ok()) return;

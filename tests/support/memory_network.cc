@@ -295,7 +295,8 @@ core::Platform MemoryNetwork::platform(std::size_t host) {
   // As its clock, the network lives as long as the worker.
   core::Platform platform{.drivers = {}, .clock = state_};
   const auto open = [&network = *state_, host](core::Runtime& runtime, core::EventLoop&) {
-    return Result<std::unique_ptr<core::Transport>>(std::make_unique<MemoryTransport>(network, host, runtime.settings.peer_timeout));
+    return Result<std::unique_ptr<core::Transport>>(
+        std::make_unique<MemoryTransport>(network, host, runtime.settings.peer_timeout));
   };
   const auto inspect = [](const core::Settings&) {
     return std::vector<HostInfo::Device>{{std::string(kName), "lo", "", ""}};

@@ -98,7 +98,8 @@ void Directory::Admit(std::unique_ptr<Caller> caller) {
   }
 
   // The peer has moved on from any earlier endpoint, which ends when its own lane says so. If this
-  // is the earlier one, it was closed before it had connected, and still has its messages to deliver.
+  // is the earlier one, it was closed before it had connected, and still has its messages to
+  // deliver.
   Ref endpoint = Accept(*caller);
   const EndpointId id = endpoint->channel().id();
   if (paired == nullptr || hello.incarnation > paired->endpoint->channel().peer_incarnation()) {

@@ -78,7 +78,7 @@ class Directory final : private EndpointCore::Registry {
   Context& context_;
   const WorkerId self_;
   std::uint64_t last_id_ = 0;
-  std::map<EndpointId, Entry> entries_;  // In order, so that a shutdown is repeatable.
+  std::map<EndpointId, Entry> entries_;           // In order, so that a shutdown is repeatable.
   absl::flat_hash_map<WorkerId, Entry*> paired_;  // The latest endpoint by address, for each peer.
   // The peers' ends of the last pairs that were closed. Their hellos may still be on the way.
   std::deque<std::pair<WorkerId, std::uint64_t>> closed_pairs_;

@@ -90,7 +90,7 @@ class DcLane final : public stream::PacketLane<DcLane>,
   std::unique_ptr<Farewell> farewell_;  // The peer's, until the packets before it have come.
   Stage stage_ = Stage::kCalling;
   std::uint8_t asks_ = 0;  // Since a packet last left.
-  bool genuine_ = false;  // We have dialled it, or a packet has come.
+  bool genuine_ = false;   // We have dialled it, or a packet has come.
   bool owes_want_ = false;
   bool broken_ = false;
 };

@@ -1,7 +1,7 @@
 #include "transport/ib_dc/hub.h"
 
-#include <map>
 #include <chrono>
+#include <map>
 
 #include "transport/ib_dc/mlx5/mlx5_back_end.h"
 #include "transport/ib_dc/rc/rc_back_end.h"

@@ -7,15 +7,20 @@
 #include <algorithm>
 #include <chrono>
 #include <cstring>
+#include <utility>
 
 #include "transport/shm/segment.h"
 
 namespace towline::shm {
 namespace {
 
-constexpr std::uint32_t kPiecesPerChoice = 512;
-// Of each way. The best counts, since a page fault or an interrupt spoils one.
+// The first pieces of a lap are trials, and the best counts, since an interrupt spoils one.
 constexpr std::uint32_t kTrials = 4;
+// What the trials do in each lap. Lines that were last written past the cache are in memory, and
+// would make the other way seem slow for ever.
+enum Lap : std::uint8_t { kWarmsLines, kTimesThroughCache, kTimesPastCache, kLapsPerChoice = 8 };
+// Going past the cache must win clearly, because it also has the reader fetch from memory.
+constexpr int kClearWin = 4;
 
 void CopyThroughCache(std::byte* to, const std::byte* from) { std::memcpy(to, from, kMaxPiece); }
 
@@ -34,18 +39,20 @@ void CopyPastCache(std::byte* to, const std::byte* from) {
 }  // namespace
 
 void PieceCopier::Copy(std::byte* to, const std::byte* from) {
-  const std::uint32_t turn = pieces_++ % kPiecesPerChoice;
-  if (turn >= 2 * kTrials) {
-    // It must win clearly, because it also has the reader fetch from memory.
-    return 2 * best_past_cache_ < best_through_cache_ ? CopyPastCache(to, from)
-                                                      : CopyThroughCache(to, from);
+  if (to < std::exchange(last_, to)) {
+    lap_ = (lap_ + 1) % kLapsPerChoice;
+    trials_ = 0;
+    if (lap_ == kTimesPastCache + 1)
+      past_cache_ = kClearWin * best_past_cache_ < best_through_cache_;
   }
-  const bool past = turn >= kTrials;
+  if (trials_ == kTrials || lap_ > kTimesPastCache) {
+    return past_cache_ ? CopyPastCache(to, from) : CopyThroughCache(to, from);
+  }
   const auto start = std::chrono::steady_clock::now();
-  past ? CopyPastCache(to, from) : CopyThroughCache(to, from);
+  lap_ == kTimesPastCache ? CopyPastCache(to, from) : CopyThroughCache(to, from);
   const Duration time = std::chrono::steady_clock::now() - start;
-  Duration& best = past ? best_past_cache_ : best_through_cache_;
-  best = turn % kTrials == 0 ? time : std::min(best, time);
+  Duration& best = lap_ == kTimesPastCache ? best_past_cache_ : best_through_cache_;
+  best = trials_++ == 0 ? time : std::min(best, time);
 }
 
 }  // namespace towline::shm

@@ -18,7 +18,10 @@ class PieceCopier {
   void Copy(std::byte* to, const std::byte* from);
 
  private:
-  std::uint32_t pieces_ = 0;
+  const std::byte* last_ = nullptr;
+  std::uint32_t lap_ = 0;
+  std::uint32_t trials_ = 0;
+  bool past_cache_ = false;
   Duration best_through_cache_{};
   Duration best_past_cache_{};
 };
