@@ -117,7 +117,6 @@ class Mpirun(GraphTest):
         failed = self.failed_pairs(run.stdout.read(), 4)
         self.assertTrue(failed and all(3 in pair for pair in failed), failed)
         self.assertIn("pairs failed", run.stderr.read())
-        print("exit", run.wait())
 
     def test_a_rank_that_never_joins_is_named(self):
         graph = [TOWLINE, "graph", "--timeout", 4]
