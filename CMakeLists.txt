@@ -1,16 +1,21 @@
 cmake_minimum_required(VERSION 3.25)
 project(
   towline
-  VERSION 0.1.0
+  VERSION 1.0.0
   DESCRIPTION "Point-to-point transport that always says what happened"
   LANGUAGES CXX)
 
-option(BUILD_TESTING "Build the tests" ${PROJECT_IS_TOP_LEVEL})
+option(TOWLINE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(TOWLINE_BUILD_CLI "Build the towline program" ${PROJECT_IS_TOP_LEVEL})
 option(TOWLINE_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(TOWLINE_BUILD_BENCHMARKS "Build the benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(TOWLINE_BUILD_PROVIDER "Build the libfabric provider" ${PROJECT_IS_TOP_LEVEL})
 option(TOWLINE_WITH_PMIX "Let jobs start under mpirun and srun" ${PROJECT_IS_TOP_LEVEL})
+option(TOWLINE_WITH_RDMA "Build RC, UD and DC, which need rdma-core" ON)
+option(TOWLINE_INSTALL "Make the rules to install and to package" ${PROJECT_IS_TOP_LEVEL})
+if(TOWLINE_BUILD_TESTS AND NOT TOWLINE_WITH_RDMA)
+  message(FATAL_ERROR "The tests need rdma-core: add -DTOWLINE_BUILD_TESTS=OFF")
+endif()
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)
   set(CMAKE_BUILD_TYPE Release CACHE STRING "Build type" FORCE)
@@ -20,6 +25,7 @@ include(GNUInstallDirs)
 set(CMAKE_CXX_STANDARD 20)
 set(CMAKE_CXX_EXTENSIONS OFF)
 set(CMAKE_RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/bin)
+set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 add_compile_options(-Wall -Wextra -Wpedantic -Wconversion -Wold-style-cast -Wimplicit-fallthrough)
 # GCC takes a source file in a unity build for a header.
 add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
@@ -27,8 +33,11 @@ add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
 add_compile_options($<$<CXX_COMPILER_ID:Clang>:-Wno-deprecated-declarations>)
 
 include(cmake/dependencies.cmake)
+include(cmake/libraries.cmake)
 add_subdirectory(src)
-include(cmake/install.cmake)
+if(TOWLINE_INSTALL)
+  include(cmake/install.cmake)
+endif()
 
 if(TOWLINE_BUILD_EXAMPLES)
   add_subdirectory(examples)
@@ -36,7 +45,7 @@ endif()
 if(TOWLINE_BUILD_BENCHMARKS)
   add_subdirectory(bench)
 endif()
-if(PROJECT_IS_TOP_LEVEL AND BUILD_TESTING)
+if(TOWLINE_BUILD_TESTS)
   enable_testing()
   add_subdirectory(tests)
 endif()

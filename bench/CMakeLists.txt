@@ -6,7 +6,7 @@ add_executable(parts framing.cc matching.cc pools.cc ud_engine.cc worker.cc)
 target_link_libraries(parts PRIVATE towline_internal benchmark::benchmark_main)
 
 # On the tests' model of a device.
-if(BUILD_TESTING)
+if(TOWLINE_BUILD_TESTS)
   add_executable(rdma_parts rdma.cc)
   target_link_libraries(rdma_parts PRIVATE test_support benchmark::benchmark_main)
 endif()

@@ -174,7 +174,7 @@ void IdleEndpoints(benchmark::State& state, std::string_view transport) {
   const Listener listener = Must(bob.Listen(
       bed.any_port(), [&ends](ConnectionRequest request) { ends.push_back(request.Accept()); }));
   const auto add_pair = [&] {
-    Endpoint& client = ends.emplace_back(Must(alice.Connect(listener.address())));
+    Endpoint& client = ends.emplace_back(Must(alice.Connect(listener.host_port())));
     std::ignore = bed.Await(client.Flush());
     bed.ExpectTraffic(client, ends.back());
     bed.ExpectTraffic(ends.back(), client);

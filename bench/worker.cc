@@ -22,7 +22,7 @@ void ProgressWithIdleEndpoints(benchmark::State& state, const char* transport) {
   const Result<Listener> listener = worker.Listen(
       "127.0.0.1:0", [&](ConnectionRequest request) { endpoints.push_back(request.Accept()); });
   while (std::ssize(endpoints) < state.range(0)) {
-    Endpoint client = *worker.Connect(listener->address());
+    Endpoint client = *worker.Connect(listener->host_port());
     if (const Completion up = client.Flush().WithTimeout(std::chrono::seconds(5)).Wait();
         !up.ok()) {
       return state.SkipWithError(up.status.ToString().c_str());

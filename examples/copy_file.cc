@@ -117,8 +117,8 @@ Status Send(Worker& worker, const char* address, const fs::path& path) {
   const towline::Completion answer = verdict.Wait();
   if (!answer.ok()) return answer.status;
   std::ignore = receiver->Close().Wait();  // The verdict has settled the matter.
-  if (answer.message.length == 0) return sent;
-  problem.resize(answer.message.length);
+  if (answer.envelope.length == 0) return sent;
+  problem.resize(answer.envelope.length);
   std::ranges::replace_if(problem, [](unsigned char c) { return c < ' ' || c > '~'; }, '?');
   return {Code::kDeclined, "the receiver says: " + problem};
 }
@@ -132,7 +132,7 @@ Status ReceiveBlocks(Endpoint& sender, std::FILE* file, const fs::path& path, st
     const towline::Completion got = block.request.Wait();
     if (got.status.code() == Code::kPeerClosed) break;  // A clean end; a crash has another code.
     if (!got.ok()) return got.status;
-    const std::size_t length = got.message.length;
+    const std::size_t length = got.envelope.length;
     if (std::fwrite(block.bytes.data(), 1, length, file) != length) return FileError("write", path);
     block.request = sender.Receive(kBlockTag, block.bytes);
     bar.Add(length);
@@ -153,7 +153,7 @@ towline::Result<Endpoint> AwaitSender(Worker& worker, const char* address, std::
     sender = request.Accept();
   });
   if (!listener.ok()) return listener.status();
-  std::cout << "listening on " << listener->address() << '\n' << std::flush;
+  std::cout << "listening on " << listener->host_port() << '\n' << std::flush;
   while (!sender) worker.Wait();
   return sender;
 }

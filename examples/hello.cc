@@ -8,11 +8,11 @@ static towline::Status Server(towline::Worker& worker, const char* address) {
   towline::Endpoint client;
   auto listener = worker.Listen(address, [&](auto request) { client = request.Accept(); });
   if (!listener.ok()) return listener.status();
-  std::cout << "listening on " << listener->address() << '\n' << std::flush;
+  std::cout << "listening on " << listener->host_port() << '\n' << std::flush;
   std::string text(100, ' ');
   auto received = worker.Receive(1, std::as_writable_bytes(std::span(text))).Wait();
   if (!received.ok()) return received.status;
-  std::cout << text.substr(0, received.message.length) << '\n';
+  std::cout << text.substr(0, received.envelope.length) << '\n';
   return client.Close().Wait().status;
 }
 

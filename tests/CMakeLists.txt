@@ -84,7 +84,7 @@ add_test_program(
   regression/new_mac_test.cc regression/peers_leave_test.cc regression/refused_read_test.cc
   regression/silent_link_test.cc regression/ud_handshake_test.cc)
 add_test_program(job_test job/job_test.cc regression/address_exchange_test.cc)
-target_link_libraries(job_test PRIVATE towline::job)
+target_link_libraries(job_test PRIVATE towline::job_static)
 add_test_program(rc_test rc/choice_test.cc rc/data_path_test.cc rc/host_test.cc rc/raw_verbs_test.cc
                  rc/setup_test.cc)
 add_test_program(ud_test ud/datagram_path_test.cc ud/dispatch_test.cc ud/explore_test.cc
@@ -126,7 +126,7 @@ add_test_program(soak_test soak/soak_test.cc soak/talker.cc)
 add_test_program(tcp_test tcp/bad_peer_test.cc tcp/handshake_test.cc tcp/host_port_test.cc
                  tcp/namespace_test.cc tcp/raw_peer.cc)
 add_test_program(unit_test unit/address_format_test.cc unit/callback_test.cc unit/key_format_test.cc
-                 unit/matching_test.cc unit/packet_credit_test.cc
+                 unit/golden_test.cc unit/matching_test.cc unit/packet_credit_test.cc
                  unit/settings_test.cc unit/timer_test.cc)
 
 # The model is slow under a sanitizer, so its variants and its exhaustive tests take the release build.
@@ -196,7 +196,12 @@ if(TOWLINE_BUILD_CLI AND TOWLINE_BUILD_EXAMPLES)
   add_python_suite(examples "test_examples.Hello;test_examples.CopyFile" asan release)
   add_python_suite(examples.huge test_examples.CopyHugeFile long)
   add_python_suite(program.rc test_rdma rdma)
-  add_python_suite(install test_install release)
+  add_python_suite(docs test_docs release)
+  if(TOWLINE_INSTALL)
+    add_python_suite(package test_package.Installed release)
+    add_python_suite(package.fetched test_package.Fetched release)
+    add_dependencies(for_release installables)
+  endif()
   if(TOWLINE_WITH_PMIX)
     add_python_suite(graph.mpirun test_graph.Mpirun release)
   endif()

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "towline/handle.h"
+#include "towline/detail/handle.h"
 #include "towline/status.h"
 #include "towline/types.h"
 

@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "towline/callback.h"
-#include "towline/handle.h"
+#include "towline/detail/handle.h"
 #include "towline/message.h"
 #include "towline/region.h"
 #include "towline/request.h"
@@ -16,10 +16,16 @@
 
 namespace towline {
 
+// When a send succeeds.
+enum class SendMode : std::uint8_t {
+  kStandard,     // Once its bytes have left the library.
+  kConfirmed,    // Once the peer's library holds every byte.
+  kSynchronous,  // Once a receive has taken every byte.
+};
+
 struct SendOptions {
   std::uint32_t immediate = 0;  // Arrives in the Envelope.
-  bool confirmed = false;       // Complete only once the peer's library holds every byte.
-  bool synchronous = false;     // Complete only once a receive has taken every byte.
+  SendMode mode = SendMode::kStandard;
 };
 
 // The relation with one other worker. Operations may be started at once; they queue until the
@@ -33,23 +39,27 @@ class Endpoint {
 
   explicit operator bool() const { return core_ != nullptr; }
 
-  // Sends a tagged message. Success means that the buffer is free and the bytes have left the
-  // library; only the options, Flush or Close confirm that they arrived. A message above
-  // the eager limit waits for its receive. Lists of buffers are copied, their bytes are not.
+  // Another handle to the same endpoint.
+  [[nodiscard]] Endpoint Share() const;
+
+  // Sends a tagged message. In the standard mode, only a later Flush or Close confirms that it
+  // arrived. A message above the eager limit waits for its receive. Lists of buffers are copied,
+  // their bytes are not.
   Request Send(Tag tag, Bytes data, const SendOptions& options = {});
   Request Send(Tag tag, std::span<const Bytes> data, const SendOptions& options = {});
 
-  // Sends an active message to the peer's handler (see Worker::OnMessage), which sees `header` and
-  // the segments' sizes before it places them. `header` is copied. Completes like Send.
-  Request SendMessage(HandlerId handler, Bytes header, std::span<const Bytes> segments = {},
-                      const SendOptions& options = {});
+  // Sends an active message to the peer's handler (see Worker::OnActiveMessage), which sees
+  // `header` and the segments' sizes before it places them. `header` is copied. Completes like
+  // Send.
+  Request SendActiveMessage(HandlerId handler, Bytes header, std::span<const Bytes> segments = {},
+                            const SendOptions& options = {});
 
   // Like the Worker's methods, for messages from this peer alone. Once no match can arrive any
   // more, they fail with the reason: Code::kPeerClosed after a clean end.
   Request Receive(TagMatch match, MutableBytes buffer);
   Request Receive(TagMatch match, std::span<const MutableBytes> buffers);
   Result<Envelope> Probe(TagMatch match);
-  Result<Message> Claim(TagMatch match);
+  Request Claim(TagMatch match, Message& message);
 
   // One-sided operations on one of the peer's regions. Success means that a put's data is visible
   // there, or that a get has every byte. Those that are pending together take effect in any order.
@@ -57,11 +67,13 @@ class Endpoint {
   // they need its Progress. A batch completes as one, and its list is copied. Bounds and rights are
   // checked before anything is touched.
   Request Put(const RemoteKey& key, std::uint64_t offset, Bytes data,
-              const PutOptions& options = {});
+              const AccessOptions& options = {});
   Request Put(const RemoteKey& key, std::span<const PutPiece> pieces,
-              const PutOptions& options = {});
-  Request Get(const RemoteKey& key, std::uint64_t offset, MutableBytes buffer);
-  Request Get(const RemoteKey& key, std::span<const GetPiece> pieces);
+              const AccessOptions& options = {});
+  Request Get(const RemoteKey& key, std::uint64_t offset, MutableBytes buffer,
+              const AccessOptions& options = {});
+  Request Get(const RemoteKey& key, std::span<const GetPiece> pieces,
+              const AccessOptions& options = {});
 
   // Applies `op` to an aligned word, and reports its old value in Completion::fetched. Only
   // kCompareSwap looks at `expected`, and stores `operand` if the word equals it.
@@ -80,23 +92,24 @@ class Endpoint {
 
   // Ends the endpoint in order. Succeeds only if the peer's library holds everything sent before.
   // Receives already posted still match; other messages whose sender waits for an answer are
-  // refused. If `timeout`
-  // (by default the worker's close_timeout) passes or the request is cancelled, the endpoint is
-  // aborted and delivery is unconfirmed.
+  // refused. If `timeout` (by default the worker's close_timeout) passes or the request is
+  // cancelled, the endpoint is aborted and delivery is unconfirmed.
   Request Close(std::optional<Duration> timeout = std::nullopt);
 
   // Ends the endpoint now: its operations fail with Code::kAborted and its unreceived messages are
   // dropped.
   void Abort();
 
-  // The error handler. Progress calls it once when the endpoint has ended, after the callbacks of
-  // its operations, with status(). It is dropped, uncalled, with the last handle.
+  // Progress calls `handler` once when the endpoint has ended, cleanly or not, after the callbacks
+  // of its operations, with status(). It replaces an earlier one, and is dropped, uncalled, with
+  // the last handle.
   void OnEnd(Callback<const Status&> handler);
 
   // OK while connecting or open. Code::kClosed or Code::kPeerClosed once a clean end has begun.
   // Any other code is a failure, and final.
   Status status() const;
 
+  // What a message from this peer has as its source.
   EndpointId id() const;
   // WorkerId::kNone until known.
   WorkerId peer() const;

@@ -7,7 +7,7 @@
 #include <string>
 #include <string_view>
 
-#include "towline/worker.h"
+#include "towline/towline.h"
 
 namespace towline {
 
@@ -52,10 +52,10 @@ class Job {
   // Its OnEndpoint handler belongs to the job.
   Worker& worker() { return worker_; }
 
-  // The same endpoint each time, which the job owns. The first call starts to connect, unless the
-  // peer has, and that does not expire while the peer shows life. Fails only if there is no such
-  // rank, or no transport in common.
-  Result<Endpoint*> Connect(std::size_t rank);
+  // A handle to the same endpoint each time, which the job keeps too. The first call starts to
+  // connect, unless the peer has, and that does not expire while the peer shows life. Fails only if
+  // there is no such rank, or no transport in common.
+  Result<Endpoint> Connect(std::size_t rank);
 
   // Closes every endpoint, and waits as Endpoint::Close does. Fails with the lowest rank's failure.
   Status Leave(std::optional<Duration> timeout = std::nullopt);

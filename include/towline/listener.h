@@ -4,8 +4,8 @@
 #include <string>
 #include <string_view>
 
+#include "towline/detail/handle.h"
 #include "towline/endpoint.h"
-#include "towline/handle.h"
 #include "towline/types.h"
 
 namespace towline {
@@ -42,8 +42,9 @@ class Listener {
 
   explicit operator bool() const { return core_ != nullptr; }
 
-  // The numeric "host:port" that was bound, with the port that the system chose for port 0.
-  std::string address() const;
+  // What was bound, in numbers and as Worker::Connect takes it, with the port that the system chose
+  // for port 0.
+  std::string host_port() const;
   std::uint16_t port() const;
 
  private:

@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <span>
 
-#include "towline/handle.h"
+#include "towline/detail/handle.h"
 #include "towline/request.h"
 #include "towline/types.h"
 

@@ -1,4 +1,4 @@
-// Settings, and what this host offers. Any thread may call these functions.
+// The settings of a worker and of a connection. Plain values, for any thread.
 #pragma once
 
 #include <cstdint>
@@ -6,9 +6,7 @@
 #include <optional>
 #include <string>
 #include <string_view>
-#include <vector>
 
-#include "towline/status.h"
 #include "towline/types.h"
 
 namespace towline {
@@ -60,38 +58,5 @@ struct ConnectOptions {
   // Default: the worker's connect_timeout. With kForever it waits as long as the peer shows life.
   std::optional<Duration> timeout{};
 };
-
-// What a worker made with some options would find.
-struct HostInfo {
-  struct Device {
-    std::string transport;
-    std::string name;
-    std::string address;
-    std::string problem;    // Empty if usable.
-    std::string variant{};  // For DC: its back end, and why.
-  };
-  struct Setting {
-    std::string variable;
-    std::string value;
-    std::string origin;  // "default", "environment" or "option".
-  };
-
-  std::vector<Device> devices;
-  std::vector<Setting> settings;
-};
-
-// Fails only on a bad setting.
-Result<HostInfo> InspectHost(const WorkerOptions& options = {});
-
-// Reads a size as the settings do: "4096", "64k", "1.5 MiB". K, M, G and T are powers of 1024.
-Result<std::uint64_t> ParseSize(std::string_view text);
-// The shortest exact form that ParseSize reads back: "64 KiB".
-std::string FormatSize(std::uint64_t bytes);
-// The same for times: "250ms", "1.5 s", "2min", "never". A number other than 0 needs its unit.
-Result<Duration> ParseDuration(std::string_view text);
-std::string FormatDuration(Duration duration);
-
-// The library's version: "major.minor.patch".
-std::string_view Version();
 
 }  // namespace towline

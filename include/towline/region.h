@@ -8,7 +8,7 @@
 #include <string>
 #include <string_view>
 
-#include "towline/handle.h"
+#include "towline/detail/handle.h"
 #include "towline/status.h"
 #include "towline/types.h"
 
@@ -92,9 +92,9 @@ struct GetPiece {
   MutableBytes buffer;
 };
 
-struct PutOptions {
-  // Once all the data is visible, the peer gets an empty message with this tag. If the put fails
-  // before that, it gets none.
+struct AccessOptions {
+  // Once a put's data is visible, or a get has every byte, the peer gets an empty message with this
+  // tag. If the operation fails before that, it gets none.
   std::optional<Tag> notify{};
   std::uint32_t immediate = 0;  // Of that message.
 };

@@ -1,10 +1,9 @@
 #pragma once
 
 #include <coroutine>
-#include <utility>
 
 #include "towline/callback.h"
-#include "towline/handle.h"
+#include "towline/detail/handle.h"
 #include "towline/status.h"
 #include "towline/types.h"
 
@@ -15,9 +14,9 @@ struct [[nodiscard]] Completion {
   bool ok() const { return status.ok(); }
 
   Status status;
-  // For a receive, the message that it took. If a failed receive names a source here, it has used
-  // that message up.
-  Envelope message{};
+  // For a receive or claim, the message that it took. If a failed receive names a source here, it
+  // has used that message up.
+  Envelope envelope{};
   // For an atomic, the value before it.
   std::uint64_t fetched = 0;
 };
@@ -56,12 +55,9 @@ class [[nodiscard]] Request {
   // has not begun to leave. Any other operation carries on. Returns whether it cancelled.
   bool TryCancel();
 
-  // Like Cancel once `timeout` has passed, but with Code::kDeadline. Replaces an earlier timeout.
-  void SetTimeout(Duration timeout);
-  Request WithTimeout(Duration timeout) && {
-    SetTimeout(timeout);
-    return std::move(*this);
-  }
+  // The same operation, cancelled with Code::kDeadline once `timeout` has passed from now. Replaces
+  // an earlier timeout.
+  Request WithTimeout(Duration timeout) &&;
 
   // Yields the Completion, resuming the coroutine from Progress. Destroying a suspended coroutine
   // is safe.
@@ -73,6 +69,7 @@ class [[nodiscard]] Request {
   core::Handle<core::Operation> operation_;
 };
 
+// Only for the compiler.
 class Request::Awaiter {
  public:
   explicit Awaiter(Request& request);

@@ -18,7 +18,7 @@ enum class Code : std::uint8_t {
   kTruncated,     // The message was longer than the receive buffer.
   kDeclined,      // The receiver turned the message down.
   kWithdrawn,     // The sender cancelled a message that this receive had matched.
-  kNoMessage,     // Probe or Claim found nothing yet.
+  kNoMessage,     // Probe found nothing yet.
   kRemoteAccess,  // The key is wrong or revoked, or does not cover the access.
   kInterrupted,   // A put or atomic was flushed when one beside it failed or was cancelled.
   // The endpoint ended, or never came up.
@@ -45,6 +45,7 @@ enum class Delivery : std::uint8_t {
   kUnknown,       // The peer may have it.
 };
 
+// In a few words: "peer lost". The text is static.
 std::string_view ToString(Code code);
 
 // Success, or the cause of a failure. Cheap to copy; any thread may use its own copy.
@@ -67,6 +68,7 @@ class [[nodiscard]] Status {
   // All of the above on one line.
   std::string ToString() const;
 
+  // Copies with those parts replaced, for layers that report failures of their own.
   Status WithDelivery(Delivery delivery) const;
   Status WithPeer(std::string_view peer, std::string_view transport) const;
 

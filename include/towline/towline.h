@@ -1,9 +1,10 @@
-// The whole public API.
+// The whole API of the library towline::towline. Jobs are in towline/job.h.
 #pragma once
 
 #include "towline/address.h"   // IWYU pragma: export
 #include "towline/callback.h"  // IWYU pragma: export
 #include "towline/endpoint.h"  // IWYU pragma: export
+#include "towline/host.h"      // IWYU pragma: export
 #include "towline/listener.h"  // IWYU pragma: export
 #include "towline/message.h"   // IWYU pragma: export
 #include "towline/options.h"   // IWYU pragma: export
@@ -11,4 +12,5 @@
 #include "towline/request.h"   // IWYU pragma: export
 #include "towline/status.h"    // IWYU pragma: export
 #include "towline/types.h"     // IWYU pragma: export
+#include "towline/units.h"     // IWYU pragma: export
 #include "towline/worker.h"    // IWYU pragma: export

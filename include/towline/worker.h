@@ -5,8 +5,8 @@
 
 #include "towline/address.h"
 #include "towline/callback.h"
+#include "towline/detail/handle.h"
 #include "towline/endpoint.h"
-#include "towline/handle.h"
 #include "towline/listener.h"
 #include "towline/message.h"
 #include "towline/options.h"
@@ -35,18 +35,21 @@ class Worker {
 
   // Listens on "host:port": a name, an IPv4 address, "[IPv6]", or "*" for every interface. Port 0
   // picks a free one. With "rc://" in front, callers meet over rdma_cm and not TCP. Blocks only to
-  // resolve a name.
+  // resolve a name. Fails with Code::kInvalidArgument, or Code::kUnavailable if it cannot bind.
   Result<Listener> Listen(std::string_view host_port, Callback<ConnectionRequest> on_request);
 
   // Starts a new connection to a listener. Blocks only to resolve a name. Fails here for bad input;
   // an unreachable peer fails the endpoint later.
   Result<Endpoint> Connect(std::string_view host_port, const ConnectOptions& options = {});
 
-  // This worker's address. The first call starts accepting whoever presents it.
+  // This worker's address. The first call starts accepting whoever presents it, and fails if no
+  // transport can.
   Result<Address> address();
 
   // Returns the endpoint to the worker at `address`, which may be this one, connecting if there is
   // none. Two workers share one such endpoint pair, whoever connects and when. Never blocks.
+  // Fails here if the two have no transport in common; an unreachable peer fails the endpoint
+  // later.
   Result<Endpoint> Connect(const Address& address, const ConnectOptions& options = {});
 
   // `handler` is given each endpoint that a peer opens by this worker's address. With no handler,
@@ -62,20 +65,24 @@ class Worker {
   Request Receive(TagMatch match, MutableBytes buffer);
   Request Receive(TagMatch match, std::span<const MutableBytes> buffers);
 
-  // Looks at the message that Receive would take now, or fails with Code::kNoMessage. Claim also
-  // takes it out of matching. Neither makes progress.
+  // Looks at the message that Receive would take now, or fails with Code::kNoMessage. It makes no
+  // progress.
   Result<Envelope> Probe(TagMatch match);
-  Result<Message> Claim(TagMatch match);
+
+  // Matches as Receive does, but leaves the message unreceived in `message`, so that its buffer can
+  // be chosen by its length. `message` is emptied first, and is the library's until the completion.
+  Request Claim(TagMatch match, Message& message);
 
   // `handler` is given the active messages sent to `id`, in order. Messages wait while their id has
   // no handler. An empty callback removes the handler.
-  void OnMessage(HandlerId id, Callback<Message> handler);
+  void OnActiveMessage(HandlerId id, Callback<Message> handler);
 
   // Opens `memory` to the peers that are given its key. It must stay mapped, with the access that
   // the options allow, until the region is revoked. If the RDMA device cannot register it, that is
-  // logged, and Progress serves it as it does over TCP.
+  // logged, and Progress serves it as it does over TCP. Only AtomicsBy::kNic makes that a failure.
   Result<Region> Register(MutableBytes memory, const RegionOptions& options = {});
-  // The same for zeroed, page-aligned memory that the Region owns. Peers on this host map it.
+  // The same for zeroed, page-aligned memory that the Region owns. Peers on this host map it. Fails
+  // with Code::kUnavailable if there is not that much.
   Result<Region> Allocate(std::size_t size, const RegionOptions& options = {});
 
   // Does a bounded amount of work and runs callbacks, without blocking. Returns whether anything

@@ -17,6 +17,5 @@ add_executable(
   perf_server.cc)
 set_target_properties(towline_cli PROPERTIES OUTPUT_NAME towline)
 target_include_directories(towline_cli PRIVATE ..)
-target_link_libraries(towline_cli PRIVATE towline::job CLI11::CLI11 absl::cleanup
+target_link_libraries(towline_cli PRIVATE towline::job_static CLI11::CLI11 absl::cleanup
                                           absl::str_format absl::strings)
-install(TARGETS towline_cli)

@@ -63,7 +63,7 @@ class Outbox : public Box<kPlain> {
     if (this->verifies()) FillWithPattern(buffer, sent_++);
     const Bytes data = buffer;
     request = this->tagged() ? this->peer_.Send(kDataTag, data)
-                             : this->peer_.SendMessage(kDataHandler, {}, {&data, 1});
+                             : this->peer_.SendActiveMessage(kDataHandler, {}, {&data, 1});
     next_ = this->slots_.After(next_);
     return true;
   }
@@ -90,14 +90,14 @@ template <bool kPlain>
 class Inbox : public Box<kPlain> {
  public:
   Inbox(Worker& worker, Endpoint& peer, const Plan& plan) : Box<kPlain>(worker, peer, plan) {
-    worker.OnMessage(kDataHandler, [this](Message message) {
+    worker.OnActiveMessage(kDataHandler, [this](Message message) {
       if (message.envelope().source != this->peer_.id()) return;
       announced_.push_back(std::move(message));
       Post();
     });
     Post();  // In a duplex test both sides wait for their sends first.
   }
-  ~Inbox() { this->worker_.OnMessage(kDataHandler, {}); }
+  ~Inbox() { this->worker_.OnActiveMessage(kDataHandler, {}); }
 
   // Keeps a window of receives posted, and waits for the oldest.
   bool Receive() {
@@ -108,7 +108,7 @@ class Inbox : public Box<kPlain> {
     }
     const Completion done = this->Await(this->slots_.request(oldest_));
     if (!done.ok()) return this->Fail(done.status);
-    if (done.message.length != this->plan_.size ||
+    if (done.envelope.length != this->plan_.size ||
         (this->verifies() && !HasPattern(this->slots_.buffer(oldest_), received_++))) {
       ++damaged_;
     }

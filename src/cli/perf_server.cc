@@ -51,7 +51,7 @@ Status Serve(const std::string& host_port, const PerfOptions& options,
     }
   });
   if (!listener.ok()) return listener.status();
-  if (Status status = on_listening(listener->address()); !status.ok()) return status;
+  if (Status status = on_listening(listener->host_port()); !status.ok()) return status;
 
   while (true) {
     while (waiting.empty()) worker->Wait();

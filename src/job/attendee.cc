@@ -25,18 +25,17 @@ Result<Reply> CallOnce(Worker& worker, const std::string& root, const Applicatio
   Result<Endpoint> host = worker.Connect(
       root, {.private_data = std::as_bytes(std::span(application)), .timeout = deadline.left()});
   if (!host.ok()) return host.status();
-  while (host->Probe(kAnyTag).status().code() == Code::kNoMessage) {
-    if (deadline.left() == 0s) return Status(Code::kDeadline, "it gave no answer");
-    worker.Wait(deadline.left());
-  }
-  Result<Message> message = host->Claim(kAnyTag);
-  if (!message.ok()) return message.status();
-  const Envelope envelope = message->envelope();
+  Message message;
+  const Status status = host->Claim(kAnyTag, message).WithTimeout(deadline.left()).Wait().status;
+  if (status.code() == Code::kDeadline && host->status().ok())
+    return Status(Code::kDeadline, "it gave no answer");
+  if (!status.ok()) return status;
+  const Envelope envelope = message.envelope();
   if (envelope.length > (self.size + 1) * Member::kMaxCardBytes) {
     return Status(Code::kProtocol, "its answer is too long");
   }
   Reply reply{Verdict{envelope.tag}, std::string(envelope.length, ' ')};
-  const Completion received = message->Receive(std::as_writable_bytes(std::span(reply.text)))
+  const Completion received = message.Receive(std::as_writable_bytes(std::span(reply.text)))
                                   .WithTimeout(deadline.left())
                                   .Wait();
   if (!received.ok()) return received.status;

@@ -148,7 +148,7 @@ class Host {
   // The caller closes once it has the answer.
   void Tell(Call& call) {
     call.answer = call.endpoint.Send(static_cast<Tag>(*verdict_), std::as_bytes(std::span(text_)),
-                                     {.synchronous = true});
+                                     {.mode = SendMode::kSynchronous});
   }
 
   std::vector<std::optional<Occupant>> seats_;

@@ -79,18 +79,19 @@ std::optional<std::size_t> Job::RankOf(WorkerId worker) const {
   return found == state_->ranks.end() ? std::nullopt : std::optional(found->second);
 }
 
-Result<Endpoint*> Job::Connect(std::size_t rank) {
+Result<Endpoint> Job::Connect(std::size_t rank) {
   if (rank >= size()) {
     return Status(Code::kInvalidArgument,
                   absl::StrFormat("there is no rank %d in a job of %d", rank, size()));
   }
   Endpoint& endpoint = state_->endpoints[rank];
-  if (endpoint) return &endpoint;
-  Result<Endpoint> fresh =
-      worker_.Connect(state_->roster.members[rank].address, {.timeout = kForever});
-  if (!fresh.ok()) return fresh.status();
-  endpoint = *std::move(fresh);
-  return &endpoint;
+  if (!endpoint) {
+    Result<Endpoint> fresh =
+        worker_.Connect(state_->roster.members[rank].address, {.timeout = kForever});
+    if (!fresh.ok()) return fresh;
+    endpoint = *std::move(fresh);
+  }
+  return endpoint.Share();
 }
 
 Status Job::Leave(std::optional<Duration> timeout) {

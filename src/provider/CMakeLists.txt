@@ -23,6 +23,5 @@ target_compile_options(towline_provider PRIVATE -Wno-missing-field-initializers)
 # libfabric unloads its providers at exit, when a worker's threads may still run.
 target_link_options(towline_provider PRIVATE LINKER:-z,nodelete LINKER:--exclude-libs,ALL)
 target_link_libraries(
-  towline_provider PRIVATE towline::towline PkgConfig::towline_libfabric absl::flat_hash_map
+  towline_provider PRIVATE towline::towline_static PkgConfig::towline_libfabric absl::flat_hash_map
                            absl::flat_hash_set absl::inlined_vector absl::node_hash_map absl::str_format)
-install(TARGETS towline_provider DESTINATION ${CMAKE_INSTALL_LIBDIR}/libfabric)

@@ -1,6 +1,7 @@
 #include "provider/transfers.h"
 
 #include <algorithm>
+#include <tuple>
 
 #include "absl/container/inlined_vector.h"
 
@@ -26,6 +27,11 @@ struct Pieces {
 // libfabric does not tell a sender what the receiver made of its message.
 bool Arrived(Code code) { return code == Code::kDeclined || code == Code::kTruncated; }
 
+SendMode ModeOf(std::uint64_t flags) {
+  if ((flags & kDeliveryFlags) != 0) return SendMode::kSynchronous;
+  return (flags & FI_TRANSMIT_COMPLETE) != 0 ? SendMode::kConfirmed : SendMode::kStandard;
+}
+
 }  // namespace
 
 int Transfers::Send(const fi_msg_tagged& message, std::uint64_t flags) {
@@ -40,8 +46,7 @@ int Transfers::Send(const fi_msg_tagged& message, std::uint64_t flags) {
   const Tag tag = ((flags & FI_MSG) != 0 ? kUntaggedBit : message.tag & kTagBits) |
                   (has_data ? kHasDataBit : 0);
   const SendOptions options{.immediate = has_data ? static_cast<std::uint32_t>(message.data) : 0,
-                            .confirmed = (flags & FI_TRANSMIT_COMPLETE) != 0,
-                            .synchronous = (flags & kDeliveryFlags) != 0};
+                            .mode = ModeOf(flags)};
   const Ticket ticket{message.context, FI_SEND | (flags & kTicketFlags)};
   if ((flags & FI_INJECT) != 0) return Inject(**peer, pieces.list, tag, options, ticket);
   Track(pieces.list.size() == 1 ? (*peer)->Send(tag, pieces.list[0], options)
@@ -112,7 +117,8 @@ int Transfers::Match(auto& source, TagMatch match, std::span<const MutableBytes>
   if (keep && (ticket.context == nullptr || claimed_.contains(ticket.context))) return -FI_EINVAL;
   const Result<Envelope> envelope = source.Probe(match);
   if (envelope.ok() && (flags & (FI_CLAIM | FI_DISCARD)) != 0) {
-    Message message = *source.Claim(match);
+    Message message;
+    std::ignore = source.Claim(match, message);  // It is there, so this is done at once.
     if (keep) claimed_.emplace(ticket.context, std::move(message));
   }
   Report(ticket, {envelope.status(), *envelope});
@@ -150,12 +156,12 @@ void Transfers::Report(const Ticket& ticket, const Completion& done) {
   const bool ok = done.ok() || (sent && Arrived(done.status.code()));
   CompletionQueue* queue = sent ? for_sends_ : for_receives_;
   if (queue == nullptr) return;
-  if (!sent) peers_.OnMessageTaken(done.message.sender);
+  if (!sent) peers_.OnMessageTaken(done.envelope.sender);
   if (ok && (ticket.flags & FI_COMPLETION) == 0) return;
   CompletionQueue::Event event{
       .entry = {.op_context = ticket.context, .flags = ticket.flags & ~(FI_COMPLETION | FI_INJECT)},
       .status = ok ? Status() : done.status};
-  if (const Envelope& envelope = done.message; !sent && envelope.sender != WorkerId::kNone) {
+  if (const Envelope& envelope = done.envelope; !sent && envelope.sender != WorkerId::kNone) {
     if (done.status.code() == Code::kTruncated) event.overflow = envelope.length - ticket.capacity;
     event.entry.len = envelope.length - event.overflow;
     event.entry.tag = envelope.tag & kTagBits;

@@ -14,7 +14,7 @@ class ActiveMessages : public PairTest {
   ActiveMessages() { Collect(kHandler); }
 
   void Collect(HandlerId id) {
-    bob.OnMessage(id, [this](Message message) { inbox.push_back(std::move(message)); });
+    bob.OnActiveMessage(id, [this](Message message) { inbox.push_back(std::move(message)); });
   }
 
   Message NextMessage() {
@@ -30,8 +30,8 @@ class ActiveMessages : public PairTest {
     data.reserve(sizes.size());
     for (const std::uint64_t size : sizes) data.push_back(Pattern(size, data.size()));
     // Neither the header nor the list outlives the call.
-    Request send = to_bob.SendMessage(kHandler, Pattern(header_size),
-                                      std::vector<Bytes>(data.begin(), data.end()));
+    Request send = to_bob.SendActiveMessage(kHandler, Pattern(header_size),
+                                            std::vector<Bytes>(data.begin(), data.end()));
 
     Message message = NextMessage();
     EXPECT_TRUE(SameBytes(message.header(), Pattern(header_size)));
@@ -58,9 +58,10 @@ TEST_P(ActiveMessages, TheReceiverSeesHeaderAndSizesAndThenPlacesTheSegments) {
 
 TEST_P(ActiveMessages, TheLimitsAreReachedAndPassingThemIsRefused) {
   ExpectRoundTrip(std::vector<std::uint64_t>(kMaxSegments, 3), kMaxHeaderBytes);
-  EXPECT_FAILS(Await(to_bob.SendMessage(kHandler, {}, std::vector<Bytes>(kMaxSegments + 1))),
+  EXPECT_FAILS(Await(to_bob.SendActiveMessage(kHandler, {}, std::vector<Bytes>(kMaxSegments + 1))),
                Code::kLimit, Delivery::kNotDelivered);
-  EXPECT_FAILS(Await(to_bob.SendMessage(kHandler, Buffer(kMaxHeaderBytes + 1))), Code::kLimit);
+  EXPECT_FAILS(Await(to_bob.SendActiveMessage(kHandler, Buffer(kMaxHeaderBytes + 1))),
+               Code::kLimit);
   EXPECT_OK(Await(to_bob.Close()));
 }
 
@@ -68,17 +69,17 @@ TEST_P(ActiveMessages, TheHandlerMayReceiveAtOnceIntoOneBuffer) {
   const std::array segments = {BytesOf("tow"), BytesOf("line")};
   Buffer buffer(7);
   Request receive;
-  bob.OnMessage(kHandler, [&](Message message) { receive = message.Receive(buffer); });
-  EXPECT_OK(
-      Await(to_bob.SendMessage(kHandler, {}, segments, {.immediate = 4, .synchronous = true})));
+  bob.OnActiveMessage(kHandler, [&](Message message) { receive = message.Receive(buffer); });
+  EXPECT_OK(Await(to_bob.SendActiveMessage(kHandler, {}, segments,
+                                           {.immediate = 4, .mode = SendMode::kSynchronous})));
   EXPECT_EQ(TextOf(buffer), "towline");
-  EXPECT_EQ(receive.Wait().message.immediate, 4);
-  EXPECT_EQ(receive.Wait().message.tag, kHandler);
+  EXPECT_EQ(receive.Wait().envelope.immediate, 4);
+  EXPECT_EQ(receive.Wait().envelope.tag, kHandler);
 }
 
 TEST_P(ActiveMessages, UnfitBuffersAreRefusedAndTheMessageIsKept) {
   const std::array segments = {BytesOf("ab"), BytesOf("cde")};
-  Request send = to_bob.SendMessage(kHandler, {}, segments);
+  Request send = to_bob.SendActiveMessage(kHandler, {}, segments);
   Message message = NextMessage();
   Buffer first(4, std::byte{'.'});
   Buffer second(3);
@@ -94,8 +95,9 @@ TEST_P(ActiveMessages, UnfitBuffersAreRefusedAndTheMessageIsKept) {
 TEST_P(ActiveMessages, DecliningTellsASenderWhoWaits) {
   const Buffer large(kRendezvousSize);
   const std::array segments = {Bytes(large)};
-  Request offer = to_bob.SendMessage(kHandler, {}, segments);
-  Request synchronous = to_bob.SendMessage(kHandler, {}, {}, {.synchronous = true});
+  Request offer = to_bob.SendActiveMessage(kHandler, {}, segments);
+  Request synchronous =
+      to_bob.SendActiveMessage(kHandler, {}, {}, {.mode = SendMode::kSynchronous});
   NextMessage().Decline();
   NextMessage().Decline();
   EXPECT_FAILS(Await(offer), Code::kDeclined, Delivery::kNotDelivered);
@@ -106,8 +108,8 @@ TEST_P(ActiveMessages, DecliningTellsASenderWhoWaits) {
 TEST_P(ActiveMessages, TheyMayBeReceivedOutOfOrder) {
   const Buffer data = Pattern(kRendezvousSize);
   const std::array segments = {Bytes(data)};
-  Request first = to_bob.SendMessage(kHandler, BytesOf("1"), segments);
-  Request second = to_bob.SendMessage(kHandler, BytesOf("2"), segments);
+  Request first = to_bob.SendActiveMessage(kHandler, BytesOf("1"), segments);
+  Request second = to_bob.SendActiveMessage(kHandler, BytesOf("2"), segments);
   const Message earlier = NextMessage();
   Message later = NextMessage();
   EXPECT_EQ(TextOf(earlier.header()), "1");
@@ -122,7 +124,7 @@ TEST_P(ActiveMessages, TheyWaitInOrderForTheirHandlerAndNeverMatchATag) {
   constexpr HandlerId kLate = 10;
   Request wildcard = bob.Receive(kAnyTag, MutableBytes());
   for (const std::string_view header : {"a", "b", "c"}) {
-    EXPECT_OK(Await(to_bob.SendMessage(kLate, BytesOf(header))));
+    EXPECT_OK(Await(to_bob.SendActiveMessage(kLate, BytesOf(header))));
   }
   EXPECT_OK(Await(to_bob.Flush()));
   EXPECT_FALSE(wildcard.done());
@@ -136,12 +138,12 @@ TEST_P(ActiveMessages, TheyWaitInOrderForTheirHandlerAndNeverMatchATag) {
 
 TEST_P(ActiveMessages, AHandlerMayRemoveItself) {
   int calls = 0;
-  bob.OnMessage(kHandler, [this, &calls](Message) {
-    bob.OnMessage(kHandler, {});
+  bob.OnActiveMessage(kHandler, [this, &calls](Message) {
+    bob.OnActiveMessage(kHandler, {});
     ++calls;
   });
-  Request first = to_bob.SendMessage(kHandler, BytesOf("1"));
-  Request second = to_bob.SendMessage(kHandler, BytesOf("2"));
+  Request first = to_bob.SendActiveMessage(kHandler, BytesOf("1"));
+  Request second = to_bob.SendActiveMessage(kHandler, BytesOf("2"));
   EXPECT_OK(Await(to_bob.Flush()));
   EXPECT_EQ(calls, 1);
   Collect(kHandler);
@@ -151,8 +153,8 @@ TEST_P(ActiveMessages, AHandlerMayRemoveItself) {
 TEST_P(ActiveMessages, AHeldMessageLearnsThatItsDataWillNotCome) {
   Buffer buffer(kRendezvousSize);
   const std::array segments = {Bytes(buffer)};
-  Request withdrawn = to_bob.SendMessage(kHandler, {}, segments);
-  Request aborted = to_bob.SendMessage(kHandler, {}, segments);
+  Request withdrawn = to_bob.SendActiveMessage(kHandler, {}, segments);
+  Request aborted = to_bob.SendActiveMessage(kHandler, {}, segments);
   Message first = NextMessage();
   Message second = NextMessage();
   withdrawn.Cancel();

@@ -36,7 +36,7 @@ TEST_P(ByAddress, TextAndCompactFormsReachTheWorker) {
 TEST_P(ByAddress, WithNoHandlerAMessagesSourceLeadsToTheEndpoint) {
   Endpoint outgoing = Must(alice.Connect(bobs));
   Request send = outgoing.Send(5, Bytes());
-  const Envelope message = Await(bob.Receive(5, MutableBytes())).message;
+  const Envelope message = Await(bob.Receive(5, MutableBytes())).envelope;
   EXPECT_EQ(message.sender, alice.id());
 
   Endpoint incoming = Must(bob.FindEndpoint(message.source));

@@ -56,7 +56,7 @@ TEST_P(Allocation, TaggedMessagesNeedNone) {
     Buffer buffer(size);
     ExpectNoneInSteadyState([&] {
       Request expected = to_alice.Receive(1, buffer).WithTimeout(1h);
-      const Request out_of_order = to_bob.Send(2, data, {.synchronous = true});
+      const Request out_of_order = to_bob.Send(2, data, {.mode = SendMode::kSynchronous});
       const Request send = to_bob.Send(1, data);
       Finish(expected);
       Request unexpected = to_alice.Receive(2, buffer);
@@ -69,11 +69,13 @@ TEST_P(Allocation, TaggedMessagesNeedNone) {
 TEST_P(Allocation, ActiveMessagesWithCallbacksNeedNone) {
   std::array<std::byte, 64> buffer{};
   const std::array segments = {BytesOf("two"), BytesOf("segments")};
-  bob.OnMessage(1, [&buffer](Message message) {
+  bob.OnActiveMessage(1, [&buffer](Message message) {
     message.Receive(buffer).OnComplete([](const Completion& done) { EXPECT_TRUE(done.ok()); });
   });
-  ExpectNoneInSteadyState(
-      [&] { Finish(to_bob.SendMessage(1, BytesOf("header"), segments, {.synchronous = true})); });
+  ExpectNoneInSteadyState([&] {
+    Finish(
+        to_bob.SendActiveMessage(1, BytesOf("header"), segments, {.mode = SendMode::kSynchronous}));
+  });
 }
 
 TEST_P(Allocation, OneSidedOperationsNeedNone) {

@@ -36,7 +36,7 @@ TEST_P(Budget, AFloodStaysWithinItAndArrivesLaterInOrder) {
       ASSERT_LE(receiver.counters().held_bytes, kBudget);
       const Completion received = Await(link.server.Receive(1, buffer));
       ASSERT_OK(received);
-      ASSERT_EQ(received.message.immediate, i);
+      ASSERT_EQ(received.envelope.immediate, i);
       ASSERT_TRUE(SameBytes(buffer, data));
     }
     for (Request& send : sends) ASSERT_OK(Await(send));
@@ -74,8 +74,8 @@ TEST_P(Budget, FloodersShareItAndShutNobodyOut) {
 TEST_P(Budget, AMessageWhoseDescriptionExceedsItStillArrives) {
   const std::vector<Bytes> segments(kMaxSegments, BytesOf("x"));
   std::size_t seen = 0;
-  receiver.OnMessage(1, [&seen](Message message) { seen = message.segment_sizes().size(); });
-  Request send = link.client.SendMessage(1, {}, segments);
+  receiver.OnActiveMessage(1, [&seen](Message message) { seen = message.segment_sizes().size(); });
+  Request send = link.client.SendActiveMessage(1, {}, segments);
   RunUntil([&seen] { return seen != 0; });
   EXPECT_EQ(seen, kMaxSegments);
 }

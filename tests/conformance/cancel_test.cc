@@ -62,7 +62,7 @@ TEST_P(Cancelling, ACompleteRequestKeepsItsOutcome) {
   Request send = to_bob.Send(1, Bytes());
   ASSERT_OK(Await(send));
   send.Cancel();
-  send.SetTimeout(0s);
+  send = std::move(send).WithTimeout(0s);
   RunUntilQuiet();
   EXPECT_OK(send.Wait());
 }
@@ -79,7 +79,7 @@ TEST_P(Cancelling, AnUnmatchedSendIsWithdrawnAndLeavesNoGap) {
 }
 
 TEST_P(Cancelling, ASynchronousSendThatHasLeftHasAnUnknownFate) {
-  Request send = to_bob.Send(1, BytesOf("maybe"), {.synchronous = true});
+  Request send = to_bob.Send(1, BytesOf("maybe"), {.mode = SendMode::kSynchronous});
   RunUntil([this] { return bob.Probe(1).ok(); });
   send.Cancel();
   EXPECT_FAILS(send.Wait(), Code::kCancelled, Delivery::kUnknown);
@@ -188,10 +188,10 @@ TEST_P(Cancelling, EveryKindOfOperationTakesADeadline) {
 
 TEST_P(Cancelling, ALaterTimeoutReplacesAnEarlierOne) {
   Request receive = to_alice.Receive(1, MutableBytes()).WithTimeout(1ms);
-  receive.SetTimeout(kForever);
+  receive = std::move(receive).WithTimeout(kForever);
   RunFor(10ms);
   EXPECT_FALSE(receive.done());
-  receive.SetTimeout(-1s);
+  receive = std::move(receive).WithTimeout(-1s);
   EXPECT_FAILS(Await(receive), Code::kDeadline);
 }
 

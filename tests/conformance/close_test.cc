@@ -176,9 +176,9 @@ TEST_P(Closing, ItDoesNotWaitForAHandlerThatKeepsALargeMessage) {
   const Buffer large(kRendezvousSize);
   const std::array segments = {Bytes(large)};
   Message kept;
-  bob.OnMessage(1, [&kept](Message message) { kept = std::move(message); });
+  bob.OnActiveMessage(1, [&kept](Message message) { kept = std::move(message); });
   Request close = to_alice.Close(kForever);
-  Request send = to_bob.SendMessage(1, {}, segments);
+  Request send = to_bob.SendActiveMessage(1, {}, segments);
   EXPECT_OK(Await(close));
   EXPECT_FAILS(Await(send), Code::kPeerClosed, Delivery::kNotDelivered);
 }

@@ -24,7 +24,7 @@ TEST_P(Failing, OperationsCompleteThenTheHandlerRunsOnceThenNothing) {
   });
   record(to_bob.Receive(1, MutableBytes()), "receive");
   record(to_bob.Send(1, large), "send");
-  record(to_bob.Send(2, Bytes(), {.synchronous = true}), "synchronous");
+  record(to_bob.Send(2, Bytes(), {.mode = SendMode::kSynchronous}), "synchronous");
   record(to_bob.Flush(), "flush");
   RunUntil([this] { return bob.Probe(2).ok(); });
   to_alice.Abort();
@@ -58,7 +58,7 @@ TEST_P(Failing, OtherEndpointsAndWildcardReceivesCarryOn) {
   RunUntil([this] { return !to_alice.status().ok(); });
   EXPECT_FALSE(wildcard.done());
   Request send = carols.client.Send(1, Bytes());
-  EXPECT_EQ(Await(wildcard).message.source, carols.server.id());
+  EXPECT_EQ(Await(wildcard).envelope.source, carols.server.id());
 }
 
 TEST_P(Failing, AbortIsImmediate) {
@@ -86,7 +86,7 @@ TEST_P(Failing, HalfAMessageIsNeverASuccess) {
 
   const Completion received = Await(wildcard);
   EXPECT_FALSE(received.ok());
-  EXPECT_EQ(received.message.source, to_alice.id());
+  EXPECT_EQ(received.envelope.source, to_alice.id());
   EXPECT_FAILS(send.Wait(), Code::kAborted, Delivery::kNotDelivered);
 }
 
@@ -100,7 +100,7 @@ TEST_P(Failing, WholeMessagesStayReceivableUpToTheFirstGap) {
   RunUntil([this] { return !to_alice.status().ok(); });
 
   Buffer buffer(kRendezvousSize);
-  EXPECT_EQ(Await(to_alice.Receive(kAnyTag, buffer)).message.length, 5);
+  EXPECT_EQ(Await(to_alice.Receive(kAnyTag, buffer)).envelope.length, 5);
   EXPECT_FAILS(Await(to_alice.Receive(kAnyTag, buffer)), Code::kPeerAborted);
 }
 
@@ -121,7 +121,7 @@ TEST_P(Failing, ShutdownFailsEverythingAndThenRunsTheCallbacks) {
   std::vector<Code> codes;
   const auto record = [&codes](const Completion& done) { codes.push_back(done.status.code()); };
   alice.Receive(1, MutableBytes()).OnComplete(record);
-  to_bob.Send(1, Bytes(), {.synchronous = true}).OnComplete(record);
+  to_bob.Send(1, Bytes(), {.mode = SendMode::kSynchronous}).OnComplete(record);
   alice.Shutdown();
   alice.Receive(1, MutableBytes()).OnComplete(record);
   EXPECT_TRUE(codes.empty());
@@ -138,7 +138,7 @@ TEST_P(Failing, ShutdownFailsEverythingAndThenRunsTheCallbacks) {
 TEST_P(Failing, AMessageStillQueuedAtShutdownIsFreedWithTheWorker) {
   Endpoint self = Must(alice.Connect(Must(alice.address())));
   alice.Post([&] {
-    Request send = self.SendMessage(9, {});
+    Request send = self.SendActiveMessage(9, {});
     EXPECT_OK(self.Close().Wait());
     alice.Shutdown();
   });
@@ -149,7 +149,7 @@ TEST_P(Failing, AMessageStillQueuedAtShutdownIsFreedWithTheWorker) {
 
 TEST_P(Failing, TheLogNamesWorkerEndpointAndOperation) {
   Link carols = Connect(AddWorker({.name = "carol", .log = LogLevel::kDebug}), bob);
-  Request send = carols.client.Send(0x2a, BytesOf("abc"), {.synchronous = true});
+  Request send = carols.client.Send(0x2a, BytesOf("abc"), {.mode = SendMode::kSynchronous});
   carols.server.Abort();
   EXPECT_FALSE(Await(send).ok());
   EXPECT_CONTAINS(log(), "debug worker=carol endpoint=1 op=send tag=0x2a length=3 failed: peer ");

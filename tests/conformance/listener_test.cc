@@ -23,7 +23,7 @@ TOWLINE_RUN_ON(Transports(), Listening);
 
 TEST_P(Listening, ShowsWhoAsksAndTheirPrivateDataBeforeAccepting) {
   const Buffer secret = Pattern(kMaxPrivateDataBytes);
-  Endpoint outgoing = Must(client.Connect(listener.address(), {.private_data = secret}));
+  Endpoint outgoing = Must(client.Connect(listener.host_port(), {.private_data = secret}));
   Request up = outgoing.Flush();
 
   ConnectionRequest request = NextRequest();
@@ -45,13 +45,13 @@ TEST_P(Listening, ShowsWhoAsksAndTheirPrivateDataBeforeAccepting) {
 
 TEST_P(Listening, RefusesTooMuchPrivateData) {
   const Buffer secret(kMaxPrivateDataBytes + 1);
-  EXPECT_FAILS(client.Connect(listener.address(), {.private_data = secret}), Code::kLimit);
+  EXPECT_FAILS(client.Connect(listener.host_port(), {.private_data = secret}), Code::kLimit);
 }
 
 TEST_P(Listening, OperationsQueueUntilTheConnectionIsUp) {
   const Buffer small = Pattern(kEagerSize, 1);
   const Buffer large = Pattern(kRendezvousSize, 2);
-  Endpoint outgoing = Must(client.Connect(listener.address()));
+  Endpoint outgoing = Must(client.Connect(listener.host_port()));
   Request first = outgoing.Send(1, large);
   Request second = outgoing.Send(1, small);
   Request close = outgoing.Close();
@@ -66,7 +66,7 @@ TEST_P(Listening, OperationsQueueUntilTheConnectionIsUp) {
 }
 
 TEST_P(Listening, RejectionReachesTheCallerAsText) {
-  Endpoint outgoing = Must(client.Connect(listener.address()));
+  Endpoint outgoing = Must(client.Connect(listener.host_port()));
   Request send = outgoing.Send(1, BytesOf("queued"));
   NextRequest().Reject("full\n\x1b[31m");
 
@@ -75,13 +75,13 @@ TEST_P(Listening, RejectionReachesTheCallerAsText) {
 }
 
 TEST_P(Listening, DroppingARequestRejectsIt) {
-  Endpoint outgoing = Must(client.Connect(listener.address()));
+  Endpoint outgoing = Must(client.Connect(listener.host_port()));
   NextRequest();
   EXPECT_FAILS(Await(outgoing.Flush()), Code::kRejected);
 }
 
 TEST_P(Listening, NobodyListeningIsRefused) {
-  const std::string address = listener.address();
+  const std::string address = listener.host_port();
   listener = {};
   Endpoint outgoing = Must(client.Connect(address));
   const Completion sent = Await(outgoing.Send(1, BytesOf("x")));
@@ -92,19 +92,19 @@ TEST_P(Listening, NobodyListeningIsRefused) {
 
 TEST_P(Listening, SilenceFailsTheConnectAtItsDeadlineAndANewOneWorks) {
   const Duration start = now();
-  Endpoint outgoing = Must(client.Connect(listener.address(), {.timeout = 100ms}));
+  Endpoint outgoing = Must(client.Connect(listener.host_port(), {.timeout = 100ms}));
   EXPECT_FAILS(Await(outgoing.Send(1, BytesOf("x"))), Code::kDeadline, Delivery::kNotDelivered);
   EXPECT_GE(now() - start, 100ms);
   RunUntilQuiet();
   requests.clear();
 
-  outgoing = Must(client.Connect(listener.address()));
+  outgoing = Must(client.Connect(listener.host_port()));
   const Endpoint incoming = NextRequest().Accept();
   EXPECT_OK(Await(outgoing.Flush()));
 }
 
 TEST_P(Listening, AcceptingACallerWhoHasGoneGivesAFailedEndpoint) {
-  Endpoint outgoing = Must(client.Connect(listener.address()));
+  Endpoint outgoing = Must(client.Connect(listener.host_port()));
   ConnectionRequest request = NextRequest();
   outgoing.Abort();
   RunUntilQuiet();
@@ -113,7 +113,7 @@ TEST_P(Listening, AcceptingACallerWhoHasGoneGivesAFailedEndpoint) {
 }
 
 TEST_P(Listening, RequestsOutliveTheListenerWhoseAddressIsFreeAtOnce) {
-  const std::string address = listener.address();
+  const std::string address = listener.host_port();
   const auto ignore = [](ConnectionRequest) {};
   EXPECT_FAILS(server.Listen(address, ignore), Code::kUnavailable);
 
@@ -126,7 +126,7 @@ TEST_P(Listening, RequestsOutliveTheListenerWhoseAddressIsFreeAtOnce) {
 }
 
 TEST_P(Listening, AServerThatRestartsAtItsAddressFailsTheOldEndpointAndServesANewOne) {
-  const std::string address = listener.address();
+  const std::string address = listener.host_port();
   Endpoint old = Must(client.Connect(address));
   Endpoint accepted = NextRequest().Accept();
   ExpectTraffic(old, accepted);
@@ -135,7 +135,7 @@ TEST_P(Listening, AServerThatRestartsAtItsAddressFailsTheOldEndpointAndServesANe
   Worker& restarted = AddWorker();
   listener = Must(restarted.Listen(
       address, [&accepted](ConnectionRequest request) { accepted = request.Accept(); }));
-  Request late = old.Send(2, Bytes(), {.synchronous = true});
+  Request late = old.Send(2, Bytes(), {.mode = SendMode::kSynchronous});
   Endpoint fresh = Must(client.Connect(address));
   EXPECT_OK(Await(fresh.Flush()));
   if (Has("model")) fabric().ReplayDatagrams();
@@ -152,8 +152,8 @@ TEST_P(Listening, TheCallbackMayDestroyItsListener) {
     EXPECT_FALSE(incoming);
     incoming = request.Accept();
   }));
-  Endpoint first = Must(client.Connect(listener.address()));
-  Endpoint second = Must(client.Connect(listener.address()));
+  Endpoint first = Must(client.Connect(listener.host_port()));
+  Endpoint second = Must(client.Connect(listener.host_port()));
   EXPECT_NE(Await(first.Flush()).ok(), Await(second.Flush()).ok());
 }
 
@@ -161,14 +161,14 @@ TEST_P(Listening, ManyCallersAtOnceEachGetTheirOwnEndpoint) {
   constexpr Tag kCallers = 100;
   std::vector<Endpoint> endpoints;
   for (Tag tag = 0; tag < kCallers; ++tag) {
-    endpoints.push_back(Must(client.Connect(listener.address())));
+    endpoints.push_back(Must(client.Connect(listener.host_port())));
     endpoints.back().Send(tag, Bytes()).OnComplete([](const Completion& sent) { EXPECT_OK(sent); });
   }
   for (Tag tag = 0; tag < kCallers; ++tag) endpoints.push_back(NextRequest().Accept());
 
   std::set<EndpointId> sources;
   for (Tag tag = 0; tag < kCallers; ++tag) {
-    sources.insert(Await(server.Receive(tag, MutableBytes())).message.source);
+    sources.insert(Await(server.Receive(tag, MutableBytes())).envelope.source);
   }
   EXPECT_EQ(sources.size(), kCallers);
   EXPECT_EQ(server.counters().endpoints, kCallers);

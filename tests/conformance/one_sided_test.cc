@@ -95,8 +95,19 @@ TEST_P(OneSided, ANotificationArrivesOnlyOnceTheDataIsVisible) {
   Request put = to_bob.Put(region.key(), 0, data, {.notify = 7, .immediate = 42});
   const Completion notice = Await(bob.Receive(7, MutableBytes()));
   EXPECT_TRUE(SameBytes(region.bytes(), data));
-  EXPECT_EQ(notice.message.immediate, 42);
+  EXPECT_EQ(notice.envelope.immediate, 42);
   EXPECT_OK(Await(put));
+}
+
+TEST_P(OneSided, OnceAGetHasNotifiedTheOwnerMayReuseTheMemory) {
+  Buffer memory = Pattern(3 * kMiB);
+  const Region region = Must(bob.Register(memory));
+  Buffer fetched(memory.size());
+  Request get = to_bob.Get(region.key(), 0, fetched, {.notify = 7, .immediate = 42});
+  EXPECT_EQ(Await(bob.Receive(7, MutableBytes())).envelope.immediate, 42);
+  FillWithPoison(memory);
+  EXPECT_OK(Await(get));
+  EXPECT_TRUE(SameBytes(fetched, Pattern(fetched.size())));
 }
 
 TEST_P(OneSided, FlushAndCloseWaitForThemAndTheyQueueUntilTheConnectionIsUp) {

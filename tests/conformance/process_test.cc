@@ -19,7 +19,7 @@ class Processes : public TransportTest {
     peer = {};
     auto child = std::make_unique<Child>([&](const Line& parent) {
       Endpoint endpoint =
-          Must(AddWorker({.peer_timeout = kPeerTimeout}).Connect(listener.address()));
+          Must(AddWorker({.peer_timeout = kPeerTimeout}).Connect(listener.host_port()));
       ASSERT_OK(endpoint.Flush().Wait());
       parent.Say("connected");
       body(endpoint, parent);
@@ -35,7 +35,7 @@ class Processes : public TransportTest {
       const Completion received = parent.Receive(1, buffer).Wait();
       if (received.status.code() == Code::kPeerClosed) break;
       ASSERT_OK(received);
-      ASSERT_OK(parent.Send(2, Bytes(buffer).first(received.message.length)).Wait());
+      ASSERT_OK(parent.Send(2, Bytes(buffer).first(received.envelope.length)).Wait());
     }
     EXPECT_OK(parent.Close().Wait());
   }
@@ -115,7 +115,7 @@ TEST_P(Processes, WritingToAKilledReceiverRaisesNoSignal) {
   const Buffer data(32 * kKiB);
   std::vector<Request> sends(20);
   for (Request& send : sends) {
-    send = peer.Send(1, data, {.synchronous = true});
+    send = peer.Send(1, data, {.mode = SendMode::kSynchronous});
     Stall(1ms);
   }
   for (Request& send : sends) EXPECT_FAILS(Await(send), Code::kPeerLost);
@@ -215,7 +215,7 @@ TEST_P(Processes, AStormOfSignalsCausesNoErrorAndShortensNoDeadline) {
     const itimerval every_millisecond{{0, 1000}, {0, 1000}};
     setitimer(ITIMER_REAL, &every_millisecond, nullptr);
 
-    Endpoint parent = Must(AddWorker({.spin = 0s}).Connect(listener.address()));
+    Endpoint parent = Must(AddWorker({.spin = 0s}).Connect(listener.host_port()));
     const Duration start = now();
     EXPECT_FAILS(parent.Receive(9, MutableBytes()).WithTimeout(100ms).Wait(), Code::kDeadline);
     EXPECT_GE(now() - start, 100ms);

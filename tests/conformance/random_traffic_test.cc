@@ -62,8 +62,8 @@ class Flow {
     const auto number = static_cast<std::uint32_t>(sent_.size());
     const Record& record = sent_.emplace_back(Record{random_.Skewed(kMaxSize), random_.OneIn(5)});
     Pending& send = sends_.emplace_back(Pending{number, Pattern(record.size, number)});
-    send.request =
-        from_.Send(1, send.buffer, {.immediate = number, .synchronous = record.synchronous});
+    send.request = from_.Send(
+        1, send.buffer, {.immediate = number, .mode = test::SynchronousIf(record.synchronous)});
   }
 
   void Receive() {
@@ -98,16 +98,16 @@ class Flow {
     EXPECT_TRUE(ended_ || received.ok() || code == Code::kCancelled || code == Code::kWithdrawn)
         << received.status;
     if (code == Code::kCancelled) EXPECT_TRUE(SameBytes(buffer, poison_));
-    if (received.message.source == EndpointId::kNone) return;
+    if (received.envelope.source == EndpointId::kNone) return;
 
-    const std::uint32_t number = received.message.immediate;
+    const std::uint32_t number = received.envelope.immediate;
     ASSERT_GE(number, next_number_);
     next_number_ = number + 1;
     Record& record = sent_.at(number);
     record.received = received.ok();
     record.abandoned = code == Code::kCancelled;
     if (!received.ok()) return;
-    EXPECT_TRUE(SameBytes(buffer.first(received.message.length), Pattern(record.size, number)));
+    EXPECT_TRUE(SameBytes(buffer.first(received.envelope.length), Pattern(record.size, number)));
   }
 
   Endpoint& from_;

@@ -42,7 +42,7 @@ Coroutine EchoUntilClosed(Endpoint* peer, Status* ending) {
     const Completion received = co_await peer->Receive(1, buffer);
     *ending = received.status;
     if (received.ok())
-      EXPECT_OK(co_await peer->Send(2, Bytes(buffer).first(received.message.length)));
+      EXPECT_OK(co_await peer->Send(2, Bytes(buffer).first(received.envelope.length)));
   }
 }
 
@@ -100,7 +100,7 @@ TEST_P(Requests, CallbacksNeverNestEvenIfOneWaits) {
   self.Receive(1, MutableBytes()).OnComplete([&](const Completion&) {
     order += "(";
     self.Receive(2, MutableBytes()).OnComplete([&order](const Completion&) { order += "inner"; });
-    EXPECT_OK(self.Send(2, Bytes(), {.synchronous = true}).Wait());
+    EXPECT_OK(self.Send(2, Bytes(), {.mode = SendMode::kSynchronous}).Wait());
     alice.Progress();
     order += ")";
   });
@@ -153,7 +153,7 @@ TEST_P(Requests, AnExceptionFromACallbackLeavesTheWorkerUsable) {
 TEST_P(Requests, HandlesOutliveTheirWorker) {
   Request send = to_alice.Send(1, BytesOf("data"));
   RunUntil([this] { return alice.Probe(1).ok(); });
-  Message message = Must(alice.Claim(1));
+  Message message = ClaimNow(alice, 1);
   Request receive = to_bob.Receive(2, MutableBytes());
   const Listener listener = Must(alice.Listen(any_port(), [](ConnectionRequest) {}));
   const auto owned = std::make_shared<int>();

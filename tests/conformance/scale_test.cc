@@ -17,10 +17,10 @@ TEST_P(Scale, MessagesPastThirtyTwoBitsArriveInOrderWithExactLengths) {
     Request first = to_bob.Send(1, data);
     Request empty = to_bob.Send(1, Bytes());
     Request last = to_bob.Send(1, BytesOf("last"));
-    EXPECT_EQ(Await(to_alice.Receive(1, buffer)).message.length, size);
+    EXPECT_EQ(Await(to_alice.Receive(1, buffer)).envelope.length, size);
     EXPECT_TRUE(SameBytes(buffer, data));
-    EXPECT_EQ(Await(to_alice.Receive(1, buffer)).message.length, 0);
-    EXPECT_EQ(Await(to_alice.Receive(1, buffer)).message.length, 4);
+    EXPECT_EQ(Await(to_alice.Receive(1, buffer)).envelope.length, 0);
+    EXPECT_EQ(Await(to_alice.Receive(1, buffer)).envelope.length, 4);
     EXPECT_OK(Await(first));
   }
 }
@@ -88,7 +88,7 @@ TEST_P(Scale, HundredsOfThousandsOfReceivesMatchOutOfOrder) {
   for (Tag tag = kCount; tag-- != 0;) {
     to_bob.Send(tag, Bytes()).OnComplete([](const Completion& sent) { EXPECT_OK(sent); });
   }
-  for (Tag tag = 0; tag < kCount; ++tag) ASSERT_EQ(Await(receives[tag]).message.tag, tag);
+  for (Tag tag = 0; tag < kCount; ++tag) ASSERT_EQ(Await(receives[tag]).envelope.tag, tag);
 }
 
 }  // namespace

@@ -36,7 +36,7 @@ TEST_P(Tagged, EverySizeArrivesIntactWhetherOrNotItIsExpected) {
       const Completion received = Await(receive);
       ASSERT_OK(received);
       ASSERT_OK(Await(send));
-      EXPECT_EQ(received.message.length, size);
+      EXPECT_EQ(received.envelope.length, size);
       EXPECT_TRUE(SameBytes(Bytes(buffer).first(size), data));
       EXPECT_TRUE(SameBytes(Bytes(buffer).subspan(size), Poison(16)));
     }
@@ -48,7 +48,7 @@ TEST_P(Tagged, TheEnvelopeTellsTagImmediateAndSource) {
     Buffer data(size);
     Buffer buffer(size);
     Request send = to_bob.Send(0xfedcba9876543210, data, {.immediate = 0x89abcdef});
-    const Envelope message = Await(bob.Receive(kAnyTag, buffer)).message;
+    const Envelope message = Await(bob.Receive(kAnyTag, buffer)).envelope;
     EXPECT_EQ(message.tag, 0xfedcba9876543210);
     EXPECT_EQ(message.immediate, 0x89abcdef);
     EXPECT_EQ(message.source, to_alice.id());
@@ -63,13 +63,14 @@ TEST_P(Tagged, MessagesMatchInTheOrderSentWhateverTheirProtocol) {
   std::vector<Request> sends;
   for (const std::size_t size : sizes) {
     data.push_back(Pattern(size, data.size()));
-    sends.push_back(to_bob.Send(1, data.back(), {.synchronous = data.size() % 3 == 0}));
+    sends.push_back(
+        to_bob.Send(1, data.back(), {.mode = test::SynchronousIf(data.size() % 3 == 0)}));
   }
   for (const Buffer& expected : data) {
     Buffer buffer(3 * kMiB);
     const Completion received = Await(to_alice.Receive(1, buffer));
     ASSERT_OK(received);
-    EXPECT_TRUE(SameBytes(Bytes(buffer).first(received.message.length), expected));
+    EXPECT_TRUE(SameBytes(Bytes(buffer).first(received.envelope.length), expected));
   }
   for (Request& send : sends) EXPECT_OK(Await(send));
 }
@@ -82,7 +83,7 @@ TEST_P(Tagged, AMessageTakesTheOldestReceiveThatAdmitsIt) {
   std::uint32_t serial = 0;
   for (Request* receive : {&masked, &exact, &any}) {
     EXPECT_OK(Await(to_bob.Send(0x12, Bytes(), {.immediate = ++serial})));
-    EXPECT_EQ(Await(*receive).message.immediate, serial);
+    EXPECT_EQ(Await(*receive).envelope.immediate, serial);
   }
   EXPECT_FALSE(other.done());
 }
@@ -96,8 +97,8 @@ TEST_P(Tagged, ADirectedReceiveIgnoresOtherPeers) {
   EXPECT_FAILS(to_alice.Probe(1), Code::kNoMessage);
 
   Request from_alice = to_bob.Send(1, Bytes());
-  EXPECT_EQ(Await(directed).message.sender, alice.id());
-  EXPECT_EQ(Await(bob.Receive(1, MutableBytes())).message.source, carols.server.id());
+  EXPECT_EQ(Await(directed).envelope.sender, alice.id());
+  EXPECT_EQ(Await(bob.Receive(1, MutableBytes())).envelope.source, carols.server.id());
 }
 
 TEST_P(Tagged, GatherAndScatterNeedNotAgreeOnTheirPieces) {
@@ -130,9 +131,9 @@ TEST_P(Tagged, TruncationIsAnErrorWithTheTrueLength) {
       const Buffer data = Pattern(size);
       Buffer buffer = Poison(size);
       Request receive = to_alice.Receive(1, MutableBytes(buffer).first(size / 2));
-      Request send = to_bob.Send(1, data, {.synchronous = synchronous});
+      Request send = to_bob.Send(1, data, {.mode = test::SynchronousIf(synchronous)});
       EXPECT_FAILS(Await(receive), Code::kTruncated);
-      EXPECT_EQ(receive.Wait().message.length, size);
+      EXPECT_EQ(receive.Wait().envelope.length, size);
       EXPECT_TRUE(SameBytes(Bytes(buffer).first(size / 2), Bytes(data).first(size / 2)));
       EXPECT_TRUE(SameBytes(Bytes(buffer).subspan(size / 2), Poison(size / 2)));
       EXPECT_FAILS(Await(send), synchronous ? Code::kTruncated : Code::kOk);
@@ -145,7 +146,7 @@ TEST_P(Tagged, ASynchronousSendWaitsForItsReceive) {
   for (const std::size_t size : {std::size_t{0}, kEagerSize, kRendezvousSize}) {
     const Buffer data = Pattern(size);
     Buffer buffer(size);
-    Request send = to_bob.Send(1, data, {.synchronous = true});
+    Request send = to_bob.Send(1, data, {.mode = SendMode::kSynchronous});
     RunUntil([this] { return bob.Probe(1).ok(); });
     RunUntilQuiet();
     EXPECT_FALSE(send.done());
@@ -161,7 +162,7 @@ TEST_P(Tagged, AConfirmedSendWaitsForThePeersLibraryAndNotForAReceive) {
   const Buffer data = Pattern(kEagerSize);
   Buffer buffer(kEagerSize);
   Pause(bob);
-  Request send = to_bob.Send(1, data, {.confirmed = true});
+  Request send = to_bob.Send(1, data, {.mode = SendMode::kConfirmed});
   RunUntilQuiet();
   EXPECT_FALSE(send.done());
   Resume(bob);
@@ -174,7 +175,7 @@ TEST_P(Tagged, AConfirmedSendWaitsForThePeersLibraryAndNotForAReceive) {
 TEST_P(Tagged, AConfirmedSendAboveTheEagerLimitWaitsForItsReceive) {
   const Buffer data = Pattern(kRendezvousSize);
   Buffer buffer(kRendezvousSize);
-  Request send = to_bob.Send(1, data, {.confirmed = true});
+  Request send = to_bob.Send(1, data, {.mode = SendMode::kConfirmed});
   Request receive = to_alice.Receive(1, buffer);
   EXPECT_OK(Await(send));
   EXPECT_TRUE(receive.done());
@@ -184,7 +185,7 @@ TEST_P(Tagged, AConfirmedSendAboveTheEagerLimitWaitsForItsReceive) {
 TEST_P(Tagged, AConfirmedSendIsNotToldOfTruncation) {
   for (const std::size_t size : {kEagerSize, kRendezvousSize}) {
     const Buffer data = Pattern(size);
-    Request send = to_bob.Send(1, data, {.confirmed = true});
+    Request send = to_bob.Send(1, data, {.mode = SendMode::kConfirmed});
     EXPECT_FAILS(Await(to_alice.Receive(1, MutableBytes())), Code::kTruncated);
     EXPECT_OK(Await(send));
   }
@@ -192,14 +193,13 @@ TEST_P(Tagged, AConfirmedSendIsNotToldOfTruncation) {
 
 TEST_P(Tagged, ProbeLooksAndClaimTakesOutOfMatching) {
   EXPECT_FAILS(bob.Probe(kAnyTag), Code::kNoMessage);
-  EXPECT_FAILS(bob.Claim(kAnyTag), Code::kNoMessage);
   for (const std::size_t size : {kEagerSize, kRendezvousSize}) {
     const Buffer data = Pattern(size);
     Request send = to_bob.Send(3, data);
     RunUntil([this] { return bob.Probe(3).ok(); });
     EXPECT_EQ(to_alice.Probe(kAnyTag)->length, size);
 
-    Message message = Must(to_alice.Claim(3));
+    Message message = ClaimNow(to_alice, 3);
     Request bystander = bob.Receive(3, MutableBytes());
     Buffer buffer(message.envelope().length);
     EXPECT_OK(Await(message.Receive(buffer)));
@@ -209,10 +209,52 @@ TEST_P(Tagged, ProbeLooksAndClaimTakesOutOfMatching) {
   }
 }
 
+TEST_P(Tagged, AClaimWaitsForItsMessageInTurnWithTheReceives) {
+  for (const std::size_t size : {std::size_t{0}, std::size_t{8}, kEagerSize, kRendezvousSize}) {
+    Message message;
+    Request claim = to_alice.Claim(3, message);
+    Request behind = bob.Receive(3, MutableBytes());
+    const Buffer data = Pattern(size);
+    Request first = to_bob.Send(3, data, {.immediate = 1});
+    Request second = to_bob.Send(3, Bytes(), {.immediate = 2});
+    EXPECT_EQ(Await(behind).envelope.immediate, 2);
+    EXPECT_EQ(Await(claim).envelope.length, size);
+    Buffer buffer(size);
+    EXPECT_OK(Await(message.Receive(buffer)));
+    EXPECT_TRUE(SameBytes(buffer, data));
+    EXPECT_OK(Await(first));
+  }
+}
+
+TEST_P(Tagged, AClaimThatGetsNothingEndsAsAReceiveDoes) {
+  Message message;
+  EXPECT_FAILS(Await(bob.Claim(1, message).WithTimeout(1ms)), Code::kDeadline);
+  Request directed = to_alice.Claim(1, message);
+  EXPECT_OK(Await(to_bob.Close()));
+  EXPECT_FAILS(Await(directed), Code::kPeerClosed);
+  Request wildcard = bob.Claim(1, message);
+  bob.Shutdown();
+  EXPECT_FAILS(wildcard.Wait(), Code::kAborted);
+  EXPECT_FALSE(message);
+}
+
+TEST_P(Tagged, AMessageClaimedDuringACloseDoesNotHoldItUp) {
+  Message message;
+  Request claim = to_alice.Claim(1, message);
+  Buffer data(kRendezvousSize);
+  Request send = to_bob.Send(1, data);
+  EXPECT_OK(Await(to_alice.Close()));
+  EXPECT_FAILS(Await(send), Code::kPeerClosed, Delivery::kNotDelivered);
+  EXPECT_OK(Await(claim));
+  EXPECT_FAILS(Await(message.Receive(data)), Code::kClosed);
+}
+
 TEST_P(Tagged, DroppingAClaimedMessageDeclinesIt) {
   const Buffer data(kRendezvousSize);
   Request send = to_bob.Send(1, data);
-  RunUntil([this] { return bob.Claim(1).ok(); });
+  Message message;
+  EXPECT_OK(Await(bob.Claim(1, message)));
+  message = {};
   EXPECT_FAILS(Await(send), Code::kDeclined, Delivery::kNotDelivered);
   EXPECT_OK(Await(to_bob.Close()));
 }

@@ -84,7 +84,7 @@ TEST_P(Waiting, NoWakeUpIsLostBetweenTwoThreads) {
     for (int round = 0; round < kRounds; ++round) {
       const Completion received = link.server.Receive(1, buffer).WithTimeout(60s).Wait();
       ASSERT_OK(received);
-      ASSERT_OK(link.server.Send(2, Bytes(buffer).first(received.message.length)).Wait());
+      ASSERT_OK(link.server.Send(2, Bytes(buffer).first(received.envelope.length)).Wait());
     }
   });
   for (int round = 0; round < kRounds; ++round) {

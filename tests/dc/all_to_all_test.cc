@@ -31,7 +31,8 @@ class Rank {
       const std::size_t to = (rank_ + step_) % all_.size();
       const std::size_t from = (rank_ + all_.size() - step_) % all_.size();
       Transfer& out = transfers_.emplace_back(to, false, Block(rank_, to));
-      out.request = EndpointTo(to).Send(alive_, out.bytes, {.synchronous = to >= alive_});
+      out.request =
+          EndpointTo(to).Send(alive_, out.bytes, {.mode = test::SynchronousIf(to >= alive_)});
       Transfer& in = transfers_.emplace_back(from, true, Buffer(Block(from, rank_).size()));
       in.request = EndpointTo(from).Receive(alive_, in.bytes);
     }

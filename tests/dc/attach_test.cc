@@ -136,7 +136,7 @@ TEST_P(DcAttach, NobodyWaitsForTheInitiatorOfADeadPeerWhileAnotherIsIdle) {
   Link doomed = Connect(hub, Add(kDoomedDevice));
   ExpectTraffic(doomed.client, doomed.server);
   fabric().Unplug(kDoomedDevice);
-  Request send = doomed.client.Send(1, BytesOf("x"), {.synchronous = true});
+  Request send = doomed.client.Send(1, BytesOf("x"), {.mode = SendMode::kSynchronous});
   for (int round = 0; round < 10; ++round) {
     for (Link& link : links) {
       EXPECT_LT(TimeOf([&] { ExpectTraffic(link.client, link.server); }), 100ms);

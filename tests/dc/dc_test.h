@@ -28,7 +28,7 @@ class DcTest : public testing::TestWithParam<std::string_view>, public Testbed {
       for (std::size_t i = 0; i < count; ++i) {
         const Buffer& data = sent_.emplace_back(Pattern(1 + (i * i * 97 % 20'000), i));
         requests_.push_back(to.Receive(1, received_.emplace_back(data.size())));
-        requests_.push_back(from.Send(1, data, {.synchronous = true}));
+        requests_.push_back(from.Send(1, data, {.mode = SendMode::kSynchronous}));
       }
     }
 

@@ -30,7 +30,7 @@ TEST_P(DcPool, ADeadPeerHoldsAnInitiatorForOneTimeoutAndFailsAlone) {
   ExpectTraffic(doomed.client, doomed.server);
   RunUntilQuiet();
   fabric().Unplug(kDoomedDevice);
-  Request send = doomed.client.Send(1, BytesOf("x"), {.synchronous = true});
+  Request send = doomed.client.Send(1, BytesOf("x"), {.mode = SendMode::kSynchronous});
 
   Duration held_up{};
   const Duration start = now();
@@ -54,7 +54,7 @@ TEST_P(DcPool, AFailedInitiatorFailsOnlyItsUserWithTheCauseAndServesTheNext) {
       return std::exchange(first, false) ? status : IBV_WC_SUCCESS;
     };
     const Buffer data(10 * kKiB);
-    Request send = victim.client.Send(1, data, {.synchronous = true});
+    Request send = victim.client.Send(1, data, {.mode = SendMode::kSynchronous});
     RunUntil([&send] { return send.done(); });
     EXPECT_FAILS(send.Wait(), Code::kDevice);
     EXPECT_CONTAINS(send.Wait().status.message(), cause);
@@ -84,7 +84,7 @@ TEST_P(DcPool, SilenceIsSurvivedUnlessItGoesOn) {
   EXPECT_GT(alice.counters().packets_resent, 0);
 
   fabric().faults().work = [](ibv_wr_opcode) { return IBV_WC_RETRY_EXC_ERR; };
-  EXPECT_FAILS(Await(to_bob.Send(1, Bytes(), {.synchronous = true})), Code::kPeerLost);
+  EXPECT_FAILS(Await(to_bob.Send(1, Bytes(), {.mode = SendMode::kSynchronous})), Code::kPeerLost);
   EXPECT_CONTAINS(to_bob.status().message(), "was not acknowledged");
 }
 
@@ -150,7 +150,7 @@ TEST_P(DcPool, MessagesOutliveTheRefusalsAndCancelsThatStopTheirInitiator) {
 }
 
 TEST_P(DcPool, LosingTheDeviceFailsEveryEndpointWithThatCause) {
-  Request send = to_bob.Send(1, BytesOf("x"), {.synchronous = true});
+  Request send = to_bob.Send(1, BytesOf("x"), {.mode = SendMode::kSynchronous});
   fabric().Unplug("model0");
   EXPECT_FAILS(Await(send), Code::kDevice);
   EXPECT_CONTAINS(to_bob.status().message(), "model0:1 has failed");

@@ -56,13 +56,14 @@ void Converse(std::string_view transport, Choices choices) {
   bed.fabric().faults().tamper = Editor(choices);
 
   Endpoint to_bob = Must(alice.Connect(Must(bob.address())));
-  const std::array requests{to_bob.Send(1, Bytes()),
-                            to_bob.Send(2, data),
-                            bob.Receive(2, rooms[0]).WithTimeout(3s),
-                            to_alice.Send(3, data, {.synchronous = true}).WithTimeout(3s),
-                            alice.Receive(3, rooms[1]).WithTimeout(to_alice ? 3s : 0s),
-                            to_bob.Get(region.key(), 0, rooms[2]),
-                            to_bob.Close()};
+  const std::array requests{
+      to_bob.Send(1, Bytes()),
+      to_bob.Send(2, data),
+      bob.Receive(2, rooms[0]).WithTimeout(3s),
+      to_alice.Send(3, data, {.mode = SendMode::kSynchronous}).WithTimeout(3s),
+      alice.Receive(3, rooms[1]).WithTimeout(to_alice ? 3s : 0s),
+      to_bob.Get(region.key(), 0, rooms[2]),
+      to_bob.Close()};
   const auto done = [&requests] { return std::ranges::all_of(requests, &Request::done); };
   bed.RunFor(10s, done);
   EXPECT_TRUE(done());

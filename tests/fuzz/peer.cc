@@ -16,7 +16,7 @@ constexpr std::size_t kLargestFuzzed = 128 * kKiB;
 class Duel {
  public:
   explicit Duel(Bytes bytes) : choices_(bytes) {
-    worker_.OnMessage(0, [this](Message message) { held_.push_back(std::move(message)); });
+    worker_.OnActiveMessage(0, [this](Message message) { held_.push_back(std::move(message)); });
     Say(Framed({.type = core::FrameType::kHello, .worker = kPeer, .credit = 4 * kKiB}));
     bed_.Settle();
   }
@@ -95,11 +95,12 @@ class Duel {
     const RemoteKey key = Must(RemoteKey::FromBytes(
         core::RegionKey{.worker = kPeer, .size = kMiB, .rights = {true, true, true}, .device = {}}
             .Encode()));
-    const SendOptions options{.synchronous = tag == 1};
+    const SendOptions options{.mode = test::SynchronousIf(tag == 1)};
     switch (choices_.Byte() % 13) {
       case 0: return Start([&](Bytes data) { return endpoint_.Send(tag, data, options); });
       case 1:
-        return Start([&](Bytes data) { return endpoint_.SendMessage(0, {}, {&data, 1}, options); });
+        return Start(
+            [&](Bytes data) { return endpoint_.SendActiveMessage(0, {}, {&data, 1}, options); });
       case 2: return Start([&](MutableBytes room) { return endpoint_.Receive(tag, room); });
       case 3:
         return Start([&](Bytes data) { return endpoint_.Put(key, 0, data, {.notify = tag}); });
@@ -109,7 +110,7 @@ class Duel {
       case 7:
         return Start(
             [&](Bytes) { return tag == 0 ? endpoint_.Close() : endpoint_.ShutdownSend(); });
-      case 8: return held_.push_back(*worker_.Claim(tag));
+      case 8: return held_.push_back(test::ClaimNow(worker_, tag));
       case 9:
         if (held_.empty()) return;
         if (tag == 0) Start([&](MutableBytes room) { return held_.front().Receive(room); });

@@ -21,7 +21,8 @@ TEST(Job, ConnectsToNobodyUntilAsked) {
   const Ranks ranks;
   const auto body = [](Job& job) {
     EXPECT_EQ(job.worker().counters().endpoints, 0);
-    EXPECT_EQ(Must(job.Connect(job.rank())), Must(job.Connect(job.rank())));
+    const EndpointId first = Must(job.Connect(job.rank())).id();
+    EXPECT_EQ(Must(job.Connect(job.rank())).id(), first);
     return job.Leave();
   };
   auto other = ranks.Start(1, 2, 2min, body);
@@ -32,13 +33,13 @@ TEST(Job, ConnectsToNobodyUntilAsked) {
 TEST(Job, KeepsWhatARankSentBeforeItLeft) {
   const Ranks ranks;
   auto sender = ranks.Start(1, 2, 2min, [](Job& job) {
-    EXPECT_OK(Must(job.Connect(0))->Send(5, Bytes()).Wait());
+    EXPECT_OK(Must(job.Connect(0)).Send(5, Bytes()).Wait());
     return job.Leave();
   });
   const auto receive_late = [](Job& job) {
     while (!job.worker().Probe(5).ok() || job.worker().counters().endpoints != 0)
       job.worker().Wait();
-    Endpoint& gone = *Must(job.Connect(1));
+    Endpoint gone = Must(job.Connect(1));
     EXPECT_OK(gone.Receive(5, MutableBytes()).Wait());
     EXPECT_FAILS(gone.Receive(5, MutableBytes()).Wait(), Code::kPeerClosed);
     return job.Leave();

@@ -127,7 +127,7 @@ TEST_P(Mixing, WildcardReceivesKeepEachPeersOrderAcrossTransports) {
   std::map<EndpointId, std::uint32_t> next;
   for (std::size_t i = 0; i < sends.size(); ++i) {
     Buffer buffer(kRendezvousSize);
-    const Envelope message = Await(hub.Receive(1, buffer)).message;
+    const Envelope message = Await(hub.Receive(1, buffer)).envelope;
     ASSERT_EQ(message.immediate, next[message.source]++);
     const std::size_t size = size_of(message.immediate);
     EXPECT_TRUE(SameBytes(Bytes(buffer).first(message.length), Bytes(data).first(size)));

@@ -9,6 +9,7 @@ import unittest
 from pathlib import Path
 
 BUILD = Path(os.environ["TOWLINE_BUILD_DIR"])
+SOURCE = Path(__file__).resolve().parents[2]
 PATIENCE_S = 300
 # Open MPI's own traffic stays on loopback too.
 MPIRUN = [shutil.which("mpirun"), "--allow-run-as-root", "--oversubscribe", "--bind-to", "none",
@@ -24,6 +25,10 @@ def free_port(test):
 
 
 class ProgramTest(unittest.TestCase):
+    @classmethod
+    def make_class_folder(cls):
+        return Path(cls.enterClassContext(tempfile.TemporaryDirectory()))
+
     def setUp(self):
         self.folder = Path(self.enterContext(tempfile.TemporaryDirectory()))
 

@@ -82,7 +82,7 @@ TEST_P(Choosing, AMeetingMovesToRcOnlyIfBothMayUseIt) {
   for (const auto& [client, server] : {std::pair(&rc, &plain), {&plain, &rc}}) {
     const Listener listener =
         Must(server->Listen(bed.any_port(), [](ConnectionRequest) { ADD_FAILURE(); }));
-    const Status refusal = bed.Await(Must(client->Connect(listener.address())).Flush()).status;
+    const Status refusal = bed.Await(Must(client->Connect(listener.host_port())).Flush()).status;
     EXPECT_FAILS(refusal, Code::kRefused);
     EXPECT_CONTAINS(refusal.message(), "no transport in common");
   }
@@ -98,7 +98,7 @@ TEST_P(Choosing, IfRcCannotConnectTheNextTransportIsUsedAndTheListenerIsAskedOnc
       Must(server.Listen(bed.any_port(), [&accepted](ConnectionRequest request) {
         accepted.push_back(request.Accept());
       }));
-  Endpoint by_listener = Must(client.Connect(listener.address()));
+  Endpoint by_listener = Must(client.Connect(listener.host_port()));
   Endpoint by_address = Must(client.Connect(Must(server.address())));
   const Region region = Must(server.Allocate(8));
   for (Endpoint* endpoint : {&by_listener, &by_address}) {

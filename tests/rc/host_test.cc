@@ -27,7 +27,7 @@ TEST_P(OnDevices, CallersMeetOverRdmaCmAndAreRefusedOnceTheListenerHasGone) {
     EXPECT_EQ(TextOf(request.private_data()), "who");
     accepted = request.Accept();
   }));
-  const std::string address = listener.address();
+  const std::string address = listener.host_port();
   EXPECT_EQ(address, "rc://" + host + ":" + std::to_string(listener.port()));
   EXPECT_EQ(server.Listen(address, [](ConnectionRequest) {}).status().system_error(), EADDRINUSE);
 

@@ -84,7 +84,7 @@ TEST_P(SettingUp, MoreCallersThanTheBacklogWaitTheirTurn) {
     accepted.push_back(request.Accept());
   }));
   std::vector<Endpoint> callers(400);
-  for (Endpoint& caller : callers) caller = Must(alice.Connect(listener.address()));
+  for (Endpoint& caller : callers) caller = Must(alice.Connect(listener.host_port()));
   for (Endpoint& caller : callers) EXPECT_OK(bed.Await(caller.Flush()));
   EXPECT_EQ(accepted.size(), callers.size());
 }
@@ -101,7 +101,7 @@ TEST_P(SettingUp, IfEveryQueuePairFailsItsFirstSendAttemptsAreBoundedAndTheCause
 TEST_P(SettingUp, ASilentLinkFailsAnIdleEndpointInTimeButAShortOutageDoesNot) {
   Testbed::Link link = bed.Connect(alice, bob);
   fabric.faults().partitioned = true;
-  Request send = link.client.Send(1, Bytes(), {.synchronous = true});
+  Request send = link.client.Send(1, Bytes(), {.mode = SendMode::kSynchronous});
   bed.RunFor(1500ms);
   fabric.faults().partitioned = false;
   EXPECT_OK(bed.Await(link.server.Receive(1, MutableBytes())));

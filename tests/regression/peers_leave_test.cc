@@ -27,7 +27,7 @@ class Rank {
                                    kRendezvousSize, 64 * kKiB}) {
       call_.push_back(Pattern(size, size));
     }
-    worker_.OnMessage(kCall, [this](Message message) { Receive(std::move(message)); });
+    worker_.OnActiveMessage(kCall, [this](Message message) { Receive(std::move(message)); });
   }
 
   Testbed& bed() { return bed_; }
@@ -39,7 +39,7 @@ class Rank {
 
   Request Call(Endpoint& to) {
     const std::vector<Bytes> segments(call_.begin(), call_.end());
-    return to.SendMessage(kCall, BytesOf("call"), segments, {.synchronous = true});
+    return to.SendActiveMessage(kCall, BytesOf("call"), segments, {.mode = SendMode::kSynchronous});
   }
 
   // One call after another, until one fails.
@@ -110,7 +110,7 @@ class PeersLeave : public testing::TestWithParam<std::string_view> {
       const Resources baseline = Resources::OfThisProcess();
       {
         Rank rank(GetParam());
-        test.Say(rank.listener().address());
+        test.Say(rank.listener().host_port());
         part(rank, test.Hear(), test);
       }
       EXPECT_EQ(Resources::OfThisProcess(), baseline);
@@ -188,7 +188,7 @@ class PeersLeave : public testing::TestWithParam<std::string_view> {
     Rank survivor(GetParam());
     Child child([&](const Line& test) {
       Worker worker = Must(Worker::Create({.transports = std::string(GetParam())}));
-      Endpoint endpoint = Must(worker.Connect(survivor.listener().address()));
+      Endpoint endpoint = Must(worker.Connect(survivor.listener().host_port()));
       const Buffer data(kRendezvousSize);
       ASSERT_OK(endpoint.Flush().Wait());
       const Request unreceived = endpoint.Send(1, data);
@@ -218,19 +218,19 @@ TEST_P(PeersLeave, ByDyingAfterExecutingACallWhichIsThenNotCalledUndelivered) {
     Endpoint caller;
     const Listener listener = Must(worker.Listen(
         own.any_port(), [&caller](ConnectionRequest request) { caller = request.Accept(); }));
-    worker.OnMessage(kCall, [](const Message&) { raise(SIGKILL); });
-    test.Say(listener.address());
+    worker.OnActiveMessage(kCall, [](const Message&) { raise(SIGKILL); });
+    test.Say(listener.host_port());
     own.RunUntil([] { return false; });
   });
   Endpoint endpoint = Must(bed.AddWorker({.peer_timeout = kPeerTimeout}).Connect(callee.Hear()));
   ASSERT_OK(bed.Await(endpoint.Flush()));
-  Request executed = endpoint.SendMessage(kCall, {}, {}, {.synchronous = true});
+  Request executed = endpoint.SendActiveMessage(kCall, {}, {}, {.mode = SendMode::kSynchronous});
   EXPECT_EQ(callee.Join(), "signal 9");
 
   // With no progress, nothing has told us yet. On TCP the second of these meets a broken pipe.
   std::array<Request, 3> late;
   for (Request& call : late) {
-    call = endpoint.SendMessage(kCall, {}, {}, {.synchronous = true});
+    call = endpoint.SendActiveMessage(kCall, {}, {}, {.mode = SendMode::kSynchronous});
     bed.Stall(1ms);
   }
   EXPECT_FAILS(bed.Await(executed), Code::kPeerLost, Delivery::kUnknown);

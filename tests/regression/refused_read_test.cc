@@ -18,7 +18,7 @@ class RefusedRead : public testing::TestWithParam<std::string_view>, public Test
 
   // Unexpected, so that it is found by probe before it is received.
   Request Offer(Link& link) {
-    Request send = link.client.Send(1, data, {.synchronous = true});
+    Request send = link.client.Send(1, data, {.mode = SendMode::kSynchronous});
     RunUntil([&link] { return link.server.Probe(1).ok(); });
     return send;
   }
@@ -42,7 +42,7 @@ TEST_P(RefusedRead, TheSmallerDepthIsKeptSoNothingIsRefused) {
   const std::uint64_t before = Has("model") ? fabric().tally().rdma_bytes : 0;
   Buffer buffer(kOddSize);
   Request send = Offer(link);
-  Request receive = Must(link.server.Claim(1)).Receive(buffer);
+  Request receive = ClaimNow(link.server, 1).Receive(buffer);
   std::vector<Request> adds(200);
   for (Request& add : adds) add = link.server.Atomic64(counter.key(), 0, AtomicOp::kAdd, 1);
 

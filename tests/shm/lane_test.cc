@@ -51,7 +51,8 @@ TEST(ShmAlone, MessagesOfAnySizeNeedNoSystemCallWhileBothSidesPoll) {
     const auto exchange = [&] {
       for (std::size_t size = 1; size <= data.size(); size *= 2) {
         Request receive = link.server.Receive(1, buffer);
-        Request send = link.client.Send(1, Bytes(data).first(size), {.synchronous = true});
+        Request send =
+            link.client.Send(1, Bytes(data).first(size), {.mode = SendMode::kSynchronous});
         while (!send.done()) {
           one.Progress();
           other.Progress();
@@ -188,7 +189,7 @@ TEST_P(ShmLane, ASenderKilledAtARandomMomentDeliversOnlyWholeMessagesAndLeavesNo
   for (int round = 0; round < 20; ++round) {
     peer = {};
     Child sender([&](const Line&) {
-      Endpoint endpoint = Must(AddWorker().Connect(listener.address()));
+      Endpoint endpoint = Must(AddWorker().Connect(listener.host_port()));
       while (endpoint.Send(1, Bytes(data).first(random.Skewed(data.size()))).Wait().ok()) {
       }
     });
@@ -198,7 +199,7 @@ TEST_P(ShmLane, ASenderKilledAtARandomMomentDeliversOnlyWholeMessagesAndLeavesNo
       if (left == 0) sender.Kill();
       FillWithPoison(buffer);
       received = Await(peer.Receive(1, buffer));
-      const std::size_t size = received.ok() ? received.message.length : 0;
+      const std::size_t size = received.ok() ? received.envelope.length : 0;
       ASSERT_TRUE(SameBytes(Bytes(buffer).first(size), Bytes(data).first(size)));
     }
     EXPECT_FAILS(received, Code::kPeerLost);

@@ -78,7 +78,8 @@ void Process::Put() {
   access->notifies = random().OneIn(3);
   access->match = 1;
   Operation& put = ledger_.Begin(*std::move(access));
-  const PutOptions options{put.notifies ? std::optional(put.match.tag) : std::nullopt, put.number};
+  const AccessOptions options{put.notifies ? std::optional(put.match.tag) : std::nullopt,
+                              put.number};
   Track(put,
         peer->endpoint.Put(put.area->key,
                            InPlace<PutPiece>(Cut<MutableBytes>(put.buffer), put.offset), options));

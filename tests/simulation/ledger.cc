@@ -101,8 +101,8 @@ Operation& Ledger::Begin(Operation operation) {
   world_.Note("n%d #%d %s on endpoint %d, %d bytes, tag %x%s%s", begun.owner, begun.number,
               kKindNames[static_cast<std::size_t>(begun.kind)],
               begun.link == nullptr ? EndpointId::kNone : begun.link->id, begun.size,
-              begun.match.tag, begun.options.synchronous ? ", synchronous" : "",
-              begun.options.confirmed ? ", confirmed" : "");
+              begun.match.tag, begun.synchronous() ? ", synchronous" : "",
+              begun.options.mode == SendMode::kConfirmed ? ", confirmed" : "");
   return begun;
 }
 
@@ -145,14 +145,14 @@ Operation* Ledger::Take(Operation& receive, const Envelope& envelope) {
 }
 
 void Ledger::CheckReceive(Operation& receive, const Completion& completion) {
-  if (completion.message.source == EndpointId::kNone) {
+  if (completion.envelope.source == EndpointId::kNone) {
     EXPECT_FALSE(completion.ok()) << "G1: it succeeded with no message";
     return;
   }
-  const Operation* message = Take(receive, completion.message);
+  const Operation* message = Take(receive, completion.envelope);
   if (message == nullptr || (!completion.ok() && completion.status.code() != Code::kTruncated))
     return;
-  const std::size_t length = completion.message.length;
+  const std::size_t length = completion.envelope.length;
   EXPECT_EQ(completion.ok(), length <= receive.size) << "G1: truncation is an error";
   Buffer expected = Pattern(std::min(length, receive.size), message->number);
   expected.resize(receive.size, Poison(1)[0]);
@@ -183,7 +183,7 @@ bool Ledger::MayFailWith(const Operation& operation, const Completion& completio
     const auto taken = std::ranges::find(operations_, &operation, &Operation::taker);
     if (taken != operations_.end()) message = &*taken;
   }
-  if (code == Code::kTruncated) return message != nullptr || operation.options.synchronous;
+  if (code == Code::kTruncated) return message != nullptr || operation.synchronous();
   if (code == Code::kDeclined) return operation.kind == Kind::kSend;
   if (code == Code::kWithdrawn) return message != nullptr && message->interrupted(world_.now());
   if (operation.link == nullptr) {
@@ -202,9 +202,9 @@ bool Ledger::MayFailWith(const Operation& operation, const Completion& completio
 void Ledger::Completed(Operation& operation, const Completion& completion) {
   const Status& status = completion.status;
   world_.Note("n%d #%d completes%s: %s", operation.owner, operation.number,
-              completion.message.source == EndpointId::kNone
+              completion.envelope.source == EndpointId::kNone
                   ? ""
-                  : absl::StrFormat(" with #%d", completion.message.immediate),
+                  : absl::StrFormat(" with #%d", completion.envelope.immediate),
               status.ToString());
   SCOPED_TRACE(operation.number);
   operation.outcome = completion;
@@ -237,10 +237,10 @@ void Ledger::AuditMessages(const Link& link) {
     const Operation* taker = message.taker;
     const bool received = taker != nullptr && Succeeded(*taker);
     EXPECT_FALSE(received && NotDelivered(message)) << "G1: it was said not to be delivered";
-    if (Succeeded(message) && message.options.synchronous && taker != nullptr && taker->outcome) {
+    if (Succeeded(message) && message.synchronous() && taker != nullptr && taker->outcome) {
       EXPECT_TRUE(received) << "G1: a synchronous send succeeded, but not its receive";
     }
-    bool owed = message.options.synchronous;
+    bool owed = message.synchronous();
     for (const Operation* later : std::span(each + 1, all.end())) {
       // A notice may lie behind a later offer, and so behind the gap that a failure leaves.
       const bool confirms = later->kind == Kind::kClose ||

@@ -42,6 +42,7 @@ struct Operation {
   enum class Kind : std::uint8_t { kSend, kReceive, kPut, kGet, kAtomic, kFlush, kClose };
 
   bool is_message() const { return kind == Kind::kSend || notifies; }
+  bool synchronous() const { return options.mode == SendMode::kSynchronous; }
   bool interrupted(Duration now) const { return cancelled || now >= deadline; }
 
   Kind kind{};

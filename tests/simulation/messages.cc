@@ -54,11 +54,12 @@ void Process::Send() {
        .link = peer->link,
        .size = DrawSize(),
        .match = active ? kActiveTag : random().Between(0, kTags - 1),
-       .options = {.confirmed = random().OneIn(8), .synchronous = random().OneIn(6)}});
+       .options = {.mode = random().OneIn(8) ? SendMode::kConfirmed
+                                             : test::SynchronousIf(random().OneIn(6))}});
   const auto pieces = Cut<Bytes>(send.buffer);
   Endpoint& endpoint = peer->endpoint;
   if (active)
-    return Track(send, endpoint.SendMessage(0, HeaderOf(send.number), pieces, send.options));
+    return Track(send, endpoint.SendActiveMessage(0, HeaderOf(send.number), pieces, send.options));
   Track(send, pieces.size() == 1 ? endpoint.Send(send.match.tag, pieces[0], send.options)
                                  : endpoint.Send(send.match.tag, pieces, send.options));
 }
@@ -89,11 +90,12 @@ void Process::Receive() {
 bool Process::Claim(Peer* from, TagMatch match) {
   const Result<Envelope> seen =
       from == nullptr ? worker_.Probe(match) : from->endpoint.Probe(match);
-  Result<Message> message = from == nullptr ? worker_.Claim(match) : from->endpoint.Claim(match);
-  EXPECT_EQ(seen.status().code(), message.status().code());
-  if (!message.ok()) return false;
-  EXPECT_EQ(seen->immediate, message->envelope().immediate);
-  Hold(*std::move(message), from == nullptr ? nullptr : from->link, match);
+  Message message =
+      from == nullptr ? test::ClaimNow(worker_, match) : test::ClaimNow(from->endpoint, match);
+  EXPECT_EQ(seen.ok(), static_cast<bool>(message));
+  if (!message) return false;
+  EXPECT_EQ(seen->immediate, message.envelope().immediate);
+  Hold(std::move(message), from == nullptr ? nullptr : from->link, match);
   return true;
 }
 

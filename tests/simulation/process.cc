@@ -47,7 +47,7 @@ bool Process::Start() {
       Keep(std::move(endpoint), peer);
     });
   });
-  worker_.OnMessage(
+  worker_.OnActiveMessage(
       0, [this](Message message) { CalledBack([&] { OnActiveMessage(std::move(message)); }); });
   Expose();
   return true;
@@ -144,7 +144,7 @@ void Process::Interrupt() {
   if (how == 0) {
     const Duration timeout(random().Skewed(5'000'000'000));
     operation.deadline = world_.now() + timeout;
-    pending->request.SetTimeout(timeout);
+    pending->request = std::move(pending->request).WithTimeout(timeout);
   } else if (how == 1) {
     operation.cancelled = pending->request.TryCancel();
     EXPECT_EQ(pending->request.done(), operation.cancelled);

@@ -20,7 +20,7 @@ class Conversation {
         }))) {}
 
   void Run() {
-    Start(alices_, Must(alice_.Connect(listener_.address())));
+    Start(alices_, Must(alice_.Connect(listener_.host_port())));
     bed_.RunUntil(
         [this] { return alices_.endings != 0 && std::ranges::all_of(bobs_, &Side::endings); });
     bed_.RunUntilQuiet();
@@ -59,7 +59,8 @@ class Conversation {
       side.data[kind] = Pattern(kind < 2 ? kEagerLimit : 3 * kEagerLimit, kind);
       side.buffers[kind].resize(side.data[kind].size());
       side.receives[kind] = side.endpoint.Receive(kind, side.buffers[kind]);
-      side.sends[kind] = side.endpoint.Send(kind, side.data[kind], {.synchronous = kind % 2 == 1});
+      side.sends[kind] =
+          side.endpoint.Send(kind, side.data[kind], {.mode = test::SynchronousIf(kind % 2 == 1)});
     }
     side.close = side.endpoint.Close();
   }

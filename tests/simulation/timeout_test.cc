@@ -88,10 +88,10 @@ TEST_F(Timeouts, PastTheLimitOfUnansweredRequestsACallerIsRefusedWithinSeconds) 
   }));
   std::vector<Endpoint> callers;
   while (callers.size() < 4096) {
-    for (int i = 0; i < 128; ++i) callers.push_back(Must(client.Connect(listener.address())));
+    for (int i = 0; i < 128; ++i) callers.push_back(Must(client.Connect(listener.host_port())));
     RunUntil([&] { return requests.size() == callers.size(); });
   }
-  Endpoint refused = Must(client.Connect(listener.address()));
+  Endpoint refused = Must(client.Connect(listener.host_port()));
   EXPECT_FAILS(Await(refused.Flush()), Code::kRefused, Delivery::kNotDelivered);
   EXPECT_CONTAINS(refused.status().message(), "too busy");
   EXPECT_LT(now() - start, 2s);

@@ -74,8 +74,8 @@ void Talker::Speak(Talk& talk) {
     const std::uint32_t number = talk.sent++;
     Transfer& send = talk.sends.emplace_back(
         Transfer{ContentsOf(worker_.id(), number, random_.Skewed(kLargestSoaked))});
-    send.request =
-        talk.endpoint.Send(0, send.buffer, {.immediate = number, .synchronous = random_.OneIn(8)});
+    send.request = talk.endpoint.Send(
+        0, send.buffer, {.immediate = number, .mode = test::SynchronousIf(random_.OneIn(8))});
   }
   for (const auto& [rank, peer] : peers_) {
     if (!talk.gets.empty() || peer.key.worker() != talk.endpoint.peer()) continue;
@@ -100,13 +100,13 @@ bool Talker::Listen(Talk& talk) {
   Reap(talk.sends, nullptr);
   Reap(talk.receives, [&](const Transfer& receive, const Completion& done) {
     // One that fails in mid-message has told which.
-    if (done.message.source != EndpointId::kNone)
-      EXPECT_EQ(done.message.immediate, talk.received++);
+    if (done.envelope.source != EndpointId::kNone)
+      EXPECT_EQ(done.envelope.immediate, talk.received++);
     if (!done.ok()) return;
     ++verified_;
-    const std::size_t length = done.message.length;
+    const std::size_t length = done.envelope.length;
     EXPECT_TRUE(SameBytes(Bytes(receive.buffer).first(length),
-                          ContentsOf(peer, done.message.immediate, length)));
+                          ContentsOf(peer, done.envelope.immediate, length)));
   });
   Reap(talk.gets, [&](const Transfer& get, const Completion& done) {
     if (!done.ok()) return;

@@ -35,6 +35,17 @@ T Must(Result<T> result) {
   return *std::move(result);
 }
 
+// Of a worker or an endpoint. Empty if no such message is there yet.
+Message ClaimNow(auto& source, TagMatch match) {
+  Message message;
+  source.Claim(match, message).Cancel();
+  return message;
+}
+
+constexpr SendMode SynchronousIf(bool condition) {
+  return condition ? SendMode::kSynchronous : SendMode::kStandard;
+}
+
 }  // namespace towline::test
 
 #define EXPECT_OK(...) EXPECT_TRUE(::towline::test::Is((__VA_ARGS__), ::towline::Code::kOk))

@@ -46,10 +46,10 @@ class Ranks {
   static Status PassRound(Job& job) {
     const std::size_t previous = (job.rank() + job.size() - 1) % job.size();
     Request send = Must(job.Connect((job.rank() + 1) % job.size()))
-                       ->Send(job.rank(), Bytes(), {.synchronous = true});
+                       .Send(job.rank(), Bytes(), {.mode = SendMode::kSynchronous});
     const Completion got = job.worker().Receive(kAnyTag, MutableBytes()).Wait();
-    EXPECT_EQ(got.message.tag, previous);
-    EXPECT_EQ(job.RankOf(got.message.sender), previous);
+    EXPECT_EQ(got.envelope.tag, previous);
+    EXPECT_EQ(job.RankOf(got.envelope.sender), previous);
     EXPECT_OK(send.Wait());
     return job.Leave();
   }

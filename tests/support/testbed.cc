@@ -147,7 +147,7 @@ Testbed::Link Testbed::Connect(Worker& client, Worker& server) {
   Link link;
   const Listener listener = Must(server.Listen(
       any_port(), [&link](ConnectionRequest request) { link.server = request.Accept(); }));
-  link.client = Must(client.Connect(listener.address()));
+  link.client = Must(client.Connect(listener.host_port()));
   const Completion up = Await(link.client.Flush());
   if (!up.ok()) throw std::runtime_error(up.status.ToString());
   return link;

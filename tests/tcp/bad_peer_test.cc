@@ -32,7 +32,7 @@ class BadPeer : public testing::Test, public Testbed {
 
   void ExpectNothingIsLeft() {
     victim = {};
-    while (worker.Claim(kAnyTag).ok()) {
+    while (ClaimNow(worker, kAnyTag)) {
     }
     RunUntil([this] { return worker.counters().pending_operations == 0; });
     EXPECT_EQ(worker.counters().held_bytes, 0);
@@ -95,13 +95,13 @@ TEST_F(BadPeer, EachViolationIsAProtocolError) {
 TEST_F(BadPeer, PlausibleNonsenseHarmsNothing) {
   Random random;
   const Buffer data(1000);
-  worker.OnMessage(0, [](Message) {});
+  worker.OnActiveMessage(0, [](Message) {});
   for (int round = 0; round < 300; ++round) {
     RawPeer peer = Join();
     Buffer buffer(8);
     std::vector<Request> requests;
     requests.push_back(victim.Send(1, data));
-    requests.push_back(victim.Send(1, Bytes(), {.synchronous = true}));
+    requests.push_back(victim.Send(1, Bytes(), {.mode = SendMode::kSynchronous}));
     requests.push_back(victim.Receive(1, buffer));
     requests.push_back(random.OneIn(2) ? victim.Flush() : victim.Close());
 
@@ -141,7 +141,7 @@ TEST_F(BadPeer, OneThatGetsWithoutReadingCannotGrowOurMemory) {
 TEST_F(BadPeer, OneThatDemandsAnswersAndReadsNoneCannotGrowOurMemory) {
   RawPeer peer = Join();
   // Each synchronous message is declined at once, which returns its credit and owes an answer.
-  worker.OnMessage(0, [](Message) {});
+  worker.OnActiveMessage(0, [](Message) {});
   constexpr std::uint8_t kFlags = MessageHeader::kActive | MessageHeader::kSynchronous;
   for (std::uint64_t id = 0; id < 1'000'000 && victim.status().ok();) {
     core::WireWriter burst;  // Within its credit, as long as grants reach the socket.

@@ -21,7 +21,7 @@ class Handshake : public testing::Test, public Testbed {
 
   void ExpectARealClientGetsIn() {
     const std::size_t before = accepted.size();
-    Endpoint endpoint = Must(client.Connect(listener.address()));
+    Endpoint endpoint = Must(client.Connect(listener.host_port()));
     EXPECT_OK(Await(endpoint.Flush()));
     EXPECT_EQ(accepted.size(), before + 1);
   }
@@ -80,7 +80,7 @@ TEST_F(Handshake, AnotherMajorVersionIsRefusedAndBothAreNamed) {
   ExpectARealClientGetsIn();
 
   const RawListener future;
-  Endpoint endpoint = Must(client.Connect(future.address()));
+  Endpoint endpoint = Must(client.Connect(future.host_port()));
   RawPeer future_peer(*this, future);
   future_peer.ReadGreeting();
   future_peer.Write(Framed({.type = FrameType::kRefusal, .version = {2, 5}}));
@@ -109,7 +109,7 @@ TEST_F(Handshake, ALaterMinorVersionWithUnknownOptionalFieldsIsWelcome) {
 
 TEST_F(Handshake, AServerOfAnotherProtocolIsNamedAsSuch) {
   const RawListener web;
-  Endpoint endpoint = Must(client.Connect(web.address()));
+  Endpoint endpoint = Must(client.Connect(web.host_port()));
   RawPeer web_server(*this, web);
   web_server.Write(BytesOf("HTTP/1.1 400 Bad Request\r\n\r\n"));
   EXPECT_FAILS(Await(endpoint.Flush()), Code::kProtocol);
@@ -132,7 +132,7 @@ TEST_F(Handshake, TheGoodCandidateIsUsedWithoutWaitingOutTheOthers) {
   Worker& other = AddWorker();
   WorkerAddress address = ContentsOf(server);
   address.contacts = {
-      Must(ip::ResolveHostPort(silent.address(), ip::Purpose::kConnect))[0].ToContact(),
+      Must(ip::ResolveHostPort(silent.host_port(), ip::Purpose::kConnect))[0].ToContact(),
       ContentsOf(other).contacts[0],
       {.transport = core::TransportId::kTcp, .bytes = Buffer(3)},
       {.transport = core::TransportId{99}, .bytes = Buffer(3)},
@@ -150,7 +150,7 @@ TEST_F(Handshake, IfOnlyOneOfTwoCrossedConnectsCanSucceedItServesBoth) {
     const RawListener firewall;
     WorkerAddress unreachable = ContentsOf(hidden);
     unreachable.contacts = {
-        Must(ip::ResolveHostPort(firewall.address(), ip::Purpose::kConnect))[0].ToContact()};
+        Must(ip::ResolveHostPort(firewall.host_port(), ip::Purpose::kConnect))[0].ToContact()};
     Endpoint doomed = Must(open.Connect(core::Handles::Wrap(unreachable), {.timeout = 2s}));
     Endpoint working = Must(hidden.Connect(Must(open.address())));
     Request send = doomed.Send(1, Bytes());
@@ -167,13 +167,13 @@ TEST_F(Handshake, RunningOutOfDescriptorsIsNamedAndPasses) {
     Endpoint incoming;
     const Listener own = Must(worker.Listen(
         bed.any_port(), [&incoming](ConnectionRequest request) { incoming = request.Accept(); }));
-    Endpoint waiting = Must(worker.Connect(own.address()));
+    Endpoint waiting = Must(worker.Connect(own.host_port()));
 
     rlimit limit{};
     getrlimit(RLIMIT_NOFILE, &limit);
     const rlimit none{0, limit.rlim_max};
     setrlimit(RLIMIT_NOFILE, &none);
-    const Status refused = Must(worker.Connect(own.address())).status();
+    const Status refused = Must(worker.Connect(own.host_port())).status();
     const Status no_worker = Worker::Create().status();
     bed.RunUntil([&bed] { return !bed.log().empty(); });
     setrlimit(RLIMIT_NOFILE, &limit);

@@ -32,8 +32,8 @@ TEST_F(HostPort, CaseSpacesAndASchemeMakeNoDifferenceAndNoThreadIsStarted) {
 TEST_F(HostPort, VersionSixGoesInBrackets) {
   const Result<Listener> listener = Listen("[::1]:0");
   if (!listener.ok()) GTEST_SKIP() << "this host has no IPv6 loopback: " << listener.status();
-  EXPECT_EQ(listener->address(), "[::1]:" + std::to_string(listener->port()));
-  EXPECT_OK(Await(Must(worker.Connect(listener->address())).Close()));
+  EXPECT_EQ(listener->host_port(), "[::1]:" + std::to_string(listener->port()));
+  EXPECT_OK(Await(Must(worker.Connect(listener->host_port())).Close()));
 }
 
 TEST_F(HostPort, ABadOneIsRefusedWithItsCause) {
@@ -58,9 +58,9 @@ TEST_F(HostPort, ABadOneIsRefusedWithItsCause) {
 
 TEST_F(HostPort, APortInUseIsNamed) {
   const Listener listener = Must(Listen(any_port()));
-  const Status status = Listen(listener.address()).status();
+  const Status status = Listen(listener.host_port()).status();
   EXPECT_EQ(status.system_error(), EADDRINUSE);
-  EXPECT_CONTAINS(status.ToString(), "cannot listen on " + listener.address());
+  EXPECT_CONTAINS(status.ToString(), "cannot listen on " + listener.host_port());
 }
 
 }  // namespace

@@ -65,7 +65,7 @@ TEST(SilentLink, UnacknowledgedDataFails) {
     Worker& worker = bed.AddWorker({.peer_timeout = kPeerTimeout});
     Testbed::Link link = bed.Connect(worker, bed.AddWorker());
     DropPackets("");
-    Request send = link.client.Send(1, BytesOf("into the void"), {.synchronous = true});
+    Request send = link.client.Send(1, BytesOf("into the void"), {.mode = SendMode::kSynchronous});
     ExpectLostInTime(bed, worker, send);
     EXPECT_EQ(send.Wait().status.delivery(), Delivery::kUnknown);
   });

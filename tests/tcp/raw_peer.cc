@@ -43,7 +43,7 @@ RawListener::RawListener() : socket_(OpenSocket(SOCK_NONBLOCK)) {
 }
 
 RawPeer::RawPeer(Testbed& bed, const Listener& connect_to) : bed_(bed), socket_(OpenSocket(0)) {
-  const ip::SocketAddress address = Resolve(connect_to.address());
+  const ip::SocketAddress address = Resolve(connect_to.host_port());
   Require(connect(socket_.get(), address.get(), address.size()) == 0);
 }
 

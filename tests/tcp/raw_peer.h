@@ -16,7 +16,7 @@ class RawListener {
   RawListener();
 
   int fd() const { return socket_.get(); }
-  const std::string& address() const { return address_; }
+  const std::string& host_port() const { return address_; }
 
  private:
   core::UniqueFd socket_;

@@ -76,7 +76,7 @@ TEST_P(UdFaults, APathThatDropsLargePacketsIsNamedAndDoesNotHang) {
   ExpectTraffic(to_bob, to_alice, 1000);
   const Duration start = now();
   const Buffer data(3000);
-  EXPECT_FAILS(Await(to_bob.Send(1, data, {.synchronous = true})), Code::kPeerLost);
+  EXPECT_FAILS(Await(to_bob.Send(1, data, {.mode = SendMode::kSynchronous})), Code::kPeerLost);
   EXPECT_CONTAINS(to_bob.status().message(), "check the MTU");
   EXPECT_LE(now() - start, kDefaultPeerTimeout);
 }
@@ -103,7 +103,7 @@ TEST_P(UdFaults, APeerWhoseEverySendBreaksTheQueuePairFailsAloneWithThatCause) {
     const bool fails = header && header->from == victim;
     return model::Fate{.status = fails ? IBV_WC_LOC_QP_OP_ERR : IBV_WC_SUCCESS};
   };
-  Request send = doomed.client.Send(1, poison, {.synchronous = true});
+  Request send = doomed.client.Send(1, poison, {.mode = SendMode::kSynchronous});
   while (!send.done()) {
     ExpectTraffic(to_bob, to_alice, 64 * kKiB);
     ExpectTraffic(to_alice, to_bob);
@@ -172,7 +172,7 @@ TEST_P(UdFaults, AHostThatCallsButCannotBeAnsweredSeldomRestartsTheQueuePairs) {
     faults += fails ? 1 : 0;
     return model::Fate{.status = fails ? IBV_WC_LOC_QP_OP_ERR : IBV_WC_SUCCESS};
   };
-  EXPECT_FALSE(Await(one_way.server.Send(1, poison, {.synchronous = true})).ok());
+  EXPECT_FALSE(Await(one_way.server.Send(1, poison, {.mode = SendMode::kSynchronous})).ok());
   EXPECT_LE(faults, 8);
 
   link = Connect(alice, bob);

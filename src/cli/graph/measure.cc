@@ -55,13 +55,13 @@ Flow SendTo(Endpoint& peer, Load load, Bytes data) {
   Completion done =
       co_await peer.Receive(graph_tag::kReady, std::as_writable_bytes(std::span(theirs)));
   if (!done.ok()) co_return done.status;
-  theirs.resize(done.message.length);
+  theirs.resize(done.envelope.length);
   if (theirs != Describe(load)) {
     co_return Status(
         Code::kInvalidArgument,
         absl::StrFormat("the receiver has %s, and the sender %s", theirs, Describe(load)));
   }
-  done = co_await peer.Send(graph_tag::kData, data, {.synchronous = true});
+  done = co_await peer.Send(graph_tag::kData, data, {.mode = SendMode::kSynchronous});
   if (!done.ok()) co_return done.status;
 
   const auto start = std::chrono::steady_clock::now();

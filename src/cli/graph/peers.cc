@@ -1,7 +1,7 @@
 #include "cli/graph/peers.h"
 
 #include <algorithm>
-#include <numeric>
+#include <tuple>
 
 #include "absl/strings/str_format.h"
 #include "cli/graph/tags.h"
@@ -17,10 +17,9 @@ constexpr std::uint64_t kMaxLetterBytes = std::uint64_t{1} << 32;
 
 Peers::Peers(Job& job, Duration timeout) : job_(job), timeout_(timeout), peers_(job.size()) {
   for (std::size_t rank = 0; rank < size(); ++rank) {
-    peers_[rank].endpoint = &nobody_;
     if (rank == self()) continue;
-    if (const Result<Endpoint*> endpoint = job.Connect(rank); endpoint.ok()) {
-      peers_[rank].endpoint = *endpoint;
+    if (Result<Endpoint> endpoint = job.Connect(rank); endpoint.ok()) {
+      peers_[rank].endpoint = *std::move(endpoint);
     } else {
       peers_[rank].cause = endpoint.status().ToString();
     }
@@ -30,8 +29,8 @@ Peers::Peers(Job& job, Duration timeout) : job_(job), timeout_(timeout), peers_(
 
 void Peers::GiveUp(std::size_t rank, std::string cause) {
   Peer& peer = peers_[rank];
-  if (peer.endpoint->status().ok()) peer.cause = std::move(cause);
-  peer.endpoint->Abort();
+  if (peer.endpoint.status().ok()) peer.cause = std::move(cause);
+  peer.endpoint.Abort();
 }
 
 std::string Peers::CauseOf(std::size_t rank, const Status& failure) const {
@@ -43,8 +42,9 @@ void Peers::Check() {
   next_check_ = Clock::now() + (timeout_ / kChecksPerTimeout);
   for (std::size_t rank = 0; rank < size(); ++rank) {
     Peer& peer = peers_[rank];
-    Endpoint& endpoint = *peer.endpoint;
-    while (endpoint.Claim(graph_tag::kPing).ok()) {
+    Endpoint& endpoint = peer.endpoint;
+    while (endpoint.Probe(graph_tag::kPing).ok()) {
+      std::ignore = endpoint.Receive(graph_tag::kPing, MutableBytes());
     }
     // On a slow link a ping may wait behind data, which then shows life in its place.
     const Counters counters = endpoint.counters();
@@ -52,7 +52,7 @@ void Peers::Check() {
     if (std::exchange(peer.messages, messages) != messages || peer.ping.done()) {
       peer.unanswered_checks = 0;
       if (peer.ping.done())
-        peer.ping = endpoint.Send(graph_tag::kPing, Bytes(), {.confirmed = true});
+        peer.ping = endpoint.Send(graph_tag::kPing, Bytes(), {.mode = SendMode::kConfirmed});
     } else if (++peer.unanswered_checks == kChecksPerTimeout) {
       GiveUp(rank, absl::StrFormat("no answer for %s", FormatDuration(timeout_)));
     }
@@ -68,21 +68,22 @@ std::vector<std::optional<std::string>> Peers::Exchange(const std::vector<std::s
   std::vector<std::optional<std::string>> heard(size());
   std::vector<Request> sends(size());
   std::vector<Request> receives(size());
+  std::vector<Message> claimed(size());
+  std::size_t awaited = size();
+  // None waits for another, since a long one holds up its sender until it is received.
   for (std::size_t rank = 0; rank < size(); ++rank) {
     sends[rank] = (*this)[rank].Send(graph_tag::kLetter, std::as_bytes(std::span(letters[rank])));
+    (*this)[rank]
+        .Claim(graph_tag::kLetter, claimed[rank])
+        .OnComplete([&, rank](const Completion& claim) {
+          --awaited;
+          Message letter = std::move(claimed[rank]);
+          if (!claim.ok() || claim.envelope.length > kMaxLetterBytes) return;
+          std::string& text = heard[rank].emplace(claim.envelope.length, ' ');
+          receives[rank] = letter.Receive(std::as_writable_bytes(std::span(text)));
+        });
   }
-  // None waits for another, since a long one holds up its sender until it is received.
-  std::vector<std::size_t> awaited(size());
-  std::iota(awaited.begin(), awaited.end(), 0);
-  const auto take = [&](std::size_t rank) {
-    Result<Message> letter = (*this)[rank].Claim(graph_tag::kLetter);
-    if (letter.ok() && letter->envelope().length <= kMaxLetterBytes) {
-      std::string& text = heard[rank].emplace(letter->envelope().length, ' ');
-      receives[rank] = letter->Receive(std::as_writable_bytes(std::span(text)));
-    }
-    return letter.status().code() != Code::kNoMessage;
-  };
-  for (std::erase_if(awaited, take); !awaited.empty(); std::erase_if(awaited, take)) Wait();
+  while (awaited != 0) Wait();
   for (std::size_t rank = 0; rank < size(); ++rank) {
     while (!sends[rank].done() || !receives[rank].done()) Wait();
     if (!receives[rank].Wait().ok()) heard[rank].reset();

@@ -19,7 +19,7 @@ class Peers {
   std::size_t self() const { return job_.rank(); }
   std::size_t size() const { return peers_.size(); }
   // Operations on it fail once it has been given up.
-  Endpoint& operator[](std::size_t rank) { return *peers_[rank].endpoint; }
+  Endpoint& operator[](std::size_t rank) { return peers_[rank].endpoint; }
 
   void GiveUp(std::size_t rank, std::string cause);
   // Why an operation with that rank has failed.
@@ -36,7 +36,7 @@ class Peers {
   using Clock = std::chrono::steady_clock;
 
   struct Peer {
-    Endpoint* endpoint = nullptr;
+    Endpoint endpoint;
     Request ping;
     std::uint64_t messages = 0;  // At the last check.
     int unanswered_checks = 0;
@@ -47,7 +47,6 @@ class Peers {
 
   Job& job_;
   const Duration timeout_;
-  Endpoint nobody_;
   std::vector<Peer> peers_;
   Clock::time_point next_check_;
 };

@@ -7,8 +7,9 @@
 #include <string>
 #include <vector>
 
-#include "towline/options.h"
+#include "towline/host.h"
 #include "towline/status.h"
+#include "towline/units.h"
 
 namespace towline::core {
 

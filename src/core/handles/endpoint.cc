@@ -19,8 +19,14 @@ Request StartAtomic(core::EndpointCore* endpoint, const RemoteKey& remote, core:
 
 }  // namespace
 
+Endpoint Endpoint::Share() const {
+  if (!core_) return {};
+  core_->AddHandle();
+  return Handles::Wrap(*core_);
+}
+
 Request Endpoint::Send(Tag tag, Bytes data, const SendOptions& options) {
-  if (core_ && !options.synchronous && !options.confirmed &&
+  if (core_ && options.mode == SendMode::kStandard &&
       core_->sender().SendNow(tag, data, options.immediate)) {
     return Handles::Wrap(core::WorkerCore::Of(core_->context()).ShareSuccess());
   }
@@ -31,8 +37,8 @@ Request Endpoint::Send(Tag tag, std::span<const Bytes> data, const SendOptions& 
   return core_ ? Handles::Wrap(core_->sender().SendTagged(tag, data, options)) : Request();
 }
 
-Request Endpoint::SendMessage(HandlerId handler, Bytes header, std::span<const Bytes> segments,
-                              const SendOptions& options) {
+Request Endpoint::SendActiveMessage(HandlerId handler, Bytes header,
+                                    std::span<const Bytes> segments, const SendOptions& options) {
   if (!core_) return {};
   return Handles::Wrap(core_->sender().SendActive(handler, header, segments, options));
 }
@@ -52,31 +58,34 @@ Result<Envelope> Endpoint::Probe(TagMatch match) {
   return core::ProbeEnvelope(core_->context(), &core_->receiver(), match);
 }
 
-Result<Message> Endpoint::Claim(TagMatch match) {
-  if (!core_) return status();
-  return core::ClaimMessage(core_->context(), &core_->receiver(), match);
+Request Endpoint::Claim(TagMatch match, Message& message) {
+  message.Decline();
+  if (!core_) return {};
+  return core::ClaimMessage(core_->context(), &core_->receiver(), match, message);
 }
 
 Request Endpoint::Put(const RemoteKey& key, std::uint64_t offset, Bytes data,
-                      const PutOptions& options) {
+                      const AccessOptions& options) {
   const PutPiece piece{offset, data};
   return Put(key, std::span(&piece, 1), options);
 }
 
 Request Endpoint::Put(const RemoteKey& key, std::span<const PutPiece> pieces,
-                      const PutOptions& options) {
+                      const AccessOptions& options) {
   if (!core_) return {};
   return Handles::Wrap(core_->one_sided().Put(RegionKey::Decode(key.bytes()), pieces, options));
 }
 
-Request Endpoint::Get(const RemoteKey& key, std::uint64_t offset, MutableBytes buffer) {
+Request Endpoint::Get(const RemoteKey& key, std::uint64_t offset, MutableBytes buffer,
+                      const AccessOptions& options) {
   const GetPiece piece{offset, buffer};
-  return Get(key, std::span(&piece, 1));
+  return Get(key, std::span(&piece, 1), options);
 }
 
-Request Endpoint::Get(const RemoteKey& key, std::span<const GetPiece> pieces) {
+Request Endpoint::Get(const RemoteKey& key, std::span<const GetPiece> pieces,
+                      const AccessOptions& options) {
   if (!core_) return {};
-  return Handles::Wrap(core_->one_sided().Get(RegionKey::Decode(key.bytes()), pieces));
+  return Handles::Wrap(core_->one_sided().Get(RegionKey::Decode(key.bytes()), pieces, options));
 }
 
 Request Endpoint::Atomic32(const RemoteKey& key, std::uint64_t offset, AtomicOp op,

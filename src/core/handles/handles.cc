@@ -66,10 +66,9 @@ Result<Envelope> ProbeEnvelope(Context& context, const Receiver* source, TagMatc
   return (*found)->receiver.EnvelopeOf((*found)->header);
 }
 
-Result<Message> ClaimMessage(Context& context, const Receiver* source, TagMatch match) {
-  const Result<Arrival*> found = Claim(context, source, match);
-  if (!found.ok()) return found.status();
-  return Handles::Wrap(**found);
+Request ClaimMessage(Context& context, Receiver* source, TagMatch match, Message& message) {
+  return Handles::Wrap(PostClaim(
+      context, source, match, [&message](Arrival& claimed) { message = Handles::Wrap(claimed); }));
 }
 
 }  // namespace towline::core

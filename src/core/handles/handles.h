@@ -64,6 +64,6 @@ Status EmptyHandle(std::string_view type);
 
 // Probe and Claim, for a worker or (with a `source`) an endpoint.
 Result<Envelope> ProbeEnvelope(Context& context, const Receiver* source, TagMatch match);
-Result<Message> ClaimMessage(Context& context, const Receiver* source, TagMatch match);
+Request ClaimMessage(Context& context, Receiver* source, TagMatch match, Message& message);
 
 }  // namespace towline::core

@@ -23,7 +23,7 @@ void ConnectionRequest::Reject(std::string_view reason) {
   if (const auto caller = std::move(caller_)) caller->Refuse(core::Refusal::kRejected, reason);
 }
 
-std::string Listener::address() const { return core_ ? core_->address() : ""; }
+std::string Listener::host_port() const { return core_ ? core_->address() : ""; }
 std::uint16_t Listener::port() const { return core_ ? core_->port() : 0; }
 
 }  // namespace towline

@@ -9,7 +9,7 @@ namespace {
 [[gnu::noinline]] Completion AwaitPending(core::Operation* operation) {
   if (operation == nullptr) {
     return {.status = {Code::kStaleHandle, "the Request is empty, or came from an empty handle"},
-            .message = {}};
+            .envelope = {}};
   }
   // A callback may destroy the caller's Request.
   operation->AddHandle();
@@ -48,8 +48,9 @@ bool Request::TryCancel() {
   return true;
 }
 
-void Request::SetTimeout(Duration timeout) {
+Request Request::WithTimeout(Duration timeout) && {
   if (operation_) operation_->SetTimeout(timeout);
+  return std::move(*this);
 }
 
 Request::Awaiter::Awaiter(Request& request) {

@@ -96,12 +96,15 @@ Result<Envelope> Worker::Probe(TagMatch match) {
   return core::ProbeEnvelope(*core_, nullptr, match);
 }
 
-Result<Message> Worker::Claim(TagMatch match) {
-  if (Status status = StatusOf(core_); !status.ok()) return status;
-  return core::ClaimMessage(*core_, nullptr, match);
+Request Worker::Claim(TagMatch match, Message& message) {
+  message.Decline();
+  if (!core_) return {};
+  if (!core_->status().ok())
+    return Handles::Wrap(core::Operation::Completed(*core_, core_->status()));
+  return core::ClaimMessage(*core_, nullptr, match, message);
 }
 
-void Worker::OnMessage(HandlerId id, Callback<Message> handler) {
+void Worker::OnActiveMessage(HandlerId id, Callback<Message> handler) {
   if (core_) core_->SetMessageHandler(id, Adapt<core::Arrival&>(std::move(handler)));
 }
 

@@ -31,7 +31,7 @@ Status CheckAgainst(const RegionKey& key, const Work& work) {
 class OneSided::Call final : public Operation, public Access, public Sender::Hold {
  public:
   Call(OneSided& owner, const RegionKey& key, const Work& work, PooledArray<Piece> more,
-       const PutOptions& options)
+       const AccessOptions& options)
       : Operation(owner.context_),
         Access(work, more.span()),
         worker(key.worker),
@@ -85,21 +85,22 @@ class OneSided::Call final : public Operation, public Access, public Sender::Hol
 
   OneSided& owner_;
   const PooledArray<Piece> more_;
-  const PutOptions options_;
+  const AccessOptions options_;
 };
 
 Operation& OneSided::Put(const RegionKey& key, std::span<const PutPiece> pieces,
-                         const PutOptions& options) {
+                         const AccessOptions& options) {
   return StartBatch(key, Work::Kind::kPut, pieces, options);
 }
 
-Operation& OneSided::Get(const RegionKey& key, std::span<const GetPiece> pieces) {
-  return StartBatch(key, Work::Kind::kGet, pieces, {});
+Operation& OneSided::Get(const RegionKey& key, std::span<const GetPiece> pieces,
+                         const AccessOptions& options) {
+  return StartBatch(key, Work::Kind::kGet, pieces, options);
 }
 
 template <typename Piece>
 Operation& OneSided::StartBatch(const RegionKey& key, Work::Kind kind,
-                                std::span<const Piece> pieces, const PutOptions& options) {
+                                std::span<const Piece> pieces, const AccessOptions& options) {
   if (pieces.size() > kMaxPieces) {
     return Refuse({Code::kLimit, absl::StrFormat("a batch takes up to %d pieces, not %d",
                                                  kMaxPieces, pieces.size())});
@@ -130,7 +131,7 @@ Operation& OneSided::Atomic(const RegionKey& key, const Work& work) {
   if (work.op > AtomicOp::kXor) return Refuse({Code::kInvalidArgument, "no such atomic operation"});
   if (const Status status = CheckAgainst(key, work); !status.ok()) return Refuse(status);
   return Start(
-      context_.pool.New<Call>(*this, key, work, PooledArray<Access::Piece>(), PutOptions()));
+      context_.pool.New<Call>(*this, key, work, PooledArray<Access::Piece>(), AccessOptions()));
 }
 
 Operation& OneSided::Refuse(const Status& why) {

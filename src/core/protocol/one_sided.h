@@ -21,8 +21,10 @@ class OneSided final : public Channel::Accesses {
   OneSided(Context& context, Channel& channel, Sender& sender)
       : context_(context), channel_(channel), sender_(sender), responder_(context, channel) {}
 
-  Operation& Put(const RegionKey& key, std::span<const PutPiece> pieces, const PutOptions& options);
-  Operation& Get(const RegionKey& key, std::span<const GetPiece> pieces);
+  Operation& Put(const RegionKey& key, std::span<const PutPiece> pieces,
+                 const AccessOptions& options);
+  Operation& Get(const RegionKey& key, std::span<const GetPiece> pieces,
+                 const AccessOptions& options);
   Operation& Atomic(const RegionKey& key, const Work& work);
 
   // For a rendezvous. The lane must have a device.
@@ -51,7 +53,7 @@ class OneSided final : public Channel::Accesses {
 
   template <typename Piece>
   Operation& StartBatch(const RegionKey& key, Work::Kind kind, std::span<const Piece> pieces,
-                        const PutOptions& options);
+                        const AccessOptions& options);
   Operation& Start(Call& call);
   Operation& Refuse(const Status& why);
   void Route(Call& call);

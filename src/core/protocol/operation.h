@@ -56,7 +56,7 @@ class Operation : public Task {
   // Makes one that has succeeded and been recycled, but not destroyed, as good as new.
   void Revive(Context& its_context) {
     ++its_context.pending_operations;
-    completion_.message = {};
+    completion_.envelope = {};
     handles_ = 1;
     done_ = false;
   }

@@ -35,9 +35,7 @@ Result<BufferList<MutableBytes>> FitToSegments(BlockPool& pool,
 }
 
 [[gnu::always_inline]] inline Operation& Post(Context& context, Receiver* source, TagMatch match,
-                                              auto buffers) {
-  auto& receive = ReceiveOperation::Make(context);
-  receive.buffers.Assign(context.pool, buffers);
+                                              ReceiveOperation& receive) {
   receive.filter = FilterOf(source, match);
   if (auto* arrival = static_cast<Arrival*>(context.held.Find(receive.filter))) {
     arrival->receiver.Deliver(*arrival, receive);
@@ -81,12 +79,22 @@ void ReceiveOperation::Interrupt(Code why) {
 }
 
 Operation& PostReceive(Context& context, Receiver* source, TagMatch match, MutableBytes buffer) {
-  return Post(context, source, match, buffer);
+  auto& receive = ReceiveOperation::Make(context);
+  receive.buffers.Assign(context.pool, buffer);
+  return Post(context, source, match, receive);
 }
 
 Operation& PostReceive(Context& context, Receiver* source, TagMatch match,
                        std::span<const MutableBytes> buffers) {
-  return Post(context, source, match, buffers);
+  auto& receive = ReceiveOperation::Make(context);
+  receive.buffers.Assign(context.pool, buffers);
+  return Post(context, source, match, receive);
+}
+
+Operation& PostClaim(Context& context, Receiver* source, TagMatch match, Claimant claimant) {
+  auto& receive = ReceiveOperation::Make(context);
+  receive.claimant = std::move(claimant);
+  return Post(context, source, match, receive);
 }
 
 Result<Arrival*> Probe(Context& context, const Receiver* source, TagMatch match) {
@@ -95,15 +103,6 @@ Result<Arrival*> Probe(Context& context, const Receiver* source, TagMatch match)
   }
   return source != nullptr && source->exhausted() ? source->ExhaustedStatus()
                                                   : Status(Code::kNoMessage);
-}
-
-Result<Arrival*> Claim(Context& context, const Receiver* source, TagMatch match) {
-  Result<Arrival*> found = Probe(context, source, match);
-  if (found.ok()) {
-    context.held.Remove(**found);
-    (*found)->place = Arrival::Place::kClaimed;
-  }
-  return found;
 }
 
 Operation& ReceiveClaimed(Arrival& arrival, std::span<const MutableBytes> buffers,

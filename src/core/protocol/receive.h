@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <span>
 
+#include "absl/functional/any_invocable.h"
 #include "core/base/cursor.h"
 #include "core/protocol/arrival.h"
 #include "core/protocol/operation.h"
@@ -11,6 +12,9 @@
 namespace towline::core {
 
 class Pull;
+
+// Takes over a claimed message.
+using Claimant = absl::AnyInvocable<void(Arrival&)>;
 
 class ReceiveOperation final : public Operation, public PostedEntry, public ListLink<Receiver> {
  public:
@@ -39,15 +43,21 @@ class ReceiveOperation final : public Operation, public PostedEntry, public List
   // Commits it to one message of `owner`'s.
   void Bind(Receiver& owner, const Envelope& message) {
     receiver = &owner;
-    completion_.message = message;
+    completion_.envelope = message;
   }
-  void Unbind() { completion_.message = {}; }
+  void Unbind() { completion_.envelope = {}; }
 
   bool has_begun() const override { return receiver != nullptr; }
-  std::uint64_t length() const { return completion_.message.length; }
+  std::uint64_t length() const { return completion_.envelope.length; }
   bool truncates() const { return length() > buffers.all().size(); }
 
+  // Whether a message's bytes can go straight into its buffers.
+  bool HasRoomFor(std::uint64_t length) const {
+    return length <= buffers.all().size() && !claimant;
+  }
+
   BufferList<MutableBytes> buffers;
+  Claimant claimant;             // If set, it stands in for the buffers.
   Receiver* receiver = nullptr;  // Set once it is matched.
 
   // For a message that comes in chunks.
@@ -75,8 +85,8 @@ class ReceiveOperation final : public Operation, public PostedEntry, public List
 Operation& PostReceive(Context& context, Receiver* source, TagMatch match, MutableBytes buffer);
 Operation& PostReceive(Context& context, Receiver* source, TagMatch match,
                        std::span<const MutableBytes> buffers);
+Operation& PostClaim(Context& context, Receiver* source, TagMatch match, Claimant claimant);
 Result<Arrival*> Probe(Context& context, const Receiver* source, TagMatch match);
-Result<Arrival*> Claim(Context& context, const Receiver* source, TagMatch match);
 
 // For a claimed message. `by_segment`: the buffers pair up with an active message's segments.
 Operation& ReceiveClaimed(Arrival& arrival, std::span<const MutableBytes> buffers, bool by_segment);

@@ -19,7 +19,7 @@ Status Receiver::ExhaustedStatus() const {
 Scatter Receiver::OnMessage(const MessageHeader& header) {
   ReceiveOperation* receive = header.flags == 0 ? FindPosted(header.tag) : nullptr;
   // A receive that would truncate goes the long way, so that Interrupt can always save the message.
-  if (receive == nullptr || receive->buffers.all().size() < header.length) {
+  if (receive == nullptr || !receive->HasRoomFor(header.length)) {
     return LandInArrival(header);
   }
   receive->Unpost();
@@ -30,8 +30,7 @@ Scatter Receiver::OnMessage(const MessageHeader& header) {
 
 bool Receiver::TryDeliver(Tag tag, std::uint32_t immediate, Bytes data) {
   ReceiveOperation* receive = FindPosted(tag);
-  if (receive == nullptr || !receive->buffers.contiguous() ||
-      receive->buffers.all().size() < data.size()) {
+  if (receive == nullptr || !receive->buffers.contiguous() || !receive->HasRoomFor(data.size())) {
     return false;
   }
   CopySmall(receive->buffers.data(), data);
@@ -154,6 +153,9 @@ void Receiver::OnArrived(Arrival& arrival) {
 void Receiver::Deliver(Arrival& arrival, ReceiveOperation& receive) {
   const MessageHeader& header = arrival.header;
   receive.Bind(*this, EnvelopeOf(header));
+  if (receive.claimant) [[unlikely]] {
+    return HandOver(arrival, receive);
+  }
   if (header.offer()) {
     receive.transfer = {
         .id = header.id, .synchronous = header.synchronous(), .unfilled = receive.buffers.all()};
@@ -166,6 +168,15 @@ void Receiver::Deliver(Arrival& arrival, ReceiveOperation& receive) {
     Finish(receive, header.id, header.synchronous());
   }
   Settle(arrival, Status(Code::kStaleHandle));
+}
+
+void Receiver::HandOver(Arrival& arrival, ReceiveOperation& claim) {
+  context_.held.Remove(arrival);
+  arrival.place = Place::kClaimed;
+  // The close must not wait for what the application makes of it.
+  if (refusing_ && arrival.header.awaits_answer()) Refuse(arrival);
+  std::exchange(claim.claimant, nullptr)(arrival);
+  claim.Complete();
 }
 
 void Receiver::Dispatch(Arrival& arrival) {
@@ -211,7 +222,7 @@ void Receiver::Fail(ReceiveOperation& receive, const Status& cause) {
 void Receiver::Interrupt(ReceiveOperation& receive, Code why) {
   if (&receive == landing_.whole) {
     // Nothing has come after this message, so it can still go to the next receive, in order.
-    const Envelope& message = receive.completion().message;
+    const Envelope& message = receive.completion().envelope;
     const Scatter refuge = LandInArrival(
         {.immediate = message.immediate, .tag = message.tag, .length = message.length});
     const std::size_t arrived = channel_.lane().Redirect(refuge);

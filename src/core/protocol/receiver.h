@@ -72,6 +72,7 @@ class Receiver final : public Channel::Inbound {
   void FinishIfTransferred(ReceiveOperation& receive);
   void EndPull(Pull& pull);
   void OnArrived(Arrival& arrival);
+  void HandOver(Arrival& arrival, ReceiveOperation& claim);
   ReceiveOperation* FindPosted(Tag tag) {
     return static_cast<ReceiveOperation*>(context_.posted.Find(tag, id()));
   }

@@ -1,10 +1,10 @@
 #include "core/protocol/regions.h"
 
 #include <sys/mman.h>
-#include <unistd.h>
 
 #include <cerrno>
 
+#include "core/base/random.h"
 #include "core/protocol/context.h"
 
 namespace towline::core {
@@ -36,9 +36,7 @@ Result<std::unique_ptr<RegionCore>> RegionCore::Open(Owner owner,
          .device = {.address = reinterpret_cast<std::uintptr_t>(memory.data()) % 8}};
   if (Status status = region->OpenToDevice(owner.registrar); !status.ok()) return status;
   do {
-    if (getentropy(&key.token, sizeof key.token) != 0) {
-      return Status(Code::kUnavailable, "cannot draw random numbers", errno);
-    }
+    if (Status status = DrawSecret(key.token); !status.ok()) return status;
   } while (!owner.context.regions.by_token.emplace(key.token[0], region.get()).second);
   region->revoked_ = false;
   if (region->shared_ != nullptr) {

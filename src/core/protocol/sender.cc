@@ -136,9 +136,9 @@ Operation& Sender::Start(Send& send, const SendOptions& options) {
   header.id = next_id_++;
   header.length = send.pieces.all().size() - header.descriptor_bytes();
   header.immediate = options.immediate;
-  if (options.synchronous) {
+  if (options.mode == SendMode::kSynchronous) {
     header.flags |= MessageHeader::kSynchronous;
-  } else if (options.confirmed) {
+  } else if (options.mode == SendMode::kConfirmed) {
     header.flags |= MessageHeader::kSynchronous | MessageHeader::kHoldingSuffices;
   }
 

@@ -1,12 +1,10 @@
 #include "core/worker/worker_core.h"
 
-#include <unistd.h>
-
 #include <algorithm>
-#include <cerrno>
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
+#include "core/base/random.h"
 #include "core/base/text.h"
 
 namespace towline::core {
@@ -22,9 +20,7 @@ Result<WorkerCore*> WorkerCore::Create(const WorkerOptions& options, const Platf
 
   Ticket ticket;
   while (ticket.worker == WorkerId::kNone) {
-    if (getentropy(&ticket, sizeof ticket) != 0) {
-      return Status(Code::kUnavailable, "cannot draw random numbers", errno);
-    }
+    if (Status status = DrawSecret(ticket); !status.ok()) return status;
   }
   Log log(settings->log, options.name.empty() ? FormatWorkerId(ticket.worker) : options.name,
           options.log_sink);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cerrno>
 
+#include "core/base/random.h"
 #include "transport/ib_common/memory.h"
 #include "transport/ib_common/work_chain.h"
 
@@ -27,7 +28,7 @@ std::uint8_t TimeoutCode(Duration peer_timeout) {
 
 }  // namespace
 
-std::uint32_t DrawPsn() { return static_cast<std::uint32_t>(DrawRandom()) & kNumberMask; }
+std::uint32_t DrawPsn() { return static_cast<std::uint32_t>(core::DrawRandom()) & kNumberMask; }
 
 std::uint8_t DepthOf(int limit) {
   return static_cast<std::uint8_t>(std::clamp(limit, 1, kMaxReadDepth));

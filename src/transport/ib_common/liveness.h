@@ -7,6 +7,9 @@
 
 namespace towline::ib {
 
+// How long a worker that is being destroyed waits for its last packets to be acknowledged.
+inline constexpr Duration kLongestFarewell = std::chrono::milliseconds(600);
+
 // For connections that no device keeps track of (G6). It asks the peers' agents whether they still
 // know the other ends, and answers them in turn. It belongs to the sideline, and knows connections
 // only by name.

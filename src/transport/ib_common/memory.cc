@@ -1,9 +1,8 @@
 #include "transport/ib_common/memory.h"
 
-#include <unistd.h>
-
 #include <cerrno>
 
+#include "core/base/random.h"
 #include "towline/options.h"
 
 namespace towline::ib {
@@ -12,13 +11,6 @@ namespace {
 std::uintptr_t AddressOf(const void* pointer) { return reinterpret_cast<std::uintptr_t>(pointer); }
 
 }  // namespace
-
-std::uint64_t DrawRandom() {
-  std::uint64_t number = 0;
-  // The worker has drawn its id, so this works.
-  std::ignore = getentropy(&number, sizeof number);
-  return number;
-}
 
 Memory::Memory(const Device& device, OnLetGo on_let_go)
     : device_(device), on_let_go_(std::move(on_let_go)) {}
@@ -35,7 +27,7 @@ Result<core::Registration> Memory::Register(MutableBytes memory, core::Rights ri
   // that has it now, and no pointer goes on the wire. The low bits stay, for huge pages.
   constexpr std::uint64_t kKeptBits = (std::uint64_t{1} << 21) - 1;
   const std::uint64_t address =
-      ((DrawRandom() >> 1) & ~kKeptBits) | (AddressOf(memory.data()) & kKeptBits);
+      ((core::DrawRandom() >> 1) & ~kKeptBits) | (AddressOf(memory.data()) & kKeptBits);
   ibv_mr* registration =
       ibv_reg_mr_iova2(device_.domain(), memory.data(), memory.size(), address, access);
   if (registration == nullptr) {

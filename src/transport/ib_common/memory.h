@@ -48,7 +48,4 @@ class Memory final : public core::Registrar {
   std::multimap<std::uintptr_t, Region> regions_;  // By their start.
 };
 
-// Unguessable; for the ids and sequence numbers that go on the wire.
-std::uint64_t DrawRandom();
-
 }  // namespace towline::ib

@@ -1,5 +1,6 @@
 #include "transport/ib_common/services.h"
 
+#include "core/base/random.h"
 #include "transport/ib_common/memory.h"
 
 namespace towline::ib {
@@ -22,7 +23,7 @@ std::optional<Destination> Destination::FromContact(Bytes contact) {
 }
 
 // So that a stale contact is unlikely to name a service of our queue pair's next owner.
-Services::Services() : last_(static_cast<Service>(DrawRandom())) {}
+Services::Services() : last_(static_cast<Service>(core::DrawRandom())) {}
 
 Result<Service> Services::Open(core::Acceptor::Handler handler) {
   if (handlers_.size() > UINT16_MAX) {

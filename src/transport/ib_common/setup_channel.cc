@@ -5,6 +5,7 @@
 #include <chrono>
 
 #include "absl/cleanup/cleanup.h"
+#include "core/base/random.h"
 #include "core/base/text.h"
 #include "transport/ib_common/memory.h"
 
@@ -30,7 +31,7 @@ Status SetupChannel::Open() {
 
 SetupChannel::Id SetupChannel::Ask(const DatagramAddress& peer, Body request, OnOutcome on_outcome,
                                    Duration delay) {
-  const Id id = DrawRandom() | (Id{1} << 63);
+  const Id id = core::DrawRandom() | (Id{1} << 63);
   const core::Instant due = clock_.Now() + delay;
   asking_[id] = {
       .peer = peer, .request = std::move(request), .on_outcome = std::move(on_outcome), .due = due};

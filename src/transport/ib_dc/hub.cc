@@ -3,13 +3,13 @@
 #include <chrono>
 #include <map>
 
+#include "core/base/random.h"
 #include "transport/ib_dc/mlx5/mlx5_back_end.h"
 #include "transport/ib_dc/rc/rc_back_end.h"
 
 namespace towline::dc {
 namespace {
 
-constexpr Duration kLongestFarewell = std::chrono::milliseconds(600);
 // Notes wait for a round without packets, but no longer than this.
 constexpr std::uint64_t kRoundsBetweenNotes = 8;
 
@@ -70,7 +70,7 @@ Status Hub::ChooseBackEnd(const ib::Threading& threading) {
 // Nobody repeats a lane's last words once we are gone. They need only the peer's device and agent,
 // unless they are long and have no credit.
 Hub::~Hub() {
-  for (const auto deadline = runtime_.clock->Now() + kLongestFarewell;
+  for (const auto deadline = runtime_.clock->Now() + ib::kLongestFarewell;
        !lanes_.empty() && runtime_.clock->Now() < deadline;) {
     runtime_.timers.Fire(runtime_.clock->Now());  // They make up for lost notes.
     if (!Poll(runtime_.clock->Now()).progressed) pause_(std::chrono::microseconds(100));
@@ -81,7 +81,7 @@ Hub::~Hub() {
 
 core::LanePtr Hub::Dial(const ib::Destination& callee) {
   // Neither it nor its complement is 0.
-  DcLane& lane = AddLane((ib::DrawRandom() | 1) & ~ConnectionId{2}, callee.setup);
+  DcLane& lane = AddLane((core::DrawRandom() | 1) & ~ConnectionId{2}, callee.setup);
   const Status reach = resources_.device->port().CheckReach(callee.setup.port);
   reach.ok() ? connector_->Call(lane.id(), callee) : lane.OnPeerGone(reach);
   return core::LanePtr(&lane);

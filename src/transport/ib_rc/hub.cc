@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <chrono>
 
+#include "core/base/random.h"
+
 namespace towline::rc {
 
 Result<std::unique_ptr<Hub>> Hub::Create(core::Runtime& runtime, core::EventLoop& loop,
@@ -118,7 +120,8 @@ void Hub::Adopt(Connector::News news) {
   // A request that is repeated after its lane was closed makes a second connection of that id.
   const bool repeated = lanes_.contains(news.link);
   if (repeated) connector_->Forget(news.link);
-  RcLane& lane = AddLane(repeated ? ib::DrawRandom() : news.link, news.connection->peer.ToString());
+  RcLane& lane =
+      AddLane(repeated ? core::DrawRandom() : news.link, news.connection->peer.ToString());
   lane.Open(*std::move(news.connection));
   core::LanePtr owner(&lane);
   if (news.kind == Connector::News::Kind::kAccepted && !repeated) {

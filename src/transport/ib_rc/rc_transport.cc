@@ -1,5 +1,6 @@
 #include "transport/ib_rc/rc_transport.h"
 
+#include "core/base/random.h"
 #include "transport/ib_rc/hub.h"
 
 namespace towline::rc {
@@ -87,13 +88,13 @@ class RcTransport final : public core::Transport {
   Result<core::LanePtr> Dial(const core::Contact& contact) override {
     if (!hub_->adapter().status().ok()) return hub_->adapter().status();
     if (const auto to = ib::Destination::FromContact(contact.bytes)) {
-      RcLane& lane = hub_->AddLane(ib::DrawRandom(), to->setup.port.ToString());
+      RcLane& lane = hub_->AddLane(core::DrawRandom(), to->setup.port.ToString());
       lane.Dial(*to);
       return core::LanePtr(&lane);
     }
     const std::optional<ip::SocketAddress> listener = ip::SocketAddress::FromContact(contact);
     if (!listener) return MalformedContact();
-    RcLane& lane = hub_->AddLane(ib::DrawRandom(), "rc://" + listener->ToString());
+    RcLane& lane = hub_->AddLane(core::DrawRandom(), "rc://" + listener->ToString());
     core::LanePtr owner(&lane);
     if (const Status status = lane.Meet(*listener); !status.ok()) {
       return status.WithPeer(lane.peer_name(), name());

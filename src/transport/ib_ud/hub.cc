@@ -16,8 +16,6 @@ constexpr ib::DatagramQueue::Shape kDataQueue{
 // The reader of the stream may write this far in front of a payload.
 static_assert(ib::DatagramQueue::kRouteHeaderBytes + Header::kBytes >= stream::kMaxPreamble);
 
-constexpr Duration kLongestFarewell = std::chrono::milliseconds(600);
-
 }  // namespace
 
 // One of the queue's, or a copy of a relayed packet that lives on the heap.
@@ -67,7 +65,7 @@ Hub::~Hub() {
 // Nobody repeats a lane's last words once we are gone, and the peer's Close may need them. Its
 // engine acknowledges them only when its application polls, but its sentry does so at once.
 void Hub::SayFarewell() {
-  const core::Instant deadline = Now() + kLongestFarewell;
+  const core::Instant deadline = Now() + ib::kLongestFarewell;
   queue_->cq().GatherAll();
   Poll(Now());
   for (UdLane& lane : lanes_) {

@@ -4,6 +4,7 @@
 #include <chrono>
 
 #include "absl/strings/str_format.h"
+#include "core/base/random.h"
 #include "transport/ib_common/memory.h"
 #include "transport/ib_ud/hub.h"
 
@@ -19,13 +20,13 @@ constexpr int kMaxRelays = 8;
 // By then the lane has usually ended in the ordinary way.
 constexpr Duration kDelayOfRelays = std::chrono::milliseconds(20);
 
-Incarnation DrawIncarnation() { return Incarnation{ib::DrawRandom() | 1}; }
+Incarnation DrawIncarnation() { return Incarnation{core::DrawRandom() | 1}; }
 
 }  // namespace
 
 UdLane::UdLane(Hub& hub, const ib::Destination& peer)
     : PacketLane(hub.packet_lanes()),
-      Connection(hub.commons(), DrawIncarnation(), static_cast<Psn>(ib::DrawRandom())),
+      Connection(hub.commons(), DrawIncarnation(), static_cast<Psn>(core::DrawRandom())),
       hub_(hub),
       sentry_(peer.setup),
       timer_(hub.runtime().timers, [this] { OnTimer(); }),

@@ -1,7 +1,6 @@
 #include "transport/shm/shm_transport.h"
 
-#include <cerrno>
-
+#include "core/base/random.h"
 #include "transport/shm/hub.h"
 #include "transport/sockets/accept_loop.h"
 
@@ -52,9 +51,7 @@ class ShmTransport final : public core::Transport {
 
   Result<std::unique_ptr<core::Acceptor>> Advertise(core::Acceptor::Handler handler) override {
     SocketName name;
-    if (getentropy(name.data(), name.size()) != 0) {
-      return Status(Code::kUnavailable, "cannot draw random numbers", errno);
-    }
+    if (Status status = core::DrawSecret(name); !status.ok()) return status;
     Result<core::UniqueFd> listening = ListenAt(name);
     if (!listening.ok()) return listening.status();
     auto acceptor =

@@ -5,6 +5,7 @@
 #include <cerrno>
 #include <vector>
 
+#include "core/base/random.h"
 #include "transport/ib_dc/mlx5/self_test.h"
 
 namespace towline::dc {
@@ -51,7 +52,7 @@ Mlx5BackEnd::Mlx5BackEnd(Resources& resources, Duration peer_timeout)
               .peer_timeout = peer_timeout},
       traits_{.id = DcBackEnd::kMlx5,
               .max_inline = ib::WorkChain::kMaxInline,
-              .key = ib::DrawRandom()} {
+              .key = core::DrawRandom()} {
   // It names only our side of each path.
   wiring_.path.dlid = 0;
   wiring_.path.grh.dgid = {};

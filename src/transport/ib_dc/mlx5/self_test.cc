@@ -4,6 +4,8 @@
 #include <chrono>
 #include <cstring>
 
+#include "core/base/random.h"
+
 namespace towline::dc {
 namespace {
 
@@ -67,7 +69,7 @@ class Loopback {
 };
 
 Status Exercise(Loopback& loopback, core::DeviceKey remote, bool atomics) {
-  const std::uint64_t word = ib::DrawRandom() | 1;
+  const std::uint64_t word = core::DrawRandom() | 1;
   std::memcpy(loopback.word().data(), &word, sizeof word);
   loopback.Add(IBV_WR_SEND);
   if (Status status = loopback.Run("a send", 2); !status.ok()) return status;

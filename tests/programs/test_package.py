@@ -1,0 +1,144 @@
+"""Consumers outside the checkout, built in each way that the guide describes, and run."""
+
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+from harness import BUILD, PATIENCE_S, SOURCE, ProgramTest
+
+HELLO = SOURCE / "examples/hello.cc"
+ONE_RANK = """#include <towline/job.h>
+int main() { return towline::Job::Join({.rank = 0, .size = 1, .root = "127.0.0.1:0"})->size() == 1 ? 0 : 1; }"""
+
+
+class ConsumerTest(ProgramTest):
+    def check(self, *command):
+        done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S, check=False)
+        self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
+        return done.stdout
+
+    def build(self, source, *options):
+        build = self.folder / "build"
+        self.check("cmake", "-G", "Ninja", "-S", source, "-B", build, *options)
+        self.check("cmake", "--build", build)
+        return build
+
+    def build_project(self, lines, *options):
+        (self.folder / "one_rank.cc").write_text(ONE_RANK)
+        (self.folder / "CMakeLists.txt").write_text(
+            f"cmake_minimum_required(VERSION 3.25)\nproject(consumer CXX)\n{lines}")
+        return self.build(self.folder, *options)
+
+    def greet(self, hello, **options):
+        server, address = self.serve(hello, "server", "127.0.0.1:0", **options)
+        self.assert_succeeds(self.start(hello, "client", address, **options))
+        self.assertEqual(self.assert_succeeds(server), "Hello, Towline\n")
+
+    def needed_by(self, binary):
+        return " ".join(re.findall(r"NEEDED +(\S+)", self.check("objdump", "-p", binary)))
+
+
+class Installed(ConsumerTest):
+    """What the Debian package holds, unpacked somewhere else than it was meant for."""
+
+    @classmethod
+    def setUpClass(cls):
+        root = cls.make_class_folder()
+        subprocess.run(["cpack", "--config", BUILD / "CPackConfig.cmake", "-B", root], check=True)
+        (cls.package,) = root.glob("towline_*.deb")
+        subprocess.run(["dpkg-deb", "--extract", cls.package, root], check=True)
+        cls.prefix = root / "usr"
+
+    def test_it_depends_on_what_it_links_and_on_no_headers(self):
+        depends = self.check("dpkg-deb", "--field", self.package, "Depends")
+        for package in "libabsl", "libuv1", "libibverbs1", "ibverbs-providers", "librdmacm1", "libpmix2":
+            self.assertIn(package, depends)
+        self.assertNotIn("-dev", depends)
+        self.assertTrue((self.prefix / "lib/libfabric/libtowline-fi.so").exists())
+        self.assert_succeeds(self.start(self.prefix / "bin/towline", "info"))
+
+    def test_the_libraries_export_what_the_headers_declare(self):
+        headers = "".join(path.read_text() for path in (self.prefix / "include").rglob("*.h"))
+        declared = set(re.findall(r"\w+", headers))
+        for name in "libtowline.so.1", "libtowline-job.so.1":
+            library = self.prefix / "lib" / name
+            self.assertRegex(self.check("objdump", "-p", library), rf"SONAME +{name}\n")
+            symbols = self.check("nm", "--dynamic", "--demangle", "--defined-only", "-j", library).splitlines()
+            self.assertGreater(len(symbols), 5)
+            for symbol in symbols:
+                self.assertRegex(symbol, "^towline::")
+                self.assertLessEqual(set(re.findall(r"\w+", re.split(r"[(\[]", symbol)[0])), declared, symbol)
+
+    def test_the_examples_build_with_find_package_and_work(self):
+        build = self.build(self.prefix / "share/doc/towline/examples", f"-DCMAKE_PREFIX_PATH={self.prefix}",
+                           "-DCMAKE_DISABLE_FIND_PACKAGE_absl=ON")
+        self.greet(build / "hello")
+        for transport in "shm", "tcp":
+            def lines_of(example, env={"TOWLINE_TRANSPORTS": transport}):
+                return self.assert_succeeds(self.start(build / example, env=env)).splitlines()
+
+            calls = dict(line.split(": ", 1) for line in lines_of("tensor_rpc"))
+            for caller in 0, 1:
+                self.assertEqual(calls[f"{caller} called {1 - caller}"], "1000003 values")
+                for leaver in 2, 3:
+                    self.assertRegex(calls[f"{caller} called {leaver}"], "^peer (aborted|lost).*not delivered")
+            fetched, abandoned, stale = lines_of("kv_cache")
+            self.assertEqual(fetched, "fetched 4096 blocks intact")
+            self.assertIn("cancelled", abandoned)
+            self.assertIn("remote access error", stale)
+            self.assertEqual(lines_of("event_loop"), ["the sum is 2002000"])
+
+    def test_find_package_has_jobs_and_static_libraries(self):
+        build = self.build_project("""
+            find_package(towline 1.0 REQUIRED COMPONENTS static)
+            foreach(library job job_static)
+              add_executable(${library} one_rank.cc)
+              target_link_libraries(${library} PRIVATE towline::${library})
+            endforeach()""", f"-DCMAKE_PREFIX_PATH={self.prefix}")
+        for program, shared in ("job", True), ("job_static", False):
+            self.assertEqual("libtowline" in self.needed_by(build / program), shared)
+            self.assert_succeeds(self.start(build / program))
+
+    def test_pkg_config_has_them_all(self):
+        source, program = self.folder / "one_rank.cc", self.folder / "one_rank"
+        source.write_text(ONE_RANK)
+        for module, shared in ("towline-job", True), ("towline-job-static", False):
+            flags = self.check("env", f"PKG_CONFIG_PATH={self.prefix}/lib/pkgconfig",
+                               "pkg-config", "--cflags", "--libs", module)
+            self.check("g++", "-std=c++20", source, "-o", program, *flags.split())
+            self.assertEqual("libtowline" in self.needed_by(program), shared)
+            self.assert_succeeds(self.start(program, env={"LD_LIBRARY_PATH": str(self.prefix / "lib")}))
+
+
+class Fetched(ConsumerTest):
+    def test_it_builds_with_clang_and_without_rdma_core_and_leaks_nothing(self):
+        # A repository of the files as they are now, committed or not.
+        origin = self.folder / "origin"
+        shutil.copytree(SOURCE, origin, ignore=shutil.ignore_patterns("build", ".git"))
+        for command in ["init"], ["add", "."], ["commit", "--message", "Copy"]:
+            self.check("git", "-C", origin, "-c", "user.name=test", "-c", "user.email=", *command)
+        # These stand in front of rdma-core's headers, as if it were not installed.
+        for header in "infiniband/verbs.h", "infiniband/mlx5dv.h", "rdma/rdma_cma.h":
+            path = Path(self.folder, "absent", header)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text("#error rdma-core is not installed\n")
+
+        build = self.build_project(f"""
+            include(FetchContent)
+            FetchContent_Declare(towline GIT_REPOSITORY "{origin.as_uri()}" GIT_TAG HEAD)
+            FetchContent_MakeAvailable(towline)
+            add_executable(hello "{HELLO}")
+            target_link_libraries(hello PRIVATE towline::towline)""",
+            "-DCMAKE_CXX_COMPILER=clang++-19", f"-DCMAKE_CXX_FLAGS=-I{self.folder}/absent",
+            "-DTOWLINE_WITH_RDMA=OFF", "-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_UNITY_BUILD_BATCH_SIZE=32")
+        self.greet(build / "hello")
+        self.assertNotRegex(self.needed_by(build / "_deps/towline-build/lib/libtowline.so"), "verbs|rdma|mlx5")
+        self.assert_fails(self.start(build / "hello", "client", "127.0.0.1:1", env={"TOWLINE_TRANSPORTS": "rc"}),
+                          "this build has shm, tcp")
+
+        commands = self.check("ninja", "-C", build, "-t", "commands").splitlines()
+        self.assertEqual([line for line in commands if re.search("/(tests|bench|cli)/", line)], [])
+        (compile_hello,) = [line for line in commands if "hello.dir" in line and " -c " in line]
+        self.assertNotRegex(compile_hello, " -(W|f|D|O)|towline-src/src")
+        self.assertNotRegex((build / "CMakeCache.txt").read_text(), r"BUILD_TESTING|CPACK_|BUILD_TYPE:STRING=\w")

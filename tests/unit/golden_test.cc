@@ -1,0 +1,221 @@
+// Format 1, byte for byte, as docs/wire-format.md describes it. These bytes never change: a new
+// format adds its own beside them.
+#include "absl/strings/escaping.h"
+#include "absl/strings/str_replace.h"
+#include "core/endpoint/access_frames.h"
+#include "core/endpoint/address_format.h"
+#include "core/endpoint/key_format.h"
+#include "support/testbed.h"
+#include "transport/ib_dc/formats.h"
+#include "transport/ib_rc/setup_format.h"
+#include "transport/ib_ud/engine/packet.h"
+#include "transport/shm/segment.h"
+#include "transport/stream/framing.h"
+
+namespace towline::test {
+namespace {
+
+using core::FrameType;
+
+Buffer FromHex(const char* hex) {
+  const std::string bytes = absl::HexStringToBytes(absl::StrReplaceAll(hex, {{" ", ""}}));
+  return {core::AsBytes(bytes).begin(), core::AsBytes(bytes).end()};
+}
+
+// The value must encode to the bytes, and so must what they decode to.
+template <typename Value>
+void ExpectGolden(const Value& value, const char* hex, auto encode, auto decode) {
+  const Buffer golden = FromHex(hex);
+  EXPECT_TRUE(SameBytes(encode(value), golden)) << hex;
+  const std::optional<Value> decoded = decode(Bytes(golden));
+  EXPECT_TRUE(decoded && SameBytes(encode(*decoded), golden)) << hex;
+}
+
+Buffer Copy(Bytes bytes) { return {bytes.begin(), bytes.end()}; }
+constexpr auto kEncodeHeader = [](const auto& header) { return Copy(header.Encode().bytes()); };
+
+template <typename Terms>
+void ExpectGoldenTerms(const Terms& terms, const char* hex) {
+  const auto encode = [](const Terms& value) {
+    core::WireWriter out;
+    value.Encode(out);
+    return Copy(out.bytes());
+  };
+  ExpectGolden(terms, hex, encode, [](Bytes bytes) {
+    core::WireReader in(bytes);
+    return Terms::Decode(in);
+  });
+}
+
+constexpr auto kEncodeFixed = []<typename Record>(const Record& record) {
+  Buffer bytes(Record::kBytes);
+  record.Encode(bytes.data());
+  return bytes;
+};
+
+void ExpectGoldenGreeting(const core::Greeting& greeting, const char* hex) {
+  const auto encode = [](const core::Greeting& value) {
+    Buffer bytes = Copy(value.EncodeHeader().bytes());
+    std::ranges::copy(value.EncodePayload(), std::back_inserter(bytes));
+    return bytes;
+  };
+  ExpectGolden(greeting, hex, encode, [](Bytes bytes) {
+    std::optional<core::Greeting> read = core::Greeting::DecodeHeader(bytes.first(8));
+    return read && read->DecodePayload(bytes.subspan(8)) ? read : std::nullopt;
+  });
+}
+
+core::Contact TcpContact() { return {core::TransportId::kTcp, false, FromHex("581b c0000201")}; }
+
+TEST(Golden, Handshake) {
+  ExpectGoldenGreeting({.type = FrameType::kHello,
+                        .worker = WorkerId{0x11},
+                        .incarnation = 2,
+                        .credit = 0x400,
+                        .host = core::HostId{0x33},
+                        .ticket = core::Ticket{WorkerId{0x22}, {0xa1, 0xa2}},
+                        .data = FromHex("6869"),
+                        .transports = {core::TransportId::kShm, core::TransportId::kRc},
+                        .divertible = true,
+                        .answered = 9},
+                       "01 54574c 0100 0000"
+                       "0000000000000000 1100000000000000 0200000000000000 0004000000000000"
+                       "0180 1800 2200000000000000 a100000000000000 a200000000000000"
+                       "0600 0800 3300000000000000"
+                       "0700 0000"
+                       "0800 0800 0900000000000000"
+                       "0200 0200 6869"
+                       "0400 0200 0502");
+  ExpectGoldenGreeting({.type = FrameType::kWelcome,
+                        .worker = WorkerId{0x22},
+                        .incarnation = 1,
+                        .credit = 0x800,
+                        .host = core::HostId{0x44}},
+                       "02 54574c 0100 0000"
+                       "0000000000000000 2200000000000000 0100000000000000 0008000000000000"
+                       "0600 0800 4400000000000000");
+  ExpectGoldenGreeting(
+      {.type = FrameType::kRefusal, .refusal = core::Refusal::kMove, .contacts = {TcpContact()}},
+      "03 54574c 0100 0000"
+      "0000000000000000 0000000000000000 0000000000000000 0000000000000000"
+      "0300 0100 04"
+      "0500 0900 01 01 06 581b c0000201");
+}
+
+TEST(Golden, Messages) {
+  using core::MessageHeader;
+  ExpectGolden(MessageHeader{.immediate = 7, .tag = 0x1122}, "04 00 0000 07000000 2211000000000000",
+               kEncodeHeader, [](Bytes header) { return MessageHeader::Decode(header, 5); });
+  constexpr std::uint8_t kFlags = MessageHeader::kActive | MessageHeader::kSynchronous |
+                                  MessageHeader::kOffer | MessageHeader::kHoldingSuffices;
+  ExpectGolden(
+      MessageHeader{kFlags, 7, 9, 3, 0x100000, 2, 5},
+      "04 0f 0000 07000000 0900000000000000 0300000000000000 0000100000000000 02000000 05000000",
+      kEncodeHeader, [](Bytes header) { return MessageHeader::Decode(header, 21); });
+  EXPECT_EQ(std::tuple(MessageHeader::kActive, MessageHeader::kSynchronous, MessageHeader::kOffer),
+            std::tuple(1, 2, 4));
+  EXPECT_EQ(std::tuple(core::CreditCost(0), core::CreditCost(1), core::CreditCost(65),
+                       core::CreditCost(kMiB + 1)),
+            std::tuple(256, 256 + 64, 256 + 128, 256 + (2 * kMiB)));
+}
+
+TEST(Golden, ControlFrames) {
+  using enum FrameType;
+  int number = 0;
+  for (const FrameType type :
+       {kHello,   kWelcome,  kRefusal, kMessage, kChunk,  kWithdraw, kFlush,  kAccept,
+        kDecline, kReceived, kFlushed, kCredit,  kWant,   kReturn,   kDenied, kEnd,
+        kEndAck,  kFin,      kAbort,   kLoan,    kPulled, kRequest,  kAnswer}) {
+    EXPECT_EQ(static_cast<int>(type), ++number);
+  }
+  ExpectGolden(
+      core::Control{kDecline, static_cast<std::uint32_t>(core::DeclineReason::kTruncated), 3, 4},
+      "09 000000 02000000 0300000000000000 0400000000000000", kEncodeHeader, core::Control::Decode);
+  ExpectGolden(core::Loan{.id = 1, .offset = 2, .size = 3, .key = {4, 5}},
+               "14 000000 03000000 0100000000000000 0200000000000000 0400000000000000 05000000",
+               kEncodeHeader, core::Loan::Decode);
+  ExpectGolden(
+      core::Work{.kind = core::Work::Kind::kAtomic,
+                 .op = AtomicOp::kCompareSwap,
+                 .region = {0xa1, 0xa2},
+                 .offset = 16,
+                 .size = 8,
+                 .operand = 3,
+                 .expected = 4},
+      "16 02 02 00 08000000 a100000000000000 a200000000000000 1000000000000000 0300000000000000 "
+      "0400000000000000",
+      [](const core::Work& work) { return Copy(core::EncodeRequest(work).bytes()); },
+      [](Bytes header) { return core::DecodeRequest(header, 0); });
+}
+
+TEST(Golden, FramesOnAStream) {
+  for (const auto& [payload_size, hex] :
+       {std::pair{1023U, "02 ff0300 aabb"}, {1024U, "02 000400 aabb 00000000000000000000"}}) {
+    std::array<std::byte, stream::kMaxPreamble> room{};
+    std::byte* payload = stream::WritePreamble(room.data(), FromHex("aabb"), payload_size);
+    EXPECT_TRUE(SameBytes({room.data(), payload}, FromHex(hex)));
+  }
+}
+
+TEST(Golden, AddressesAndKeys) {
+  const core::WorkerAddress address{
+      {WorkerId{0x11}, {0xa1, 0xa2}}, core::HostId{0x33}, {TcpContact()}};
+  const char* const address_text =
+      "towline:"
+      "011100000000000000a100000000000000a20000000000000033000000000000"
+      "00010106581bc00002010000000000000000000000000000000000009f737434";
+  EXPECT_EQ(Must(Address::FromBytes(address.Encode())).ToString(), address_text);
+  EXPECT_EQ(Must(core::WorkerAddress::Decode(Must(Address::Parse(address_text)).bytes())).Encode(),
+            address.Encode());
+
+  const core::RegionKey key{.worker = WorkerId{0x11},
+                            .token = {0xa1, 0xa2},
+                            .size = 0x1000,
+                            .rights = {.get = true, .atomic = true},
+                            .atomics_by = AtomicsBy::kNic,
+                            .transport = core::TransportId::kRc,
+                            .device = {.address = 0x2000, .key = 0x99},
+                            .shared_at = 0x3000};
+  const char* const key_text =
+      "towline-key:"
+      "010d02009900000000200000000000001100000000000000a100000000000000"
+      "a2000000000000000010000000000000003000000000000000000000728b850d";
+  EXPECT_EQ(Must(RemoteKey::FromBytes(key.Encode())).ToString(), key_text);
+  EXPECT_EQ(core::RegionKey::Decode(Must(RemoteKey::Parse(key_text)).bytes()).Encode(),
+            key.Encode());
+}
+
+TEST(Golden, RdmaPackets) {
+  ExpectGoldenTerms(rc::Terms{1, 2, 3, 4, 0x10000, IBV_MTU_1024, 16},
+                    "01000000 02000000 03000000 04000000 00000100 03 10");
+
+  ExpectGolden(ud::Header{ud::PacketType::kData, ud::Header::kAckNow, 64, 1, ud::Incarnation{2},
+                          ud::Incarnation{3}, 4, 5, 6, 7},
+               "04 01 4000 01000000 0200000000000000 0300000000000000 04000000 05000000 "
+               "0600000000000000 07000000",
+               kEncodeFixed, [](Bytes bytes) { return ud::Header::Decode(bytes.data()); });
+  ExpectGolden(
+      ud::Call{1, 1024, 2}, "54575501 0100 0004 02000000",
+      [](const ud::Call& call) { return call.Encode(); }, ud::Call::Decode);
+
+  ExpectGoldenTerms(dc::Terms{DcBackEnd::kRc, IBV_MTU_1024, 16, 0x10000, 1, 2, 3},
+                    "02 03 10 00000100 01000000 02000000 0300000000000000");
+  ExpectGolden(dc::PacketHeader{1, dc::kFirstPacket, 2}, "0100000000000000 e0ffffff 02000000",
+               kEncodeFixed, [](Bytes bytes) { return dc::PacketHeader::Decode(bytes.data()); });
+  ExpectGolden(dc::Note{1, 2, 3, dc::Note::Kind::kGrant, 4},
+               "0100000000000000 02000000 03000000 02 04", kEncodeFixed, dc::Note::Decode);
+}
+
+TEST(Golden, SharedMemory) {
+  using shm::Segment;
+  EXPECT_EQ(std::tuple(offsetof(Segment, wake_for_room), offsetof(Segment, cells_read),
+                       offsetof(Segment, data_read), offsetof(Segment, cells),
+                       offsetof(Segment, data), sizeof(Segment)),
+            std::tuple(4, 128, 132, 256, 20480, 20480 + (2 * kMiB)));
+  EXPECT_EQ(std::tuple(offsetof(shm::Cell, prefix), offsetof(shm::Cell, bytes), shm::LapOf(255),
+                       shm::LapOf(256)),
+            std::tuple(4, 8, 1, 2));
+}
+
+}  // namespace
+}  // namespace towline::test
