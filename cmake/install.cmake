@@ -51,8 +51,6 @@ set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_DESCRIPTION "Libraries, headers, the towline program and the libfabric provider.")
 set(CPACK_DEBIAN_PACKAGE_SECTION libdevel)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
-set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS ON)
-set(CPACK_DEBIAN_PACKAGE_GENERATE_SHLIBS_POLICY ">=")
 # To link the static libraries.
 set(CPACK_DEBIAN_PACKAGE_SUGGESTS "libabsl-dev, libuv1-dev, libibverbs-dev, librdmacm-dev, libpmix-dev")
 include(CPack)

@@ -27,7 +27,7 @@ Result<job::Roster> Meet(const job::Placement& placement, job::Member self,
 
 }  // namespace
 
-struct Job::State {
+struct [[gnu::visibility("hidden")]] Job::State {
   explicit State(job::Roster all) : roster(std::move(all)), endpoints(roster.members.size()) {
     for (std::size_t rank = 0; rank < endpoints.size(); ++rank) {
       ranks.emplace(roster.members[rank].address.worker(), rank);

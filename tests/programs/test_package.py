@@ -60,7 +60,7 @@ class Installed(ConsumerTest):
 
     def test_the_libraries_export_what_the_headers_declare(self):
         headers = "".join(path.read_text() for path in (self.prefix / "include").rglob("*.h"))
-        declared = set(re.findall(r"\w+", headers))
+        declared = set(re.findall(r"\w+", re.sub("//.*", "", headers)))
         for name in "libtowline.so.1", "libtowline-job.so.1":
             library = self.prefix / "lib" / name
             self.assertRegex(self.check("objdump", "-p", library), rf"SONAME +{name}\n")
@@ -68,7 +68,7 @@ class Installed(ConsumerTest):
             self.assertGreater(len(symbols), 5)
             for symbol in symbols:
                 self.assertRegex(symbol, "^towline::")
-                self.assertLessEqual(set(re.findall(r"\w+", re.split(r"[(\[]", symbol)[0])), declared, symbol)
+                self.assertFalse(set(re.findall(r"\w+", re.split(r"[(\[]", symbol)[0])) - declared, symbol)
 
     def test_the_examples_build_with_find_package_and_work(self):
         build = self.build(self.prefix / "share/doc/towline/examples", f"-DCMAKE_PREFIX_PATH={self.prefix}",
@@ -141,4 +141,5 @@ class Fetched(ConsumerTest):
         self.assertEqual([line for line in commands if re.search("/(tests|bench|cli)/", line)], [])
         (compile_hello,) = [line for line in commands if "hello.dir" in line and " -c " in line]
         self.assertNotRegex(compile_hello, " -(W|f|D|O)|towline-src/src")
-        self.assertNotRegex((build / "CMakeCache.txt").read_text(), r"BUILD_TESTING|CPACK_|BUILD_TYPE:STRING=\w")
+        cache = (build / "CMakeCache.txt").read_text()
+        self.assertEqual(re.findall(r"^(?:BUILD_TESTING|CPACK_|CMAKE_BUILD_TYPE:STRING=.)", cache, re.MULTILINE), [])
