@@ -45,7 +45,7 @@ BENCHMARK_CAPTURE(ProgressWithIdleEndpoints, shm, "shm")
 // The core's own cost of one small message: two requests, credit, a frame and a match.
 void MessageToSelf(benchmark::State& state) {
   Worker worker = *Worker::Create({.transports = "tcp", .devices = "lo"});
-  Endpoint self = *worker.Connect(*worker.address());
+  Endpoint self = *worker.Connect(*worker.Advertise());
   const std::array<std::byte, 8> data{};
   std::array<std::byte, 8> buffer{};
   std::array<Request, 256> receives;
@@ -63,8 +63,8 @@ BENCHMARK(MessageToSelf);
 void MessageOverShm(benchmark::State& state) {
   Worker sender = *Worker::Create({.transports = "shm"});
   Worker receiver = *Worker::Create({.transports = "shm"});
-  Endpoint out = *sender.Connect(*receiver.address());
-  Endpoint in = *receiver.Connect(*sender.address());
+  Endpoint out = *sender.Connect(*receiver.Advertise());
+  Endpoint in = *receiver.Connect(*sender.Advertise());
   const std::array<std::byte, 8> data{};
   std::array<std::byte, 8> buffer{};
   std::array<Request, 128> receives;

@@ -1,11 +1,18 @@
-# What the libraries link. The installed package reads this file for the static ones.
+# What the libraries link. towline-config.cmake.in finds the same for the static ones.
 find_package(Threads REQUIRED)
-find_package(absl CONFIG REQUIRED)
+if(NOT TARGET absl::strings) # An enclosing project may bring its own.
+  find_package(absl CONFIG REQUIRED)
+endif()
 find_package(PkgConfig REQUIRED)
-pkg_check_modules(towline_libuv REQUIRED QUIET IMPORTED_TARGET libuv)
+set(towline_libuv_modules libuv)
 if(TOWLINE_WITH_RDMA)
-  pkg_check_modules(towline_rdma REQUIRED QUIET IMPORTED_TARGET libibverbs libmlx5 librdmacm)
+  set(towline_rdma_modules libibverbs libmlx5 librdmacm)
 endif()
 if(TOWLINE_WITH_PMIX)
-  pkg_check_modules(towline_pmix REQUIRED QUIET IMPORTED_TARGET pmix)
+  set(towline_pmix_modules pmix)
 endif()
+foreach(group towline_libuv towline_rdma towline_pmix)
+  if(${group}_modules)
+    pkg_check_modules(${group} REQUIRED QUIET IMPORTED_TARGET ${${group}_modules})
+  endif()
+endforeach()

@@ -23,7 +23,7 @@ foreach(kind "" _static)
 endforeach()
 write_basic_package_version_file(towline-config-version.cmake COMPATIBILITY SameMajorVersion)
 configure_file(cmake/towline-config.cmake.in towline-config.cmake @ONLY)
-install(FILES cmake/dependencies.cmake ${PROJECT_BINARY_DIR}/towline-config.cmake
+install(FILES ${PROJECT_BINARY_DIR}/towline-config.cmake
               ${PROJECT_BINARY_DIR}/towline-config-version.cmake DESTINATION ${package_dir})
 
 # For pkg-config.
@@ -33,16 +33,10 @@ function(install_pc_file name libraries)
   configure_file(cmake/towline.pc.in ${name}.pc @ONLY)
   install(FILES ${PROJECT_BINARY_DIR}/${name}.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
 endfunction()
-if(TOWLINE_WITH_RDMA)
-  set(rdma_modules libibverbs libmlx5 librdmacm)
-endif()
-if(TOWLINE_WITH_PMIX)
-  set(pmix_module pmix)
-endif()
 install_pc_file(towline -ltowline)
 install_pc_file(towline-job -ltowline-job towline)
-install_pc_file(towline-static -l:libtowline.a absl_btree absl_flat_hash_map absl_str_format libuv ${rdma_modules})
-install_pc_file(towline-job-static -l:libtowline-job.a towline-static ${pmix_module})
+install_pc_file(towline-static -l:libtowline.a absl_btree absl_flat_hash_map absl_str_format libuv ${towline_rdma_modules})
+install_pc_file(towline-job-static -l:libtowline-job.a towline-static ${towline_pmix_modules})
 
 set(CPACK_GENERATOR DEB)
 set(CPACK_PACKAGE_CONTACT "The Towline project")
@@ -51,6 +45,10 @@ set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_DESCRIPTION "Libraries, headers, the towline program and the libfabric provider.")
 set(CPACK_DEBIAN_PACKAGE_SECTION libdevel)
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
+# CPack would write this file itself, but warns that the provider has no soname.
+file(CONFIGURE OUTPUT shlibs CONTENT "libtowline @towline_soversion@ towline (>= @PROJECT_VERSION@)
+libtowline-job @towline_soversion@ towline (>= @PROJECT_VERSION@)\n")
+set(CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA ${PROJECT_BINARY_DIR}/shlibs)
 # To link the static libraries.
 set(CPACK_DEBIAN_PACKAGE_SUGGESTS "libabsl-dev, libuv1-dev, libibverbs-dev, librdmacm-dev, libpmix-dev")
 include(CPack)

@@ -93,7 +93,7 @@ Status SendBlocks(Endpoint& receiver, std::FILE* file, const fs::path& path, std
     block.request = receiver.Send(kBlockTag, std::span(block.bytes).first(length));
     bar.Add(length);
   }
-  return receiver.ShutdownSend().Wait().status;
+  return receiver.CloseSend().Wait().status;
 }
 
 Status Send(Worker& worker, const char* address, const fs::path& path) {

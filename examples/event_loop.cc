@@ -5,10 +5,10 @@
 #include <unistd.h>
 
 #include <array>
+#include <cerrno>
 #include <iostream>
 #include <memory>
 #include <thread>
-#include <vector>
 
 namespace {
 
@@ -49,9 +49,9 @@ struct Adder {
   Status status;
 };
 
-void Watch(int epoll, int fd) {
+bool Watch(int epoll, int fd) {
   epoll_event event{.events = EPOLLIN, .data = {.fd = fd}};
-  epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &event);
+  return epoll_ctl(epoll, EPOLL_CTL_ADD, fd, &event) == 0;
 }
 
 Status Run() {
@@ -71,9 +71,10 @@ Status Run() {
   const int epoll = epoll_create1(EPOLL_CLOEXEC);
   const int timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC);
   const itimerspec each_second{{1, 0}, {1, 0}};
-  timerfd_settime(timer, 0, &each_second, nullptr);
-  Watch(epoll, timer);
-  Watch(epoll, worker->fd());
+  if (timerfd_settime(timer, 0, &each_second, nullptr) != 0 || !Watch(epoll, timer) ||
+      !Watch(epoll, worker->fd())) {
+    return {towline::Code::kUnavailable, "cannot set up epoll", errno};
+  }
 
   // Other threads touch nothing of the worker's but Post. They are joined before it is destroyed.
   std::array<std::jthread, kThreads> producers;

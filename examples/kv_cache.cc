@@ -28,17 +28,15 @@ Span Block(Span memory, std::size_t index) {
 std::size_t PlaceInPool(std::size_t wanted) { return wanted * 7919 % kPoolBlocks; }
 std::byte ContentOf(std::size_t place) { return static_cast<std::byte>(place % 251); }
 
-Status Tell(Endpoint& peer, towline::Tag tag) {
-  return peer.Send(tag, towline::Bytes()).Wait().status;
-}
 Status Hear(Endpoint& peer, towline::Tag tag) {
-  return peer.Receive(tag, towline::MutableBytes())
-      .WithTimeout(std::chrono::minutes(1))
-      .Wait()
-      .status;
+  return peer.Receive(tag).WithTimeout(std::chrono::minutes(1)).Wait().status;
 }
 
-Status Own(Worker worker, Endpoint decoder) {
+Status Own(Worker worker, const towline::Address& peer) {
+  towline::Result<Endpoint> connected = worker.Connect(peer);
+  if (!connected.ok()) return connected.status();
+  Endpoint& decoder = *connected;
+
   std::vector<std::byte> pool(kPoolBlocks * kBlockBytes);
   for (std::size_t i = 0; i < kPoolBlocks; ++i)
     std::ranges::fill(Block(std::span(pool), i), ContentOf(i));
@@ -52,13 +50,17 @@ Status Own(Worker worker, Endpoint decoder) {
   // A write that was cancelled, or whose author has gone silent, may still be on its way. After
   // this it cannot land. Registering the pool again would give the next decoder a new key.
   region->Revoke();
-  if (status.ok()) status = Tell(decoder, kRevoked);
+  if (status.ok()) status = decoder.Send(kRevoked).Wait().status;
   // Its Progress answers the decoder until that closes, which ends this receive.
   if (status.ok()) status = Hear(decoder, kAbandoned);
   return status.code() == Code::kPeerClosed ? decoder.Close().Wait().status : status;
 }
 
-Status Decode(Worker worker, Endpoint owner) {
+Status Decode(Worker worker, const towline::Address& peer) {
+  towline::Result<Endpoint> connected = worker.Connect(peer);
+  if (!connected.ok()) return connected.status();
+  Endpoint& owner = *connected;
+
   std::array<std::byte, RemoteKey::kBytes> encoded{};
   if (const auto got = owner.Receive(kKey, encoded).Wait(); !got.ok()) return got.status;
   const towline::Result<RemoteKey> key = RemoteKey::FromBytes(encoded);
@@ -75,12 +77,14 @@ Status Decode(Worker worker, Endpoint owner) {
   const auto intact = [](const towline::GetPiece& piece) {
     return std::ranges::count(piece.buffer, ContentOf(piece.offset / kBlockBytes)) == kBlockBytes;
   };
-  std::cout << "fetched " << std::ranges::count_if(batch, intact) << " blocks intact\n";
+  if (!std::ranges::all_of(batch, intact))
+    return {Code::kProtocol, "a block is not what it should be"};
+  std::cout << "fetched " << batch.size() << " blocks intact\n";
 
   towline::Request write = owner.Put(*key, 0, cache->bytes());
   write.Cancel();  // The buffer is ours again at once.
   std::cout << "the abandoned write: " << write.Wait().status << '\n';
-  Status status = Tell(owner, kAbandoned);
+  Status status = owner.Send(kAbandoned).Wait().status;
   if (status.ok()) status = Hear(owner, kRevoked);
   if (!status.ok()) return status;
   std::cout << "a write with the old key: "
@@ -92,15 +96,16 @@ Status Run() {
   towline::Result<Worker> owner = Worker::Create();
   towline::Result<Worker> decoder = Worker::Create();
   if (!owner.ok() || !decoder.ok()) return owner.ok() ? decoder.status() : owner.status();
-  // Both connect, and get the two ends of one connection.
-  towline::Result<Endpoint> to_decoder = owner->Connect(*decoder->address());
-  towline::Result<Endpoint> to_owner = decoder->Connect(*owner->address());
-  if (!to_decoder.ok() || !to_owner.ok())
-    return to_owner.ok() ? to_decoder.status() : to_owner.status();
+  const auto owners = owner->Advertise();
+  const auto decoders = decoder->Advertise();
+  if (!owners.ok() || !decoders.ok()) return owners.ok() ? decoders.status() : owners.status();
 
-  auto owning = std::async(std::launch::async, Own, *std::move(owner), *std::move(to_decoder));
-  const Status decoded = Decode(*std::move(decoder), *std::move(to_owner));
-  return decoded.ok() ? owning.get() : decoded;
+  // Both connect, and get the two ends of one connection.
+  auto owning = std::async(std::launch::async, Own, *std::move(owner), *decoders);
+  const Status decoded = Decode(*std::move(decoder), *owners);
+  const Status owned = owning.get();
+  if (!owned.ok() && !decoded.ok()) std::cerr << "kv_cache: the owner: " << owned << '\n';
+  return decoded.ok() ? owned : decoded;
 }
 
 }  // namespace

@@ -4,9 +4,10 @@
 
 #include <algorithm>
 #include <array>
+#include <future>
 #include <iostream>
+#include <map>
 #include <syncstream>
-#include <thread>
 #include <tuple>
 #include <vector>
 
@@ -16,6 +17,7 @@ using towline::Completion;
 using towline::Endpoint;
 using towline::Message;
 using towline::Worker;
+using Clock = std::chrono::steady_clock;
 using Tensor = std::vector<float>;
 
 constexpr towline::HandlerId kKeepPositives = 1;
@@ -58,13 +60,12 @@ Task Serve(Worker& worker, Message call) {
   std::ignore = co_await caller.Send(got.envelope.immediate, BytesOf(result)).WithTimeout(kTimeout);
 }
 
-Task Call(Endpoint callee, std::uint32_t id, std::string name, std::size_t& running) {
+Task Call(Endpoint& callee, std::uint32_t id, std::string name, std::size_t& running) {
   Tensor small(3, 1.0F);
   Tensor negative(1000, -1.0F);
   Tensor large(1'000'000, 2.0F);
   const std::array<towline::Bytes, 3> tensors{BytesOf(small), BytesOf(negative), BytesOf(large)};
-  const auto deadline = std::chrono::steady_clock::now() + kTimeout;
-  const auto left = [deadline] { return deadline - std::chrono::steady_clock::now(); };
+  const auto left = [deadline = Clock::now() + kTimeout] { return deadline - Clock::now(); };
 
   Message reply;
   Completion step =
@@ -73,12 +74,6 @@ Task Call(Endpoint callee, std::uint32_t id, std::string name, std::size_t& runn
   if (step.ok()) step = co_await callee.Claim(id, reply).WithTimeout(left());
   Tensor result(std::min(reply.envelope().length, kMaxCallBytes) / sizeof(float));
   if (step.ok()) step = co_await reply.Receive(BytesOf(result)).WithTimeout(left());
-
-  // The callee may still be calling us, so close only once it has said goodbye too.
-  if (step.ok()) step = co_await callee.Send(kGoodbye, towline::Bytes());
-  if (step.ok())
-    step = co_await callee.Receive(kGoodbye, towline::MutableBytes()).WithTimeout(kTimeout);
-  if (step.ok()) step = co_await callee.Close();
   std::osyncstream(std::cout) << name << ": "
                               << (step.ok() ? std::to_string(result.size()) + " values"
                                             : step.status.ToString())
@@ -86,45 +81,77 @@ Task Call(Endpoint callee, std::uint32_t id, std::string name, std::size_t& runn
   --running;
 }
 
-void CallTheOthers(Worker worker, std::size_t self, std::span<const towline::Address> all) {
-  worker.OnActiveMessage(kKeepPositives, [&](Message call) { Serve(worker, std::move(call)); });
-  std::size_t running = kWorkers - 1;
-  for (std::uint32_t other = 0; other < kWorkers; ++other) {
-    const std::string name = std::to_string(self) + " called " + std::to_string(other);
-    if (other != self) Call(*worker.Connect(all[other]), /*id=*/other, name, running);
+// The peer may still be calling us, so this closes only once it has said goodbye too.
+Task Part(Endpoint& peer, std::size_t& running) {
+  Completion step = co_await peer.Send(kGoodbye);
+  if (step.ok()) step = co_await peer.Receive(kGoodbye).WithTimeout(kTimeout);
+  if (step.ok()) step = co_await peer.Close();
+  --running;
+}
+
+towline::Status CallTheOthers(Worker worker, std::size_t self,
+                              std::span<const towline::Address> all) {
+  std::map<std::size_t, Endpoint> peers;
+  for (std::size_t other = 0; other < all.size(); ++other) {
+    if (other == self) continue;
+    towline::Result<Endpoint> peer = worker.Connect(all[other]);
+    if (!peer.ok()) return peer.status();
+    peers[other] = *std::move(peer);
   }
+  worker.OnActiveMessage(kKeepPositives, [&](Message call) { Serve(worker, std::move(call)); });
+
+  std::uint32_t last_id = 0;
+  std::size_t running = peers.size();
+  for (auto& [other, peer] : peers) {
+    Call(peer, ++last_id, std::to_string(self) + " called " + std::to_string(other), running);
+  }
+  while (running != 0) worker.Wait();
+  running = peers.size();
+  for (auto& [other, peer] : peers) Part(peer, running);
   while (running != 0) worker.Wait();
   // This resumes every coroutine that still waits. Destroying the worker would not.
   worker.Shutdown();
   worker.Progress();
+  return {};
 }
 
-void LeaveInMidCall(Worker worker) {
+towline::Status LeaveInMidCall(Worker worker) {
   std::vector<Message> calls;
   worker.OnActiveMessage(kKeepPositives, [&](Message call) { calls.push_back(std::move(call)); });
-  while (calls.size() < kCallers) worker.Wait();
+  while (calls.size() < kCallers) {
+    if (!worker.Wait(kTimeout)) return {towline::Code::kDeadline, "nobody calls"};
+  }
   worker.Shutdown();
+  return {};
+}
+
+towline::Status Run() {
+  std::vector<Worker> workers;
+  std::vector<towline::Address> addresses;
+  while (workers.size() < kWorkers) {
+    towline::Result<Worker> worker = Worker::Create();
+    const auto address = worker.ok() ? worker->Advertise() : worker.status();
+    if (!address.ok()) return address.status();
+    addresses.push_back(*address);
+    workers.push_back(*std::move(worker));
+  }
+  std::array<std::future<towline::Status>, kWorkers> threads;
+  for (std::size_t i = 0; i < kWorkers; ++i) {
+    threads.at(i) = std::async(std::launch::async, [&, i] {
+      return i < kCallers ? CallTheOthers(std::move(workers[i]), i, addresses)
+                          : LeaveInMidCall(std::move(workers[i]));
+    });
+  }
+  for (auto& thread : threads) {
+    if (towline::Status status = thread.get(); !status.ok()) return status;
+  }
+  return {};
 }
 
 }  // namespace
 
 int main() {
-  std::vector<Worker> workers;
-  std::vector<towline::Address> addresses;
-  while (workers.size() < kWorkers) {
-    towline::Result<Worker> worker = Worker::Create();
-    const auto address = worker.ok() ? worker->address() : worker.status();
-    if (!address.ok()) {
-      std::cerr << "tensor_rpc: " << address.status() << '\n';
-      return 1;
-    }
-    addresses.push_back(*address);
-    workers.push_back(*std::move(worker));
-  }
-  std::vector<std::jthread> threads;
-  for (std::size_t i = 0; i < kWorkers; ++i) {
-    threads.push_back(
-        i < kCallers ? std::jthread(CallTheOthers, std::move(workers[i]), i, std::span(addresses))
-                     : std::jthread(LeaveInMidCall, std::move(workers[i])));
-  }
+  const towline::Status status = Run();
+  if (!status.ok()) std::cerr << "tensor_rpc: " << status << '\n';
+  return status.ok() ? 0 : 1;
 }

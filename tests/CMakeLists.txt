@@ -30,7 +30,12 @@ set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS verbs_model/contr
 add_library(test_main OBJECT support/main.cc)
 target_link_libraries(test_main PRIVATE GTest::gtest)
 
+# Never built. scripts/lint reads this in place of the programs, and so reads their headers once.
+add_library(all_tests OBJECT EXCLUDE_FROM_ALL)
+target_link_libraries(all_tests PRIVATE test_support)
+
 function(add_test_program name)
+  target_sources(all_tests PRIVATE ${ARGN})
   add_executable(${name} ${ARGN})
   target_link_libraries(${name} PRIVATE test_main test_support)
   target_precompile_headers(${name} REUSE_FROM test_support)
@@ -70,6 +75,7 @@ add_test_program(
   conformance/cancel_test.cc
   conformance/close_test.cc
   conformance/failure_test.cc
+  conformance/hello_test.cc
   conformance/listener_test.cc
   conformance/one_sided_test.cc
   conformance/process_test.cc
@@ -116,7 +122,9 @@ target_link_libraries(fuzz_targets PRIVATE test_support)
 target_precompile_headers(fuzz_targets REUSE_FROM test_support)
 add_test_program(corpus_test fuzz/replay_test.cc)
 target_link_libraries(corpus_test PRIVATE fuzz_targets fixed_system)
-target_compile_definitions(corpus_test PRIVATE TOWLINE_CORPUS_DIR="${CMAKE_CURRENT_SOURCE_DIR}/fuzz/corpus")
+foreach(reader corpus_test all_tests)
+  target_compile_definitions(${reader} PRIVATE TOWLINE_CORPUS_DIR="${CMAKE_CURRENT_SOURCE_DIR}/fuzz/corpus")
+endforeach()
 # Only the preset of that name can link it.
 add_executable(fuzzer EXCLUDE_FROM_ALL fuzz/libfuzzer_main.cc)
 target_link_libraries(fuzzer PRIVATE fuzz_targets fixed_system test_support)
@@ -185,7 +193,7 @@ foreach(transport rc ud dc)
 endforeach()
 add_suite(conformance.dc_lean conformance_test */dc_lean rdma_long)
 add_suite(conformance.ud_mixed conformance_test */ud_mixed rdma_long)
-add_suite(soak.rdma soak_test * rdma_long)
+add_suite(soak.rdma soak_test * rc_lossy)
 add_suite(dc.dc dc_test */dc rdma_long)
 add_suite(rc.rc rc_test */rc rdma rdma_asan)
 
@@ -196,6 +204,7 @@ if(TOWLINE_BUILD_CLI AND TOWLINE_BUILD_EXAMPLES)
   add_python_suite(examples "test_examples.Hello;test_examples.CopyFile" asan release)
   add_python_suite(examples.huge test_examples.CopyHugeFile long)
   add_python_suite(program.rc test_rdma rdma)
+  add_dependencies(for_rdma tensor_rpc kv_cache event_loop)
   add_python_suite(docs test_docs release)
   if(TOWLINE_INSTALL)
     add_python_suite(package test_package.Installed release)
@@ -211,6 +220,7 @@ if(TOWLINE_BUILD_PROVIDER)
   add_test_program(provider_test provider/control_test.cc provider/transfer_test.cc)
   target_link_libraries(provider_test PRIVATE fabric)
   target_compile_options(provider_test PRIVATE -Wno-missing-field-initializers)
+  target_compile_options(all_tests PRIVATE -Wno-missing-field-initializers)
   add_dependencies(provider_test towline_provider)
   add_suite(provider provider_test * asan tsan)
   set_property(TEST provider PROPERTY ENVIRONMENT FI_PROVIDER=towline

@@ -56,7 +56,9 @@ double Time(const Plan& plan, const auto& open) {
   const auto start = std::chrono::steady_clock::now();
   exchange(plan.count);
   const std::chrono::duration<double, std::micro> time = std::chrono::steady_clock::now() - start;
-  while (!client) pause();  // The client may still be reading its memory.
+  if (!client) {
+    for (;;) pause();  // The client may still be reading its memory.
+  }
   kill(server, SIGKILL);
   waitpid(server, nullptr, 0);
   return time.count() / static_cast<double>(plan.echo ? 2 * plan.count : plan.count);

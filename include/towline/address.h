@@ -24,8 +24,9 @@ class Address {
   static Result<Address> FromBytes(Bytes bytes);
   static Result<Address> Parse(std::string_view text);
 
-  // Valid as long as this Address.
-  Bytes bytes() const { return bytes_; }
+  // Valid as long as this Address, so a send needs one that outlasts it.
+  Bytes bytes() const& { return bytes_; }
+  void bytes() const&& = delete;
   std::string ToString() const;
   WorkerId worker() const;
 

@@ -11,15 +11,19 @@
 
 namespace towline {
 
-// Holds any callable as `void(Args...)`. Captures of up to 48 bytes cost no allocation.
+// Holds a callable `void(Args...)`, or is empty if that is null. It must return nothing, so that no
+// Request or Status is dropped unseen. Captures of up to 48 bytes cost no allocation.
 template <typename... Args>
 class Callback {
  public:
   Callback() = default;
 
   template <std::invocable<Args...> F>
-    requires(!std::same_as<F, Callback>)
+    requires(!std::same_as<F, Callback> && std::is_void_v<std::invoke_result_t<F&, Args...>>)
   Callback(F function) {  // NOLINT(*-explicit-*)
+    if constexpr (std::is_pointer_v<F> || requires { function.operator bool(); }) {
+      if (!function) return;
+    }
     if constexpr (sizeof(F) <= kInlineBytes && alignof(F) <= alignof(void*) &&
                   std::is_nothrow_move_constructible_v<F>) {
       Store(std::move(function));

@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -45,7 +44,7 @@ class Endpoint {
   // Sends a tagged message. In the standard mode, only a later Flush or Close confirms that it
   // arrived. A message above the eager limit waits for its receive. Lists of buffers are copied,
   // their bytes are not.
-  Request Send(Tag tag, Bytes data, const SendOptions& options = {});
+  Request Send(Tag tag, Bytes data = {}, const SendOptions& options = {});
   Request Send(Tag tag, std::span<const Bytes> data, const SendOptions& options = {});
 
   // Sends an active message to the peer's handler (see Worker::OnActiveMessage), which sees
@@ -56,7 +55,7 @@ class Endpoint {
 
   // Like the Worker's methods, for messages from this peer alone. Once no match can arrive any
   // more, they fail with the reason: Code::kPeerClosed after a clean end.
-  Request Receive(TagMatch match, MutableBytes buffer);
+  Request Receive(TagMatch match, MutableBytes buffer = {});
   Request Receive(TagMatch match, std::span<const MutableBytes> buffers);
   Result<Envelope> Probe(TagMatch match);
   Request Claim(TagMatch match, Message& message);
@@ -75,12 +74,14 @@ class Endpoint {
   Request Get(const RemoteKey& key, std::span<const GetPiece> pieces,
               const AccessOptions& options = {});
 
-  // Applies `op` to an aligned word, and reports its old value in Completion::fetched. Only
-  // kCompareSwap looks at `expected`, and stores `operand` if the word equals it.
-  Request Atomic32(const RemoteKey& key, std::uint64_t offset, AtomicOp op, std::uint32_t operand,
-                   std::uint32_t expected = 0);
-  Request Atomic64(const RemoteKey& key, std::uint64_t offset, AtomicOp op, std::uint64_t operand,
-                   std::uint64_t expected = 0);
+  // Atomics on an aligned word, which report its old value in Completion::fetched.
+  Request Atomic32(const RemoteKey& key, std::uint64_t offset, AtomicOp op, std::uint32_t operand);
+  Request Atomic64(const RemoteKey& key, std::uint64_t offset, AtomicOp op, std::uint64_t operand);
+  // These store `desired` if the word equals `expected`, and succeed also if it does not.
+  Request CompareSwap32(const RemoteKey& key, std::uint64_t offset, std::uint32_t expected,
+                        std::uint32_t desired);
+  Request CompareSwap64(const RemoteKey& key, std::uint64_t offset, std::uint64_t expected,
+                        std::uint64_t desired);
 
   // Succeeds when the peer's library holds everything sent so far, and every one-sided operation
   // started so far has completed. With nothing sent, this waits for the connection.
@@ -88,13 +89,13 @@ class Endpoint {
 
   // Tells the peer that no more messages or one-sided operations follow, then flushes. Receiving
   // goes on.
-  Request ShutdownSend();
+  Request CloseSend();
 
   // Ends the endpoint in order. Succeeds only if the peer's library holds everything sent before.
-  // Receives already posted still match; other messages whose sender waits for an answer are
-  // refused. If `timeout` (by default the worker's close_timeout) passes or the request is
-  // cancelled, the endpoint is aborted and delivery is unconfirmed.
-  Request Close(std::optional<Duration> timeout = std::nullopt);
+  // Receives already posted still match. Other messages whose sender waits for an answer are
+  // refused, claimed ones too. It has the worker's close_timeout, unless it is given another. If
+  // that passes or the request is cancelled, the endpoint is aborted and delivery is unconfirmed.
+  Request Close();
 
   // Ends the endpoint now: its operations fail with Code::kAborted and its unreceived messages are
   // dropped.
@@ -102,7 +103,7 @@ class Endpoint {
 
   // Progress calls `handler` once when the endpoint has ended, cleanly or not, after the callbacks
   // of its operations, with status(). It replaces an earlier one, and is dropped, uncalled, with
-  // the last handle.
+  // the last handle. If the handle is empty or its worker is gone, it runs at once.
   void OnEnd(Callback<const Status&> handler);
 
   // OK while connecting or open. Code::kClosed or Code::kPeerClosed once a clean end has begun.

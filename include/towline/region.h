@@ -44,8 +44,9 @@ class RemoteKey {
   static Result<RemoteKey> FromBytes(Bytes bytes);
   static Result<RemoteKey> Parse(std::string_view text);
 
-  // Valid as long as this RemoteKey.
-  Bytes bytes() const { return bytes_; }
+  // Valid as long as this RemoteKey, so a send needs one that outlasts it.
+  Bytes bytes() const& { return bytes_; }
+  void bytes() const&& = delete;
   std::string ToString() const;
   WorkerId worker() const;
   std::uint64_t size() const;
@@ -99,6 +100,6 @@ struct AccessOptions {
   std::uint32_t immediate = 0;  // Of that message.
 };
 
-enum class AtomicOp : std::uint8_t { kAdd, kSwap, kCompareSwap, kAnd, kOr, kXor };
+enum class AtomicOp : std::uint8_t { kAdd, kSwap, kAnd, kOr, kXor };
 
 }  // namespace towline

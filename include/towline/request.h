@@ -43,8 +43,9 @@ class [[nodiscard]] Request {
   Completion Wait();
 
   // Hands the operation over to the worker, which calls `callback` from Progress once it is
-  // complete. The Request may then be dropped, or kept for Cancel. A second callback replaces the
-  // first. With no worker left to call it, `callback` runs at once.
+  // complete. The Request may then be dropped, or kept for Cancel. While one callback or coroutine
+  // waits for it, another is told Code::kInvalidArgument. If the Request is empty or its worker is
+  // gone, `callback` runs at once.
   void OnComplete(Callback<const Completion&> callback);
 
   // Completes a pending operation now, without waiting for the peer: with Code::kCancelled, or

@@ -62,7 +62,7 @@ class [[nodiscard]] Status {
   int system_error() const;
   // These are empty where they do not apply, and live as long as this Status.
   std::string_view message() const;
-  std::string_view peer() const;
+  std::string_view peer_name() const;
   std::string_view transport() const;
 
   // All of the above on one line.
@@ -88,8 +88,10 @@ std::ostream& operator<<(std::ostream& out, const Status& status);
 template <typename T>
 class [[nodiscard]] Result {
  public:
-  Result(T value) : value_(std::move(value)) {}            // NOLINT(*-explicit-*)
-  Result(Status failure) : status_(std::move(failure)) {}  // NOLINT(*-explicit-*)
+  Result(T value) : value_(std::move(value)) {}           // NOLINT(*-explicit-*)
+  Result(Status failure) : status_(std::move(failure)) {  // NOLINT(*-explicit-*)
+    if (status_.ok()) status_ = Status(Code::kInvalidArgument, "a Result was given no value");
+  }
 
   bool ok() const { return status_.ok(); }
   const Status& status() const { return status_; }
@@ -97,8 +99,10 @@ class [[nodiscard]] Result {
   T& operator*() & { return value_; }
   const T& operator*() const& { return value_; }
   T operator*() && { return std::move(value_); }
-  T* operator->() { return &value_; }
-  const T* operator->() const { return &value_; }
+  T* operator->() & { return &value_; }
+  const T* operator->() const& { return &value_; }
+  // Name the Result first: a handle in a temporary one would end with the statement.
+  void operator->() const&& = delete;
 
  private:
   Status status_;

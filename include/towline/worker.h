@@ -20,7 +20,8 @@ namespace towline {
 // Owns endpoints and moves their data. One thread at a time uses a worker and the handles that came
 // from it; only Post and Wake are for any thread. To use more cores, make more workers.
 //
-// Callbacks run only inside Progress and the waits, never nested, and may call anything.
+// Callbacks run only inside Progress and the waits, never nested, and may call anything. A wait
+// inside one runs no other, so it must not wait for what another would do.
 //
 // The destructor does what Shutdown does, waits for nobody and runs no callback: it destroys those
 // still owed. Other handles may outlive the worker; their operations fail.
@@ -42,9 +43,9 @@ class Worker {
   // an unreachable peer fails the endpoint later.
   Result<Endpoint> Connect(std::string_view host_port, const ConnectOptions& options = {});
 
-  // This worker's address. The first call starts accepting whoever presents it, and fails if no
-  // transport can.
-  Result<Address> address();
+  // Returns this worker's address. The first call starts accepting whoever presents it, and fails
+  // if no transport can.
+  Result<Address> Advertise();
 
   // Returns the endpoint to the worker at `address`, which may be this one, connecting if there is
   // none. Two workers share one such endpoint pair, whoever connects and when. Never blocks.
@@ -62,7 +63,7 @@ class Worker {
 
   // Receives the oldest matching tagged message from any peer. A longer message fills the buffer
   // and fails with Code::kTruncated. Lists of buffers are copied.
-  Request Receive(TagMatch match, MutableBytes buffer);
+  Request Receive(TagMatch match, MutableBytes buffer = {});
   Request Receive(TagMatch match, std::span<const MutableBytes> buffers);
 
   // Looks at the message that Receive would take now, or fails with Code::kNoMessage. It makes no

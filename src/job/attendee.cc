@@ -40,7 +40,7 @@ Result<Reply> CallOnce(Worker& worker, const std::string& root, const Applicatio
                                   .Wait();
   if (!received.ok()) return received.status;
   // This only lets rank 0 go on sooner.
-  std::ignore = host->Close(std::min(deadline.left(), kForClosing)).Wait();
+  std::ignore = host->Close().WithTimeout(std::min(deadline.left(), kForClosing)).Wait();
   return reply;
 }
 

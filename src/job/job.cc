@@ -25,6 +25,8 @@ Result<job::Roster> Meet(const job::Placement& placement, job::Member self,
                    : AttendMeeting(*worker, root, application, deadline);
 }
 
+Status EmptyJob() { return {Code::kStaleHandle, "the Job is empty or has been moved from"}; }
+
 }  // namespace
 
 struct [[gnu::visibility("hidden")]] Job::State {
@@ -51,7 +53,7 @@ Result<Job> Job::Join(const JobOptions& options) {
   if (!placement.ok()) return placement.status();
   Result<Worker> worker = Worker::Create(options.worker);
   if (!worker.ok()) return worker.status();
-  Result<Address> address = worker->address();
+  Result<Address> address = worker->Advertise();
   if (!address.ok()) return address.status();
   Result<job::Roster> roster =
       Meet(*placement, job::Member::OfThisHost(*std::move(address)), options.worker);
@@ -80,6 +82,7 @@ std::optional<std::size_t> Job::RankOf(WorkerId worker) const {
 }
 
 Result<Endpoint> Job::Connect(std::size_t rank) {
+  if (!state_) return EmptyJob();
   if (rank >= size()) {
     return Status(Code::kInvalidArgument,
                   absl::StrFormat("there is no rank %d in a job of %d", rank, size()));
@@ -95,9 +98,11 @@ Result<Endpoint> Job::Connect(std::size_t rank) {
 }
 
 Status Job::Leave(std::optional<Duration> timeout) {
+  if (!state_) return EmptyJob();
   std::vector<Request> closes(size());
   for (std::size_t rank = 0; rank < size(); ++rank) {
-    closes[rank] = state_->endpoints[rank].Close(timeout);
+    closes[rank] = state_->endpoints[rank].Close();
+    if (timeout) closes[rank] = std::move(closes[rank]).WithTimeout(*timeout);
   }
   Status first_failure;
   for (Request& close : closes) {

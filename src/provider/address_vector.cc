@@ -90,6 +90,7 @@ int AddressVector::Remove(fi_addr_t* indices, std::size_t count, std::uint64_t f
   return result;
 }
 
+// NOLINTNEXTLINE(*-function-const): Entry takes no const member.
 int AddressVector::LookUp(fi_addr_t index, void* name, std::size_t* size) {
   const Slot* slot = Find(index);
   if (slot == nullptr) return -FI_EINVAL;

@@ -95,7 +95,7 @@ int Domain::OpenCompletionQueue(fi_cq_attr* attributes, fid_cq** queue, void* co
 int Domain::OpenEndpoint(fi_info* info, fid_ep** endpoint, void* context) {
   if (info == nullptr || !CanOffer(*info)) return -FI_EINVAL;
   Result<Worker> worker = Worker::Create();
-  const Result<Address> address = worker.ok() ? worker->address() : worker.status();
+  const Result<Address> address = worker.ok() ? worker->Advertise() : worker.status();
   if (!address.ok()) {
     Tell(address.status());
     return -ErrorNumber(address.status().code());

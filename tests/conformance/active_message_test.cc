@@ -122,7 +122,7 @@ TEST_P(ActiveMessages, TheyMayBeReceivedOutOfOrder) {
 
 TEST_P(ActiveMessages, TheyWaitInOrderForTheirHandlerAndNeverMatchATag) {
   constexpr HandlerId kLate = 10;
-  Request wildcard = bob.Receive(kAnyTag, MutableBytes());
+  Request wildcard = bob.Receive(kAnyTag);
   for (const std::string_view header : {"a", "b", "c"}) {
     EXPECT_OK(Await(to_bob.SendActiveMessage(kLate, BytesOf(header))));
   }

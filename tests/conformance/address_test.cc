@@ -8,8 +8,8 @@ class ByAddress : public TransportTest {
  protected:
   Worker& alice = AddWorker();
   Worker& bob = AddWorker();
-  const Address alices = Must(alice.address());
-  const Address bobs = Must(bob.address());
+  const Address alices = Must(alice.Advertise());
+  const Address bobs = Must(bob.Advertise());
 };
 TOWLINE_RUN_ON(Transports(), ByAddress);
 
@@ -25,7 +25,7 @@ TEST_P(ByAddress, ThePassiveSideIsTold) {
 }
 
 TEST_P(ByAddress, TextAndCompactFormsReachTheWorker) {
-  EXPECT_EQ(bobs.Compact().bytes().size(), Address::kCompactBytes);
+  EXPECT_EQ(Encoded(bobs.Compact()).size(), Address::kCompactBytes);
   for (const Address& address : {Must(Address::Parse(bobs.ToString())), bobs.Compact()}) {
     Endpoint outgoing = Must(alice.Connect(address));
     EXPECT_OK(Await(outgoing.Close()));
@@ -35,8 +35,8 @@ TEST_P(ByAddress, TextAndCompactFormsReachTheWorker) {
 
 TEST_P(ByAddress, WithNoHandlerAMessagesSourceLeadsToTheEndpoint) {
   Endpoint outgoing = Must(alice.Connect(bobs));
-  Request send = outgoing.Send(5, Bytes());
-  const Envelope message = Await(bob.Receive(5, MutableBytes())).envelope;
+  Request send = outgoing.Send(5);
+  const Envelope message = Await(bob.Receive(5)).envelope;
   EXPECT_EQ(message.sender, alice.id());
 
   Endpoint incoming = Must(bob.FindEndpoint(message.source));
@@ -54,9 +54,9 @@ TEST_P(ByAddress, CrossedConnectsShareOnePairHoweverTheyOverlap) {
     // Both orders of ids.
     Worker& first = head_start % 2 == 0 ? alice : bob;
     Worker& second = head_start % 2 == 0 ? bob : alice;
-    Endpoint there = Must(first.Connect(Must(second.address())));
+    Endpoint there = Must(first.Connect(Must(second.Advertise())));
     RunUntil([steps = head_start / 2]() mutable { return steps-- == 0; });
-    Endpoint back = Must(second.Connect(Must(first.address())));
+    Endpoint back = Must(second.Connect(Must(first.Advertise())));
 
     ExpectTraffic(there, back);
     ExpectTraffic(back, there);
@@ -89,7 +89,7 @@ TEST_P(ByAddress, ANewEndpointFollowsAnAbortedOne) {
 
   Endpoint there = Must(alice.Connect(bobs));
   EXPECT_OK(Await(there.Flush()));
-  EXPECT_FAILS(Await(old_back.Receive(kAnyTag, MutableBytes())), Code::kPeerAborted);
+  EXPECT_FAILS(Await(old_back.Receive(kAnyTag)), Code::kPeerAborted);
   Endpoint back = Must(bob.Connect(alices));
   EXPECT_NE(back.id(), old_back.id());
   ExpectTraffic(back, there);
@@ -99,13 +99,13 @@ TEST_P(ByAddress, OneThatIsClosedBeforeItIsUpDeliversThoughANewerOneOvertakesIt)
   Worker& one = AddWorker();
   Worker& other = AddWorker();
   for (const auto& [from, to] : {std::pair(&one, &other), std::pair(&other, &one)}) {
-    Endpoint older = Must(from->Connect(Must(to->address())));
-    const Request send = older.Send(1, Bytes());
+    Endpoint older = Must(from->Connect(Must(to->Advertise())));
+    const Request send = older.Send(1);
     Request close = older.Close();
-    Endpoint newer = Must(from->Connect(Must(to->address())));
-    Endpoint back = Must(to->Connect(Must(from->address())));
+    Endpoint newer = Must(from->Connect(Must(to->Advertise())));
+    Endpoint back = Must(to->Connect(Must(from->Advertise())));
     EXPECT_OK(Await(close));
-    EXPECT_OK(Await(to->Receive(1, MutableBytes())));
+    EXPECT_OK(Await(to->Receive(1)));
     Request closes = back.Close();
     EXPECT_OK(Await(newer.Close()));
     EXPECT_OK(Await(closes));
@@ -116,7 +116,7 @@ TEST_P(ByAddress, AWorkerThatIsGoneRefuses) {
   bob = {};
   // Over RDMA only silence shows it.
   Endpoint outgoing = Must(AddWorker({.peer_timeout = 3s}).Connect(bobs));
-  EXPECT_FAILS(Await(outgoing.Send(1, Bytes())), Code::kRefused, Delivery::kNotDelivered);
+  EXPECT_FAILS(Await(outgoing.Send(1)), Code::kRefused, Delivery::kNotDelivered);
 }
 
 TEST_P(ByAddress, AnEmptyAddressOrPrivateDataIsRefused) {
@@ -132,7 +132,7 @@ TEST_P(ByAddress, AllPairsConnectAtOnce) {
   std::vector<Request> requests;
   for (Worker* from : ranks) {
     for (Worker* to : ranks) {
-      Endpoint& endpoint = endpoints.emplace_back(Must(from->Connect(Must(to->address()))));
+      Endpoint& endpoint = endpoints.emplace_back(Must(from->Connect(Must(to->Advertise()))));
       requests.push_back(endpoint.Send(static_cast<Tag>(from->id()), Bytes()));
       requests.push_back(endpoint.Receive(static_cast<Tag>(to->id()), MutableBytes()));
     }

@@ -82,7 +82,7 @@ TEST_P(Allocation, OneSidedOperationsNeedNone) {
   const Region region = Must(bob.Allocate(kKiB));
   Buffer buffer(kKiB);
   ExpectNoneInSteadyState([&] {
-    const Request notice = bob.Receive(1, MutableBytes());
+    const Request notice = bob.Receive(1);
     Finish(to_bob.Put(region.key(), 0, buffer, {.notify = 1}));
     Finish(to_bob.Get(region.key(), 0, buffer));
     Finish(to_bob.Atomic64(region.key(), 0, AtomicOp::kAdd, 1));
@@ -97,8 +97,8 @@ TEST_P(Allocation, AnIdleEndpointTakesAtMostFourKiB) {
   const std::size_t before = mallinfo2().uordblks;
   while (links.size() < kLinks) {
     Link& added = links.emplace_back(Connect(alice, bob));
-    const Request send = added.client.Send(1, Bytes());
-    ASSERT_OK(Await(added.server.Receive(1, MutableBytes())));
+    const Request send = added.client.Send(1);
+    ASSERT_OK(Await(added.server.Receive(1)));
   }
   RunUntilQuiet();
   const std::size_t each = (mallinfo2().uordblks - before) / (2 * kLinks);

@@ -3,7 +3,7 @@
 #include <cstring>
 #include <numeric>
 
-#include "support/random.h"
+#include "support/atomics.h"
 #include "support/testbed.h"
 
 namespace towline::test {
@@ -16,37 +16,16 @@ class Atomics : public PairTest {
     return {AtomicsBy::kCpu};
   }
 
-  template <typename Word>
-  static Word Expected(AtomicOp op, Word old, Word operand, Word expected) {
-    switch (op) {
-      case AtomicOp::kAdd: return old + operand;
-      case AtomicOp::kSwap: return operand;
-      case AtomicOp::kCompareSwap: return old == expected ? operand : old;
-      case AtomicOp::kAnd: return old & operand;
-      case AtomicOp::kOr: return old | operand;
-      case AtomicOp::kXor: break;
-    }
-    return old ^ operand;
-  }
-
   // Applies one to the region and to its mirror.
   template <typename Word>
   void ExpectRandomOneWorks(Random& random, const Region& region, Buffer& mirror) {
     const std::size_t offset = sizeof(Word) * random.Between(0, (mirror.size() / sizeof(Word)) - 1);
     Word old = 0;
     std::memcpy(&old, &mirror[offset], sizeof old);
-    const auto op = static_cast<AtomicOp>(random.Between(0, 5));
-    const auto operand = static_cast<Word>(random.OneIn(4) ? 0 : random.Between(0, UINT64_MAX));
-    const Word expected = random.OneIn(2) ? old : static_cast<Word>(random.Between(0, 1));
-    const Word next = Expected(op, old, operand, expected);
-    std::memcpy(&mirror[offset], &next, sizeof next);
+    const RandomAtomic<Word> atomic(random, old);
+    std::memcpy(&mirror[offset], &atomic.result, sizeof(Word));
 
-    Request request;
-    if constexpr (sizeof(Word) == 4) {
-      request = to_bob.Atomic32(region.key(), offset, op, operand, expected);
-    } else {
-      request = to_bob.Atomic64(region.key(), offset, op, operand, expected);
-    }
+    Request request = atomic.Start(to_bob, region.key(), offset);
     ASSERT_OK(Await(request));
     EXPECT_EQ(request.Wait().fetched, old);
     EXPECT_TRUE(SameBytes(region.bytes(), mirror));
@@ -105,7 +84,7 @@ TEST_P(Atomics, ThoseOfANicAreNeverExecutedByTheCpu) {
     EXPECT_FAILS(region, Code::kUnavailable);
     return;
   }
-  Endpoint self = Must(bob.Connect(Must(bob.address())));
+  Endpoint self = Must(bob.Connect(Must(bob.Advertise())));
   EXPECT_FAILS(Await(self.Atomic64(region->key(), 0, AtomicOp::kAdd, 1)), Code::kRemoteAccess,
                Delivery::kNotDelivered);
 }

@@ -52,14 +52,14 @@ TEST_P(Cancelling, TryCancelSparesWhatHasBegun) {
   EXPECT_OK(Await(offered));
   EXPECT_TRUE(SameBytes(buffer, data));
 
-  Endpoint connecting = Must(alice.Connect(Must(bob.address())));
+  Endpoint connecting = Must(alice.Connect(Must(bob.Advertise())));
   Request queued = connecting.Send(2, data);
   EXPECT_TRUE(queued.TryCancel());
   EXPECT_FAILS(queued.Wait(), Code::kCancelled, Delivery::kNotDelivered);
 }
 
 TEST_P(Cancelling, ACompleteRequestKeepsItsOutcome) {
-  Request send = to_bob.Send(1, Bytes());
+  Request send = to_bob.Send(1);
   ASSERT_OK(Await(send));
   send.Cancel();
   send = std::move(send).WithTimeout(0s);
@@ -174,8 +174,8 @@ TEST_P(Cancelling, EveryKindOfOperationTakesADeadline) {
   const Buffer large(kRendezvousSize);
   Pause(bob);
   const Duration start = now();
-  Request receive = to_bob.Receive(1, MutableBytes()).WithTimeout(30ms);
-  Request wildcard = alice.Receive(1, MutableBytes()).WithTimeout(30ms);
+  Request receive = to_bob.Receive(1).WithTimeout(30ms);
+  Request wildcard = alice.Receive(1).WithTimeout(30ms);
   Request send = to_bob.Send(1, large).WithTimeout(30ms);
   Request flush = to_bob.Flush().WithTimeout(30ms);
   for (Request* request : {&receive, &wildcard, &send, &flush}) {
@@ -187,7 +187,7 @@ TEST_P(Cancelling, EveryKindOfOperationTakesADeadline) {
 }
 
 TEST_P(Cancelling, ALaterTimeoutReplacesAnEarlierOne) {
-  Request receive = to_alice.Receive(1, MutableBytes()).WithTimeout(1ms);
+  Request receive = to_alice.Receive(1).WithTimeout(1ms);
   receive = std::move(receive).WithTimeout(kForever);
   RunFor(10ms);
   EXPECT_FALSE(receive.done());

@@ -29,10 +29,10 @@ TEST_P(Closing, WhatArrivedCanBeReceivedAfterwardsAndThenTheEndShows) {
 }
 
 TEST_P(Closing, MessagesOutliveTheLastHandleOfACleanlyEndedEndpoint) {
-  Request send = to_bob.Send(1, Bytes());
+  Request send = to_bob.Send(1);
   ASSERT_OK(Await(to_bob.Close()));
   to_alice = {};
-  EXPECT_OK(Await(bob.Receive(1, MutableBytes())));
+  EXPECT_OK(Await(bob.Receive(1)));
 }
 
 TEST_P(Closing, BothSidesAreToldOfACleanEnd) {
@@ -43,8 +43,8 @@ TEST_P(Closing, BothSidesAreToldOfACleanEnd) {
   RunUntil([&endings] { return endings.size() == 2; });
   std::ranges::sort(endings);
   EXPECT_EQ(endings, (std::vector{Code::kClosed, Code::kPeerClosed}));
-  EXPECT_FAILS(Await(to_bob.Send(1, Bytes())), Code::kClosed, Delivery::kNotDelivered);
-  EXPECT_FAILS(Await(to_alice.Send(1, Bytes())), Code::kPeerClosed, Delivery::kNotDelivered);
+  EXPECT_FAILS(Await(to_bob.Send(1)), Code::kClosed, Delivery::kNotDelivered);
+  EXPECT_FAILS(Await(to_alice.Send(1)), Code::kPeerClosed, Delivery::kNotDelivered);
   EXPECT_OK(Await(to_bob.Close()));
 }
 
@@ -102,12 +102,12 @@ TEST_P(Closing, PastItsDeadlineDeliveryIsUnconfirmed) {
   Request small = to_bob.Send(1, BytesOf("perhaps"));
   Request large = to_bob.Send(1, data);
   const Duration start = now();
-  EXPECT_FAILS(Await(to_bob.Close(50ms)), Code::kDeadline, Delivery::kUnknown);
+  EXPECT_FAILS(Await(to_bob.Close().WithTimeout(50ms)), Code::kDeadline, Delivery::kUnknown);
   EXPECT_GE(now() - start, 50ms);
   EXPECT_FAILS(large.Wait(), Code::kDeadline, Delivery::kNotDelivered);
 
   Resume(bob);
-  EXPECT_FALSE(Await(to_alice.Receive(2, MutableBytes())).ok());
+  EXPECT_FALSE(Await(to_alice.Receive(2)).ok());
 }
 
 TEST_P(Closing, DroppingThePendingRequestAborts) {
@@ -128,7 +128,7 @@ TEST_P(Closing, APeerThatLeavesAsSoonAsItSeesTheEndDoesNotFailTheClose) {
 }
 
 TEST_P(Closing, APeerThatLeavesWhenItsReceiveReportsTheEndDoesNotFailTheClose) {
-  to_alice.Receive(2, MutableBytes()).OnComplete([this](const Completion& received) {
+  to_alice.Receive(2).OnComplete([this](const Completion& received) {
     EXPECT_FAILS(received, Code::kPeerClosed);
     to_alice.Close().OnComplete([this](const Completion& closed) {
       EXPECT_OK(closed);
@@ -146,7 +146,7 @@ TEST_P(Closing, APeerThatReceivesUntilTheEndAndJustLeavesFailsNeitherCloseNorShu
       const Buffer data(size);
       Buffer buffer(size);
       Request send = pair.client.Send(1, data);
-      Request end = closes ? pair.client.Close() : pair.client.ShutdownSend();
+      Request end = closes ? pair.client.Close() : pair.client.CloseSend();
       Request receive = pair.server.Receive(1, buffer);
       ASSERT_OK(Await(receive));
       pair.server.Receive(1, buffer).OnComplete([&pair](const Completion& received) {
@@ -162,7 +162,7 @@ TEST_P(Closing, APeerThatReceivesUntilTheEndAndJustLeavesFailsNeitherCloseNorShu
 
 TEST_P(Closing, DroppingTheHandleAfterThePeerHasClosedLosesNothing) {
   const Buffer large(kRendezvousSize);
-  Request send = to_bob.Send(1, Bytes());
+  Request send = to_bob.Send(1);
   Request close = to_bob.Close();
   Request refused = to_alice.Send(2, large);
   RunUntil([this] { return !to_alice.status().ok(); });
@@ -177,18 +177,18 @@ TEST_P(Closing, ItDoesNotWaitForAHandlerThatKeepsALargeMessage) {
   const std::array segments = {Bytes(large)};
   Message kept;
   bob.OnActiveMessage(1, [&kept](Message message) { kept = std::move(message); });
-  Request close = to_alice.Close(kForever);
+  Request close = to_alice.Close().WithTimeout(kForever);
   Request send = to_bob.SendActiveMessage(1, {}, segments);
   EXPECT_OK(Await(close));
   EXPECT_FAILS(Await(send), Code::kPeerClosed, Delivery::kNotDelivered);
 }
 
 TEST_P(Closing, SendingShutsDownAlone) {
-  Request question = to_bob.Send(1, Bytes());
-  EXPECT_OK(Await(to_bob.ShutdownSend()));
-  EXPECT_FAILS(Await(to_bob.Send(1, Bytes())), Code::kClosed, Delivery::kNotDelivered);
-  EXPECT_OK(Await(to_alice.Receive(1, MutableBytes())));
-  EXPECT_FAILS(Await(to_alice.Receive(1, MutableBytes())), Code::kPeerClosed);
+  Request question = to_bob.Send(1);
+  EXPECT_OK(Await(to_bob.CloseSend()));
+  EXPECT_FAILS(Await(to_bob.Send(1)), Code::kClosed, Delivery::kNotDelivered);
+  EXPECT_OK(Await(to_alice.Receive(1)));
+  EXPECT_FAILS(Await(to_alice.Receive(1)), Code::kPeerClosed);
   EXPECT_OK(to_alice.status());
 
   const Buffer data = Pattern(kRendezvousSize);

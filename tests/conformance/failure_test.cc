@@ -22,7 +22,7 @@ TEST_P(Failing, OperationsCompleteThenTheHandlerRunsOnceThenNothing) {
     EXPECT_FAILS(status, Code::kPeerAborted);
     events.emplace_back("handler");
   });
-  record(to_bob.Receive(1, MutableBytes()), "receive");
+  record(to_bob.Receive(1), "receive");
   record(to_bob.Send(1, large), "send");
   record(to_bob.Send(2, Bytes(), {.mode = SendMode::kSynchronous}), "synchronous");
   record(to_bob.Flush(), "flush");
@@ -38,12 +38,12 @@ TEST_P(Failing, OperationsCompleteThenTheHandlerRunsOnceThenNothing) {
 
 TEST_P(Failing, WithNoHandlerTheStatusStaysReadableAndNamesPeerAndTransport) {
   to_alice = {};
-  const Status cause = Await(to_bob.Receive(1, MutableBytes())).status;
+  const Status cause = Await(to_bob.Receive(1)).status;
   EXPECT_FAILS(cause, Code::kPeerAborted);
-  EXPECT_EQ(cause.peer(), to_bob.peer_name());
+  EXPECT_EQ(cause.peer_name(), to_bob.peer_name());
   EXPECT_EQ(cause.transport(), transport());
   EXPECT_EQ(to_bob.status().ToString(), cause.ToString());
-  EXPECT_FAILS(Await(to_bob.Send(1, Bytes())), Code::kPeerAborted, Delivery::kNotDelivered);
+  EXPECT_FAILS(Await(to_bob.Send(1)), Code::kPeerAborted, Delivery::kNotDelivered);
 
   Status told;
   to_bob.OnEnd([&told](const Status& status) { told = status; });
@@ -53,20 +53,20 @@ TEST_P(Failing, WithNoHandlerTheStatusStaysReadableAndNamesPeerAndTransport) {
 
 TEST_P(Failing, OtherEndpointsAndWildcardReceivesCarryOn) {
   Link carols = Connect(AddWorker(), bob);
-  Request wildcard = bob.Receive(kAnyTag, MutableBytes());
+  Request wildcard = bob.Receive(kAnyTag);
   alice = {};
   RunUntil([this] { return !to_alice.status().ok(); });
   EXPECT_FALSE(wildcard.done());
-  Request send = carols.client.Send(1, Bytes());
+  Request send = carols.client.Send(1);
   EXPECT_EQ(Await(wildcard).envelope.source, carols.server.id());
 }
 
 TEST_P(Failing, AbortIsImmediate) {
   const Buffer large(kRendezvousSize);
-  Request unreceived = to_alice.Send(1, Bytes());
+  Request unreceived = to_alice.Send(1);
   RunUntil([this] { return alice.Probe(1).ok(); });
   Request send = to_bob.Send(1, large);
-  Request receive = to_bob.Receive(2, MutableBytes());
+  Request receive = to_bob.Receive(2);
   to_bob.Abort();
 
   EXPECT_TRUE(send.done() && receive.done());
@@ -108,7 +108,7 @@ TEST_P(Failing, TheHandlerMaySendCloseAndDropItsEndpoint) {
   int completions = 0;
   const auto count = [&completions](const Completion& done) { completions += done.ok() ? 100 : 1; };
   to_bob.OnEnd([&](const Status&) {
-    to_bob.Send(1, Bytes()).OnComplete(count);
+    to_bob.Send(1).OnComplete(count);
     to_bob.Close().OnComplete(count);
     to_bob = {};
   });
@@ -120,10 +120,10 @@ TEST_P(Failing, TheHandlerMaySendCloseAndDropItsEndpoint) {
 TEST_P(Failing, ShutdownFailsEverythingAndThenRunsTheCallbacks) {
   std::vector<Code> codes;
   const auto record = [&codes](const Completion& done) { codes.push_back(done.status.code()); };
-  alice.Receive(1, MutableBytes()).OnComplete(record);
+  alice.Receive(1).OnComplete(record);
   to_bob.Send(1, Bytes(), {.mode = SendMode::kSynchronous}).OnComplete(record);
   alice.Shutdown();
-  alice.Receive(1, MutableBytes()).OnComplete(record);
+  alice.Receive(1).OnComplete(record);
   EXPECT_TRUE(codes.empty());
 
   EXPECT_TRUE(alice.Wait());
@@ -136,7 +136,7 @@ TEST_P(Failing, ShutdownFailsEverythingAndThenRunsTheCallbacks) {
 }
 
 TEST_P(Failing, AMessageStillQueuedAtShutdownIsFreedWithTheWorker) {
-  Endpoint self = Must(alice.Connect(Must(alice.address())));
+  Endpoint self = Must(alice.Connect(Must(alice.Advertise())));
   alice.Post([&] {
     Request send = self.SendActiveMessage(9, {});
     EXPECT_OK(self.Close().Wait());

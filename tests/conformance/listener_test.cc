@@ -48,6 +48,13 @@ TEST_P(Listening, RefusesTooMuchPrivateData) {
   EXPECT_FAILS(client.Connect(listener.host_port(), {.private_data = secret}), Code::kLimit);
 }
 
+TEST_P(Listening, ALongReasonIsCut) {
+  Endpoint outgoing = Must(client.Connect(listener.host_port()));
+  NextRequest().Reject(std::string(64 * kKiB, '#'));
+  EXPECT_FAILS(Await(outgoing.Flush()), Code::kRejected);
+  EXPECT_EQ(std::ranges::count(outgoing.status().message(), '#'), 1024);
+}
+
 TEST_P(Listening, OperationsQueueUntilTheConnectionIsUp) {
   const Buffer small = Pattern(kEagerSize, 1);
   const Buffer large = Pattern(kRendezvousSize, 2);
@@ -87,7 +94,7 @@ TEST_P(Listening, NobodyListeningIsRefused) {
   const Completion sent = Await(outgoing.Send(1, BytesOf("x")));
   EXPECT_FAILS(sent, Code::kRefused, Delivery::kNotDelivered);
   EXPECT_EQ(sent.status.system_error(), ECONNREFUSED);
-  EXPECT_EQ(sent.status.peer(), address);
+  EXPECT_EQ(sent.status.peer_name(), address);
 }
 
 TEST_P(Listening, SilenceFailsTheConnectAtItsDeadlineAndANewOneWorks) {
@@ -109,7 +116,7 @@ TEST_P(Listening, AcceptingACallerWhoHasGoneGivesAFailedEndpoint) {
   outgoing.Abort();
   RunUntilQuiet();
   Endpoint incoming = request.Accept();
-  EXPECT_FAILS(Await(incoming.Receive(kAnyTag, MutableBytes())), Code::kPeerLost);
+  EXPECT_FAILS(Await(incoming.Receive(kAnyTag)), Code::kPeerLost);
 }
 
 TEST_P(Listening, RequestsOutliveTheListenerWhoseAddressIsFreeAtOnce) {
@@ -162,13 +169,13 @@ TEST_P(Listening, ManyCallersAtOnceEachGetTheirOwnEndpoint) {
   std::vector<Endpoint> endpoints;
   for (Tag tag = 0; tag < kCallers; ++tag) {
     endpoints.push_back(Must(client.Connect(listener.host_port())));
-    endpoints.back().Send(tag, Bytes()).OnComplete([](const Completion& sent) { EXPECT_OK(sent); });
+    endpoints.back().Send(tag).OnComplete([](const Completion& sent) { EXPECT_OK(sent); });
   }
   for (Tag tag = 0; tag < kCallers; ++tag) endpoints.push_back(NextRequest().Accept());
 
   std::set<EndpointId> sources;
   for (Tag tag = 0; tag < kCallers; ++tag) {
-    sources.insert(Await(server.Receive(tag, MutableBytes())).envelope.source);
+    sources.insert(Await(server.Receive(tag)).envelope.source);
   }
   EXPECT_EQ(sources.size(), kCallers);
   EXPECT_EQ(server.counters().endpoints, kCallers);

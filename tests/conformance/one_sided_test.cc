@@ -24,7 +24,7 @@ class OneSided : public PairTest {
     const Region region = Filled(bob, BytesOf("....."));
     Buffer buffer(5);
     EXPECT_OK(Await(to_bob.Put(region.key(), 0, BytesOf("alive"), {.notify = 99})));
-    EXPECT_OK(Await(to_alice.Receive(99, MutableBytes())));
+    EXPECT_OK(Await(to_alice.Receive(99)));
     EXPECT_OK(Await(to_bob.Get(region.key(), 0, buffer)));
     EXPECT_EQ(TextOf(buffer), "alive");
   }
@@ -93,7 +93,7 @@ TEST_P(OneSided, ANotificationArrivesOnlyOnceTheDataIsVisible) {
   const Buffer data = Pattern(3 * kMiB);
   const Region region = Must(bob.Allocate(data.size()));
   Request put = to_bob.Put(region.key(), 0, data, {.notify = 7, .immediate = 42});
-  const Completion notice = Await(bob.Receive(7, MutableBytes()));
+  const Completion notice = Await(bob.Receive(7));
   EXPECT_TRUE(SameBytes(region.bytes(), data));
   EXPECT_EQ(notice.envelope.immediate, 42);
   EXPECT_OK(Await(put));
@@ -104,16 +104,25 @@ TEST_P(OneSided, OnceAGetHasNotifiedTheOwnerMayReuseTheMemory) {
   const Region region = Must(bob.Register(memory));
   Buffer fetched(memory.size());
   Request get = to_bob.Get(region.key(), 0, fetched, {.notify = 7, .immediate = 42});
-  EXPECT_EQ(Await(bob.Receive(7, MutableBytes())).envelope.immediate, 42);
+  EXPECT_EQ(Await(bob.Receive(7)).envelope.immediate, 42);
   FillWithPoison(memory);
   EXPECT_OK(Await(get));
   EXPECT_TRUE(SameBytes(fetched, Pattern(fetched.size())));
 }
 
+TEST_P(OneSided, ABatchPastTheLimitIsRefusedUnread) {
+  constexpr std::size_t kListBytes = (kMaxPieces + 1) * sizeof(GetPiece);
+  void* list = mmap(nullptr, kListBytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  const Region region = Must(bob.Allocate(8));
+  EXPECT_FAILS(to_bob.Get(region.key(), {static_cast<GetPiece*>(list), kMaxPieces + 1}).Wait(),
+               Code::kLimit);
+  munmap(list, kListBytes);
+}
+
 TEST_P(OneSided, FlushAndCloseWaitForThemAndTheyQueueUntilTheConnectionIsUp) {
   const Buffer data = Pattern(kRendezvousSize);
   const Region region = Must(bob.Allocate(2 * data.size()));
-  Endpoint fresh = Must(alice.Connect(Must(bob.address())));
+  Endpoint fresh = Must(alice.Connect(Must(bob.Advertise())));
   Request first = fresh.Put(region.key(), 0, data);
   ASSERT_OK(Await(fresh.Flush()));
   EXPECT_TRUE(first.done());
@@ -129,7 +138,7 @@ TEST_P(OneSided, FlushAndCloseWaitForThemAndTheyQueueUntilTheConnectionIsUp) {
 
 TEST_P(OneSided, AFlushBehindAPutThatLeftIsNeverCalledUndelivered) {
   const Region region = Must(bob.Allocate(8));
-  Endpoint fresh = Must(alice.Connect(Must(bob.address())));
+  Endpoint fresh = Must(alice.Connect(Must(bob.Advertise())));
   ASSERT_OK(Await(fresh.Put(region.key(), 0, BytesOf("early"))));
   Request flush = fresh.Flush();
   fresh.Abort();
@@ -318,7 +327,7 @@ TEST_P(OneSided, AWorkerReachesItsOwnRegionsAndKeysTravelAsText) {
   EXPECT_EQ(key, region.key());
   EXPECT_EQ(key.worker(), alice.id());
   EXPECT_EQ(key.size(), kRendezvousSize);
-  Endpoint self = Must(alice.Connect(Must(alice.address())));
+  Endpoint self = Must(alice.Connect(Must(alice.Advertise())));
   const Buffer data = Pattern(kRendezvousSize);
   EXPECT_OK(Await(self.Put(key, 0, data)));
   EXPECT_TRUE(SameBytes(region.bytes(), data));

@@ -67,11 +67,11 @@ TOWLINE_RUN_ON(ProcessTransports(), Processes);
 
 TEST_P(Processes, AKilledPeerWakesASleepingWorkerWithTheCause) {
   const auto child = Spawn([](Endpoint& parent, const Line&) {
-    ASSERT_OK(parent.Receive(1, MutableBytes()).Wait());
+    ASSERT_OK(parent.Receive(1).Wait());
     raise(SIGKILL);
   });
-  Request send = peer.Send(1, Bytes());
-  const Completion received = peer.Receive(1, MutableBytes()).WithTimeout(120s).Wait();
+  Request send = peer.Send(1);
+  const Completion received = peer.Receive(1).WithTimeout(120s).Wait();
   EXPECT_FAILS(received, Code::kPeerLost);
   EXPECT_EQ(received.status.transport(), transport());
   EXPECT_NE(received.status.system_error(), ETIMEDOUT);
@@ -125,9 +125,9 @@ TEST_P(Processes, WritingToAKilledReceiverRaisesNoSignal) {
 TEST_P(Processes, APeerThatStandsStillIsNotDeadEvenWithItsBuffersFull) {
   const auto child = Spawn([](Endpoint& parent, const Line& line) {
     Buffer buffer(kHugeSize);
-    ASSERT_OK(parent.Receive(2, MutableBytes()).Wait());
+    ASSERT_OK(parent.Receive(2).Wait());
     Request receive = parent.Receive(1, buffer);
-    ASSERT_OK(parent.Send(2, Bytes()).Wait());  // So the offer's acceptance has left too.
+    ASSERT_OK(parent.Send(2).Wait());  // So the offer's acceptance has left too.
     line.Hear();
     EXPECT_OK(receive.Wait());
     EXPECT_TRUE(SameBytes(buffer, Pattern(kHugeSize)));
@@ -135,8 +135,8 @@ TEST_P(Processes, APeerThatStandsStillIsNotDeadEvenWithItsBuffersFull) {
   });
   const Buffer data = Pattern(kHugeSize);
   Request send = peer.Send(1, data);
-  Request offered = peer.Send(2, Bytes());
-  ASSERT_OK(Await(peer.Receive(2, MutableBytes())));
+  Request offered = peer.Send(2);
+  ASSERT_OK(Await(peer.Receive(2)));
   if (!LifeIsShownByAThread()) child->Stop();
   RunFor(kPeerTimeout + 1s);
   EXPECT_OK(peer.status());
@@ -150,12 +150,12 @@ TEST_P(Processes, APeerThatStandsStillIsNotDeadEvenWithItsBuffersFull) {
 
 TEST_P(Processes, AStoppedPeerEitherStaysOrIsLostOnBothSidesWithTheCause) {
   const auto child = Spawn([this](Endpoint& parent, const Line&) {
-    const Completion received = parent.Receive(1, MutableBytes()).Wait();
+    const Completion received = parent.Receive(1).Wait();
     EXPECT_FAILS(received, LifeIsShownByAThread() ? Code::kPeerLost : Code::kPeerAborted);
   });
   child->Stop();
   if (LifeIsShownByAThread()) {
-    EXPECT_FAILS(Await(peer.Receive(1, MutableBytes())), Code::kPeerLost);
+    EXPECT_FAILS(Await(peer.Receive(1)), Code::kPeerLost);
     EXPECT_CONTAINS(peer.status().message(), "no sign of life");
   } else {
     RunFor(kPeerTimeout + 1s);
@@ -202,7 +202,7 @@ TEST_P(Processes, ExecInheritsNoDescriptor) {
   const int before = inheritable();
   Worker& other = AddWorker();
   const Link link = Connect(worker, other);
-  Endpoint by_address = Must(worker.Connect(Must(other.address())));
+  Endpoint by_address = Must(worker.Connect(Must(other.Advertise())));
   ASSERT_OK(Await(by_address.Flush()));
   EXPECT_EQ(inheritable(), before);
 }
@@ -217,7 +217,7 @@ TEST_P(Processes, AStormOfSignalsCausesNoErrorAndShortensNoDeadline) {
 
     Endpoint parent = Must(AddWorker({.spin = 0s}).Connect(listener.host_port()));
     const Duration start = now();
-    EXPECT_FAILS(parent.Receive(9, MutableBytes()).WithTimeout(100ms).Wait(), Code::kDeadline);
+    EXPECT_FAILS(parent.Receive(9).WithTimeout(100ms).Wait(), Code::kDeadline);
     EXPECT_GE(now() - start, 100ms);
     EchoUntilClosed(parent, {});
   });

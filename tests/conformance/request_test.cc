@@ -74,12 +74,26 @@ TEST_P(Requests, DestroyingASuspendedCoroutineCancelsItsOperation) {
 
 TEST_P(Requests, ACallbackRunsOnceAndOnlyInProgress) {
   int calls = 0;
-  Request send = to_bob.Send(1, Bytes());
+  Request send = to_bob.Send(1);
   ASSERT_OK(Await(send));
   send.OnComplete([&calls](const Completion& sent) { calls += sent.ok() ? 1 : 100; });
   EXPECT_EQ(calls, 0);
   RunUntilQuiet();
   EXPECT_EQ(calls, 1);
+}
+
+TEST_P(Requests, ASecondCallbackIsRefusedAndTheFirstStays) {
+  std::vector<Code> told;
+  Request receive = to_alice.Receive(1);
+  for (int i = 0; i < 2; ++i) {
+    receive.OnComplete([&told](const Completion& got) { told.push_back(got.status.code()); });
+  }
+  Request::Awaiter awaiter = receive.operator co_await();
+  ASSERT_TRUE(awaiter.await_ready());
+  EXPECT_FAILS(awaiter.await_resume(), Code::kInvalidArgument);
+  Request send = to_bob.Send(1);
+  RunUntil([&told] { return told.size() == 2; });
+  EXPECT_EQ(told, (std::vector{Code::kInvalidArgument, Code::kOk}));
 }
 
 TEST_P(Requests, ACallbackKeepsTheOperationAliveAndMayOwnItsBuffer) {
@@ -95,16 +109,16 @@ TEST_P(Requests, ACallbackKeepsTheOperationAliveAndMayOwnItsBuffer) {
 }
 
 TEST_P(Requests, CallbacksNeverNestEvenIfOneWaits) {
-  Endpoint self = Must(alice.Connect(Must(alice.address())));
+  Endpoint self = Must(alice.Connect(Must(alice.Advertise())));
   std::string order;
-  self.Receive(1, MutableBytes()).OnComplete([&](const Completion&) {
+  self.Receive(1).OnComplete([&](const Completion&) {
     order += "(";
-    self.Receive(2, MutableBytes()).OnComplete([&order](const Completion&) { order += "inner"; });
+    self.Receive(2).OnComplete([&order](const Completion&) { order += "inner"; });
     EXPECT_OK(self.Send(2, Bytes(), {.mode = SendMode::kSynchronous}).Wait());
     alice.Progress();
     order += ")";
   });
-  Request send = self.Send(1, Bytes());
+  Request send = self.Send(1);
   RunUntil([&order] { return order.size() == 7; });
   EXPECT_EQ(order, "()inner");
 }
@@ -130,12 +144,10 @@ TEST_P(Requests, ACallbackMayCloseAbortOrDestroyAnything) {
   for (const auto& deed : deeds) {
     Worker& carol = AddWorker();
     Link carols = Connect(alice, carol);
-    carols.server.Receive(1, MutableBytes()).OnComplete([&](const Completion&) {
-      deed(carol, carols.server);
-    });
-    Request bystander = carols.server.Receive(2, MutableBytes());
-    Request first = carols.client.Send(1, Bytes());
-    Request second = carols.client.Send(1, Bytes());
+    carols.server.Receive(1).OnComplete([&](const Completion&) { deed(carol, carols.server); });
+    Request bystander = carols.server.Receive(2);
+    Request first = carols.client.Send(1);
+    Request second = carols.client.Send(1);
     EXPECT_FALSE(Await(bystander).ok());
     RunUntil([this] { return alice.counters().endpoints == 1; });
   }
@@ -154,15 +166,15 @@ TEST_P(Requests, HandlesOutliveTheirWorker) {
   Request send = to_alice.Send(1, BytesOf("data"));
   RunUntil([this] { return alice.Probe(1).ok(); });
   Message message = ClaimNow(alice, 1);
-  Request receive = to_bob.Receive(2, MutableBytes());
+  Request receive = to_bob.Receive(2);
   const Listener listener = Must(alice.Listen(any_port(), [](ConnectionRequest) {}));
   const auto owned = std::make_shared<int>();
-  alice.Receive(3, MutableBytes()).OnComplete([owned](const Completion&) { ADD_FAILURE(); });
+  alice.Receive(3).OnComplete([owned](const Completion&) { ADD_FAILURE(); });
   alice = {};
 
   EXPECT_EQ(owned.use_count(), 1);
   EXPECT_FAILS(receive.Wait(), Code::kAborted);
-  EXPECT_FAILS(to_bob.Send(1, Bytes()).Wait(), Code::kAborted, Delivery::kNotDelivered);
+  EXPECT_FAILS(to_bob.Send(1).Wait(), Code::kAborted, Delivery::kNotDelivered);
   EXPECT_FAILS(to_bob.Close().Wait(), Code::kAborted);
   Buffer buffer(4);
   EXPECT_OK(message.Receive(buffer).Wait());
@@ -174,11 +186,11 @@ TEST_P(Requests, EmptyHandlesReturnErrors) {
   Endpoint endpoint;
   EXPECT_FAILS(Request().Wait(), Code::kStaleHandle);
   EXPECT_FAILS(worker.Connect(any_port()), Code::kStaleHandle);
-  EXPECT_FAILS(worker.address(), Code::kStaleHandle);
-  EXPECT_FAILS(worker.Receive(1, MutableBytes()).Wait(), Code::kStaleHandle);
+  EXPECT_FAILS(worker.Advertise(), Code::kStaleHandle);
+  EXPECT_FAILS(worker.Receive(1).Wait(), Code::kStaleHandle);
   EXPECT_FALSE(worker.Wait());
   EXPECT_FAILS(endpoint.status(), Code::kStaleHandle);
-  EXPECT_FAILS(endpoint.Send(1, Bytes()).Wait(), Code::kStaleHandle);
+  EXPECT_FAILS(endpoint.Send(1).Wait(), Code::kStaleHandle);
   EXPECT_FAILS(endpoint.Probe(1), Code::kStaleHandle);
   EXPECT_FAILS(endpoint.Close().Wait(), Code::kStaleHandle);
   EXPECT_FAILS(Message().Receive(MutableBytes()).Wait(), Code::kStaleHandle);

@@ -15,7 +15,7 @@ TEST_P(Scale, MessagesPastThirtyTwoBitsArriveInOrderWithExactLengths) {
     const Buffer data = Pattern(size, size);
     Buffer buffer(size);
     Request first = to_bob.Send(1, data);
-    Request empty = to_bob.Send(1, Bytes());
+    Request empty = to_bob.Send(1);
     Request last = to_bob.Send(1, BytesOf("last"));
     EXPECT_EQ(Await(to_alice.Receive(1, buffer)).envelope.length, size);
     EXPECT_TRUE(SameBytes(buffer, data));
@@ -31,7 +31,7 @@ TEST_P(Scale, ThousandsOfClientsComeAndGoAndLeaveNothing) {
   const auto serve = [&](int clients) {
     for (int client = 0; client < clients; ++client) {
       Link visit = Connect(alice, bob);
-      const Request unreceived = visit.client.Send(2, Bytes());
+      const Request unreceived = visit.client.Send(2);
       const Request send = visit.client.Send(1, data);
       Request receive = visit.server.Receive(1, buffer);
       if (client % 2 == 0) {
@@ -84,9 +84,9 @@ TEST_P(Scale, HundredsOfThousandsOfReceivesMatchOutOfOrder) {
   constexpr Tag kCount = 200'000;
   std::vector<Request> receives;
   receives.reserve(kCount);
-  for (Tag tag = 0; tag < kCount; ++tag) receives.push_back(bob.Receive(tag, MutableBytes()));
+  for (Tag tag = 0; tag < kCount; ++tag) receives.push_back(bob.Receive(tag));
   for (Tag tag = kCount; tag-- != 0;) {
-    to_bob.Send(tag, Bytes()).OnComplete([](const Completion& sent) { EXPECT_OK(sent); });
+    to_bob.Send(tag).OnComplete([](const Completion& sent) { EXPECT_OK(sent); });
   }
   for (Tag tag = 0; tag < kCount; ++tag) ASSERT_EQ(Await(receives[tag]).envelope.tag, tag);
 }

@@ -76,10 +76,10 @@ TEST_P(Tagged, MessagesMatchInTheOrderSentWhateverTheirProtocol) {
 }
 
 TEST_P(Tagged, AMessageTakesTheOldestReceiveThatAdmitsIt) {
-  Request other = bob.Receive(0x21, MutableBytes());
+  Request other = bob.Receive(0x21);
   Request masked = bob.Receive({0x10, 0xf0}, MutableBytes());
-  Request exact = to_alice.Receive(0x12, MutableBytes());
-  Request any = bob.Receive(kAnyTag, MutableBytes());
+  Request exact = to_alice.Receive(0x12);
+  Request any = bob.Receive(kAnyTag);
   std::uint32_t serial = 0;
   for (Request* receive : {&masked, &exact, &any}) {
     EXPECT_OK(Await(to_bob.Send(0x12, Bytes(), {.immediate = ++serial})));
@@ -90,15 +90,15 @@ TEST_P(Tagged, AMessageTakesTheOldestReceiveThatAdmitsIt) {
 
 TEST_P(Tagged, ADirectedReceiveIgnoresOtherPeers) {
   Link carols = Connect(AddWorker(), bob);
-  Request directed = to_alice.Receive(1, MutableBytes());
-  Request from_carol = carols.client.Send(1, Bytes());
+  Request directed = to_alice.Receive(1);
+  Request from_carol = carols.client.Send(1);
   RunUntil([this] { return bob.Probe(1).ok(); });
   EXPECT_FALSE(directed.done());
   EXPECT_FAILS(to_alice.Probe(1), Code::kNoMessage);
 
-  Request from_alice = to_bob.Send(1, Bytes());
+  Request from_alice = to_bob.Send(1);
   EXPECT_EQ(Await(directed).envelope.sender, alice.id());
-  EXPECT_EQ(Await(bob.Receive(1, MutableBytes())).envelope.source, carols.server.id());
+  EXPECT_EQ(Await(bob.Receive(1)).envelope.source, carols.server.id());
 }
 
 TEST_P(Tagged, GatherAndScatterNeedNotAgreeOnTheirPieces) {
@@ -186,7 +186,7 @@ TEST_P(Tagged, AConfirmedSendIsNotToldOfTruncation) {
   for (const std::size_t size : {kEagerSize, kRendezvousSize}) {
     const Buffer data = Pattern(size);
     Request send = to_bob.Send(1, data, {.mode = SendMode::kConfirmed});
-    EXPECT_FAILS(Await(to_alice.Receive(1, MutableBytes())), Code::kTruncated);
+    EXPECT_FAILS(Await(to_alice.Receive(1)), Code::kTruncated);
     EXPECT_OK(Await(send));
   }
 }
@@ -197,10 +197,10 @@ TEST_P(Tagged, ProbeLooksAndClaimTakesOutOfMatching) {
     const Buffer data = Pattern(size);
     Request send = to_bob.Send(3, data);
     RunUntil([this] { return bob.Probe(3).ok(); });
-    EXPECT_EQ(to_alice.Probe(kAnyTag)->length, size);
+    EXPECT_EQ(Must(to_alice.Probe(kAnyTag)).length, size);
 
     Message message = ClaimNow(to_alice, 3);
-    Request bystander = bob.Receive(3, MutableBytes());
+    Request bystander = bob.Receive(3);
     Buffer buffer(message.envelope().length);
     EXPECT_OK(Await(message.Receive(buffer)));
     EXPECT_TRUE(SameBytes(buffer, data));
@@ -213,7 +213,7 @@ TEST_P(Tagged, AClaimWaitsForItsMessageInTurnWithTheReceives) {
   for (const std::size_t size : {std::size_t{0}, std::size_t{8}, kEagerSize, kRendezvousSize}) {
     Message message;
     Request claim = to_alice.Claim(3, message);
-    Request behind = bob.Receive(3, MutableBytes());
+    Request behind = bob.Receive(3);
     const Buffer data = Pattern(size);
     Request first = to_bob.Send(3, data, {.immediate = 1});
     Request second = to_bob.Send(3, Bytes(), {.immediate = 2});
@@ -287,10 +287,10 @@ TEST_P(Tagged, ASmallMessageOvertakesBulkDataInFlight) {
   Buffer buffer(kHugeSize);
   Request receive = to_alice.Receive(1, buffer);
   Request send = to_bob.Send(1, bulk);
-  Request small = to_bob.Send(2, Bytes());
-  EXPECT_OK(Await(to_alice.Receive(2, MutableBytes())));
-  small = to_bob.Send(2, Bytes());
-  EXPECT_OK(Await(to_alice.Receive(2, MutableBytes())));
+  Request small = to_bob.Send(2);
+  EXPECT_OK(Await(to_alice.Receive(2)));
+  small = to_bob.Send(2);
+  EXPECT_OK(Await(to_alice.Receive(2)));
   EXPECT_FALSE(receive.done());
 }
 

@@ -48,7 +48,7 @@ TEST_P(Waiting, ASleepingWorkerStaysAsleep) {
   };
   RunUntilQuiet();
   const auto before = sleeps();
-  EXPECT_FAILS(link.client.Receive(1, MutableBytes()).WithTimeout(300ms).Wait(), Code::kDeadline);
+  EXPECT_FAILS(link.client.Receive(1).WithTimeout(300ms).Wait(), Code::kDeadline);
   // None would mean that it spun, and many that it polled.
   EXPECT_GE(sleeps() - before, 1);
   EXPECT_LE(sleeps() - before, 10);
@@ -59,18 +59,18 @@ TEST_P(Waiting, TheDescriptorIsQuietWhenIdleAndCoversTimers) {
   RunUntil([this] { return alice.Arm(); });
   EXPECT_FALSE(Readable(alice, 20ms));
 
-  Request receive = link.client.Receive(1, MutableBytes()).WithTimeout(10ms);
+  Request receive = link.client.Receive(1).WithTimeout(10ms);
   LoopUntilDone(alice, receive);
   EXPECT_FAILS(receive.Wait(), Code::kDeadline);
 }
 
 TEST_P(Waiting, AMessageIsNoticedWhereverItArrivesBetweenProgressArmAndPoll) {
   for (const bool before_arm : {true, false}) {
-    Request receive = link.client.Receive(1, MutableBytes());
+    Request receive = link.client.Receive(1);
     RunUntilQuiet();
     bool armed = false;
     if (!before_arm) RunUntil([&] { return armed = alice.Arm(); });
-    ASSERT_OK(link.server.Send(1, Bytes()).Wait());
+    ASSERT_OK(link.server.Send(1).Wait());
     if (before_arm) armed = alice.Arm();
     EXPECT_TRUE(!armed || Readable(alice, 60s));
     EXPECT_OK(Await(receive));

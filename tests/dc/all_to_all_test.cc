@@ -13,9 +13,9 @@ namespace {
 std::size_t SurvivorsOf(std::size_t count) { return count - (count / 16); }
 
 // In step d it sends to rank + d and receives from rank - d, a few steps at a time.
-class Rank {
+class Member {
  public:
-  Rank(Worker& worker, std::size_t rank, const std::vector<Address>& all)
+  Member(Worker& worker, std::size_t rank, const std::vector<Address>& all)
       : worker_(worker), rank_(rank), all_(all), endpoints_(all.size()) {}
 
   void Begin(std::size_t alive) {
@@ -92,13 +92,13 @@ struct Team {
 
   // In many waits, because each has only so much patience.
   void Exchange(Testbed& bed, std::size_t alive) {
-    for (Rank& rank : ranks) rank.Begin(alive);
+    for (Member& rank : ranks) rank.Begin(alive);
     const Duration deadline = bed.now() + 10min;
     for (bool finished = false; !finished && !testing::Test::HasFailure();) {
       ASSERT_LT(bed.now(), deadline);
       bed.RunUntil([&, end = std::chrono::steady_clock::now() + 1min] {
         finished = true;
-        for (Rank& rank : ranks) finished &= rank.Advance();
+        for (Member& rank : ranks) finished &= rank.Advance();
         return finished || std::chrono::steady_clock::now() > end || bed.now() > deadline;
       });
     }
@@ -106,7 +106,7 @@ struct Team {
 
   std::vector<Worker*> workers;
   std::vector<Address> all;
-  std::deque<Rank> ranks;
+  std::deque<Member> ranks;
 };
 
 void ExchangeOnTheModel(std::string_view transport, std::size_t count) {
@@ -119,7 +119,7 @@ void ExchangeOnTheModel(std::string_view transport, std::size_t count) {
   Team team;
   for (std::size_t rank = 0; rank < count; ++rank) {
     const std::string& device = bed.rdma_devices()[rank < SurvivorsOf(count) ? rank % 2 : 2];
-    team.all.push_back(Must(team.Add(bed, {.devices = device}).address()));
+    team.all.push_back(Must(team.Add(bed, {.devices = device}).Advertise()));
   }
   team.Join(0);
   const std::size_t queue_pairs = count * (bed.Has("mlx5") ? 11 : 26);
@@ -157,7 +157,7 @@ TEST_P(DeviceAllToAll, Among64Workers) {
     };
     if (!first) hear();
     while (team.workers.size() < ours) {
-      team.all.push_back(Must(team.Add(bed, {.peer_timeout = 60s}).address()));
+      team.all.push_back(Must(team.Add(bed, {.peer_timeout = 60s}).Advertise()));
       other.Say(team.all.back().ToString());
     }
     if (first) hear();

@@ -47,7 +47,7 @@ TEST_P(DcBackEnds, SidesThatCannotTalkAreToldWhatToChange) {
   const auto connect = [&bed](DcBackEnd first, DcBackEnd second) {
     Worker& caller = bed.AddWorker({.dc_back_end = first});
     Endpoint endpoint =
-        Must(caller.Connect(Must(bed.AddWorker({.dc_back_end = second}).address())));
+        Must(caller.Connect(Must(bed.AddWorker({.dc_back_end = second}).Advertise())));
     return bed.Await(endpoint.Flush()).status;
   };
   EXPECT_CONTAINS(connect(DcBackEnd::kAuto, DcBackEnd::kRc).message(),

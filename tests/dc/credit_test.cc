@@ -96,7 +96,7 @@ TEST_P(DcCredit, LastWordsNeedNoCredit) {
   links.back().client.Abort();
   crowd = {};
   Resume(bob);
-  EXPECT_FAILS(Await(links.back().server.Receive(1, MutableBytes())), Code::kPeerAborted);
+  EXPECT_FAILS(Await(links.back().server.Receive(1)), Code::kPeerAborted);
 }
 
 }  // namespace

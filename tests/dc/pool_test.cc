@@ -66,7 +66,7 @@ TEST_P(DcPool, AFailedInitiatorFailsOnlyItsUserWithTheCauseAndServesTheNext) {
 TEST_P(DcPool, IfEveryInitiatorFailsItsFirstSendAttemptsAreBoundedAndTheCauseIsTold) {
   int sends = 0;
   fabric().faults().work = [&sends](ibv_wr_opcode) { return ++sends, IBV_WC_REM_OP_ERR; };
-  Endpoint doomed = Must(alice.Connect(Must(bob.address())));
+  Endpoint doomed = Must(alice.Connect(Must(bob.Advertise())));
   EXPECT_FALSE(Await(doomed.Flush()).ok());
   EXPECT_CONTAINS(doomed.status().message(), "remote operation error");
   EXPECT_LT(sends, 20);

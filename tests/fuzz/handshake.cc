@@ -11,7 +11,7 @@ void FuzzHandshake(Bytes bytes) {
   Choices choices(bytes);
   FuzzBed bed("memory");
   Worker& worker = bed.Add();
-  const auto ours = Must(core::WorkerAddress::Decode(Must(worker.address()).bytes()));
+  const auto ours = Must(core::WorkerAddress::Decode(Encoded(Must(worker.Advertise()))));
   std::vector<Endpoint> endpoints;
   const Listener listener = Must(worker.Listen("memory:7", [&](ConnectionRequest request) {
     EXPECT_LE(request.private_data().size(), kMaxPrivateDataBytes);

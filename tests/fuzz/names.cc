@@ -31,10 +31,11 @@ void UseText(std::string_view text) {
 }
 
 void UseAddress(FuzzBed& bed, Worker& user, Worker& owner, Choices& choices) {
-  const Result<Address> address = Address::FromBytes(Forge(choices, Must(owner.address()).bytes()));
+  const Result<Address> address =
+      Address::FromBytes(Forge(choices, Encoded(Must(owner.Advertise()))));
   if (!address.ok()) return;
   EXPECT_EQ(Must(Address::Parse(address->ToString())), *address);
-  EXPECT_EQ(address->Compact().bytes().size(), Address::kCompactBytes);
+  EXPECT_EQ(Encoded(address->Compact()).size(), Address::kCompactBytes);
   Endpoint endpoint = *user.Connect(*address);
   const Request up = endpoint.Flush();
   bed.RunFor(10s, [&up] { return up.done(); });
@@ -47,9 +48,9 @@ void UseKey(FuzzBed& bed, Worker& user, Worker& owner, Choices& choices) {
   const std::uint64_t offset = choices.Number();
   Buffer memory(64);
   const Region region = Must(owner.Register(memory, {.put = writable, .atomic = writable}));
-  const Result<RemoteKey> key = RemoteKey::FromBytes(Forge(choices, region.key().bytes()));
+  const Result<RemoteKey> key = RemoteKey::FromBytes(Forge(choices, Encoded(region.key())));
   if (!key.ok()) return;
-  Endpoint endpoint = Must(user.Connect(Must(owner.address())));
+  Endpoint endpoint = Must(user.Connect(Must(owner.Advertise())));
   Buffer buffer(16);
   const std::array requests{endpoint.Put(*key, offset, BytesOf("something")),
                             endpoint.Get(*key, offset, buffer),

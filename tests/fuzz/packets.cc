@@ -52,12 +52,12 @@ void Converse(std::string_view transport, Choices choices) {
   const Region region = Must(bob.Allocate(4 * kKiB));
   const Buffer data(choices.OneOf({100 * kKiB, 6 * kKiB, 3 * kKiB}));
   std::array<Buffer, 3> rooms{data, data, Buffer(2 * kKiB)};
-  Endpoint to_alice = choices.Flag() ? Must(bob.Connect(Must(alice.address()))) : Endpoint();
+  Endpoint to_alice = choices.Flag() ? Must(bob.Connect(Must(alice.Advertise()))) : Endpoint();
   bed.fabric().faults().tamper = Editor(choices);
 
-  Endpoint to_bob = Must(alice.Connect(Must(bob.address())));
+  Endpoint to_bob = Must(alice.Connect(Must(bob.Advertise())));
   const std::array requests{
-      to_bob.Send(1, Bytes()),
+      to_bob.Send(1),
       to_bob.Send(2, data),
       bob.Receive(2, rooms[0]).WithTimeout(3s),
       to_alice.Send(3, data, {.mode = SendMode::kSynchronous}).WithTimeout(3s),

@@ -74,7 +74,7 @@ void FuzzFrames(Bytes bytes) {
 void FuzzRing(Bytes bytes) {
   static const auto kOurs = std::make_unique<shm::Segment>();
   static const auto kTheirs = std::make_unique<shm::Segment>();
-  static const Buffer kPayload(3 * shm::kMaxPiece);
+  static const Buffer kPayload(std::size_t{3} * shm::kMaxPiece);
   for (shm::Cell& cell : kTheirs->cells) cell.stamp = 0;
   shm::RingReader reader(*kOurs, *kTheirs);
   shm::RingWriter writer(*kOurs, *kTheirs);

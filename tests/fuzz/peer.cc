@@ -70,8 +70,8 @@ class Duel {
       case 1: return SayMessage();
       case 2: {
         const core::Work work{.kind = static_cast<core::Work::Kind>(choices_.Byte() % 4),
-                              .op = static_cast<AtomicOp>(choices_.Byte() % 7),
-                              .region = core::RegionKey::Decode(region_.key().bytes()).token,
+                              .op = static_cast<core::Update>(choices_.Byte() % 7),
+                              .region = core::RegionKey::Decode(Encoded(region_.key())).token,
                               .offset = choices_.Number(),
                               .size = Size()};
         const bool put = work.kind == core::Work::Kind::kPut;
@@ -104,12 +104,15 @@ class Duel {
       case 2: return Start([&](MutableBytes room) { return endpoint_.Receive(tag, room); });
       case 3:
         return Start([&](Bytes data) { return endpoint_.Put(key, 0, data, {.notify = tag}); });
-      case 4: return Start([&](MutableBytes room) { return endpoint_.Get(key, 0, room); });
+      case 4:
+        return Start([&](MutableBytes room) {
+          return endpoint_.Get(key, 0, room,
+                               {.notify = tag == 0 ? std::nullopt : std::optional(tag)});
+        });
       case 5: return Start([&](Bytes) { return endpoint_.Atomic64(key, 0, AtomicOp::kAdd, 1); });
       case 6: return Start([&](Bytes) { return endpoint_.Flush(); });
       case 7:
-        return Start(
-            [&](Bytes) { return tag == 0 ? endpoint_.Close() : endpoint_.ShutdownSend(); });
+        return Start([&](Bytes) { return tag == 0 ? endpoint_.Close() : endpoint_.CloseSend(); });
       case 8: return held_.push_back(test::ClaimNow(worker_, tag));
       case 9:
         if (held_.empty()) return;

@@ -17,6 +17,11 @@ TEST(Job, OfOneReachesItselfAndNoOther) {
                 .get());
 }
 
+TEST(Job, AnEmptyOneFailsEachCall) {
+  EXPECT_FAILS(Job().Connect(0), Code::kStaleHandle);
+  EXPECT_FAILS(Job().Leave(), Code::kStaleHandle);
+}
+
 TEST(Job, ConnectsToNobodyUntilAsked) {
   const Ranks ranks;
   const auto body = [](Job& job) {
@@ -33,15 +38,15 @@ TEST(Job, ConnectsToNobodyUntilAsked) {
 TEST(Job, KeepsWhatARankSentBeforeItLeft) {
   const Ranks ranks;
   auto sender = ranks.Start(1, 2, 2min, [](Job& job) {
-    EXPECT_OK(Must(job.Connect(0)).Send(5, Bytes()).Wait());
+    EXPECT_OK(Must(job.Connect(0)).Send(5).Wait());
     return job.Leave();
   });
   const auto receive_late = [](Job& job) {
     while (!job.worker().Probe(5).ok() || job.worker().counters().endpoints != 0)
       job.worker().Wait();
     Endpoint gone = Must(job.Connect(1));
-    EXPECT_OK(gone.Receive(5, MutableBytes()).Wait());
-    EXPECT_FAILS(gone.Receive(5, MutableBytes()).Wait(), Code::kPeerClosed);
+    EXPECT_OK(gone.Receive(5).Wait());
+    EXPECT_FAILS(gone.Receive(5).Wait(), Code::kPeerClosed);
     return job.Leave();
   };
   EXPECT_OK(ranks.Start(0, 2, 2min, receive_late).get());
@@ -83,6 +88,7 @@ TEST(Job, ARankThatComesAfterAContradictionIsToldOfIt) {
   for (const std::size_t rank : {2U, 1U, 3U}) {
     EXPECT_CONTAINS(ranks.Start(rank, 4).get().message(), "rank 2, on");
   }
+  EXPECT_FAILS(root.get(), Code::kInvalidArgument);
 }
 
 TEST(Job, BadOptionsAreNamedAtOnce) {

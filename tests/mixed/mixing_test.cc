@@ -13,7 +13,7 @@ class Mixing : public TransportTest {
   const char* crowd_transport() const { return Has("mlx5") ? "dc" : "ud"; }
 
   Endpoint ByAddress(Worker& from, Worker& to) {
-    Endpoint endpoint = Must(from.Connect(Must(to.address())));
+    Endpoint endpoint = Must(from.Connect(Must(to.Advertise())));
     EXPECT_OK(Await(endpoint.Flush()));
     return endpoint;
   }
@@ -52,7 +52,7 @@ TEST_P(Mixing, EachEndpointTakesTheBestThatWorksAndSaysWhy) {
     EXPECT_CONTAINS(log(), absl::StrCat("over ", transport, " (", reason));
     EXPECT_OK(Await(links[i].client.Close()));
     RunUntilQuiet();
-    const Address address = Must(peers[i]->address());
+    const Address address = Must(peers[i]->Advertise());
     for (const Address& form : {address, address.Compact()}) {
       Endpoint by_address = Must(hub.Connect(form));
       EXPECT_OK(Await(by_address.Flush()));
@@ -67,7 +67,7 @@ TEST_P(Mixing, EachEndpointTakesTheBestThatWorksAndSaysWhy) {
 TEST_P(Mixing, ABurstOfConnectsInEitherDirectionTakesNoMoreRcPeersThanTheLimit) {
   for (const auto& [outward, compact] : {std::pair(true, false), {true, true}, {false, false}}) {
     const auto address_of = [compact](Worker& worker) {
-      return compact ? Must(worker.address()).Compact() : Must(worker.address());
+      return compact ? Must(worker.Advertise()).Compact() : Must(worker.Advertise());
     };
     Worker& centre = AddRemote({.rc_peers = 5});
     std::deque<Endpoint> endpoints;
@@ -98,7 +98,7 @@ TEST_P(Mixing, ACrowdedWorkerStillPrefersRcToTheLastResort) {
 
 TEST_P(Mixing, APeerThatComputesIsWaitedForOnTheBestTransport) {
   for (const auto& [peer, transport] : {std::pair(&neighbour, "shm"), {&remote, "rc"}}) {
-    Endpoint endpoint = Must(hub.Connect(Must(peer->address())));
+    Endpoint endpoint = Must(hub.Connect(Must(peer->Advertise())));
     Pause(*peer);
     RunFor(20s);
     Resume(*peer);

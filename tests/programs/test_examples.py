@@ -12,6 +12,23 @@ from harness import PATIENCE_S, ProgramTest
 MIB = 1 << 20
 
 
+def check_examples(test, folder, env):
+    """Those that need no arguments."""
+    def lines_of(example):
+        return test.assert_succeeds(test.start(folder / example, env=env)).splitlines()
+
+    calls = dict(line.split(": ", 1) for line in lines_of("tensor_rpc"))
+    for caller in 0, 1:
+        test.assertEqual(calls[f"{caller} called {1 - caller}"], "1000003 values")
+        for leaver in 2, 3:
+            test.assertRegex(calls[f"{caller} called {leaver}"], "^peer (aborted|lost).*not delivered")
+    fetched, abandoned, stale = lines_of("kv_cache")
+    test.assertEqual(fetched, "fetched 4096 blocks intact")
+    test.assertIn("cancelled", abandoned)
+    test.assertIn("remote access error", stale)
+    test.assertEqual(lines_of("event_loop"), ["the sum is 2002000"])
+
+
 class Hello(ProgramTest):
     def test_the_greeting_arrives(self):
         server, address = self.serve("hello", "server", "127.0.0.1:0")

@@ -6,10 +6,11 @@ import subprocess
 from pathlib import Path
 
 from harness import BUILD, PATIENCE_S, SOURCE, ProgramTest
+from test_examples import check_examples
 
 HELLO = SOURCE / "examples/hello.cc"
 ONE_RANK = """#include <towline/job.h>
-int main() { return towline::Job::Join({.rank = 0, .size = 1, .root = "127.0.0.1:0"})->size() == 1 ? 0 : 1; }"""
+int main() { return towline::Job::Join({.rank = 0, .size = 1, .root = "127.0.0.1:0"}).ok() ? 0 : 1; }"""
 
 
 class ConsumerTest(ProgramTest):
@@ -55,6 +56,7 @@ class Installed(ConsumerTest):
         for package in "libabsl", "libuv1", "libibverbs1", "ibverbs-providers", "librdmacm1", "libpmix2":
             self.assertIn(package, depends)
         self.assertNotIn("-dev", depends)
+        self.assertIn("libtowline 1 towline", self.check("dpkg-deb", "--info", self.package, "shlibs"))
         self.assertTrue((self.prefix / "lib/libfabric/libtowline-fi.so").exists())
         self.assert_succeeds(self.start(self.prefix / "bin/towline", "info"))
 
@@ -65,29 +67,18 @@ class Installed(ConsumerTest):
             library = self.prefix / "lib" / name
             self.assertRegex(self.check("objdump", "-p", library), rf"SONAME +{name}\n")
             symbols = self.check("nm", "--dynamic", "--demangle", "--defined-only", "-j", library).splitlines()
+            symbols.remove("TOWLINE_1")
             self.assertGreater(len(symbols), 5)
             for symbol in symbols:
                 self.assertRegex(symbol, "^towline::")
-                self.assertFalse(set(re.findall(r"\w+", re.split(r"[(\[]", symbol)[0])) - declared, symbol)
+                self.assertFalse(set(re.findall(r"\w+", re.split(r"[(\[@]", symbol)[0])) - declared, symbol)
 
     def test_the_examples_build_with_find_package_and_work(self):
         build = self.build(self.prefix / "share/doc/towline/examples", f"-DCMAKE_PREFIX_PATH={self.prefix}",
                            "-DCMAKE_DISABLE_FIND_PACKAGE_absl=ON")
         self.greet(build / "hello")
         for transport in "shm", "tcp":
-            def lines_of(example, env={"TOWLINE_TRANSPORTS": transport}):
-                return self.assert_succeeds(self.start(build / example, env=env)).splitlines()
-
-            calls = dict(line.split(": ", 1) for line in lines_of("tensor_rpc"))
-            for caller in 0, 1:
-                self.assertEqual(calls[f"{caller} called {1 - caller}"], "1000003 values")
-                for leaver in 2, 3:
-                    self.assertRegex(calls[f"{caller} called {leaver}"], "^peer (aborted|lost).*not delivered")
-            fetched, abandoned, stale = lines_of("kv_cache")
-            self.assertEqual(fetched, "fetched 4096 blocks intact")
-            self.assertIn("cancelled", abandoned)
-            self.assertIn("remote access error", stale)
-            self.assertEqual(lines_of("event_loop"), ["the sum is 2002000"])
+            check_examples(self, build, {"TOWLINE_TRANSPORTS": transport})
 
     def test_find_package_has_jobs_and_static_libraries(self):
         build = self.build_project("""

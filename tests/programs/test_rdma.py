@@ -1,10 +1,11 @@
-"""The towline program and copy_file on the devices of TOWLINE_TEST_DEVICES."""
+"""The towline program and the examples on the devices of TOWLINE_TEST_DEVICES."""
 
 import json
 import os
 import random
 
-from harness import ProgramTest
+from harness import BUILD, ProgramTest
+from test_examples import check_examples
 
 DEVICES = os.environ["TOWLINE_TEST_DEVICES"].split(",")
 SERVER = {"TOWLINE_DEVICES": DEVICES[0]}
@@ -42,6 +43,9 @@ class Rdma(ProgramTest):
                          "--iterations", 2, "--window", 2, "--json", env=SERVER)
         rows = [json.loads(line) for line in self.assert_succeeds(run).splitlines()]
         self.assertEqual([row["error"] for row in rows], [None] * 12)
+
+    def test_the_examples_work_over_rc(self):
+        check_examples(self, BUILD / "bin", SERVER | {"TOWLINE_TRANSPORTS": "rc"})
 
     def test_a_file_arrives_intact(self):
         source, copy = self.folder / "source", self.folder / "copy"

@@ -51,20 +51,20 @@ TEST(GetInfo, RefusesWhatIsNotOffered) {
   EXPECT_EQ(Offer(Hints(), nullptr, FI_VERSION(1, 4)), nullptr);
 }
 
-using Control = FabricTest;
-TOWLINE_RUN_ON(Named("tcp", "shm"), Control);
+using Objects = FabricTest;
+TOWLINE_RUN_ON(Named("tcp", "shm"), Objects);
 
-TEST_P(Control, WhatIsInUseCannotBeClosed) {
+TEST_P(Objects, WhatIsInUseCannotBeClosed) {
   for (fid* object : {&fabric->fid, &domain->fid, &addresses->fid, &alice.queue->fid}) {
     EXPECT_EQ(fi_close(object), -FI_EBUSY);
   }
 }
 
-TEST_P(Control, AnEndpointSaysWhatItLacks) {
+TEST_P(Objects, AnEndpointSaysWhatItLacks) {
   const auto endpoint = Open<fid_ep>(fi_endpoint, domain.get(), info.get());
   EXPECT_EQ(fi_inject(endpoint.get(), nullptr, 0, bob.address), -FI_EOPBADSTATE);
   EXPECT_EQ(fi_enable(endpoint.get()), -FI_ENOAV);
-  Require(fi_ep_bind(endpoint.get(), &addresses->fid, 0));
+  RequireZero(fi_ep_bind(endpoint.get(), &addresses->fid, 0));
   EXPECT_EQ(fi_enable(endpoint.get()), -FI_ENOCQ);
   EXPECT_EQ(fi_inject_write(a, nullptr, 0, bob.address, 0, 0), -FI_ENOSYS);
   EXPECT_EQ(Call(fi_tsendmsg, alice, bob.address, {}, 0, FI_FENCE), -FI_EBADFLAGS);
@@ -74,30 +74,30 @@ TEST_P(Control, AnEndpointSaysWhatItLacks) {
   EXPECT_EQ(size, 64);
 }
 
-TEST_P(Control, TheAddressVectorRefusesDamageAndReusesItsLowestIndex) {
+TEST_P(Objects, TheAddressVectorRefusesDamageAndReusesItsLowestIndex) {
   std::array names{alice.name, bob.name, bob.name};
   names[1][20] ^= 1;
   std::array<fi_addr_t, 3> indices{};
   std::array<int, 3> errors{};
-  Require(fi_av_remove(addresses.get(), &alice.address, 1, 0));
+  RequireZero(fi_av_remove(addresses.get(), &alice.address, 1, 0));
   EXPECT_EQ(fi_av_remove(addresses.get(), &alice.address, 1, 0), -FI_EINVAL);
   EXPECT_EQ(fi_av_insert(addresses.get(), &names, 3, indices.data(), FI_SYNC_ERR, &errors), 2);
   EXPECT_EQ(indices, (std::array<fi_addr_t, 3>{0, FI_ADDR_NOTAVAIL, 2}));
   EXPECT_EQ(errors, (std::array{0, FI_EINVAL, 0}));
   std::size_t size = names[0].size();
-  Require(fi_av_lookup(addresses.get(), 2, names.data(), &size));
+  RequireZero(fi_av_lookup(addresses.get(), 2, names.data(), &size));
   EXPECT_EQ(names[0], bob.name);
   std::array<char, 200> text{};
   size = text.size();
   EXPECT_OK(Address::Parse(fi_av_straddr(addresses.get(), &bob.name, text.data(), &size)));
 }
 
-TEST_P(Control, ABlockingReadEndsByItsTimeoutASignalOrAnotherThreadsWork) {
+TEST_P(Objects, ABlockingReadEndsByItsTimeoutASignalOrAnotherThreadsWork) {
   fi_cq_tagged_entry entry{};
   EXPECT_EQ(fi_cq_sread(bob.queue.get(), &entry, 1, nullptr, 10), -FI_EAGAIN);
   std::jthread sleeper(
       [&] { EXPECT_EQ(fi_cq_sread(bob.queue.get(), &entry, 1, nullptr, -1), -FI_EAGAIN); });
-  Require(fi_cq_signal(bob.queue.get()));
+  RequireZero(fi_cq_signal(bob.queue.get()));
   sleeper.join();
 
   constexpr std::uint64_t kRounds = 300;
@@ -108,23 +108,23 @@ TEST_P(Control, ABlockingReadEndsByItsTimeoutASignalOrAnotherThreadsWork) {
     }
   });
   for (std::uint64_t tag = 0; tag < kRounds; ++tag) {
-    Require(Call(fi_tsendmsg, alice, bob.address, {}, tag, FI_DELIVERY_COMPLETE));
-    Require(Call(fi_trecvmsg, bob, FI_ADDR_UNSPEC, {}, tag, 0));
+    RequireZero(Call(fi_tsendmsg, alice, bob.address, {}, tag, FI_DELIVERY_COMPLETE));
+    RequireZero(Call(fi_trecvmsg, bob, FI_ADDR_UNSPEC, {}, tag, 0));
     fi_cq_tagged_entry sent{};
     ASSERT_EQ(fi_cq_sread(alice.queue.get(), &sent, 1, nullptr, 120'000), 1);
   }
 }
 
-TEST_P(Control, ClosingDeliversWhatWasInjectedAndDropsWhatIsPending) {
+TEST_P(Objects, ClosingDeliversWhatWasInjectedAndDropsWhatIsPending) {
   Buffer large = Pattern(kRendezvousSize);
-  Require(Insist([&] { return fi_tinject(a, "last", 4, bob.address, 1); }));
-  Require(Call(fi_tsendmsg, alice, bob.address, large, 2, 0));
-  Require(Call(fi_trecvmsg, alice, FI_ADDR_UNSPEC, large, 3, 0));
+  RequireZero(Insist([&] { return fi_tinject(a, "last", 4, bob.address, 1); }));
+  RequireZero(Call(fi_tsendmsg, alice, bob.address, large, 2, 0));
+  RequireZero(Call(fi_trecvmsg, alice, FI_ADDR_UNSPEC, large, 3, 0));
   alice.endpoint.reset();
   EXPECT_TRUE(Quiet(alice));
-  Require(Call(fi_trecvmsg, bob, alice.address, large, 1, 0));
+  RequireZero(Call(fi_trecvmsg, bob, alice.address, large, 1, 0));
   EXPECT_EQ(Next(bob).len, 4);
-  Require(Call(fi_trecvmsg, bob, alice.address, large, 2, 0));
+  RequireZero(Call(fi_trecvmsg, bob, alice.address, large, 2, 0));
   const fi_cq_err_entry error = Next(bob);
   EXPECT_EQ(error.err, FI_ESHUTDOWN);
   EXPECT_CONTAINS(fi_cq_strerror(bob.queue.get(), error.prov_errno, error.err_data, nullptr, 0),
@@ -132,24 +132,24 @@ TEST_P(Control, ClosingDeliversWhatWasInjectedAndDropsWhatIsPending) {
   EXPECT_EQ(fi_inject(b, nullptr, 0, alice.address), -FI_ESHUTDOWN);
 }
 
-TEST_P(Control, ClosingWithAMessageClaimedOrHalfReceivedFailsItsSend) {
+TEST_P(Objects, ClosingWithAMessageClaimedOrHalfReceivedFailsItsSend) {
   Buffer data = Pattern(kHugeSize);
   Buffer buffer(data.size());
   for (const std::uint64_t tag : {1U, 2U})
-    Require(Call(fi_tsendmsg, alice, bob.address, data, tag, 0));
+    RequireZero(Call(fi_tsendmsg, alice, bob.address, data, tag, 0));
   do {
     Progress();
-    Require(Call(fi_trecvmsg, bob, FI_ADDR_UNSPEC, {}, 2, FI_PEEK | FI_CLAIM, contexts.data()));
+    RequireZero(Call(fi_trecvmsg, bob, FI_ADDR_UNSPEC, {}, 2, FI_PEEK | FI_CLAIM, contexts.data()));
   } while (Next(bob).err == FI_ENOMSG);
-  Require(Call(fi_trecvmsg, bob, FI_ADDR_UNSPEC, buffer, 1, 0));
+  RequireZero(Call(fi_trecvmsg, bob, FI_ADDR_UNSPEC, buffer, 1, 0));
   bob.endpoint.reset();
   EXPECT_EQ(Next(alice).err, FI_ESHUTDOWN);
   EXPECT_EQ(Next(alice).err, FI_ESHUTDOWN);
 }
 
-TEST_P(Control, ASendToAnEndpointThatIsGoneFailsWithItsCause) {
+TEST_P(Objects, ASendToAnEndpointThatIsGoneFailsWithItsCause) {
   bob.endpoint.reset();
-  Require(Call(fi_tsendmsg, alice, bob.address, {}, 1, 0, contexts.data()));
+  RequireZero(Call(fi_tsendmsg, alice, bob.address, {}, 1, 0, contexts.data()));
   const fi_cq_err_entry error = Next(alice);
   EXPECT_EQ(error.op_context, contexts.data());
   EXPECT_EQ(error.err, FI_ECONNREFUSED);

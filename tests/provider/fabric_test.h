@@ -31,7 +31,7 @@ inline Info Offer(const Info& hints, const char* node = nullptr,
   return {info, fi_freeinfo};
 }
 
-inline void Require(std::int64_t result) {
+inline void RequireZero(std::int64_t result) {
   if (result < 0) throw std::runtime_error(fi_strerror(static_cast<int>(-result)));
 }
 
@@ -44,7 +44,7 @@ using Owned = std::unique_ptr<T, FidCloser>;
 template <typename T>
 Owned<T> Open(auto open, auto... arguments) {
   T* object = nullptr;
-  Require(open(arguments..., &object, nullptr));
+  RequireZero(open(arguments..., &object, nullptr));
   return Owned<T>(object);
 }
 
@@ -72,11 +72,11 @@ class FabricTest : public OnLoopback {
     side.queue = Open<fid_cq>(fi_cq_open, domain.get(), &attributes);
     side.endpoint = Open<fid_ep>(fi_endpoint, domain.get(), info.get());
     fid_ep* endpoint = side.endpoint.get();
-    Require(fi_ep_bind(endpoint, &addresses->fid, 0));
-    Require(fi_ep_bind(endpoint, &side.queue->fid, FI_TRANSMIT | FI_RECV | bind_flags));
-    Require(fi_enable(endpoint));
+    RequireZero(fi_ep_bind(endpoint, &addresses->fid, 0));
+    RequireZero(fi_ep_bind(endpoint, &side.queue->fid, FI_TRANSMIT | FI_RECV | bind_flags));
+    RequireZero(fi_enable(endpoint));
     std::size_t size = side.name.size();
-    Require(fi_getname(&endpoint->fid, side.name.data(), &size));
+    RequireZero(fi_getname(&endpoint->fid, side.name.data(), &size));
     EXPECT_EQ(fi_av_insert(addresses.get(), side.name.data(), 1, &side.address, 0, nullptr), 1);
     return side;
   }
@@ -97,7 +97,7 @@ class FabricTest : public OnLoopback {
   fi_cq_err_entry Next(const Side& side) {
     fi_cq_err_entry entry{};
     const auto read = Insist([&] { return fi_cq_readfrom(side.queue.get(), &entry, 1, &source); });
-    Require(read == -FI_EAVAIL ? fi_cq_readerr(side.queue.get(), &entry, 0) : read);
+    RequireZero(read == -FI_EAVAIL ? fi_cq_readerr(side.queue.get(), &entry, 0) : read);
     return entry;
   }
   static bool Quiet(const Side& side) {

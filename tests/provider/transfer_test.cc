@@ -11,8 +11,9 @@ TEST_P(Transfer, ATaggedMessageHasItsTagDataAndSource) {
   for (const std::size_t size : {std::size_t{0}, kEagerSize, kRendezvousSize}) {
     const Buffer data = Pattern(size);
     Buffer buffer(size);
-    Require(fi_trecv(b, buffer.data(), size, nullptr, FI_ADDR_UNSPEC, 0x500, 0xff, &contexts[1]));
-    Require(
+    RequireZero(
+        fi_trecv(b, buffer.data(), size, nullptr, FI_ADDR_UNSPEC, 0x500, 0xff, &contexts[1]));
+    RequireZero(
         fi_tsenddata(a, data.data(), size, nullptr, 0xfeedbeef, bob.address, 0x5a5, &contexts[2]));
     const fi_cq_err_entry got = Next(bob);
     EXPECT_EQ(std::tie(got.err, got.op_context, got.len, got.tag, got.data, source),
@@ -30,27 +31,27 @@ TEST_P(Transfer, UntaggedMessagesAreApartAndMayBeInPieces) {
   Buffer buffer(100);
   const std::array out{iovec{data.data(), 30}, iovec{&data[30], 70}};
   const std::array in{iovec{buffer.data(), 60}, iovec{&buffer[60], 40}};
-  Require(fi_trecv(b, nullptr, 0, nullptr, FI_ADDR_UNSPEC, 0, ~std::uint64_t{0}, nullptr));
-  Require(fi_sendv(a, out.data(), nullptr, 2, bob.address, nullptr));
-  Require(fi_recvv(b, in.data(), nullptr, 2, FI_ADDR_UNSPEC, nullptr));
+  RequireZero(fi_trecv(b, nullptr, 0, nullptr, FI_ADDR_UNSPEC, 0, ~std::uint64_t{0}, nullptr));
+  RequireZero(fi_sendv(a, out.data(), nullptr, 2, bob.address, nullptr));
+  RequireZero(fi_recvv(b, in.data(), nullptr, 2, FI_ADDR_UNSPEC, nullptr));
   EXPECT_EQ(Next(bob).flags, FI_RECV | FI_MSG);
   EXPECT_TRUE(SameBytes(buffer, data));
   EXPECT_TRUE(Quiet(bob));
 }
 
 TEST_P(Transfer, ADirectedReceiveTakesOnlyThatPeers) {
-  Require(Call(fi_trecvmsg, bob, bob.address, {}, 1, 0));
-  Require(Call(fi_tsendmsg, alice, bob.address, {}, 1, FI_TRANSMIT_COMPLETE));
+  RequireZero(Call(fi_trecvmsg, bob, bob.address, {}, 1, 0));
+  RequireZero(Call(fi_tsendmsg, alice, bob.address, {}, 1, FI_TRANSMIT_COMPLETE));
   EXPECT_EQ(Next(alice).err, 0);
   EXPECT_TRUE(Quiet(bob));
-  Require(Insist([&] { return fi_tinject(b, nullptr, 0, bob.address, 1); }));
+  RequireZero(Insist([&] { return fi_tinject(b, nullptr, 0, bob.address, 1); }));
   EXPECT_EQ(Next(bob).err, 0);
   EXPECT_EQ(source, bob.address);
 }
 
 TEST_P(Transfer, InjectsKeepTheirBytesAndOrderAndPushBackWhenNobodyReceives) {
   Buffer buffer(4096);
-  Require(Insist([&] { return fi_inject(a, nullptr, 0, bob.address); }));
+  RequireZero(Insist([&] { return fi_inject(a, nullptr, 0, bob.address); }));
   std::uint64_t taken = 0;
   for (ssize_t result = 0; result == 0 && taken < 100'000; taken += result == 0 ? 1 : 0) {
     buffer = Pattern(buffer.size(), taken);
@@ -62,7 +63,7 @@ TEST_P(Transfer, InjectsKeepTheirBytesAndOrderAndPushBackWhenNobodyReceives) {
   EXPECT_EQ(Insist([&] { return fi_inject(a, nullptr, 0, alice.address); }), 0)
       << "to another peer";
   for (std::uint64_t i = 0; i < taken; ++i) {
-    Require(Call(fi_trecvmsg, bob, alice.address, buffer, 1, 0));
+    RequireZero(Call(fi_trecvmsg, bob, alice.address, buffer, 1, 0));
     ASSERT_EQ(Next(bob).data, i);
     ASSERT_TRUE(SameBytes(buffer, Pattern(buffer.size(), i)));
   }
@@ -74,8 +75,8 @@ TEST_P(Transfer, TruncationIsAnErrorOfTheReceiverAlone) {
   for (const std::size_t size : {kEagerSize, kRendezvousSize}) {
     Buffer data = Pattern(size);
     Buffer buffer(10);
-    Require(Call(fi_trecvmsg, bob, FI_ADDR_UNSPEC, buffer, 9, 0));
-    Require(Call(fi_tsendmsg, alice, bob.address, data, 9, FI_DELIVERY_COMPLETE));
+    RequireZero(Call(fi_trecvmsg, bob, FI_ADDR_UNSPEC, buffer, 9, 0));
+    RequireZero(Call(fi_tsendmsg, alice, bob.address, data, 9, FI_DELIVERY_COMPLETE));
     const fi_cq_err_entry got = Next(bob);
     EXPECT_EQ(std::tie(got.err, got.len, got.olen, got.tag),
               std::tuple(FI_ETRUNC, 10, size - 10, 9));
@@ -86,13 +87,14 @@ TEST_P(Transfer, TruncationIsAnErrorOfTheReceiverAlone) {
 
 TEST_P(Transfer, PeekLooksClaimKeepsAndDiscardDrops) {
   const auto peek = [&](MutableBytes buffer, std::uint64_t flags, void* context = nullptr) {
-    Require(Call(fi_trecvmsg, bob, alice.address, buffer, 3, flags, context));
+    RequireZero(Call(fi_trecvmsg, bob, alice.address, buffer, 3, flags, context));
     return Next(bob);
   };
   EXPECT_EQ(peek({}, FI_PEEK).err, FI_ENOMSG);
   Buffer data = Pattern(kEagerSize);
   for (std::size_t size = 1; size <= 4; ++size) {
-    Require(Call(fi_tsendmsg, alice, bob.address, {data.data(), size}, 3, FI_TRANSMIT_COMPLETE));
+    RequireZero(
+        Call(fi_tsendmsg, alice, bob.address, {data.data(), size}, 3, FI_TRANSMIT_COMPLETE));
     EXPECT_EQ(Next(alice).err, 0);
   }
   EXPECT_EQ(peek({}, FI_PEEK).len, 1);
@@ -110,38 +112,38 @@ TEST_P(Transfer, PeekLooksClaimKeepsAndDiscardDrops) {
 TEST_P(Transfer, CancelTakesBackAReceiveButLosesNoMessage) {
   std::vector<fi_context> many(50'000);
   for (fi_context& context : many)
-    Require(Call(fi_trecvmsg, bob, FI_ADDR_UNSPEC, {}, 1, 0, &context));
+    RequireZero(Call(fi_trecvmsg, bob, FI_ADDR_UNSPEC, {}, 1, 0, &context));
   for (auto context = many.rbegin(); context != many.rend(); ++context) {
-    Require(fi_cancel(&b->fid, &*context));
+    RequireZero(fi_cancel(&b->fid, &*context));
     const fi_cq_err_entry entry = Next(bob);
     ASSERT_EQ(std::tie(entry.err, entry.op_context), std::tuple(FI_ECANCELED, &*context));
   }
 
   Buffer data = Pattern(kRendezvousSize);
   Buffer buffer(data.size());
-  Require(Call(fi_tsendmsg, alice, bob.address, data, 2, 0));
+  RequireZero(Call(fi_tsendmsg, alice, bob.address, data, 2, 0));
   do {
     Progress();
-    Require(Call(fi_trecvmsg, bob, FI_ADDR_UNSPEC, {}, 2, FI_PEEK));
+    RequireZero(Call(fi_trecvmsg, bob, FI_ADDR_UNSPEC, {}, 2, FI_PEEK));
   } while (Next(bob).err == FI_ENOMSG);
-  Require(Call(fi_trecvmsg, bob, FI_ADDR_UNSPEC, buffer, 2, 0, contexts.data()));
-  Require(fi_cancel(&b->fid, contexts.data()));
+  RequireZero(Call(fi_trecvmsg, bob, FI_ADDR_UNSPEC, buffer, 2, 0, contexts.data()));
+  RequireZero(fi_cancel(&b->fid, contexts.data()));
   EXPECT_EQ(Next(bob).err, 0);
   EXPECT_TRUE(SameBytes(buffer, data));
 }
 
 TEST_P(Transfer, SelectiveCompletionReportsWhatIsAskedForAndAllErrors) {
   const Side carol = MakeSide(FI_SELECTIVE_COMPLETION, FI_CQ_FORMAT_CONTEXT);
-  Require(Call(fi_tsendmsg, carol, bob.address, {}, 1, 0, &contexts[1]));
-  Require(Call(fi_tsendmsg, carol, bob.address, {}, 1, FI_COMPLETION, &contexts[2]));
+  RequireZero(Call(fi_tsendmsg, carol, bob.address, {}, 1, 0, &contexts[1]));
+  RequireZero(Call(fi_tsendmsg, carol, bob.address, {}, 1, FI_COMPLETION, &contexts[2]));
   EXPECT_EQ(Next(carol).op_context, &contexts[2]);
-  Require(Call(fi_trecvmsg, carol, FI_ADDR_UNSPEC, {}, 1, FI_PEEK));
+  RequireZero(Call(fi_trecvmsg, carol, FI_ADDR_UNSPEC, {}, 1, FI_PEEK));
   EXPECT_EQ(Next(carol).err, FI_ENOMSG);
 
   std::uint64_t defaults = FI_TRANSMIT | FI_COMPLETION;
-  Require(fi_control(&carol.endpoint->fid, FI_SETOPSFLAG, &defaults));
-  Require(fi_tinject(carol.endpoint.get(), nullptr, 0, bob.address, 1));
-  Require(fi_tsend(carol.endpoint.get(), nullptr, 0, nullptr, bob.address, 1, &contexts[3]));
+  RequireZero(fi_control(&carol.endpoint->fid, FI_SETOPSFLAG, &defaults));
+  RequireZero(fi_tinject(carol.endpoint.get(), nullptr, 0, bob.address, 1));
+  RequireZero(fi_tsend(carol.endpoint.get(), nullptr, 0, nullptr, bob.address, 1, &contexts[3]));
   EXPECT_EQ(Next(carol).op_context, &contexts[3]);
   EXPECT_TRUE(Quiet(carol));
 }

@@ -33,7 +33,7 @@ TEST_P(Choosing, TheRoutableGidIsFoundWhereverItIsAndABadOverrideIsNamed) {
                   "TOWLINE_GID_INDEX is 2, but port a:1 has no such entry");
 
   Endpoint mismatched =
-      Must(bed.AddWorker({.devices = "a", .gid_index = 3}).Connect(Must(b.address())));
+      Must(bed.AddWorker({.devices = "a", .gid_index = 3}).Connect(Must(b.Advertise())));
   EXPECT_FAILS(bed.Await(mismatched.Flush()), Code::kRefused);
   EXPECT_CONTAINS(mismatched.status().message(), "another kind of network");
 }
@@ -99,7 +99,7 @@ TEST_P(Choosing, IfRcCannotConnectTheNextTransportIsUsedAndTheListenerIsAskedOnc
         accepted.push_back(request.Accept());
       }));
   Endpoint by_listener = Must(client.Connect(listener.host_port()));
-  Endpoint by_address = Must(client.Connect(Must(server.address())));
+  Endpoint by_address = Must(client.Connect(Must(server.Advertise())));
   const Region region = Must(server.Allocate(8));
   for (Endpoint* endpoint : {&by_listener, &by_address}) {
     EXPECT_OK(bed.Await(endpoint->Put(region.key(), 0, BytesOf("software"))));

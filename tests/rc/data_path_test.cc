@@ -75,14 +75,14 @@ TEST_P(DataPath, BeyondThatTheDeviceWaitsForAReceiverThatComputes) {
   bed.Pause(bob);
   std::deque<Request> sends;
   for (int round = 0; round < 3; ++round) {
-    for (Testbed::Link& link : links) sends.push_back(link.client.Send(1, Bytes()));
+    for (Testbed::Link& link : links) sends.push_back(link.client.Send(1));
   }
   bed.RunFor(1min);
   EXPECT_GT(tally.receiver_not_ready, 0);
   bed.Resume(bob);
   for (Request& send : sends) {
     ASSERT_OK(bed.Await(send));
-    ASSERT_OK(bed.Await(bob.Receive(1, MutableBytes())));
+    ASSERT_OK(bed.Await(bob.Receive(1)));
   }
 }
 

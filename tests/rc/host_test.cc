@@ -41,7 +41,7 @@ TEST_P(OnDevices, CallersMeetOverRdmaCmAndAreRefusedOnceTheListenerHasGone) {
   const Status refusal = Await(Must(client.Connect(address)).Flush()).status;
   EXPECT_FAILS(refusal, Code::kRefused);
   EXPECT_EQ(refusal.system_error(), ECONNREFUSED);
-  EXPECT_EQ(refusal.peer(), address);
+  EXPECT_EQ(refusal.peer_name(), address);
 }
 
 TEST_P(OnDevices, RdmaCmRefusesLoopbackAndSaysWhatItTakes) {
@@ -78,7 +78,7 @@ TEST_P(OnDevices, AWorkerThatComputesStillConnectsAndItsThreadEndsWithIt) {
   Worker& busy = AddWorker();
   Worker& impatient = AddWorker({.peer_timeout = 3s});
   Pause(busy);
-  Endpoint endpoint = Must(impatient.Connect(Must(busy.address()), {.timeout = kForever}));
+  Endpoint endpoint = Must(impatient.Connect(Must(busy.Advertise()), {.timeout = kForever}));
   RunFor(4s);
   Resume(busy);
   EXPECT_OK(Await(endpoint.Close()));

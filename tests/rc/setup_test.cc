@@ -19,8 +19,8 @@ TEST_P(SettingUp, EveryWayOfDroppingAndDoublingTheFirstSixPacketsMakesOnePair) {
     fabric.faults().datagram = [rest = pattern + 729](Bytes) mutable {
       return model::Fate{.copies = rest == 1 ? 1 : std::exchange(rest, rest / 3) % 3};
     };
-    Endpoint there = Must(alice.Connect(Must(bob.address())));
-    Endpoint back = Must(bob.Connect(Must(alice.address())));
+    Endpoint there = Must(alice.Connect(Must(bob.Advertise())));
+    Endpoint back = Must(bob.Connect(Must(alice.Advertise())));
     bed.ExpectTraffic(there, back);
     bed.ExpectTraffic(back, there);
     ASSERT_EQ(alice.counters().endpoints + bob.counters().endpoints, 2);
@@ -36,7 +36,7 @@ TEST_P(SettingUp, OldPacketsHarmNeitherTheConnectionThatTheyMadeNorALaterOne) {
   const Region region = Must(bob.Allocate(8));
   const RemoteKey revoked = Must(bob.Allocate(8)).key();
   for (int round = 0; round < 3; ++round) {
-    Endpoint there = Must(alice.Connect(Must(bob.address())));
+    Endpoint there = Must(alice.Connect(Must(bob.Advertise())));
     for (int renewal = 0; renewal < 3; ++renewal) {
       EXPECT_FAILS(bed.Await(there.Put(revoked, 0, BytesOf("x"))), Code::kRemoteAccess);
       EXPECT_OK(bed.Await(there.Put(region.key(), 0, BytesOf("before"))));
@@ -52,7 +52,7 @@ TEST_P(SettingUp, OldPacketsHarmNeitherTheConnectionThatTheyMadeNorALaterOne) {
 }
 
 TEST_P(SettingUp, AWorkerThatComputesIsNeitherLostNorNeededForItsRegions) {
-  const Address address = Must(bob.address());
+  const Address address = Must(bob.Advertise());
   const Region region = Must(bob.Allocate(8, {.atomics_by = AtomicsBy::kNic}));
   const RemoteKey revoked = Must(bob.Allocate(8)).key();
   bed.Pause(bob);
@@ -71,7 +71,7 @@ TEST_P(SettingUp, ACallerThatIsSlowToWireItsEndIsNotTakenForDead) {
   fabric.faults().datagram = [first = true](Bytes) mutable {
     return model::Fate{.copies = std::exchange(first, false) ? 1 : 0};
   };
-  Endpoint there = Must(alice.Connect(Must(bob.address())));
+  Endpoint there = Must(alice.Connect(Must(bob.Advertise())));
   bed.RunFor(15s);
   fabric.faults().datagram = nullptr;
   EXPECT_OK(bed.Await(there.Flush()));
@@ -92,7 +92,7 @@ TEST_P(SettingUp, MoreCallersThanTheBacklogWaitTheirTurn) {
 TEST_P(SettingUp, IfEveryQueuePairFailsItsFirstSendAttemptsAreBoundedAndTheCauseIsTold) {
   fabric.faults().work = [](ibv_wr_opcode) { return IBV_WC_RETRY_EXC_ERR; };
   const std::size_t before = fabric.tally().allocations;
-  Endpoint there = Must(alice.Connect(Must(bob.address())));
+  Endpoint there = Must(alice.Connect(Must(bob.Advertise())));
   EXPECT_FAILS(bed.Await(there.Flush()), Code::kRefused, Delivery::kNotDelivered);
   EXPECT_CONTAINS(there.status().message(), "transport retry counter exceeded");
   EXPECT_LT(fabric.tally().allocations - before, 100);
@@ -104,7 +104,7 @@ TEST_P(SettingUp, ASilentLinkFailsAnIdleEndpointInTimeButAShortOutageDoesNot) {
   Request send = link.client.Send(1, Bytes(), {.mode = SendMode::kSynchronous});
   bed.RunFor(1500ms);
   fabric.faults().partitioned = false;
-  EXPECT_OK(bed.Await(link.server.Receive(1, MutableBytes())));
+  EXPECT_OK(bed.Await(link.server.Receive(1)));
   EXPECT_OK(bed.Await(send));
 
   fabric.SetPort("model0", false);
@@ -154,8 +154,8 @@ TEST_P(SettingUp, ADeviceThatIsGoneFailsItsEndpointsAndLaterConnects) {
 
   EXPECT_FAILS(bed.Await(receive), Code::kDevice);
   EXPECT_FAILS(bed.Await(send), Code::kPeerLost);
-  EXPECT_FAILS(bed.Await(Must(alice.Connect(Must(bob.address()))).Flush()), Code::kDevice);
-  EXPECT_FAILS(alice.address(), Code::kDevice);
+  EXPECT_FAILS(bed.Await(Must(alice.Connect(Must(bob.Advertise()))).Flush()), Code::kDevice);
+  EXPECT_FAILS(alice.Advertise(), Code::kDevice);
   bed.RunFor(1min);
   EXPECT_EQ(fabric.tally().queue_pairs, 2);
 }

@@ -63,7 +63,7 @@ TEST(AddressExchange, ADamagedAddressGetsNoSeatAndNoEndpoint) {
     EXPECT_FAILS(answer, Code::kRejected);
     EXPECT_CONTAINS(answer.message(), "address");
   };
-  const Address good = Must(worker.address());
+  const Address good = Must(worker.Advertise());
   const Buffer bytes(good.bytes().begin(), good.bytes().end());
   for (auto end = bytes.begin(); end != bytes.end(); ++end) expect_refused({bytes.begin(), end});
   for (std::size_t bit = 0; bit < 8 * bytes.size(); ++bit) {

@@ -55,7 +55,7 @@ void GatherAmongWorkers(Testbed& bed, std::size_t count) {
   std::vector<Address> addresses;
   addresses.reserve(count);
   for (std::size_t rank = 0; rank < count; ++rank)
-    addresses.push_back(Must(workers.emplace_back(&bed.AddWorker())->address()));
+    addresses.push_back(Must(workers.emplace_back(&bed.AddWorker())->Advertise()));
   std::deque<Gathering> ranks;
   for (std::size_t rank = 0; rank < count; ++rank)
     ranks.emplace_back(*workers[rank], rank, addresses);
@@ -88,7 +88,7 @@ TEST_P(ProcessAllgather, AmongSixteenProcesses) {
     Worker& worker =
         bed.AddWorker({.devices = devices.empty() ? "lo" : devices[rank % devices.size()],
                        .connect_timeout = 120s});
-    test.Say(Must(worker.address()).ToString());
+    test.Say(Must(worker.Advertise()).ToString());
     std::vector<Address> addresses;
     while (addresses.size() < kRanks) addresses.push_back(Must(Address::Parse(test.Hear())));
 

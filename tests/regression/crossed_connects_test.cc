@@ -1,6 +1,7 @@
 // Two ranks on one device connect to themselves and close, and then to each other. Nothing that
 // names a dead queue pair may be offered again, and a refusal that can be retried is not fatal.
 #include "support/testbed.h"
+#include "transport/ib_ud/engine/packet.h"
 
 namespace towline::test {
 namespace {
@@ -23,22 +24,29 @@ class CrossedConnects : public TransportTest {
   // The next two attempts come up, and are dropped unanswered.
   void RefuseTwice() {
     if (GetParam() == "memory") network().ResetConnections(2);
-    if (GetParam() != "rc_model") return;
+    if (!Has("model")) return;
     fabric().faults().work = [left = 2](ibv_wr_opcode opcode) mutable {
-      return opcode == IBV_WR_SEND_WITH_IMM && left-- > 0 ? IBV_WC_RETRY_EXC_ERR : IBV_WC_SUCCESS;
+      const bool packet = opcode == IBV_WR_SEND_WITH_IMM || opcode == IBV_WR_SEND;
+      return packet && left-- > 0 ? IBV_WC_REM_OP_ERR : IBV_WC_SUCCESS;
+    };
+    if (transport() != "ud") return;
+    fabric().faults().tamper = [left = 2](std::vector<std::byte>& packet) mutable {
+      if (core::Load<ud::PacketType>(packet.data()) != ud::PacketType::kData || left-- <= 0) return;
+      core::Store(packet.data(), ud::PacketType::kReset);
+      packet.resize(ud::Header::kBytes);
     };
   }
 
   void ExpectOnePairThatWorks(Worker& first, Worker& second, std::optional<int> head_start) {
     int handlers_run = 0;
     RefuseTwice();
-    Endpoint there = Must(first.Connect(Must(second.address())));
+    Endpoint there = Must(first.Connect(Must(second.Advertise())));
     if (head_start) {
       RunUntil([steps = *head_start]() mutable { return steps-- == 0; });
     } else {
       ASSERT_OK(Await(there.Flush()));
     }
-    Endpoint back = Must(second.Connect(Must(first.address())));
+    Endpoint back = Must(second.Connect(Must(first.Advertise())));
     for (Endpoint* end : {&there, &back})
       end->OnEnd([&handlers_run](const Status&) { ++handlers_run; });
 

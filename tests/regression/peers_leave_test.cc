@@ -252,7 +252,7 @@ TEST_P(PeersLeave, ByExitWithAWorkerInAStaticObject) {
 TEST_P(PeersLeave, ByExitFromACallbackOfAStaticWorker) {
   ExpectExitWithLiveWorker([](Worker& worker, Endpoint& endpoint) {
     static Worker running = std::move(worker);
-    endpoint.Send(2, Bytes()).OnComplete([](const Completion&) { Exit(0); });
+    endpoint.Send(2).OnComplete([](const Completion&) { Exit(0); });
     while (running.Wait()) {
     }
   });

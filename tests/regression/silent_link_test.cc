@@ -20,7 +20,7 @@ TEST_P(SilentRdmaLink, WakesASleepingWorkerAndFailsItsIdleEndpoint) {
   constexpr Duration kTimeout = 6s;
   Worker& sleeper = AddWorker({.peer_timeout = kTimeout});
   Link link = Connect(sleeper, AddWorker());
-  Request receive = link.client.Receive(1, MutableBytes());
+  Request receive = link.client.Receive(1);
   RunUntilQuiet();
 
   const std::string where = std::string(" dev ") + interface + " root";

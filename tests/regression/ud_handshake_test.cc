@@ -14,8 +14,8 @@ using ud::PacketType;
 class UdHandshake : public TransportTest {
  protected:
   void ConnectBothWays() {
-    there = Must(alice.Connect(Must(bob.address())));
-    back = Must(bob.Connect(Must(alice.address())));
+    there = Must(alice.Connect(Must(bob.Advertise())));
+    back = Must(bob.Connect(Must(alice.Advertise())));
     greetings = {there.Send(7, BytesOf("from alice")), back.Send(7, BytesOf("from bob"))};
   }
 

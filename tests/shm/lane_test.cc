@@ -4,6 +4,7 @@
 #include <linux/seccomp.h>
 #include <sched.h>
 #include <sys/prctl.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 
 #include <algorithm>
@@ -73,7 +74,7 @@ TEST_P(ShmLane, NonsenseInARingFailsOnlyThatEndpointAsAProtocolError) {
   Link spoilt = Connect(alice, bob);
   RunUntilQuiet();
   Pause(alice);
-  Request receive = spoilt.server.Receive(1, MutableBytes());
+  Request receive = spoilt.server.Receive(1);
   const Buffer nonsense(sizeof(shm::Segment), std::byte{0xab});
   for (const SharedMapping& ring : MappingsOf("towline-ring")) {
     const auto same = [&ring](const auto& other) {
@@ -114,12 +115,12 @@ TEST_P(ShmLane, AnIdlePairGivesItsPagesBack) {
 }
 
 TEST_P(ShmLane, AnAbortWithAFullRingNeedsNoMoreProgress) {
-  Request receive = to_alice.Receive(2, MutableBytes());
+  Request receive = to_alice.Receive(2);
   std::vector<Request> sends;
   ExpectTraffic(to_bob, to_alice, 200 * kKiB);  // Credit then outlasts the ring.
   RunUntilQuiet();
   Pause(bob);
-  for (std::size_t i = 0; i <= shm::kCells; ++i) sends.push_back(to_bob.Send(1, Bytes()));
+  for (std::size_t i = 0; i <= shm::kCells; ++i) sends.push_back(to_bob.Send(1));
   to_bob.Abort();
   Pause(alice);
   Resume(bob);
@@ -129,7 +130,7 @@ TEST_P(ShmLane, AnAbortWithAFullRingNeedsNoMoreProgress) {
 TEST_P(ShmLane, ACallerThatWasTooBusyToGreetKeepsIt) {
   Worker& caller = AddWorker({.transports = "shm,tcp"});
   Worker& callee = AddWorker({.transports = "shm,tcp", .connect_timeout = 200ms});
-  Endpoint endpoint = Must(caller.Connect(Must(callee.address())));
+  Endpoint endpoint = Must(caller.Connect(Must(callee.Advertise())));
   Pause(caller);
   RunUntil([&callee] { return callee.counters().strangers_dropped == 1; });
   Resume(caller);
@@ -139,7 +140,7 @@ TEST_P(ShmLane, ACallerThatWasTooBusyToGreetKeepsIt) {
 
 TEST_P(ShmLane, StrangersAreNeverSeenAndSilentOnesAreBoundedInNumber) {
   AllowManyDescriptors();
-  const auto contents = Must(core::WorkerAddress::Decode(Must(bob.address()).bytes()));
+  const auto contents = Must(core::WorkerAddress::Decode(Encoded(Must(bob.Advertise()))));
   shm::SocketName name;
   std::ranges::copy(contents.contacts.at(0).bytes, name.begin());
   std::vector<shm::Bell> strangers(core::Doorway::kMaxSilent + 10);
@@ -149,12 +150,23 @@ TEST_P(ShmLane, StrangersAreNeverSeenAndSilentOnesAreBoundedInNumber) {
   strangers.at(20).HangUp();
   RunUntil([this] { return bob.counters().strangers_dropped == 12; });
   EXPECT_EQ(bob.counters().endpoints, 1);
-  EXPECT_OK(Await(Must(alice.Connect(Must(bob.address()))).Flush()));
+  EXPECT_OK(Await(Must(alice.Connect(Must(bob.Advertise()))).Flush()));
+}
+
+TEST_P(ShmLane, RunningOutOfDescriptorsIsNamed) {
+  const Address address = Must(bob.Advertise());
+  Child child([&](const Line&) {
+    Worker& worker = AddWorker();
+    const rlimit none{};
+    setrlimit(RLIMIT_NOFILE, &none);
+    EXPECT_CONTAINS(Must(worker.Connect(address)).Flush().Wait().status.ToString(), "ulimit -n");
+  });
+  EXPECT_EQ(child.Join(), "exit 0");
 }
 
 TEST_P(ShmLane, AnotherUserIsRefusedAndAutomaticChoiceGoesOn) {
   if (geteuid() != 0) GTEST_SKIP() << "only root can become another user";
-  const Address address = Must(AddWorker({.transports = "shm,tcp"}).address());
+  const Address address = Must(AddWorker({.transports = "shm,tcp"}).Advertise());
   Child stranger([&](const Line&) {
     constexpr uid_t kNobody = 65534;
     ASSERT_EQ(setuid(kNobody), 0);
@@ -170,7 +182,7 @@ TEST_P(ShmLane, AnotherUserIsRefusedAndAutomaticChoiceGoesOn) {
 }
 
 TEST_P(ShmLane, AContainerWithTheSameHostNameIsAnotherHost) {
-  const Address address = Must(bob.address());
+  const Address address = Must(bob.Advertise());
   Child container([&](const Line& test) {
     test.Say(EnterOwnNetwork() ? "entered" : "refused");
     EXPECT_CONTAINS(AddWorker().Connect(address).status().message(), "another host");
@@ -217,7 +229,7 @@ TEST(ShmAlone, SixtyFourRanksOnTwoCoresExchangeAllToAll) {
     for (std::size_t cpu = CPU_SETSIZE; CPU_COUNT(&cpus) > 2;) CPU_CLR(--cpu, &cpus);
     sched_setaffinity(0, sizeof cpus, &cpus);
     Worker worker = Must(Worker::Create({.transports = "shm"}));
-    test.Say(Must(worker.address()).ToString());
+    test.Say(Must(worker.Advertise()).ToString());
     std::vector<Endpoint> peers(kRanks);
     for (Endpoint& peer : peers) peer = Must(worker.Connect(Must(Address::Parse(test.Hear()))));
     for (const std::size_t size : {std::size_t{8}, 40 * kKiB}) {

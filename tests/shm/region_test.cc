@@ -71,7 +71,7 @@ TEST_P(MappedRegion, ThoseOfManyPeersDoNotUseUpOurMappings) {
 
 TEST_P(MappedRegion, APeerThatWasStoppedInMidCopyCannotTouchItOnceItIsRevoked) {
   constexpr std::size_t kSize = 4 * kMiB;
-  const Address address = Must(bob.address());
+  const Address address = Must(bob.Advertise());
   for (int round = 0; round < 10; ++round) {
     Region region = Must(bob.Allocate(kSize));
     Child writer([&, key = region.key()](const Line&) {

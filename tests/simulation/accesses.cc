@@ -2,21 +2,23 @@
 #include <cstring>
 
 #include "simulation/process.h"
+#include "support/atomics.h"
 
 namespace towline::simulation {
 namespace {
 
-std::uint64_t Apply(AtomicOp op, std::uint64_t word, std::uint64_t operand,
-                    std::uint64_t expected) {
-  switch (op) {
-    case AtomicOp::kAdd: return word + operand;
-    case AtomicOp::kSwap: return operand;
-    case AtomicOp::kCompareSwap: return word == expected ? operand : word;
-    case AtomicOp::kAnd: return word & operand;
-    case AtomicOp::kOr: return word | operand;
-    case AtomicOp::kXor: return word ^ operand;
-  }
-  return word;
+template <typename Word>
+Request StartAtomic(Random& random, Endpoint& endpoint, Operation& access) {
+  Word old = 0;
+  std::memcpy(&old, &access.area->original[access.offset], sizeof old);
+  const test::RandomAtomic<Word> atomic(random, old);
+  access.effect.resize(sizeof old);
+  std::memcpy(access.effect.data(), &atomic.result, sizeof old);
+  return atomic.Start(endpoint, access.area->key, access.offset);
+}
+
+AccessOptions OptionsOf(const Operation& access) {
+  return {access.notifies ? std::optional(access.match.tag) : std::nullopt, access.number};
 }
 
 template <typename Piece>
@@ -60,6 +62,8 @@ std::optional<Operation> Process::DrawAccess(Peer* peer, Operation::Kind kind, s
   if (areas.empty() || (kind == Operation::Kind::kAtomic && own_nic)) return std::nullopt;
   Area& area = *areas[areas.size() - 1 - random().Skewed(areas.size() - 1)];
   Operation access{.kind = kind, .owner = node_, .link = peer->link, .size = size, .area = &area};
+  access.notifies = kind != Operation::Kind::kAtomic && random().OneIn(3);
+  access.match = 1;
   if (kind == Operation::Kind::kGet) {
     access.offset = random().Between(0, area.readable - size);
     return access;
@@ -75,14 +79,10 @@ void Process::Put() {
   Peer* peer = AnyPeer();
   std::optional<Operation> access = DrawAccess(peer, Operation::Kind::kPut, DrawSize());
   if (!access) return;
-  access->notifies = random().OneIn(3);
-  access->match = 1;
   Operation& put = ledger_.Begin(*std::move(access));
-  const AccessOptions options{put.notifies ? std::optional(put.match.tag) : std::nullopt,
-                              put.number};
-  Track(put,
-        peer->endpoint.Put(put.area->key,
-                           InPlace<PutPiece>(Cut<MutableBytes>(put.buffer), put.offset), options));
+  Track(put, peer->endpoint.Put(put.area->key,
+                                InPlace<PutPiece>(Cut<MutableBytes>(put.buffer), put.offset),
+                                OptionsOf(put)));
 }
 
 void Process::Get() {
@@ -91,7 +91,8 @@ void Process::Get() {
   if (!access) return;
   Operation& get = ledger_.Begin(*std::move(access));
   Track(get, peer->endpoint.Get(get.area->key,
-                                InPlace<GetPiece>(Cut<MutableBytes>(get.buffer), get.offset)));
+                                InPlace<GetPiece>(Cut<MutableBytes>(get.buffer), get.offset),
+                                OptionsOf(get)));
 }
 
 void Process::Atomic() {
@@ -100,19 +101,8 @@ void Process::Atomic() {
   std::optional<Operation> access = DrawAccess(peer, Operation::Kind::kAtomic, size);
   if (!access) return;
   Operation& atomic = ledger_.Begin(*std::move(access));
-  std::uint64_t word = 0;
-  std::memcpy(&word, &atomic.area->original[atomic.offset], size);
-  const auto op = static_cast<AtomicOp>(random().Between(0, 5));
-  const std::uint64_t operand = random().Between(0, UINT64_MAX);
-  const std::uint64_t expected = word ^ random().Between(0, 1);
-  const std::uint64_t result = Apply(op, word, operand, expected);
-  atomic.effect.resize(size);
-  std::memcpy(atomic.effect.data(), &result, size);
-  const RemoteKey& key = atomic.area->key;
-  Track(atomic, size == 8 ? peer->endpoint.Atomic64(key, atomic.offset, op, operand, expected)
-                          : peer->endpoint.Atomic32(key, atomic.offset, op,
-                                                    static_cast<std::uint32_t>(operand),
-                                                    static_cast<std::uint32_t>(expected)));
+  Track(atomic, size == 8 ? StartAtomic<std::uint64_t>(random(), peer->endpoint, atomic)
+                          : StartAtomic<std::uint32_t>(random(), peer->endpoint, atomic));
 }
 
 }  // namespace towline::simulation

@@ -3,10 +3,13 @@
 
 namespace towline::simulation {
 
-// In the order of the table in Strike. The first two must be survived.
+// In the order of the table in Strike. The first two must be survived. A fault excuses failures, so
+// none is drawn that could have no effect.
 std::vector<unsigned> Simulation::FaultWeights(const Scenario& scenario) {
   if (scenario.gentle) return {10, 10};
-  return {10, 10, 5, 10, 5, 10, 20, 10, 10, 1};
+  const unsigned streams = scenario.Has("memory") ? 1 : 0;
+  const unsigned rdma = scenario.has_rdma() ? 1 : 0;
+  return {10, 10, 5 * rdma, 10, 5 * rdma, 10 * streams, 20 * rdma, 10 * rdma, 10, rdma};
 }
 
 void Simulation::Strike() {

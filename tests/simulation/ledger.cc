@@ -46,6 +46,8 @@ void Ledger::Disturbed(Node one, Node other) {
   Between(one, other).disturbed = Between(other, one).disturbed = true;
 }
 
+void Ledger::Rejected(Node caller, Node listener) { Between(caller, listener).rejected = true; }
+
 void Ledger::Discarded(Node receiver, Node sender) {
   Disturbed(receiver, sender);
   Between(receiver, sender).last_discard = ++tick_;
@@ -54,14 +56,14 @@ void Ledger::Discarded(Node receiver, Node sender) {
 bool Ledger::MayEndWith(Node one, Node other, Code code) {
   switch (code) {
     case Code::kClosed:
-    case Code::kPeerClosed: return Between(one, other).closing || Between(one, other).disturbed;
-    case Code::kCancelled:  // Of a close.
+    case Code::kPeerClosed: return Between(one, other).closing;
+    case Code::kRejected: return Between(one, other).rejected;
+    case Code::kCancelled: return Between(one, other).last_discard != 0;  // Of a close.
     case Code::kDeadline:
     case Code::kAborted:
     case Code::kPeerAborted:
     case Code::kPeerLost:
     case Code::kRefused:
-    case Code::kRejected:
     case Code::kDevice:
     case Code::kUnavailable: return Between(one, other).disturbed;
     default: return false;
@@ -121,6 +123,9 @@ void Ledger::Dropped(Operation& operation) {
 
 void Ledger::Claimed(Operation& receive, const Envelope& envelope) {
   world_.Note("n%d #%d claims #%d", receive.owner, receive.number, envelope.immediate);
+  receive.claimed = true;
+  receive.size = envelope.length;
+  receive.buffer = Poison(receive.size);
   Take(receive, envelope);
 }
 
@@ -138,7 +143,7 @@ Operation* Ledger::Take(Operation& receive, const Envelope& envelope) {
   EXPECT_EQ(envelope.length, message.notifies ? 0 : message.size);
   EXPECT_EQ(envelope.sender, message.link->worker);
   if (receive.link != nullptr) EXPECT_EQ(envelope.source, receive.link->id);
-  if (message.notifies) {
+  if (message.kind == Kind::kPut) {
     EXPECT_TRUE(SameBytes(SlotOf(message), message.effect)) << "G1: a notice came before its data";
   }
   return &message;
@@ -195,7 +200,8 @@ bool Ledger::MayFailWith(const Operation& operation, const Completion& completio
            (operation.area->when_revoked || Between(link.owner, link.peer).disturbed);
   }
   if (code == Code::kInterrupted)
-    return operation.kind == Kind::kPut || operation.kind == Kind::kAtomic;
+    return (operation.kind == Kind::kPut || operation.kind == Kind::kAtomic) &&
+           (world_.scenario().Has("rc") || world_.scenario().Has("dc"));
   return MayEndWith(link.owner, link.peer, code);
 }
 
@@ -221,11 +227,25 @@ void Ledger::Completed(Operation& operation, const Completion& completion) {
 
 // Whether its receiver may have used it up without our seeing.
 bool Ledger::MayBeGone(const Operation& message) {
+  std::set<const Operation*> tried;
   return Between(message.link->peer, message.owner).last_discard > message.began ||
-         std::ranges::any_of(operations_, [&message](const Operation& receive) {
-           return receive.kind == Kind::kReceive && !receive.outcome &&
-                  receive.ended > message.began && Admits(receive, message);
-         });
+         BlameDroppedReceive(message, tried);
+}
+
+// Each can have taken one message. So one that is blamed already is free only if another will do.
+bool Ledger::BlameDroppedReceive(const Operation& message, std::set<const Operation*>& tried) {
+  for (Operation& receive : operations_) {
+    if (receive.kind != Kind::kReceive || receive.outcome || receive.claimed ||
+        receive.ended < message.began || !Admits(receive, message) ||
+        !tried.insert(&receive).second) {
+      continue;
+    }
+    if (receive.blamed_for == nullptr || BlameDroppedReceive(*receive.blamed_for, tried)) {
+      receive.blamed_for = &message;
+      return true;
+    }
+  }
+  return false;
 }
 
 void Ledger::AuditMessages(const Link& link) {
@@ -240,6 +260,13 @@ void Ledger::AuditMessages(const Link& link) {
     if (Succeeded(message) && message.synchronous() && taker != nullptr && taker->outcome) {
       EXPECT_TRUE(received) << "G1: a synchronous send succeeded, but not its receive";
     }
+    const Code code = message.outcome ? message.outcome->status.code() : Code::kCancelled;
+    if (code == Code::kDeclined) {
+      EXPECT_TRUE(taker == nullptr ? MayBeGone(message) : taker->interrupted(world_.now()))
+          << "G1: nobody declined it";
+    }
+    const bool refused =
+        message.kind == Kind::kSend && code == Code::kPeerClosed && NotDelivered(message);
     bool owed = message.synchronous();
     for (const Operation* later : std::span(each + 1, all.end())) {
       // A notice may lie behind a later offer, and so behind the gap that a failure leaves.
@@ -247,7 +274,9 @@ void Ledger::AuditMessages(const Link& link) {
                             (later->kind == Kind::kFlush &&
                              !(message.notifies && Between(link.owner, link.peer).disturbed));
       owed = owed || (confirms && Succeeded(*later));
-      // A put's notice takes its place in the order only once the data is there.
+      EXPECT_FALSE(refused && confirms && Succeeded(*later))
+          << "G4: it was refused, and #" << later->number << " confirms it";
+      // A notice takes its place in the order only once the data is there.
       if (message.notifies || later->taker == nullptr || !Admits(*later->taker, message)) continue;
       owed = true;
       EXPECT_FALSE(taker != nullptr && taker->began > later->taker->began)

@@ -4,6 +4,7 @@
 
 #include <deque>
 #include <optional>
+#include <set>
 #include <vector>
 
 #include "simulation/world.h"
@@ -70,6 +71,8 @@ struct Operation {
   Tick ended = 0;
   std::optional<Completion> outcome{};  // Never, if its request was dropped.
   const Operation* taker = nullptr;
+  bool claimed = false;
+  const Operation* blamed_for = nullptr;  // The message that a dropped receive may have taken.
 };
 
 inline constexpr Tag kActiveTag = Tag{1} << 40;
@@ -87,7 +90,7 @@ class Ledger {
 
   // Gives it its number and its buffer.
   Operation& Begin(Operation operation);
-  // `receive` stands for a Message that the application holds.
+  // `receive` now stands for a Message that the application holds, and gets a buffer to fit.
   void Claimed(Operation& receive, const Envelope& envelope);
   void Completed(Operation& operation, const Completion& completion);
   // Its outcome will never be known, and its buffer is free.
@@ -98,6 +101,8 @@ class Ledger {
   void Closing(Node one, Node other);
   // or fail,
   void Disturbed(Node one, Node other);
+  // or be rejected,
+  void Rejected(Node caller, Node listener);
   // and `receiver` may have thrown away what it held.
   void Discarded(Node receiver, Node sender);
 
@@ -113,6 +118,7 @@ class Ledger {
   struct Relation {
     bool closing = false;
     bool disturbed = false;
+    bool rejected = false;
     Tick last_discard = 0;
   };
 
@@ -124,6 +130,7 @@ class Ledger {
   bool MayEndWith(Node one, Node other, Code code);
   bool MayFailWith(const Operation& operation, const Completion& completion);
   bool MayBeGone(const Operation& message);
+  bool BlameDroppedReceive(const Operation& message, std::set<const Operation*>& tried);
   void AuditMessages(const Link& link);
   void AuditSlot(const Operation& access);
 

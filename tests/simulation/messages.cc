@@ -99,6 +99,32 @@ bool Process::Claim(Peer* from, TagMatch match) {
   return true;
 }
 
+void Process::ClaimOne() {
+  Peer* from = random().OneIn(2) ? AnyPeer() : nullptr;
+  const TagMatch match = DrawFilter();
+  if (Claim(from, match) || random().OneIn(2)) return;
+  Claiming& claim = claims_.emplace_back(Claiming{
+      &ledger_.Begin({Kind::kReceive, node_, from == nullptr ? nullptr : from->link, 0, match})});
+  claim.request = from == nullptr ? worker_.Claim(match, claim.message)
+                                  : from->endpoint.Claim(match, claim.message);
+}
+
+void Process::ReapClaims() {
+  claims_.remove_if([this](Claiming& claim) {
+    if (!claim.request.done()) return false;
+    const Completion completion = claim.request.Wait();
+    EXPECT_EQ(completion.ok(), static_cast<bool>(claim.message));
+    if (completion.ok()) {
+      ledger_.Claimed(*claim.receive, completion.envelope);
+      held_.push_back({claim.receive, std::move(claim.message)});
+    } else {
+      claim.receive->shut_down = shut_down_;
+      ledger_.Completed(*claim.receive, completion);
+    }
+    return true;
+  });
+}
+
 void Process::OnActiveMessage(Message message) {
   const auto sizes = message.segment_sizes();
   EXPECT_EQ(std::reduce(sizes.begin(), sizes.end()), message.envelope().length);
@@ -107,8 +133,7 @@ void Process::OnActiveMessage(Message message) {
 }
 
 void Process::Hold(Message message, Link* from, TagMatch match) {
-  Operation& receive =
-      ledger_.Begin({Kind::kReceive, node_, from, message.envelope().length, match});
+  Operation& receive = ledger_.Begin({Kind::kReceive, node_, from, 0, match});
   ledger_.Claimed(receive, message.envelope());
   held_.push_back({&receive, std::move(message)});
   if (random().OneIn(2)) Place();

@@ -28,7 +28,7 @@ Process::Process(World& world, Ledger& ledger, Board& board, Node node)
 
 bool Process::Start() {
   worker_ = *world_.MakeWorker(node_);
-  const Result<Address> address = worker_.address();
+  const Result<Address> address = worker_.Advertise();
   listener_ = *worker_.Listen(ListenerOf(node_), [this](ConnectionRequest request) {
     CalledBack([&] {
       callers_.push_back(std::move(request));
@@ -63,7 +63,9 @@ void Process::Exit() {
   }
   for (const Held& held : held_) ledger_.Dropped(*held.receive);
   for (const Exposed& exposed : regions_) ledger_.Revoked(*exposed.area);
+  for (const Claiming& claim : claims_) ledger_.Dropped(*claim.receive);
   pending_.clear();
+  claims_.clear();
   held_.clear();
   peers_.clear();
   callers_.clear();
@@ -117,16 +119,30 @@ void Process::Track(Operation& operation, Request request) {
       Operation& done = *pending->operation;
       EXPECT_FALSE(before_the_end && done.link->end)
           << "G5: #" << done.number << " came after the end";
-      ledger_.Completed(done, completion);
+      Complete(done, completion);
       pending_.erase(pending);
     });
   });
 }
 
+void Process::Complete(Operation& operation, const Completion& completion) {
+  ledger_.Completed(operation, completion);
+  if (operation.kind != Operation::Kind::kFlush && operation.kind != Operation::Kind::kClose)
+    return;
+  for (const auto& [earlier, request, has_callback] : pending_) {
+    if (earlier->link != operation.link || earlier->number >= operation.number ||
+        (earlier->kind != Operation::Kind::kSend && earlier->area == nullptr))
+      continue;
+    EXPECT_TRUE(request.done() || !completion.ok())
+        << "G4: #" << operation.number << " did not wait for #" << earlier->number;
+  }
+}
+
 void Process::Reap() {
+  ReapClaims();
   pending_.remove_if([this](Pending& pending) {
     if (pending.has_callback || !pending.request.done()) return false;
-    ledger_.Completed(*pending.operation, pending.request.Wait());
+    Complete(*pending.operation, pending.request.Wait());
     return true;
   });
 }
@@ -205,7 +221,7 @@ void Process::Answer() {
   if (caller == callers_.end()) return;
   const Node peer = board_.workers.at(caller->peer()).node;
   if (!world_.scenario().gentle && !ending_ && random().OneIn(10)) {
-    ledger_.Disturbed(node_, peer);
+    ledger_.Rejected(peer, node_);
   } else {
     Keep(caller->Accept(), peer);
   }
@@ -221,7 +237,7 @@ void Process::Flush() {
     world_.Note("n%d endpoint %d shuts down sending", node_, peer->link->id);
     ledger_.Closing(node_, peer->link->peer);
   }
-  Track(flush, last ? peer->endpoint.ShutdownSend() : peer->endpoint.Flush());
+  Track(flush, last ? peer->endpoint.CloseSend() : peer->endpoint.Flush());
 }
 
 void Process::Close(Peer& peer, std::optional<Duration> timeout) {
@@ -229,7 +245,7 @@ void Process::Close(Peer& peer, std::optional<Duration> timeout) {
   ledger_.Closing(node_, peer.link->peer);
   if (timeout) ledger_.Disturbed(node_, peer.link->peer);
   Track(ledger_.Begin({Operation::Kind::kClose, node_, peer.link}),
-        peer.endpoint.Close(timeout.value_or(kForever)));
+        peer.endpoint.Close().WithTimeout(timeout.value_or(kForever)));
 }
 
 void Process::CloseOne() {
@@ -265,6 +281,7 @@ void Process::ShutDown() {
 bool Process::Drain() {
   ending_ = true;
   while (!callers_.empty()) Answer();
+  ReapClaims();
   while (Claim(nullptr, {0, kActiveTag})) {
   }
   while (!held_.empty()) Place();
@@ -291,6 +308,7 @@ void Process::Greet(Node peer) {
 }
 
 void Process::ExpectNothingLeft() {
+  for (Claiming& claim : claims_) claim.receive->cancelled = claim.request.TryCancel();
   for (Pending& pending : pending_) {
     pending.operation->cancelled = true;
     EXPECT_TRUE(pending.request.TryCancel()) << "G1: #" << pending.operation->number << " hangs";

@@ -60,6 +60,11 @@ class Process {
     Operation* receive;
     Message message;
   };
+  struct Claiming {
+    Operation* receive;
+    Message message{};
+    Request request{};
+  };
   struct Exposed {
     Area* area;
     Region region;
@@ -74,6 +79,7 @@ class Process {
   // Wraps each callback.
   void CalledBack(const std::function<void()>& body);
   void Track(Operation& operation, Request request);
+  void Complete(Operation& operation, const Completion& completion);
   void Reap();
 
   // Endpoints.
@@ -99,7 +105,8 @@ class Process {
   void SendMany();
   void Receive();
   bool Claim(Peer* from, TagMatch match);
-  void ClaimOne() { Claim(random().OneIn(2) ? AnyPeer() : nullptr, DrawFilter()); }
+  void ClaimOne();
+  void ReapClaims();
   void OnActiveMessage(Message message);
   void Hold(Message message, Link* from, TagMatch match);
   void Place();
@@ -125,6 +132,7 @@ class Process {
   std::list<ConnectionRequest> callers_;
   std::list<Peer> peers_;
   std::list<Pending> pending_;
+  std::list<Claiming> claims_;
   std::list<Held> held_;
   bool in_progress_ = false;
   bool in_callback_ = false;

@@ -15,6 +15,10 @@ using test::Random;
 struct Scenario {
   static Scenario Draw(Random& random);
   std::string ToString() const;
+  bool Has(std::string_view transport) const {
+    return transports.find(transport) != std::string::npos;
+  }
+  bool has_rdma() const { return transports != "memory"; }
 
   std::string transports;
   std::vector<model::DeviceSpec> devices;  // One for each node.

@@ -22,16 +22,16 @@ class Timeouts : public testing::Test, public Testbed {
 };
 
 TEST_F(Timeouts, ConnectGivesUpAfterThirtySeconds) {
-  Endpoint endpoint = Must(client.Connect(Must(server.address())));
+  Endpoint endpoint = Must(client.Connect(Must(server.Advertise())));
   Pause(server);
-  const Completion sent = Await(endpoint.Send(1, Bytes()));
+  const Completion sent = Await(endpoint.Send(1));
   EXPECT_FAILS(sent, Code::kDeadline, Delivery::kNotDelivered);
   EXPECT_CONTAINS(sent.status.message(), "did not answer the hello within 30 s");
   ExpectElapsed(30s);
 }
 
 TEST_F(Timeouts, OurOwnStallDoesNotCountAgainstThePeer) {
-  Endpoint endpoint = Must(client.Connect(Must(server.address())));
+  Endpoint endpoint = Must(client.Connect(Must(server.Advertise())));
   Pause(server);
   Stall(1h);
   RunFor(20s);
@@ -41,7 +41,7 @@ TEST_F(Timeouts, OurOwnStallDoesNotCountAgainstThePeer) {
 }
 
 TEST_F(Timeouts, AConnectWithoutTimeoutWaitsForABusyPeer) {
-  Endpoint endpoint = Must(client.Connect(Must(server.address()), {.timeout = kForever}));
+  Endpoint endpoint = Must(client.Connect(Must(server.Advertise()), {.timeout = kForever}));
   Pause(server);
   RunFor(5h);
   Resume(server);
@@ -49,7 +49,7 @@ TEST_F(Timeouts, AConnectWithoutTimeoutWaitsForABusyPeer) {
 }
 
 TEST_F(Timeouts, AListenerDoesNotGiveUpOnAClientThatComputesAfterConnecting) {
-  Endpoint endpoint = Must(client.Connect(Must(server.address())));
+  Endpoint endpoint = Must(client.Connect(Must(server.Advertise())));
   Pause(client);
   RunFor(10min);
   Resume(client);
@@ -59,7 +59,7 @@ TEST_F(Timeouts, AListenerDoesNotGiveUpOnAClientThatComputesAfterConnecting) {
 TEST_F(Timeouts, CloseGivesUpAfterThirtySeconds) {
   Link link = Connect(client, server);
   Pause(server);
-  Request send = link.client.Send(1, Bytes());
+  Request send = link.client.Send(1);
   start = now();
   EXPECT_FAILS(Await(link.client.Close()), Code::kDeadline, Delivery::kUnknown);
   ExpectElapsed(30s);
@@ -67,13 +67,13 @@ TEST_F(Timeouts, CloseGivesUpAfterThirtySeconds) {
 
 TEST_F(Timeouts, AConnectionThatIsDroppedUnansweredIsRetried) {
   network().ResetConnections(3);
-  EXPECT_OK(Await(Must(client.Connect(Must(server.address()))).Close()));
+  EXPECT_OK(Await(Must(client.Connect(Must(server.Advertise()))).Close()));
   EXPECT_EQ(network().connections_made(), 4);
 }
 
 TEST_F(Timeouts, RetriesAreBoundedAndBackOffAndTheFirstCauseIsReported) {
   network().ResetConnections(1000);
-  Endpoint endpoint = Must(client.Connect(Must(server.address())));
+  Endpoint endpoint = Must(client.Connect(Must(server.Advertise())));
   const Completion up = Await(endpoint.Flush());
   EXPECT_FAILS(up, Code::kRefused);
   EXPECT_EQ(up.status.system_error(), ECONNRESET);

@@ -4,6 +4,7 @@
 #include <malloc.h>
 
 #include <cstdlib>
+#include <fstream>
 #include <iostream>
 #include <thread>
 
@@ -24,23 +25,27 @@ constexpr Duration kSoakTimeout = 5s;
 struct Usage {
   static Usage Of(const Worker& worker) {
     const struct mallinfo2 heap = mallinfo2();
-    return {heap.uordblks + heap.hblkhd - core::Handles::CoreOf(worker).pool.idle_bytes(),
+    std::ifstream maps("/proc/self/maps");
+    const auto mappings = std::count(std::istreambuf_iterator<char>(maps), {}, '\n');
+    return {heap.uordblks + heap.hblkhd - core::Handles::CoreOf(worker).pool.idle_bytes(), mappings,
             Resources::OfThisProcess(), model::RealQueuePairs()};
   }
 
   // Tables keep the size of their peak, and on soft-RoCE each of DC's initiators may keep a spare.
   bool Within(const Usage& first, bool dc) const {
-    return heap <= first.heap + (512 * kKiB) && process.descriptors <= first.process.descriptors &&
+    return heap <= first.heap + (512 * kKiB) && mappings <= first.mappings + 16 &&
+           process.descriptors <= first.process.descriptors &&
            process.threads <= first.process.threads &&
            queue_pairs <= first.queue_pairs + (dc ? 8 : 0);
   }
 
   std::size_t heap;  // Without the worker's pool of idle blocks, which has its own bound.
+  std::ptrdiff_t mappings;
   Resources process;
   int queue_pairs;
 };
 
-// Obeys "talk", "rest", "report" and "RANK CARD".
+// Obeys "talk", "prove", "rest", "report" and "RANK CARD".
 void Serve(const Line& test, std::string_view transport, std::size_t rank, std::uint64_t stream) {
   Testbed bed(transport);
   const std::vector<std::string>& devices = bed.rdma_devices();
@@ -58,6 +63,12 @@ void Serve(const Line& test, std::string_view transport, std::size_t rank, std::
     const std::string order = test.Hear();
     if (order == "talk" || order == "rest") {
       resting = order == "rest";
+    } else if (order == "prove") {
+      const std::uint64_t enough = talker.verified() + 20;
+      const RealClock::time_point end = RealClock::now() + 60s;
+      while (talker.verified() < enough && RealClock::now() < end) talker.Step(false);
+      EXPECT_GE(talker.verified(), enough) << "the traffic has stopped for good";
+      test.Say("proved");
     } else if (order == "report") {
       const auto flat = [&] {
         return !first || Usage::Of(worker).Within(*first, transport == "dc");
@@ -66,15 +77,16 @@ void Serve(const Line& test, std::string_view transport, std::size_t rank, std::
       while (RealClock::now() < start + (talker.idle() && flat() ? 100ms : 60s)) talker.Step(true);
       const Usage usage = Usage::Of(worker);
       std::cout << absl::StreamFormat(
-                       "rank %d: %d verified, %d endpoints ended; holds %d KiB, %d descriptors, "
+                       "rank %d: %d verified, %d endpoints ended; holds %d KiB, %d mappings, %d "
+                       "descriptors, "
                        "%d queue pairs\n",
                        rank, talker.verified(), talker.talks_ended(), usage.heap / kKiB,
-                       usage.process.descriptors, usage.queue_pairs)
+                       usage.mappings, usage.process.descriptors, usage.queue_pairs)
                 << std::flush;
       EXPECT_TRUE(talker.idle());
       EXPECT_TRUE(flat());
       first = first.value_or(usage);
-      test.Say(std::to_string(talker.verified()));
+      test.Say("reported");
     } else {
       talker.Learn(std::stoul(order), order.substr(order.find(' ') + 1));
     }
@@ -97,7 +109,6 @@ class Tormentor {
         Strike(length / 4);
       Rest();
     }
-    for (const std::uint64_t verified : verified_) EXPECT_GT(verified, 0);
     std::cout << kills_ << " kills, " << stops_ << " stops, " << partitions_ << " partitions\n";
   }
 
@@ -142,12 +153,17 @@ class Tormentor {
     }
   }
 
-  void Rest() {
-    for (auto& rank : ranks_) rank->Say("rest");
+  void AskImmortals(std::string_view order) {
     for (std::size_t rank = 0; rank < kImmortals; ++rank) {
-      ranks_[rank]->Say("report");
-      verified_[rank] = std::stoull(ranks_[rank]->Hear());
+      ranks_[rank]->Say(order);
+      ranks_[rank]->Hear();
     }
+  }
+
+  void Rest() {
+    AskImmortals("prove");
+    for (auto& rank : ranks_) rank->Say("rest");
+    AskImmortals("report");
     for (auto& rank : ranks_) EXPECT_FALSE(rank->has_news()) << "a rank has failed";
   }
 
@@ -155,7 +171,6 @@ class Tormentor {
   Random random_;
   std::array<std::optional<Child>, kSoakRanks> ranks_;
   std::array<std::string, kSoakRanks> cards_;
-  std::array<std::uint64_t, kImmortals> verified_{};
   std::uint64_t kills_ = 0;
   int stops_ = 0;
   int partitions_ = 0;

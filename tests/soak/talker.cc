@@ -1,6 +1,7 @@
 #include "soak/talker.h"
 
 #include <algorithm>
+#include <random>
 
 namespace towline::test {
 namespace {
@@ -11,6 +12,13 @@ constexpr std::size_t kSoakWindow = 4;
 
 Buffer ContentsOf(WorkerId author, std::uint32_t number, std::size_t size) {
   return Pattern(size, static_cast<std::uint64_t>(author) + number);
+}
+
+// Its size too follows from its number, so that a short one shows.
+Buffer MessageOf(WorkerId author, std::uint32_t number) {
+  std::mt19937_64 draw(static_cast<std::uint64_t>(author) + number);
+  const std::size_t bound = kLargestSoaked >> (draw() % 18);
+  return ContentsOf(author, number, draw() % bound);
 }
 
 bool IsExplicable(Code code) {
@@ -28,7 +36,7 @@ Talker::Talker(Worker& worker, std::uint64_t random_stream)
 }
 
 std::string Talker::Card() {
-  return Must(worker_.address()).ToString() + ' ' + region_.key().ToString();
+  return Must(worker_.Advertise()).ToString() + ' ' + region_.key().ToString();
 }
 
 void Talker::Learn(std::size_t rank, const std::string& card) {
@@ -72,8 +80,7 @@ void Talker::Speak(Talk& talk) {
   }
   while (talk.sends.size() < kSoakWindow) {
     const std::uint32_t number = talk.sent++;
-    Transfer& send = talk.sends.emplace_back(
-        Transfer{ContentsOf(worker_.id(), number, random_.Skewed(kLargestSoaked))});
+    Transfer& send = talk.sends.emplace_back(Transfer{MessageOf(worker_.id(), number)});
     send.request = talk.endpoint.Send(
         0, send.buffer, {.immediate = number, .mode = test::SynchronousIf(random_.OneIn(8))});
   }
@@ -104,9 +111,8 @@ bool Talker::Listen(Talk& talk) {
       EXPECT_EQ(done.envelope.immediate, talk.received++);
     if (!done.ok()) return;
     ++verified_;
-    const std::size_t length = done.envelope.length;
-    EXPECT_TRUE(SameBytes(Bytes(receive.buffer).first(length),
-                          ContentsOf(peer, done.envelope.immediate, length)));
+    EXPECT_TRUE(SameBytes(Bytes(receive.buffer).first(done.envelope.length),
+                          MessageOf(peer, done.envelope.immediate)));
   });
   Reap(talk.gets, [&](const Transfer& get, const Completion& done) {
     if (!done.ok()) return;
@@ -118,6 +124,7 @@ bool Talker::Listen(Talk& talk) {
       !talk.gets.empty()) {
     return false;
   }
+  EXPECT_TRUE(IsExplicable(talk.close.Wait().status.code())) << talk.close.Wait().status;
   talk.endpoint.Abort();  // Drops the messages that nobody will receive.
   return true;
 }

@@ -42,6 +42,9 @@ Message ClaimNow(auto& source, TagMatch match) {
   return message;
 }
 
+// Of an address or a key that lasts only for the statement.
+Bytes Encoded(const auto& name) { return name.bytes(); }
+
 constexpr SendMode SynchronousIf(bool condition) {
   return condition ? SendMode::kSynchronous : SendMode::kStandard;
 }

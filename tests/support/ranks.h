@@ -47,7 +47,7 @@ class Ranks {
     const std::size_t previous = (job.rank() + job.size() - 1) % job.size();
     Request send = Must(job.Connect((job.rank() + 1) % job.size()))
                        .Send(job.rank(), Bytes(), {.mode = SendMode::kSynchronous});
-    const Completion got = job.worker().Receive(kAnyTag, MutableBytes()).Wait();
+    const Completion got = job.worker().Receive(kAnyTag).Wait();
     EXPECT_EQ(got.envelope.tag, previous);
     EXPECT_EQ(job.RankOf(got.envelope.sender), previous);
     EXPECT_OK(send.Wait());

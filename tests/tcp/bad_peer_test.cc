@@ -128,7 +128,7 @@ TEST_F(BadPeer, OneThatGetsWithoutReadingCannotGrowOurMemory) {
   RawPeer peer = Join();
   const Region region = Must(worker.Allocate(64 * kKiB));
   const core::Work get{.kind = core::Work::Kind::kGet,
-                       .region = core::RegionKey::Decode(region.key().bytes()).token,
+                       .region = core::RegionKey::Decode(Encoded(region.key())).token,
                        .size = region.bytes().size()};
   for (int i = 0; i < 10'000 && victim.status().ok(); ++i) {
     peer.Write(Framed(core::EncodeRequest(get).bytes()));

@@ -27,7 +27,7 @@ class Handshake : public testing::Test, public Testbed {
   }
 
   static WorkerAddress ContentsOf(Worker& worker) {
-    return Must(WorkerAddress::Decode(Must(worker.address()).bytes()));
+    return Must(WorkerAddress::Decode(Encoded(Must(worker.Advertise()))));
   }
 
   Worker& server = AddWorker();
@@ -152,9 +152,9 @@ TEST_F(Handshake, IfOnlyOneOfTwoCrossedConnectsCanSucceedItServesBoth) {
     unreachable.contacts = {
         Must(ip::ResolveHostPort(firewall.host_port(), ip::Purpose::kConnect))[0].ToContact()};
     Endpoint doomed = Must(open.Connect(core::Handles::Wrap(unreachable), {.timeout = 2s}));
-    Endpoint working = Must(hidden.Connect(Must(open.address())));
-    Request send = doomed.Send(1, Bytes());
-    EXPECT_OK(Await(working.Receive(1, MutableBytes())));
+    Endpoint working = Must(hidden.Connect(Must(open.Advertise())));
+    Request send = doomed.Send(1);
+    EXPECT_OK(Await(working.Receive(1)));
     EXPECT_OK(Await(working.Close()));
     EXPECT_OK(Await(doomed.Close()));
   }

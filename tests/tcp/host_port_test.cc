@@ -49,7 +49,7 @@ TEST_F(HostPort, ABadOneIsRefusedWithItsCause) {
            {"::1:7000", "is ambiguous"},
            {"udp://localhost:7000", "unknown scheme"},
            {std::string("localhost\0.x:7000", 17), "bad character"},
-           {Must(worker.address()).ToString(), "Address::Parse"}}) {
+           {Must(worker.Advertise()).ToString(), "Address::Parse"}}) {
     const Status status = worker.Connect(address).status();
     EXPECT_FAILS(status, Code::kInvalidArgument) << address;
     EXPECT_CONTAINS(status.message(), cause);

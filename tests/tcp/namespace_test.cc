@@ -14,7 +14,7 @@
 namespace towline::test {
 namespace {
 
-constexpr Duration kPeerTimeout = 3s;
+constexpr Duration kLinkTimeout = 3s;
 // The kernel's timers are coarse, and the machine may be busy.
 constexpr Duration kSlack = 3s;
 
@@ -46,14 +46,14 @@ void ExpectLostInTime(Testbed& bed, Worker& worker, Request& request) {
   }
   EXPECT_FAILS(request.Wait(), Code::kPeerLost);
   EXPECT_EQ(request.Wait().status.system_error(), ETIMEDOUT);
-  EXPECT_LE(bed.now() - start, kPeerTimeout + kSlack);
+  EXPECT_LE(bed.now() - start, kLinkTimeout + kSlack);
 }
 
 TEST(SilentLink, AnIdleEndpointOfASleepingWorkerFails) {
   InOwnNetwork([](Testbed& bed) {
-    Worker& worker = bed.AddWorker({.peer_timeout = kPeerTimeout});
+    Worker& worker = bed.AddWorker({.peer_timeout = kLinkTimeout});
     Testbed::Link link = bed.Connect(worker, bed.AddWorker());
-    Request receive = link.client.Receive(1, MutableBytes());
+    Request receive = link.client.Receive(1);
     bed.RunFor(100ms);
     DropPackets("");
     ExpectLostInTime(bed, worker, receive);
@@ -62,7 +62,7 @@ TEST(SilentLink, AnIdleEndpointOfASleepingWorkerFails) {
 
 TEST(SilentLink, UnacknowledgedDataFails) {
   InOwnNetwork([](Testbed& bed) {
-    Worker& worker = bed.AddWorker({.peer_timeout = kPeerTimeout});
+    Worker& worker = bed.AddWorker({.peer_timeout = kLinkTimeout});
     Testbed::Link link = bed.Connect(worker, bed.AddWorker());
     DropPackets("");
     Request send = link.client.Send(1, BytesOf("into the void"), {.mode = SendMode::kSynchronous});
@@ -73,7 +73,7 @@ TEST(SilentLink, UnacknowledgedDataFails) {
 
 TEST(SilentLink, DataBehindAFullWindowFails) {
   InOwnNetwork([](Testbed& bed) {
-    Worker& worker = bed.AddWorker({.peer_timeout = kPeerTimeout});
+    Worker& worker = bed.AddWorker({.peer_timeout = kLinkTimeout});
     Worker& stalled = bed.AddWorker();
     Testbed::Link link = bed.Connect(worker, stalled);
     const Buffer data = Pattern(kHugeSize);
@@ -91,7 +91,7 @@ TEST(SilentLink, DataBehindAFullWindowFails) {
 
 TEST(SilentLink, AConnectWithNoTimeoutFails) {
   InOwnNetwork([](Testbed& bed) {
-    Worker& worker = bed.AddWorker({.peer_timeout = kPeerTimeout});
+    Worker& worker = bed.AddWorker({.peer_timeout = kLinkTimeout});
     DropPackets("");
     Endpoint endpoint = Must(worker.Connect("127.0.0.1:7000", {.timeout = kForever}));
     Request up = endpoint.Flush();
@@ -103,10 +103,10 @@ TEST(SilentLink, AShortOutageIsSurvived) {
   InOwnNetwork([](Testbed& bed) {
     Testbed::Link link = bed.Connect(bed.AddWorker(), bed.AddWorker());
     DropPackets("");
-    Request send = link.client.Send(1, Bytes());
+    Request send = link.client.Send(1);
     bed.RunFor(500ms);
     Shell("nft flush ruleset");
-    EXPECT_OK(bed.Await(link.server.Receive(1, MutableBytes())));
+    EXPECT_OK(bed.Await(link.server.Receive(1)));
   });
 }
 
@@ -122,11 +122,15 @@ TEST(Interfaces, AnAddressOffersThemAllAndADeadOneIsPassedOver) {
                  Must(InspectHost({.transports = "tcp", .devices = "bridge,good"})).devices, "",
                  &HostInfo::Device::problem) == 2;
     });
-    const Address everywhere = Must(bed.AddWorker({.devices = "all"}).address());
-    const auto contents = Must(core::WorkerAddress::Decode(everywhere.bytes()));
-    EXPECT_EQ(std::ranges::count(contents.contacts, false, &core::Contact::host_only), 2);
+    ASSERT_EQ(unshare(CLONE_NEWUTS), 0);
+    for (const std::string_view host_name : {"localhost", "nowhere.invalid"}) {
+      ASSERT_EQ(sethostname(host_name.data(), host_name.size()), 0);
+      const Address everywhere = Must(bed.AddWorker({.devices = "all"}).Advertise());
+      const auto contents = Must(core::WorkerAddress::Decode(everywhere.bytes()));
+      EXPECT_EQ(std::ranges::count(contents.contacts, false, &core::Contact::host_only), 2);
+    }
 
-    const Address outer = Must(bed.AddWorker({.devices = "Bridge, good"}).address());
+    const Address outer = Must(bed.AddWorker({.devices = "Bridge, good"}).Advertise());
     Endpoint endpoint = Must(bed.AddWorker({.peer_timeout = 1h}).Connect(outer));
     EXPECT_OK(bed.Await(endpoint.Flush()));
     EXPECT_CONTAINS(endpoint.peer_name(), "10.2.0.1:");
@@ -143,7 +147,7 @@ TEST(Interfaces, AStarListensOnAllOfThem) {
 
 TEST(Interfaces, LoopbackIsNotOfferedToAnotherNamespace) {
   Testbed outside("tcp");
-  const Address loopback_only = Must(outside.AddWorker().address());
+  const Address loopback_only = Must(outside.AddWorker().Advertise());
   InOwnNetwork([&loopback_only](Testbed& bed) {
     const Status status = bed.AddWorker().Connect(loopback_only).status();
     EXPECT_FAILS(status, Code::kUnavailable);

@@ -64,7 +64,7 @@ TEST_P(UdFaults, APeerThatHasGivenUpOnUsIsNoticedThoughWeOnlyListen) {
   fabric().faults().partitioned = true;
   RunUntil([&other] { return !other.server.status().ok(); });
   fabric().faults().partitioned = false;
-  EXPECT_FAILS(Await(other.client.Receive(1, MutableBytes())), Code::kPeerLost);
+  EXPECT_FAILS(Await(other.client.Receive(1)), Code::kPeerLost);
   EXPECT_CONTAINS(other.client.status().message(), "the peer no longer knows the connection");
   ExpectTraffic(to_bob, to_alice);
 }
@@ -195,7 +195,7 @@ TEST_P(UdFaults, ADeviceThatIsGoneFailsItsEndpointsAndLaterConnects) {
 
   EXPECT_FAILS(Await(receive), Code::kDevice);
   EXPECT_FAILS(Await(send), Code::kPeerLost);
-  EXPECT_FAILS(Await(Must(alice.Connect(Must(bob.address()))).Flush()), Code::kDevice);
+  EXPECT_FAILS(Await(Must(alice.Connect(Must(bob.Advertise()))).Flush()), Code::kDevice);
 }
 
 TEST_P(UdFaults, EachAllocationMayFailWithNoLeak) {

@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <array>
+#include <functional>
 #include <memory>
 
 namespace towline {
@@ -33,6 +34,13 @@ TEST(Callback, MayBeAssignedFromOneThatItOwns) {
   outer = std::move(owned);
   outer();
   EXPECT_EQ(calls, 1);
+}
+
+TEST(Callback, OneMadeFromNullIsEmpty) {
+  EXPECT_FALSE(Callback<>(std::function<void()>()));
+  EXPECT_FALSE(Callback<>(static_cast<void (*)()>(nullptr)));
+  EXPECT_TRUE(Callback<>([] {}));
+  static_assert(!std::is_constructible_v<Callback<>, int (*)()>);
 }
 
 }  // namespace

@@ -136,7 +136,7 @@ TEST(Golden, ControlFrames) {
                kEncodeHeader, core::Loan::Decode);
   ExpectGolden(
       core::Work{.kind = core::Work::Kind::kAtomic,
-                 .op = AtomicOp::kCompareSwap,
+                 .op = core::Update::kCompareSwap,
                  .region = {0xa1, 0xa2},
                  .offset = 16,
                  .size = 8,
@@ -165,7 +165,7 @@ TEST(Golden, AddressesAndKeys) {
       "011100000000000000a100000000000000a20000000000000033000000000000"
       "00010106581bc00002010000000000000000000000000000000000009f737434";
   EXPECT_EQ(Must(Address::FromBytes(address.Encode())).ToString(), address_text);
-  EXPECT_EQ(Must(core::WorkerAddress::Decode(Must(Address::Parse(address_text)).bytes())).Encode(),
+  EXPECT_EQ(Must(core::WorkerAddress::Decode(Encoded(Must(Address::Parse(address_text))))).Encode(),
             address.Encode());
 
   const core::RegionKey key{.worker = WorkerId{0x11},
@@ -181,7 +181,7 @@ TEST(Golden, AddressesAndKeys) {
       "010d02009900000000200000000000001100000000000000a100000000000000"
       "a2000000000000000010000000000000003000000000000000000000728b850d";
   EXPECT_EQ(Must(RemoteKey::FromBytes(key.Encode())).ToString(), key_text);
-  EXPECT_EQ(core::RegionKey::Decode(Must(RemoteKey::Parse(key_text)).bytes()).Encode(),
+  EXPECT_EQ(core::RegionKey::Decode(Encoded(Must(RemoteKey::Parse(key_text)))).Encode(),
             key.Encode());
 }
 

@@ -32,7 +32,7 @@ TEST(KeyFormat, EachTruncationAndEachFlippedBitIsRefused) {
       EXPECT_FAILS(RemoteKey::FromBytes(bad), Code::kInvalidArgument);
     }
   }
-  EXPECT_FAILS(RemoteKey::FromBytes(RemoteKey().bytes()), Code::kInvalidArgument);
+  EXPECT_FAILS(RemoteKey::FromBytes(Encoded(RemoteKey())), Code::kInvalidArgument);
   EXPECT_CONTAINS(RemoteKey::Parse("towline:00").status().message(), "towline-key:");
 }
 

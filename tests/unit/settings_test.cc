@@ -79,7 +79,7 @@ TEST_F(Settings, AnOptionBeatsTheEnvironmentWhichBeatsTheDefault) {
 TEST_F(Settings, ListsIgnoreCaseAndSpaces) {
   Set("TOWLINE_TRANSPORTS", " TCP, \n");
   Set("TOWLINE_DEVICES", "LO ");
-  EXPECT_OK(Must(Worker::Create()).address());
+  EXPECT_OK(Must(Worker::Create()).Advertise());
 }
 
 TEST_F(Settings, ABadValueIsAnErrorThatNamesIt) {

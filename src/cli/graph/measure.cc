@@ -73,7 +73,7 @@ Flow SendTo(Endpoint& peer, Load load, Bytes data) {
       if (!done.ok()) co_return done.status;
     }
   }
-  done = co_await peer.Receive(graph_tag::kDone, MutableBytes());
+  done = co_await peer.Receive(graph_tag::kDone);
   if (!done.ok()) co_return done.status;
   co_return RateSince(start, load);
 }
@@ -95,7 +95,7 @@ Flow ReceiveFrom(Endpoint& peer, Load load, MutableBytes buffer) {
     }
   }
   const double rate = RateSince(start, load);
-  done = co_await peer.Send(graph_tag::kDone, Bytes());
+  done = co_await peer.Send(graph_tag::kDone);
   if (!done.ok()) co_return done.status;
   co_return rate;
 }

@@ -44,7 +44,7 @@ void Peers::Check() {
     Peer& peer = peers_[rank];
     Endpoint& endpoint = peer.endpoint;
     while (endpoint.Probe(graph_tag::kPing).ok()) {
-      std::ignore = endpoint.Receive(graph_tag::kPing, MutableBytes());
+      std::ignore = endpoint.Receive(graph_tag::kPing);
     }
     // On a slow link a ping may wait behind data, which then shows life in its place.
     const Counters counters = endpoint.counters();

@@ -48,7 +48,7 @@ Status::Status(Code code, std::string message, int system_error)
 
 int Status::system_error() const { return detail_ ? detail_->system_error : 0; }
 std::string_view Status::message() const { return detail_ ? detail_->message : std::string_view(); }
-std::string_view Status::peer() const { return detail_ ? detail_->peer : std::string_view(); }
+std::string_view Status::peer_name() const { return detail_ ? detail_->peer : std::string_view(); }
 std::string_view Status::transport() const {
   return detail_ ? detail_->transport : std::string_view();
 }

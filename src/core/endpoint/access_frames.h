@@ -24,7 +24,7 @@ inline EncodedHeader EncodeRequest(const Work& work) {
 inline std::optional<Work> DecodeRequest(Bytes header, std::size_t payload_size) {
   if (header.size() != 48) return std::nullopt;
   const Work work{.kind = Load<Work::Kind>(&header[1]),
-                  .op = Load<AtomicOp>(&header[2]),
+                  .op = Load<Update>(&header[2]),
                   .region = {Load<std::uint64_t>(&header[8]), Load<std::uint64_t>(&header[16])},
                   .offset = Load<std::uint64_t>(&header[24]),
                   .size = Load<std::uint32_t>(&header[4]),
@@ -33,7 +33,7 @@ inline std::optional<Work> DecodeRequest(Bytes header, std::size_t payload_size)
   const bool size_ok = work.kind == Work::Kind::kAtomic
                            ? work.size == 4 || work.size == 8
                            : work.size != 0 && work.size <= kMaxAccessChunk;
-  const bool ok = size_ok && work.kind <= Work::Kind::kAtomic && work.op <= AtomicOp::kXor &&
+  const bool ok = size_ok && work.kind <= Work::Kind::kAtomic && work.op <= Update::kXor &&
                   payload_size == (work.kind == Work::Kind::kPut ? work.size : 0);
   return ok ? std::optional(work) : std::nullopt;
 }

@@ -84,7 +84,7 @@ void Channel::Abort(const Status& cause) {
 
 void Channel::Fail(const Status& cause) {
   if (ended_) return;
-  status_ = cause.peer().empty() ? Attribute(cause) : cause;
+  status_ = cause.peer_name().empty() ? Attribute(cause) : cause;
   End(status_);
 }
 

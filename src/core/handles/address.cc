@@ -25,7 +25,7 @@ Result<Address> Address::Parse(std::string_view text) { return kAddressForm.Pars
 
 std::string Address::ToString() const { return bytes_.empty() ? "" : kAddressForm.Format(bytes_); }
 
-WorkerId Address::worker() const { return WorkerAddress::Decode(bytes_)->ticket.worker; }
+WorkerId Address::worker() const { return (*WorkerAddress::Decode(bytes_)).ticket.worker; }
 
 Address Address::Compact() const {
   Result<WorkerAddress> contents = WorkerAddress::Decode(bytes_);

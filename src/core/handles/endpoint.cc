@@ -4,8 +4,20 @@ namespace towline {
 
 using core::Handles;
 using core::RegionKey;
+using core::Update;
 
 namespace {
+
+Update UpdateOf(AtomicOp op) {
+  switch (op) {
+    case AtomicOp::kAdd: return Update::kAdd;
+    case AtomicOp::kSwap: return Update::kSwap;
+    case AtomicOp::kAnd: return Update::kAnd;
+    case AtomicOp::kOr: return Update::kOr;
+    case AtomicOp::kXor: return Update::kXor;
+  }
+  return Update{UINT8_MAX};  // Which is refused.
+}
 
 Request StartAtomic(core::EndpointCore* endpoint, const RemoteKey& remote, core::Work work) {
   if (endpoint == nullptr) return {};
@@ -89,28 +101,44 @@ Request Endpoint::Get(const RemoteKey& key, std::span<const GetPiece> pieces,
 }
 
 Request Endpoint::Atomic32(const RemoteKey& key, std::uint64_t offset, AtomicOp op,
-                           std::uint32_t operand, std::uint32_t expected) {
-  return StartAtomic(
-      core_.get(), key,
-      {.op = op, .offset = offset, .size = 4, .operand = operand, .expected = expected});
+                           std::uint32_t operand) {
+  return StartAtomic(core_.get(), key,
+                     {.op = UpdateOf(op), .offset = offset, .size = 4, .operand = operand});
 }
 
 Request Endpoint::Atomic64(const RemoteKey& key, std::uint64_t offset, AtomicOp op,
-                           std::uint64_t operand, std::uint64_t expected) {
-  return StartAtomic(
-      core_.get(), key,
-      {.op = op, .offset = offset, .size = 8, .operand = operand, .expected = expected});
+                           std::uint64_t operand) {
+  return StartAtomic(core_.get(), key,
+                     {.op = UpdateOf(op), .offset = offset, .size = 8, .operand = operand});
+}
+
+Request Endpoint::CompareSwap32(const RemoteKey& key, std::uint64_t offset, std::uint32_t expected,
+                                std::uint32_t desired) {
+  return StartAtomic(core_.get(), key,
+                     {.op = Update::kCompareSwap,
+                      .offset = offset,
+                      .size = 4,
+                      .operand = desired,
+                      .expected = expected});
+}
+
+Request Endpoint::CompareSwap64(const RemoteKey& key, std::uint64_t offset, std::uint64_t expected,
+                                std::uint64_t desired) {
+  return StartAtomic(core_.get(), key,
+                     {.op = Update::kCompareSwap,
+                      .offset = offset,
+                      .size = 8,
+                      .operand = desired,
+                      .expected = expected});
 }
 
 Request Endpoint::Flush() { return core_ ? Handles::Wrap(core_->sender().Flush()) : Request(); }
 
-Request Endpoint::ShutdownSend() {
-  return core_ ? Handles::Wrap(core_->ShutdownSend()) : Request();
-}
+Request Endpoint::CloseSend() { return core_ ? Handles::Wrap(core_->CloseSend()) : Request(); }
 
-Request Endpoint::Close(std::optional<Duration> timeout) {
+Request Endpoint::Close() {
   if (!core_) return {};
-  return Handles::Wrap(core_->Close(timeout.value_or(core_->context().settings.close_timeout)));
+  return Handles::Wrap(core_->Close());
 }
 
 void Endpoint::Abort() {

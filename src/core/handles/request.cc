@@ -18,6 +18,13 @@ namespace {
   return operation->completion();
 }
 
+// The first may own the operation's buffers, so it must stay.
+Request RefuseSecondWaiter(const core::Operation& operation) {
+  return core::Handles::Wrap(core::Operation::Completed(
+      operation.context(),
+      {Code::kInvalidArgument, "a callback or coroutine already waits for this Request"}));
+}
+
 }  // namespace
 
 bool Request::done() const { return !operation_ || operation_->done(); }
@@ -33,6 +40,9 @@ void Request::OnComplete(Callback<const Completion&> callback) {
   if (!operation_) return callback(Wait());
   WorkerCore& worker = WorkerCore::Of(operation_->context());
   if (worker.retired()) return callback(Wait());
+  if (operation_->has_callback()) [[unlikely]] {
+    return RefuseSecondWaiter(*operation_).operation_->SetCallback(std::move(callback));
+  }
   if (worker.IsShared(*operation_))
     *this = core::Handles::Wrap(core::Operation::Completed(worker, {}));
   operation_->SetCallback(std::move(callback));
@@ -55,6 +65,10 @@ Request Request::WithTimeout(Duration timeout) && {
 
 Request::Awaiter::Awaiter(Request& request) {
   if (!request.operation_) return;
+  if (!request.done() && request.operation_->has_callback()) {
+    request_ = RefuseSecondWaiter(*request.operation_);
+    return;
+  }
   request.operation_->AddHandle();
   request_ = core::Handles::Wrap(*request.operation_);
 }

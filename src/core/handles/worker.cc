@@ -51,7 +51,7 @@ Result<Endpoint> Worker::Connect(std::string_view host_port, const ConnectOption
   return WrapEndpoint(core_->Connect(host_port, options));
 }
 
-Result<Address> Worker::address() {
+Result<Address> Worker::Advertise() {
   if (Status status = StatusOf(core_); !status.ok()) return status;
   const Result<core::WorkerAddress> contents = core_->Advertise();
   if (!contents.ok()) return contents.status();

@@ -6,7 +6,7 @@ namespace towline::core {
 namespace {
 
 template <typename Word>
-Word Update(const Work& atomic, std::byte* address) {
+Word UpdateWord(const Work& atomic, std::byte* address) {
   const std::atomic_ref word(*reinterpret_cast<Word*>(address));
   Word old = word.load();
   while (!word.compare_exchange_weak(old, static_cast<Word>(Apply(atomic, old)))) {
@@ -42,19 +42,19 @@ Status Explain(Verdict verdict) {
 
 std::uint64_t Apply(const Work& atomic, std::uint64_t old) {
   switch (atomic.op) {
-    case AtomicOp::kAdd: return old + atomic.operand;
-    case AtomicOp::kSwap: return atomic.operand;
-    case AtomicOp::kCompareSwap: return old == atomic.expected ? atomic.operand : old;
-    case AtomicOp::kAnd: return old & atomic.operand;
-    case AtomicOp::kOr: return old | atomic.operand;
-    case AtomicOp::kXor: break;
+    case Update::kAdd: return old + atomic.operand;
+    case Update::kSwap: return atomic.operand;
+    case Update::kCompareSwap: return old == atomic.expected ? atomic.operand : old;
+    case Update::kAnd: return old & atomic.operand;
+    case Update::kOr: return old | atomic.operand;
+    case Update::kXor: break;
   }
   return old ^ atomic.operand;
 }
 
 std::uint64_t ExecuteAtomic(const Work& atomic, std::byte* word) {
-  return atomic.size == 4 ? Update<std::uint32_t>(atomic, word)
-                          : Update<std::uint64_t>(atomic, word);
+  return atomic.size == 4 ? UpdateWord<std::uint32_t>(atomic, word)
+                          : UpdateWord<std::uint64_t>(atomic, word);
 }
 
 }  // namespace towline::core

@@ -38,6 +38,9 @@ struct Rights {
   bool atomic = false;
 };
 
+// What an atomic does. The numbers are those on the wire.
+enum class Update : std::uint8_t { kAdd, kSwap, kCompareSwap, kAnd, kOr, kXor };
+
 // One contiguous access.
 struct Work {
   enum class Kind : std::uint8_t { kPut, kGet, kAtomic };
@@ -49,7 +52,7 @@ struct Work {
   }
 
   Kind kind{};
-  AtomicOp op{};
+  Update op{};
   RegionToken region{};
   DeviceKey device{};
   std::uint64_t shared_at = 0;  // As SharedPages::place.

@@ -51,7 +51,7 @@ std::uint64_t Access::Field(std::uint64_t word) const {
 Work Access::NextGuess() const {
   const std::uint64_t mask = work_.size == 4 ? std::uint64_t{UINT32_MAX} << Shift() : UINT64_MAX;
   Work swap = work_;
-  swap.op = AtomicOp::kCompareSwap;
+  swap.op = Update::kCompareSwap;
   swap.offset -= work_.offset % 8;
   swap.size = 8;
   swap.expected = guess_;
@@ -69,7 +69,7 @@ void AccessQueue::Start(Access& access) {
   if (!access.Advance()) return access.OnFinished({}, 0);
   const Work& work = access.work_;
   const bool device_has_it =
-      work.size == 8 && (work.op == AtomicOp::kAdd || work.op == AtomicOp::kCompareSwap);
+      work.size == 8 && (work.op == Update::kAdd || work.op == Update::kCompareSwap);
   access.guesses_ =
       work.kind == Work::Kind::kAtomic && atomics_ == Atomics::kOfADevice && !device_has_it;
   access.queue_ = this;

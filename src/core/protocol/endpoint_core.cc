@@ -44,15 +44,15 @@ void EndpointCore::DropOrphanedMessages() {
   }
 }
 
-Operation& EndpointCore::ShutdownSend() {
+Operation& EndpointCore::CloseSend() {
   sender_.Shutdown(channel_.Attribute({Code::kClosed, "sending was shut down"}));
   return sender_.Flush();
 }
 
-Operation& EndpointCore::Close(Duration timeout) {
+Operation& EndpointCore::Close() {
   Operation& close = sender_.AwaitClose();
   if (channel_.ended()) return close;
-  close.SetTimeout(timeout);
+  close.SetTimeout(context_.settings.close_timeout);
   channel_.BeginClosing();
   receiver_.RefuseUnmatched();
   sender_.Shutdown(channel_.status());

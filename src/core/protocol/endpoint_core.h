@@ -38,8 +38,8 @@ class EndpointCore final : public RefCounted, public Task, private Channel::Owne
   void AddHandle() { ++handles_; }
   void DropHandle();
 
-  Operation& ShutdownSend();
-  Operation& Close(Duration timeout);
+  Operation& CloseSend();
+  Operation& Close();
   void Abort(const Status& cause);
   void SetEndHandler(Callback<const Status&> handler);
 

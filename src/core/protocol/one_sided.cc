@@ -44,7 +44,7 @@ class OneSided::Call final : public Operation, public Access, public Sender::Hol
         options_(options) {}
 
   void Fail(const Status& cause) {
-    const Status failure = cause.peer().empty() ? owner_.channel_.Attribute(cause) : cause;
+    const Status failure = cause.peer_name().empty() ? owner_.channel_.Attribute(cause) : cause;
     owner_.channel_.Log(LogLevel::kDebug, "op=access offset=%d failed: %s", work().offset,
                         failure.ToString());
     Conclude(failure);
@@ -64,9 +64,11 @@ class OneSided::Call final : public Operation, public Access, public Sender::Hol
     owner_.sender_.Notify(*this, *options_.notify, options_.immediate);
   }
 
-  // The data has arrived, whatever became of the notification.
+  // A put has had its effect, whatever became of the notification. A get has no other.
   void OnNotified(const Status& status) override {
-    Conclude(status.ok() ? status : status.WithDelivery(Delivery::kUnknown));
+    Conclude(status.ok() || work().kind == Work::Kind::kGet
+                 ? status
+                 : status.WithDelivery(Delivery::kUnknown));
   }
 
   void Conclude(const Status& status) {
@@ -128,7 +130,7 @@ Operation& OneSided::StartBatch(const RegionKey& key, Work::Kind kind,
 }
 
 Operation& OneSided::Atomic(const RegionKey& key, const Work& work) {
-  if (work.op > AtomicOp::kXor) return Refuse({Code::kInvalidArgument, "no such atomic operation"});
+  if (work.op > Update::kXor) return Refuse({Code::kInvalidArgument, "no such atomic operation"});
   if (const Status status = CheckAgainst(key, work); !status.ok()) return Refuse(status);
   return Start(
       context_.pool.New<Call>(*this, key, work, PooledArray<Access::Piece>(), AccessOptions()));

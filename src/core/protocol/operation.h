@@ -20,6 +20,7 @@ class Operation : public Task {
 
   Context& context() const { return context_; }
   bool done() const { return done_; }
+  bool has_callback() const { return static_cast<bool>(callback_); }
   const Completion& completion() const { return completion_; }
   // Of a pending one: whether cancelling it could cost a message, or show at the peer.
   virtual bool has_begun() const { return true; }

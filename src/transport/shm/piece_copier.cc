@@ -18,7 +18,8 @@ namespace {
 constexpr std::uint32_t kTrials = 4;
 // What the trials do in each lap. Lines that were last written past the cache are in memory, and
 // would make the other way seem slow for ever.
-enum Lap : std::uint8_t { kWarmsLines, kTimesThroughCache, kTimesPastCache, kLapsPerChoice = 8 };
+enum Lap : std::uint8_t { kWarmsLines, kTimesThroughCache, kTimesPastCache };
+constexpr std::uint32_t kLapsPerChoice = 8;
 // Going past the cache must win clearly, because it also has the reader fetch from memory.
 constexpr int kClearWin = 4;
 

@@ -1,0 +1,85 @@
+// Hellos that no worker would send now, on a bare lane of each transport.
+#include "core/endpoint/handshake.h"
+#include "core/handles/handles.h"
+#include "support/testbed.h"
+
+namespace towline::test {
+namespace {
+
+using core::FrameType;
+using core::Greeting;
+
+class BareCaller final : public core::Handshake::Observer {
+ public:
+  BareCaller(core::LanePtr lane, Greeting hello)
+      : hello_(std::move(hello)), handshake_(std::in_place, std::move(lane), *this) {}
+
+  const std::optional<Greeting>& answer() const { return answer_; }
+
+ private:
+  void OnLaneUp() override { handshake_.value().Send(hello_); }
+  void OnGreeting(Greeting greeting) override { answer_ = std::move(greeting); }
+  void OnHandshakeFailed(const Status& cause) override {
+    EXPECT_TRUE(answer_) << cause;
+    handshake_.reset();
+  }
+
+  const Greeting hello_;
+  std::optional<Greeting> answer_;
+  std::optional<core::Handshake> handshake_;
+};
+
+class Hellos : public TransportTest {
+ protected:
+  void SetUp() override {
+    ASSERT_OK(Await(to_bob.Flush()));
+    to_alice = Must(bob.Connect(Must(alice.Advertise())));
+  }
+
+  // From alice to bob.
+  Greeting AnswerTo(std::uint64_t incarnation,
+                    core::ProtocolVersion version = core::kProtocolVersion) {
+    const auto address = Must(core::WorkerAddress::Decode(Encoded(Must(bob.Advertise()))));
+    core::Transport& carrier = **std::ranges::find(core::Handles::CoreOf(alice).engine().carriers(),
+                                                   transport(), &core::Transport::name);
+    const core::Contact& contact =
+        *std::ranges::find(address.contacts, carrier.id(), &core::Contact::transport);
+    const BareCaller& caller =
+        callers.emplace_back(Must(carrier.Dial(contact)), Greeting{.type = FrameType::kHello,
+                                                                   .version = version,
+                                                                   .worker = alice.id(),
+                                                                   .incarnation = incarnation,
+                                                                   .ticket = address.ticket});
+    RunUntil([&caller] { return caller.answer().has_value(); });
+    return caller.answer().value();
+  }
+
+  Worker& alice = AddWorker();
+  Worker& bob = AddWorker();
+  Endpoint to_bob = Must(alice.Connect(Must(bob.Advertise())));
+  Endpoint to_alice;
+  std::deque<BareCaller> callers;
+};
+TOWLINE_RUN_ON(Transports(), Hellos);
+
+TEST_P(Hellos, AnotherMajorVersionIsToldOurs) {
+  const Greeting answer = AnswerTo(100, {2, 5});
+  EXPECT_EQ(answer.refusal, core::Refusal::kVersion);
+  EXPECT_EQ(answer.version.major, 1);
+  ExpectTraffic(to_bob, to_alice);
+}
+
+TEST_P(Hellos, OneThatComesAfterDataReplacesThePairOnlyIfItsIncarnationIsNew) {
+  const auto paired = [this] { return Must(bob.Connect(Must(alice.Advertise()))).id(); };
+  const auto incarnation = static_cast<std::uint64_t>(to_bob.id());
+  ExpectTraffic(to_bob, to_alice);
+  EXPECT_EQ(AnswerTo(incarnation).refusal, core::Refusal::kTryAgain);
+  ExpectTraffic(to_alice, to_bob);
+  EXPECT_EQ(paired(), to_alice.id());
+
+  EXPECT_EQ(AnswerTo(incarnation + 1).type, FrameType::kWelcome);
+  EXPECT_NE(paired(), to_alice.id());
+}
+
+}  // namespace
+}  // namespace towline::test
