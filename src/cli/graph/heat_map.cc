@@ -39,7 +39,7 @@ std::string Shade(double share) {
 }
 
 std::string Figure(double mib_per_s) {
-  return absl::StrFormat(mib_per_s >= 100 ? "%.0f" : "%.3g", mib_per_s);
+  return mib_per_s >= 100 ? absl::StrFormat("%.0f", mib_per_s) : absl::StrFormat("%.3g", mib_per_s);
 }
 
 class HeatMap {
