@@ -106,12 +106,14 @@ void Simulation::FailWork(Node) {
   DisturbAll();
   model::Faults& faults = world_.fabric().faults();
   const int left = 1 + static_cast<int>(random().Skewed(60));
-  const std::uint64_t how = random().Between(0, 2);
+  const std::uint64_t how = random().Between(0, 3);
   world_.Note("!! work will fail in way %d", how);
   if (how == 0) {
     datagrams_until_failure_ = left;
   } else if (how == 1) {
     faults.refuses = [countdown = left](ibv_wr_opcode) mutable { return --countdown == 0; };
+  } else if (how == 2) {
+    faults.unacknowledged = [countdown = left]() mutable { return --countdown == 0; };
   } else {
     const auto status =
         OneOf(random(), {IBV_WC_RETRY_EXC_ERR, IBV_WC_REM_OP_ERR, IBV_WC_GENERAL_ERR,

@@ -21,6 +21,9 @@ bool Admits(const Operation& receive, const Operation& message) {
 }
 
 bool Succeeded(const Operation& operation) { return operation.outcome && operation.outcome->ok(); }
+bool FailedWith(const Operation& operation, Code code) {
+  return operation.outcome && operation.outcome->status.code() == code;
+}
 bool NotDelivered(const Operation& operation) {
   return operation.outcome && operation.outcome->status.delivery() == Delivery::kNotDelivered;
 }
@@ -39,7 +42,8 @@ Bytes OriginalOf(const Operation& access) {
 Ledger::Ledger(World& world) : world_(world), relations_(world.nodes() * world.nodes()) {}
 
 void Ledger::Closing(Node one, Node other) {
-  Between(one, other).closing = Between(other, one).closing = true;
+  Between(one, other).closing = Between(other, one).closing =
+      Between(one, other).closing.value_or(tick_);
 }
 
 void Ledger::Disturbed(Node one, Node other) {
@@ -56,7 +60,7 @@ void Ledger::Discarded(Node receiver, Node sender) {
 bool Ledger::MayEndWith(Node one, Node other, Code code) {
   switch (code) {
     case Code::kClosed:
-    case Code::kPeerClosed: return Between(one, other).closing;
+    case Code::kPeerClosed: return Between(one, other).closing.has_value();
     case Code::kRejected: return Between(one, other).rejected;
     case Code::kCancelled: return Between(one, other).last_discard != 0;  // Of a close.
     case Code::kDeadline:
@@ -248,43 +252,51 @@ bool Ledger::BlameDroppedReceive(const Operation& message, std::set<const Operat
   return false;
 }
 
-void Ledger::AuditMessages(const Link& link) {
-  const std::vector<Operation*>& all = link.operations;
-  for (auto each = all.begin(); each != all.end(); ++each) {
-    const Operation& message = **each;
-    if (!message.is_message()) continue;
-    SCOPED_TRACE(absl::StrFormat("message #%d", message.number));
-    const Operation* taker = message.taker;
-    const bool received = taker != nullptr && Succeeded(*taker);
-    EXPECT_FALSE(received && NotDelivered(message)) << "G1: it was said not to be delivered";
-    if (Succeeded(message) && message.synchronous() && taker != nullptr && taker->outcome) {
-      EXPECT_TRUE(received) << "G1: a synchronous send succeeded, but not its receive";
+// What its sender was told, against what its receiver saw.
+void Ledger::AuditOutcome(const Operation& message) {
+  const Operation* taker = message.taker;
+  const bool received = taker != nullptr && Succeeded(*taker);
+  EXPECT_FALSE(received && NotDelivered(message)) << "G1: it was said not to be delivered";
+  if (Succeeded(message) && message.synchronous() && taker != nullptr && taker->outcome) {
+    EXPECT_TRUE(received) << "G1: a synchronous send succeeded, but not its receive";
+  }
+  if (FailedWith(message, Code::kDeclined)) {
+    EXPECT_TRUE(taker == nullptr ? MayBeGone(message) : taker->interrupted(world_.now()))
+        << "G1: nobody declined it";
+  }
+}
+
+bool Ledger::Confirms(const Operation& later, const Operation& message) {
+  // A notice may lie behind a later offer, and so behind the gap that a failure leaves.
+  const bool cut_off = message.notifies && Between(message.owner, message.link->peer).disturbed;
+  return Succeeded(later) &&
+         (later.kind == Kind::kClose || (later.kind == Kind::kFlush && !cut_off));
+}
+
+// Even a send that fails leaves no gap, unless one side has taken it out of the order.
+bool Ledger::MustPrecede(const Operation& message, const Operation& receive) {
+  return Succeeded(message) ||
+         (!message.interrupted(world_.now()) && !FailedWith(message, Code::kDeclined) &&
+          receive.ended <= Between(message.owner, message.link->peer).closing.value_or(tick_));
+}
+
+void Ledger::AuditOrder(const Operation& message, std::span<Operation* const> later_ones) {
+  const bool refused = message.kind == Kind::kSend && FailedWith(message, Code::kPeerClosed) &&
+                       NotDelivered(message);
+  bool owed = Succeeded(message) && message.synchronous();
+  for (const Operation* later : later_ones) {
+    if (Confirms(*later, message)) {
+      EXPECT_FALSE(refused) << "G4: it was refused, and #" << later->number << " confirms it";
+      owed = owed || Succeeded(message);
     }
-    const Code code = message.outcome ? message.outcome->status.code() : Code::kCancelled;
-    if (code == Code::kDeclined) {
-      EXPECT_TRUE(taker == nullptr ? MayBeGone(message) : taker->interrupted(world_.now()))
-          << "G1: nobody declined it";
-    }
-    const bool refused =
-        message.kind == Kind::kSend && code == Code::kPeerClosed && NotDelivered(message);
-    bool owed = message.synchronous();
-    for (const Operation* later : std::span(each + 1, all.end())) {
-      // A notice may lie behind a later offer, and so behind the gap that a failure leaves.
-      const bool confirms = later->kind == Kind::kClose ||
-                            (later->kind == Kind::kFlush &&
-                             !(message.notifies && Between(link.owner, link.peer).disturbed));
-      owed = owed || (confirms && Succeeded(*later));
-      EXPECT_FALSE(refused && confirms && Succeeded(*later))
-          << "G4: it was refused, and #" << later->number << " confirms it";
-      // A notice takes its place in the order only once the data is there.
-      if (message.notifies || later->taker == nullptr || !Admits(*later->taker, message)) continue;
-      owed = true;
-      EXPECT_FALSE(taker != nullptr && taker->began > later->taker->began)
-          << "G3: #" << later->number << " overtook it";
-    }
-    if (owed && Succeeded(message) && taker == nullptr) {
-      EXPECT_TRUE(MayBeGone(message)) << "G3, G4: it was confirmed or passed, but never came";
-    }
+    // A notice takes its place in the order only once the data is there.
+    if (message.notifies || later->taker == nullptr || !Admits(*later->taker, message)) continue;
+    owed = owed || MustPrecede(message, *later->taker);
+    EXPECT_FALSE(message.taker != nullptr && message.taker->began > later->taker->began)
+        << "G3: #" << later->number << " overtook it";
+  }
+  if (owed && message.taker == nullptr) {
+    EXPECT_TRUE(MayBeGone(message)) << "G3, G4: it was confirmed or passed, but never came";
   }
 }
 
@@ -302,7 +314,15 @@ void Ledger::AuditSlot(const Operation& access) {
 }
 
 void Ledger::AuditMessages() {
-  for (const Link& link : links_) AuditMessages(link);
+  for (const Link& link : links_) {
+    for (std::span rest(link.operations); !rest.empty(); rest = rest.subspan(1)) {
+      const Operation& message = *rest.front();
+      if (!message.is_message()) continue;
+      SCOPED_TRACE(absl::StrFormat("message #%d", message.number));
+      AuditOutcome(message);
+      AuditOrder(message, rest.subspan(1));
+    }
+  }
 }
 
 void Ledger::AuditMemory() {

@@ -116,7 +116,7 @@ class Ledger {
 
  private:
   struct Relation {
-    bool closing = false;
+    std::optional<Tick> closing;  // Since.
     bool disturbed = false;
     bool rejected = false;
     Tick last_discard = 0;
@@ -131,7 +131,10 @@ class Ledger {
   bool MayFailWith(const Operation& operation, const Completion& completion);
   bool MayBeGone(const Operation& message);
   bool BlameDroppedReceive(const Operation& message, std::set<const Operation*>& tried);
-  void AuditMessages(const Link& link);
+  bool Confirms(const Operation& later, const Operation& message);
+  bool MustPrecede(const Operation& message, const Operation& receive);
+  void AuditOutcome(const Operation& message);
+  void AuditOrder(const Operation& message, std::span<Operation* const> later_ones);
   void AuditSlot(const Operation& access);
 
   World& world_;

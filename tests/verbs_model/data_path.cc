@@ -200,9 +200,10 @@ Outcome StepConnected(Qp& qp, Qp::Work& work, MutableBytes local) {
   } else {
     outcome = StepSend(qp, *peer, work, local);
   }
-  if (outcome == IBV_WC_SUCCESS)
-    peer->attributes.rq_psn = qp.attributes.sq_psn = (qp.attributes.sq_psn + 1) & 0xffffff;
-  return outcome;
+  if (outcome != IBV_WC_SUCCESS) return outcome;
+  peer->attributes.rq_psn = qp.attributes.sq_psn = (qp.attributes.sq_psn + 1) & 0xffffff;
+  const auto& unacknowledged = fabric.faults.unacknowledged;
+  return unacknowledged && unacknowledged() ? IBV_WC_RETRY_EXC_ERR : IBV_WC_SUCCESS;
 }
 
 Outcome StepDatagram(const Qp& qp, const ibv_send_wr& request, Bytes data) {

@@ -83,6 +83,8 @@ struct Faults {
   std::size_t failing_allocation = SIZE_MAX;
   // Asked as each RC or DC work request begins. Anything but success is how it completes.
   std::function<ibv_wc_status(ibv_wr_opcode)> work;
+  // Asked once one has been executed. If it says so, no acknowledgement ever comes back.
+  std::function<bool()> unacknowledged;
   // Asked as each work request is posted.
   std::function<bool(ibv_wr_opcode)> refuses;
   // Asked for each datagram.
