@@ -27,7 +27,7 @@ class CrossedConnects : public TransportTest {
     if (!Has("model")) return;
     fabric().faults().work = [left = 2](ibv_wr_opcode opcode) mutable {
       const bool packet = opcode == IBV_WR_SEND_WITH_IMM || opcode == IBV_WR_SEND;
-      return packet && left-- > 0 ? IBV_WC_REM_OP_ERR : IBV_WC_SUCCESS;
+      return packet && left-- > 0 ? IBV_WC_RETRY_EXC_ERR : IBV_WC_SUCCESS;
     };
     if (transport() != "ud") return;
     fabric().faults().tamper = [left = 2](std::vector<std::byte>& packet) mutable {
