@@ -89,6 +89,11 @@ Task Part(Endpoint& peer, std::size_t& running) {
   --running;
 }
 
+// Coroutines resume within Wait.
+void AwaitNone(Worker& worker, const std::size_t& running) {
+  while (running != 0) worker.Wait();
+}
+
 towline::Status CallTheOthers(Worker worker, std::size_t self,
                               std::span<const towline::Address> all) {
   std::map<std::size_t, Endpoint> peers;
@@ -105,10 +110,10 @@ towline::Status CallTheOthers(Worker worker, std::size_t self,
   for (auto& [other, peer] : peers) {
     Call(peer, ++last_id, std::to_string(self) + " called " + std::to_string(other), running);
   }
-  while (running != 0) worker.Wait();
+  AwaitNone(worker, running);
   running = peers.size();
   for (auto& [other, peer] : peers) Part(peer, running);
-  while (running != 0) worker.Wait();
+  AwaitNone(worker, running);
   // This resumes every coroutine that still waits. Destroying the worker would not.
   worker.Shutdown();
   worker.Progress();

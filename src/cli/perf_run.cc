@@ -17,7 +17,7 @@ namespace {
 // The client sends the plan. The server answers with a verdict when it is ready, and after the
 // warm-up and the timed part: the number of messages that it found damaged. For one-sided
 // operations it answers with a key instead, and keeps the region until the client's verdict.
-enum : Tag { kPlanTag, kVerdictTag, kKeyTag = kDataTag + 1, kBackgroundTag };
+enum : Tag { kPlanTag = 0, kVerdictTag = 1, kKeyTag = kDataTag + 1, kBackgroundTag = kDataTag + 2 };
 
 std::uint64_t WarmUp(const Plan& plan) { return (plan.iterations / 10) + 1; }
 

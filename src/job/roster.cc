@@ -53,7 +53,7 @@ Status MissingRanks(std::span<const std::size_t> ranks, std::size_t size) {
   while (next < ranks.size() && ranges.size() < kMaxRangesNamed) {
     const std::size_t first = ranks[next];
     std::size_t last = first;
-    while (++next < ranks.size() && ranks[next] == last + 1) ++last;
+    for (++next; next < ranks.size() && ranks[next] == last + 1; ++next) ++last;
     ranges.push_back(first == last ? std::to_string(first) : absl::StrFormat("%d-%d", first, last));
   }
   if (next < ranks.size()) ranges.push_back(absl::StrFormat("and %d more", ranks.size() - next));

@@ -1,4 +1,6 @@
 // Messages through the provider, by fi_msg(3) and fi_tagged(3).
+#include <ranges>
+
 #include "provider/fabric_test.h"
 
 namespace towline::test {
@@ -113,10 +115,10 @@ TEST_P(Transfer, CancelTakesBackAReceiveButLosesNoMessage) {
   std::vector<fi_context> many(50'000);
   for (fi_context& context : many)
     RequireZero(Call(fi_trecvmsg, bob, FI_ADDR_UNSPEC, {}, 1, 0, &context));
-  for (auto context = many.rbegin(); context != many.rend(); ++context) {
-    RequireZero(fi_cancel(&b->fid, &*context));
+  for (fi_context& context : std::views::reverse(many)) {
+    RequireZero(fi_cancel(&b->fid, &context));
     const fi_cq_err_entry entry = Next(bob);
-    ASSERT_EQ(std::tie(entry.err, entry.op_context), std::tuple(FI_ECANCELED, &*context));
+    ASSERT_EQ(std::tie(entry.err, entry.op_context), std::tuple(FI_ECANCELED, &context));
   }
 
   Buffer data = Pattern(kRendezvousSize);

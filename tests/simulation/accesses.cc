@@ -51,7 +51,7 @@ void Process::Revoke() {
   if (exposed == regions_.end()) return;
   world_.Note("n%d revokes a region", node_);
   exposed->region.Revoke();
-  ledger_.Revoked(*exposed->area);
+  Ledger::Revoked(*exposed->area);
 }
 
 std::optional<Operation> Process::DrawAccess(Peer* peer, Operation::Kind kind, std::size_t size) {

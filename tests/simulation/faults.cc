@@ -1,4 +1,6 @@
 // What goes wrong in a simulation.
+#include <algorithm>
+
 #include "simulation/simulation.h"
 
 namespace towline::simulation {
@@ -24,7 +26,7 @@ void Simulation::Strike() {
 
 void Simulation::MakeWeather() {
   world_.fabric().faults().datagram = [this](Bytes) -> model::Fate {
-    if (datagrams_until_failure_ > 0 && --datagrams_until_failure_ == 0) {
+    if (std::exchange(datagrams_until_failure_, std::max(datagrams_until_failure_ - 1, 0)) == 1) {
       return {.status = IBV_WC_GENERAL_ERR};
     }
     const auto strikes = [this] {

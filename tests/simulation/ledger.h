@@ -86,7 +86,7 @@ class Ledger {
   void Ended(Link& link, const Status& status);
   // Fills `memory`.
   Area& Expose(Node owner, MutableBytes memory);
-  void Revoked(Area& area);
+  static void Revoked(Area& area);
 
   // Gives it its number and its buffer.
   Operation& Begin(Operation operation);
@@ -122,11 +122,11 @@ class Ledger {
     Tick last_discard = 0;
   };
 
-  Relation& Between(Node one, Node other) { return relations_[(one * world_.nodes()) + other]; }
+  Relation& Between(Node from, Node to) { return relations_[(from * world_.nodes()) + to]; }
   void Retire(Operation& operation);
   Operation* Take(Operation& receive, const Envelope& envelope);
   void CheckReceive(Operation& receive, const Completion& completion);
-  void CheckAccess(const Operation& access, const Completion& completion);
+  static void CheckAccess(const Operation& access, const Completion& completion);
   bool MayEndWith(Node one, Node other, Code code);
   bool MayFailWith(const Operation& operation, const Completion& completion);
   bool MayBeGone(const Operation& message);
@@ -135,7 +135,7 @@ class Ledger {
   bool MustPrecede(const Operation& message, const Operation& receive);
   void AuditOutcome(const Operation& message);
   void AuditOrder(const Operation& message, std::span<Operation* const> later_ones);
-  void AuditSlot(const Operation& access);
+  static void AuditSlot(const Operation& access);
 
   World& world_;
   Tick tick_ = 0;

@@ -62,7 +62,7 @@ void Process::Exit() {
     ledger_.Dropped(*pending.operation);
   }
   for (const Held& held : held_) ledger_.Dropped(*held.receive);
-  for (const Exposed& exposed : regions_) ledger_.Revoked(*exposed.area);
+  for (const Exposed& exposed : regions_) Ledger::Revoked(*exposed.area);
   for (const Claiming& claim : claims_) ledger_.Dropped(*claim.receive);
   pending_.clear();
   claims_.clear();
@@ -275,7 +275,7 @@ void Process::ShutDown() {
   for (Node peer = 0; peer < world_.nodes(); ++peer) ledger_.Discarded(node_, peer);
   for (const Pending& pending : pending_) pending.operation->shut_down = true;
   worker_.Shutdown();
-  for (const Exposed& exposed : regions_) ledger_.Revoked(*exposed.area);
+  for (const Exposed& exposed : regions_) Ledger::Revoked(*exposed.area);
 }
 
 bool Process::Drain() {

@@ -50,8 +50,8 @@ class Talker {
   void Speak(Talk& talk);
   // Returns whether it is over.
   bool Listen(Talk& talk);
-  void Reap(std::deque<Transfer>& transfers,
-            const std::function<void(const Transfer&, const Completion&)>& check);
+  static void Reap(std::deque<Transfer>& transfers,
+                   const std::function<void(const Transfer&, const Completion&)>& check);
 
   Worker& worker_;
   Random random_;
