@@ -46,6 +46,7 @@ class [[nodiscard]] Request {
   // complete. The Request may then be dropped, or kept for Cancel. While one callback or coroutine
   // waits for it, another is told Code::kInvalidArgument. If the Request is empty or its worker is
   // gone, `callback` runs at once.
+  // An empty callback takes back the earlier one, uncalled: Cancel first, if that owns a buffer.
   void OnComplete(Callback<const Completion&> callback);
 
   // Completes a pending operation now, without waiting for the peer: with Code::kCancelled, or

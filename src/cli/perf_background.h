@@ -20,8 +20,8 @@ class Background {
   Background& operator=(const Background&) = delete;
   ~Background() {
     for (Request& request : requests_) {
-      request.OnComplete([](const Completion&) {});
       request.Cancel();
+      request.OnComplete({});
     }
   }
 

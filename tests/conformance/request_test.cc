@@ -96,6 +96,15 @@ TEST_P(Requests, ASecondCallbackIsRefusedAndTheFirstStays) {
   EXPECT_EQ(told, (std::vector{Code::kInvalidArgument, Code::kOk}));
 }
 
+TEST_P(Requests, ACallbackThatIsTakenBackNeverRuns) {
+  Request receive = to_alice.Receive(1);
+  receive.OnComplete([](const Completion&) { ADD_FAILURE(); });
+  receive.Cancel();
+  receive.OnComplete({});
+  RunUntilQuiet();
+  EXPECT_FAILS(receive.Wait(), Code::kCancelled);
+}
+
 TEST_P(Requests, ACallbackKeepsTheOperationAliveAndMayOwnItsBuffer) {
   auto buffer = std::make_unique<Buffer>(4);
   std::string text;

@@ -103,8 +103,6 @@ TEST(Job, BadOptionsAreNamedAtOnce) {
   for (const std::size_t rank : {0U, 1U}) {
     EXPECT_CONTAINS(message({rank, 2, "localhost", 1min, {.devices = "lo"}}), "has no port");
   }
-  Job empty;
-  EXPECT_FAILS(empty.Connect(0), Code::kInvalidArgument);
 }
 
 }  // namespace

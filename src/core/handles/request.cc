@@ -40,7 +40,7 @@ void Request::OnComplete(Callback<const Completion&> callback) {
   if (!operation_) return callback(Wait());
   WorkerCore& worker = WorkerCore::Of(operation_->context());
   if (worker.retired()) return callback(Wait());
-  if (operation_->has_callback()) [[unlikely]] {
+  if (callback && operation_->has_callback()) [[unlikely]] {
     return RefuseSecondWaiter(*operation_).operation_->SetCallback(std::move(callback));
   }
   if (worker.IsShared(*operation_))

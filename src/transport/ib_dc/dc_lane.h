@@ -41,7 +41,7 @@ class DcLane final : public stream::PacketLane<DcLane>,
 
   // Work in flight would still need the old path.
   void Reroute(ib::Path path) {
-    if (allowance_.next() == 0) peer_.path = std::move(path);
+    if (allowance_.next() == kFirstPacket) peer_.path = std::move(path);
   }
 
   bool calling() const { return stage_ == Stage::kCalling; }
