@@ -1,6 +1,7 @@
 // Runs the seeds in TOWLINE_TEST_SEEDS, which is FIRST-LAST, or one seed whose trace is printed.
 #include <malloc.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <iostream>
 #include <map>
@@ -63,7 +64,12 @@ TEST(WholeStack, KeepsTheGuarantees) {
 TEST(WholeStack, ASeedReplaysExactly) {
   const auto [first, last] = Seeds::FromEnvironment();
   for (std::uint64_t seed = first; seed <= first + ((last - first) / 20); ++seed) {
-    ASSERT_TRUE(TraceOf(seed) == TraceOf(seed)) << "TOWLINE_TEST_SEEDS=" << seed;
+    const std::string one = TraceOf(seed);
+    const std::string other = TraceOf(seed);
+    const auto agreed =
+        static_cast<std::size_t>(std::ranges::mismatch(one, other).in1 - one.begin());
+    const std::size_t from = agreed - std::min<std::size_t>(agreed, 1000);
+    ASSERT_EQ(one.substr(from, 2000), other.substr(from, 2000)) << "TOWLINE_TEST_SEEDS=" << seed;
   }
 }
 

@@ -64,13 +64,13 @@ ibv_context* OpenDevice(ibv_device* device) {
   context->device = device;
   context->async_fd = context->events.fd();
   InstallOperations(context->ops);
-  context->nic().contexts.insert(context);
+  context->nic().contexts.push_back(context);
   return context;
 }
 
 int CloseDevice(ibv_context* handle) {
   Context& context = Of(handle);
-  context.nic().contexts.erase(&context);
+  std::erase(context.nic().contexts, &context);
   return Free(&context, context.users + context.unacknowledged);
 }
 

@@ -43,7 +43,7 @@ struct Nic : ibv_device {
   bool isolated = false;
   bool unplugged = false;
   int mac = 0;
-  std::set<Context*> contexts;
+  std::vector<Context*> contexts;
   // Numbers and keys are reused as soon as they are free, which is the worst that hardware may do.
   std::map<std::uint32_t, Qp*> queue_pairs;
   std::map<std::uint32_t, Mr*> registrations;

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <sanitizer/asan_interface.h>
-
 #include <algorithm>
 #include <array>
 #include <bit>
@@ -9,6 +7,13 @@
 #include <new>
 #include <span>
 #include <utility>
+
+#include "absl/base/config.h"
+
+// Clang has this header only with its sanitizers' runtime, which is a package apart.
+#ifdef ABSL_HAVE_ADDRESS_SANITIZER
+#include <sanitizer/asan_interface.h>
+#endif
 
 namespace towline::core {
 
@@ -37,7 +42,9 @@ class BlockPool {
     FreeBlock*& head = free_[SizeClass(bytes)];
     if (head == nullptr) [[unlikely]]
       return ::operator new(Footprint(bytes));
+#ifdef ABSL_HAVE_ADDRESS_SANITIZER
     ASAN_UNPOISON_MEMORY_REGION(head, bytes < sizeof(FreeBlock) ? sizeof(FreeBlock) : bytes);
+#endif
     idle_bytes_ -= Footprint(bytes);
     return std::exchange(head, head->next);
   }
@@ -50,7 +57,9 @@ class BlockPool {
     FreeBlock*& head = free_[SizeClass(bytes)];
     head = ::new (block) FreeBlock{head};
     idle_bytes_ += Footprint(bytes);
+#ifdef ABSL_HAVE_ADDRESS_SANITIZER
     ASAN_POISON_MEMORY_REGION(block, Footprint(bytes));
+#endif
   }
 
   std::size_t idle_bytes() const { return idle_bytes_; }

@@ -50,7 +50,7 @@ void SetupChannel::Conclude(Id id, const Result<Reply>& outcome) {
 }
 
 void SetupChannel::Answer(const Request& request, Bytes reply) {
-  Transmit(request.path, request.from.qp, Type::kReply, request.id, reply);
+  Transmit(request.path, request.from, Type::kReply, request.id, reply);
 }
 
 core::Instant SetupChannel::Send() {
@@ -81,7 +81,7 @@ Status SetupChannel::Repeat(Id id, Exchange& exchange) {
   const Result<Path> path = paths_.Resolve(exchange.peer.port);
   if (!path.ok()) return path.status();
   exchange.path = *path;
-  Transmit(*path, exchange.peer.qp, doubts ? Type::kUnheard : Type::kRequest, id, exchange.request);
+  Transmit(*path, exchange.peer, doubts ? Type::kUnheard : Type::kRequest, id, exchange.request);
   auto entry = schedule_.extract({exchange.due, id});
   entry.value().first = exchange.due = clock_.Now() + exchange.interval;
   schedule_.insert(std::move(entry));
@@ -115,7 +115,7 @@ void SetupChannel::OnPacket(Bytes packet, std::uint32_t sender_qp) {
     const Request request{from, *paths_.Resolve(from.port), id, in.rest()};
     if (request.path == nullptr) return;
     const std::optional<Body> reply = on_request_(request);
-    return reply ? Answer(request, *reply) : Transmit(request.path, from.qp, Type::kWait, id, {});
+    return reply ? Answer(request, *reply) : Transmit(request.path, from, Type::kWait, id, {});
   }
   const auto exchange = asking_.find(id);
   if (exchange == asking_.end() || !IsSame(exchange->second.peer, from)) return;
@@ -137,9 +137,12 @@ void SetupChannel::OnFault(const DatagramQueue::Fault& fault) {
 }
 
 // With no path or no room it is lost, like any datagram.
-void SetupChannel::Transmit(const Path& path, std::uint32_t qp, Type type, Id id, Bytes body) {
+void SetupChannel::Transmit(const Path& path, const DatagramAddress& to, Type type, Id id,
+                            Bytes body) {
   if (path == nullptr || queue_->room() == 0) return;
-  const auto name = reinterpret_cast<std::uintptr_t>(path.get());
+  core::WireWriter port;
+  device_.port().RoutedPart(to.port).Encode(port);
+  const std::uint64_t name = core::Digest(port.bytes());
   const auto muted = muted_until_.find(name);
   if (muted != muted_until_.end() && clock_.Now() < muted->second) return;
   core::WireWriter out;
@@ -148,7 +151,7 @@ void SetupChannel::Transmit(const Path& path, std::uint32_t qp, Type type, Id id
   address().port.Encode(out);
   out.Put(id);
   out.PutBytes(body.first(std::min(body.size(), kMaxBody)));
-  std::ranges::copy(out.bytes(), queue_->Add(path, qp, out.bytes().size(), name).begin());
+  std::ranges::copy(out.bytes(), queue_->Add(path, to.qp, out.bytes().size(), name).begin());
   queue_->Signal();
   queue_->Post();
 }

@@ -88,7 +88,7 @@ class SetupChannel {
   void OnFault(const DatagramQueue::Fault& fault);
   Status Repeat(Id id, Exchange& exchange);
   void Conclude(Id id, const Result<Reply>& outcome);
-  void Transmit(const Path& path, std::uint32_t qp, Type type, Id id, Bytes body);
+  void Transmit(const Path& path, const DatagramAddress& to, Type type, Id id, Bytes body);
 
   const Device& device_;
   const core::Clock& clock_;
@@ -98,7 +98,7 @@ class SetupChannel {
   std::unique_ptr<DatagramQueue> queue_;
   std::map<Id, Exchange> asking_;
   std::set<std::pair<core::Instant, Id>> schedule_;
-  std::map<std::uintptr_t, core::Instant> muted_until_;  // By path.
+  std::map<std::uint64_t, core::Instant> muted_until_;  // By a digest of the port.
 };
 
 }  // namespace towline::ib
