@@ -46,7 +46,7 @@ TEST_P(Scale, ThousandsOfClientsComeAndGoAndLeaveNothing) {
     RunUntil([this] { return bob.counters().endpoints == 1; });
     Has("model") ? RunFor(1min) : RunUntilQuiet();
   };
-  serve(100);
+  serve(1000);  // The model remembers its first datagrams.
   const Resources resources = Resources::OfThisProcess();
   const std::size_t memory = mallinfo2().uordblks;
   const auto queue_pairs = [this] { return Has("model") ? fabric().tally().queue_pairs : 0; };

@@ -247,6 +247,7 @@ class MemoryTransport final : public core::Transport {
     }
     connection->client_host = host_;
     connection->server_host = listener->second->host;
+    std::erase_if(network_.connections, [](const auto& known) { return known.expired(); });
     network_.connections.push_back(connection);
     listener->second->callers.push_back(connection);
     return AddLane(connection, MemoryLane::Side::kClient, port);
