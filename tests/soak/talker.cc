@@ -93,19 +93,19 @@ void Talker::Speak(Talk& talk) {
   }
 }
 
-void Talker::Reap(std::deque<Transfer>& transfers,
+void Talker::Reap(std::deque<Transfer>& transfers, Code also,
                   const std::function<void(const Transfer&, const Completion&)>& check) {
   for (; !transfers.empty() && transfers.front().request.done(); transfers.pop_front()) {
     const Completion done = transfers.front().request.Wait();
-    EXPECT_TRUE(IsExplicable(done.status.code())) << done.status;
+    EXPECT_TRUE(IsExplicable(done.status.code()) || done.status.code() == also) << done.status;
     if (check) check(transfers.front(), done);
   }
 }
 
 bool Talker::Listen(Talk& talk) {
   const WorkerId peer = talk.endpoint.peer();
-  Reap(talk.sends, nullptr);
-  Reap(talk.receives, [&](const Transfer& receive, const Completion& done) {
+  Reap(talk.sends, Code::kOk, nullptr);
+  Reap(talk.receives, Code::kOk, [&](const Transfer& receive, const Completion& done) {
     // One that fails in mid-message has told which.
     if (done.envelope.source != EndpointId::kNone)
       EXPECT_EQ(done.envelope.immediate, talk.received++);
@@ -114,7 +114,8 @@ bool Talker::Listen(Talk& talk) {
     EXPECT_TRUE(SameBytes(Bytes(receive.buffer).first(done.envelope.length),
                           MessageOf(peer, done.envelope.immediate)));
   });
-  Reap(talk.gets, [&](const Transfer& get, const Completion& done) {
+  Reap(talk.gets, Code::kRemoteAccess, [&](const Transfer& get, const Completion& done) {
+    talk.was_refused = talk.was_refused || done.status.code() == Code::kRemoteAccess;
     if (!done.ok()) return;
     ++verified_;
     const Buffer all = ContentsOf(peer, 0, get.offset + get.buffer.size());
@@ -125,6 +126,8 @@ bool Talker::Listen(Talk& talk) {
     return false;
   }
   EXPECT_TRUE(IsExplicable(talk.close.Wait().status.code())) << talk.close.Wait().status;
+  // A dying process may lose its regions before its queue pairs.
+  EXPECT_FALSE(talk.was_refused && talk.close.Wait().ok()) << "a living peer refused a good key";
   talk.endpoint.Abort();  // Drops the messages that nobody will receive.
   return true;
 }

@@ -40,6 +40,7 @@ class Talker {
     std::deque<Transfer> receives{};
     std::deque<Transfer> gets{};
     Request close{};
+    bool was_refused = false;
   };
   struct Peer {
     Address address;
@@ -50,7 +51,8 @@ class Talker {
   void Speak(Talk& talk);
   // Returns whether it is over.
   bool Listen(Talk& talk);
-  static void Reap(std::deque<Transfer>& transfers,
+  // They may end with `also`, or as any may.
+  static void Reap(std::deque<Transfer>& transfers, Code also,
                    const std::function<void(const Transfer&, const Completion&)>& check);
 
   Worker& worker_;
