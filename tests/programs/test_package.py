@@ -15,7 +15,8 @@ int main() { return towline::Job::Join({.rank = 0, .size = 1, .root = "127.0.0.1
 
 class ConsumerTest(ProgramTest):
     def check(self, *command):
-        done = subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE_S, check=False)
+        # One of these commands compiles the whole library, a file at a time.
+        done = subprocess.run(command, capture_output=True, text=True, timeout=3 * PATIENCE_S, check=False)
         self.assertEqual(done.returncode, 0, done.stdout + done.stderr)
         return done.stdout
 
@@ -122,7 +123,7 @@ class Fetched(ConsumerTest):
             add_executable(hello "{HELLO}")
             target_link_libraries(hello PRIVATE towline::towline)""",
             "-DCMAKE_CXX_COMPILER=clang++-19", f"-DCMAKE_CXX_FLAGS=-I{self.folder}/absent",
-            "-DTOWLINE_WITH_RDMA=OFF", "-DCMAKE_UNITY_BUILD=ON", "-DCMAKE_UNITY_BUILD_BATCH_SIZE=32")
+            "-DTOWLINE_WITH_RDMA=OFF")
         self.greet(build / "hello")
         self.assertNotRegex(self.needed_by(build / "_deps/towline-build/lib/libtowline.so"), "verbs|rdma|mlx5")
         self.assert_fails(self.start(build / "hello", "client", "127.0.0.1:1", env={"TOWLINE_TRANSPORTS": "rc"}),

@@ -8,7 +8,7 @@
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_split.h"
-#include "towline/options.h"
+#include "towline/units.h"
 
 namespace towline {
 namespace {

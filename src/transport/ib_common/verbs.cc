@@ -6,7 +6,7 @@
 #include <cerrno>
 
 #include "absl/strings/str_format.h"
-#include "towline/options.h"
+#include "towline/units.h"
 
 namespace towline::ib {
 

@@ -11,6 +11,7 @@
 #include "absl/strings/str_format.h"
 #include "core/base/text.h"
 #include "core/base/wire.h"
+#include "core/lane/lane.h"
 #include "transport/sockets/accept_loop.h"
 
 namespace towline::shm {
