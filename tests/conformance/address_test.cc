@@ -1,4 +1,6 @@
 // Connecting by worker address (G9).
+#include <deque>
+
 #include "support/testbed.h"
 
 namespace towline::test {
@@ -110,6 +112,31 @@ TEST_P(ByAddress, OneThatIsClosedBeforeItIsUpDeliversThoughANewerOneOvertakesIt)
     EXPECT_OK(Await(newer.Close()));
     EXPECT_OK(Await(closes));
   }
+}
+
+TEST_P(ByAddress, CrossedOnesThatAreClosedBeforeTheyAreUpLeaveNoPhantomBesideTheirSuccessors) {
+  std::vector<Endpoint> endpoints;
+  for (Worker* worker : {&alice, &bob}) {
+    worker->OnEndpoint([&endpoints](Endpoint one) { endpoints.push_back(std::move(one)); });
+  }
+  for (int head_start = 0; head_start < 12; ++head_start) {
+    SCOPED_TRACE(head_start);
+    Worker& first = head_start % 2 == 0 ? alice : bob;
+    Worker& second = head_start % 2 == 0 ? bob : alice;
+    std::deque<Request> closes;
+    closes.push_back(endpoints.emplace_back(Must(first.Connect(Must(second.Advertise())))).Close());
+    Pause(second);
+    RunUntil([steps = head_start / 2]() mutable { return steps-- == 0; });
+    Resume(second);
+    closes.push_back(endpoints.emplace_back(Must(second.Connect(Must(first.Advertise())))).Close());
+    closes.push_back(endpoints.emplace_back(Must(second.Connect(Must(first.Advertise())))).Close());
+    for (Request& close : closes) EXPECT_OK(Await(close));
+    RunUntil([this] { return alice.counters().endpoints + bob.counters().endpoints == 0; });
+    for (const Endpoint& endpoint : std::exchange(endpoints, {})) {
+      EXPECT_NE(endpoint.status().code(), Code::kPeerLost) << endpoint.status();
+    }
+  }
+  for (Worker* worker : {&alice, &bob}) worker->OnEndpoint({});
 }
 
 TEST_P(ByAddress, AWorkerThatIsGoneRefuses) {

@@ -41,7 +41,7 @@ Ref<EndpointCore> Directory::ConnectToWorker(const Ticket& ticket, Dialer::Plan 
   }
 
   Entry& entry = Add(ticket.worker, "worker " + FormatWorkerId(ticket.worker));
-  paired_[ticket.worker] = &entry;
+  Pair(entry);
   Ref endpoint(*entry.endpoint);
   Greeting hello = endpoint->channel().Introduce(FrameType::kHello, self_, context_.host);
   hello.ticket = ticket;
@@ -71,11 +71,19 @@ Ref<EndpointCore> Directory::Accept(Caller& caller) {
 // A late or repeated hello must neither disturb the connection that it helped to make, nor make
 // another that nobody wants.
 bool Directory::IsRepeated(const Greeting& hello, const Entry* paired) const {
-  if (paired != nullptr && (hello.incarnation == paired->endpoint->channel().peer_incarnation() ||
-                            hello.incarnation == paired->answered)) {
+  if (paired != nullptr && hello.incarnation == paired->endpoint->channel().peer_incarnation()) {
     return true;
   }
-  return std::ranges::count(closed_pairs_, std::pair(hello.worker, hello.incarnation)) != 0;
+  return std::ranges::count(past_pairs_, std::pair(hello.worker, hello.incarnation)) != 0;
+}
+
+// A peer with a higher id may have dropped its dial for any of ours, not only for the latest.
+Directory::Entry* Directory::FindDialing(WorkerId peer, Entry* paired) {
+  if (paired != nullptr && paired->dialer != nullptr) return paired;
+  const auto earlier = earlier_dials_.lower_bound({peer, EndpointId::kNone});
+  const bool may_have_won =
+      self_ < peer && earlier != earlier_dials_.end() && earlier->first == peer;
+  return may_have_won ? &entries_.at(earlier->second) : nullptr;
 }
 
 void Directory::Admit(std::unique_ptr<Caller> caller) {
@@ -85,14 +93,14 @@ void Directory::Admit(std::unique_ptr<Caller> caller) {
 
   Entry* paired = FindPaired(hello.worker);
   if (IsRepeated(hello, paired)) return caller->Refuse(Refusal::kTryAgain);
-  if (paired != nullptr && paired->dialer != nullptr) {
+  if (Entry* dialing = FindDialing(hello.worker, paired)) {
     // If the peer has welcomed our dial already, the two have not crossed.
-    if (hello.worker < self_ && EndpointId{hello.answered} != paired->endpoint->channel().id()) {
-      return Open(*paired, *caller);
+    if (hello.worker < self_ && EndpointId{hello.answered} != dialing->endpoint->channel().id()) {
+      return Open(*dialing, *caller);
     }
-    if (paired->rival == nullptr || !paired->rival->failure().ok() ||
-        paired->rival->hello().incarnation < hello.incarnation) {
-      paired->rival = std::move(caller);
+    if (dialing->rival == nullptr || !dialing->rival->failure().ok() ||
+        dialing->rival->hello().incarnation < hello.incarnation) {
+      dialing->rival = std::move(caller);
     }
     return;
   }
@@ -103,7 +111,9 @@ void Directory::Admit(std::unique_ptr<Caller> caller) {
   Ref endpoint = Accept(*caller);
   const EndpointId id = endpoint->channel().id();
   if (paired == nullptr || hello.incarnation > paired->endpoint->channel().peer_incarnation()) {
-    paired_[hello.worker] = &entries_.at(id);
+    Pair(entries_.at(id));
+  } else {
+    RememberPast(endpoint->channel());
   }
   context_.tasks.PushBack(newcomers_.try_emplace(id, *this, std::move(endpoint)).first->second);
 }
@@ -154,10 +164,8 @@ void Directory::OnEndpointEnded(EndpointCore& endpoint) {
   }
   const auto node = entries_.extract(channel.id());
   if (FindPaired(channel.peer()) == &node.mapped()) paired_.erase(channel.peer());
-  if (!channel.failed()) {
-    if (closed_pairs_.size() == kRememberedPairs) closed_pairs_.pop_front();
-    closed_pairs_.emplace_back(channel.peer(), channel.peer_incarnation());
-  }
+  earlier_dials_.erase({channel.peer(), channel.id()});
+  if (!channel.failed()) RememberPast(channel);
   // We have given up our dial, but the peer still wants its own.
   if (node.mapped().rival != nullptr) Admit(std::move(node.mapped().rival));
 }
@@ -174,6 +182,19 @@ Directory::Entry* Directory::FindPaired(WorkerId peer) {
   return found == paired_.end() ? nullptr : found->second;
 }
 
+void Directory::Pair(Entry& entry) {
+  const Entry* earlier = std::exchange(paired_[entry.endpoint->channel().peer()], &entry);
+  if (earlier == nullptr) return;
+  const Channel& channel = earlier->endpoint->channel();
+  if (earlier->dialer == nullptr) return RememberPast(channel);
+  earlier_dials_.emplace(channel.peer(), channel.id());
+}
+
+void Directory::RememberPast(const Channel& channel) {
+  if (past_pairs_.size() == kRememberedPairs) past_pairs_.pop_front();
+  past_pairs_.emplace_back(channel.peer(), channel.peer_incarnation());
+}
+
 void Directory::Dial(Entry& entry, Dialer::Plan plan, Greeting hello, Duration timeout) {
   entry.dialer = std::make_unique<Dialer>(
       context_, std::move(plan), std::move(hello),
@@ -184,15 +205,18 @@ void Directory::Dial(Entry& entry, Dialer::Plan plan, Greeting hello, Duration t
 void Directory::OnDialed(Entry& entry, Result<Dialer::Connected> result) {
   entry.dialer.reset();
   std::unique_ptr<Caller> rival = std::move(entry.rival);
-  Channel& channel = entry.endpoint->channel();
+  const Ref endpoint(*entry.endpoint);
+  Channel& channel = endpoint->channel();
+  const bool replaced = earlier_dials_.erase({channel.peer(), channel.id()}) != 0;
   if (result.ok()) {
     channel.Open(std::move(result->lane), result->welcome, Share(std::move(result->reason)));
-    if (rival != nullptr) Admit(std::move(rival));
   } else if (rival != nullptr && rival->failure().ok()) {
     Open(entry, *rival);
   } else {
-    channel.Fail(result.status());
+    return channel.Fail(result.status());
   }
+  if (replaced) RememberPast(channel);
+  if (result.ok() && rival != nullptr) Admit(std::move(rival));
 }
 
 void Directory::Open(Entry& entry, Caller& caller) {

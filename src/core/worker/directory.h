@@ -4,6 +4,7 @@
 #include <deque>
 #include <map>
 #include <memory>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -20,7 +21,8 @@ namespace towline::core {
 // By worker address, two workers share one endpoint pair. If both dial at once, the lower id's lane
 // wins: the higher id takes it and drops its own, and the lower id leaves the other's hello
 // unanswered until its own dial has an outcome. So neither is ever refused, and if only one
-// direction can connect, that one is used.
+// direction can connect, that one is used. An endpoint that is closed while it dials goes on beside
+// its successor, since it has messages to deliver.
 //
 // An endpoint is returned with one handle counted and a reference to go with it.
 class Directory final : private EndpointCore::Registry {
@@ -68,7 +70,10 @@ class Directory final : private EndpointCore::Registry {
 
   Entry& Add(WorkerId peer, std::string name);
   Entry* FindPaired(WorkerId peer);
+  void Pair(Entry& entry);
+  void RememberPast(const Channel& channel);
   bool IsRepeated(const Greeting& hello, const Entry* paired) const;
+  Entry* FindDialing(WorkerId peer, Entry* paired);
   void Dial(Entry& entry, Dialer::Plan plan, Greeting hello, Duration timeout);
   void OnDialed(Entry& entry, Result<Dialer::Connected> result);
   void Open(Entry& entry, Caller& caller);
@@ -80,8 +85,10 @@ class Directory final : private EndpointCore::Registry {
   std::uint64_t last_id_ = 0;
   std::map<EndpointId, Entry> entries_;           // In order, so that a shutdown is repeatable.
   absl::flat_hash_map<WorkerId, Entry*> paired_;  // The latest endpoint by address, for each peer.
-  // The peers' ends of the last pairs that were closed. Their hellos may still be on the way.
-  std::deque<std::pair<WorkerId, std::uint64_t>> closed_pairs_;
+  // Those that a later one has replaced there, while they still dial.
+  std::set<std::pair<WorkerId, EndpointId>> earlier_dials_;
+  // The peers' ends of the last pairs that were closed or replaced. Their hellos may be on the way.
+  std::deque<std::pair<WorkerId, std::uint64_t>> past_pairs_;
   absl::node_hash_map<EndpointId, Newcomer> newcomers_;
   TaskQueue parked_newcomers_;  // For want of a handler.
   SharedHandler<EndpointCore&> newcomer_handler_;
