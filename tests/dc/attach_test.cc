@@ -158,6 +158,25 @@ TEST_P(DcAttach, ACancelJustBeforeComputingDoesNotKeepTheTarget) {
   EXPECT_LT(TimeOf([this] { ExpectTraffic(to_bob, to_alice); }), 100ms);
 }
 
+TEST_P(DcAttach, AnInitiatorThatStopsWithinAReadServesTheNext) {
+  Buffer buffer(kHugeSize);
+  for (const bool cancels : {true, false}) {
+    Worker& owner = Add(kDoomedDevice);
+    Link reading = Connect(alice, owner);
+    const Region region = Must(owner.Allocate(kHugeSize));
+    const std::uint64_t moved = fabric().tally().rdma_bytes;
+    Request get = reading.client.Get(region.key(), 0, buffer);
+    RunUntil([this, moved] { return fabric().tally().rdma_bytes > moved; });
+    fabric().Isolate(kDoomedDevice, true);
+    if (cancels) get.Cancel();
+    EXPECT_FAILS(Await(get), cancels ? Code::kCancelled : Code::kPeerLost);
+    fabric().Isolate(kDoomedDevice, false);
+
+    Link next = Connect(alice, Add(kDoomedDevice));
+    ExpectTraffic(next.client, next.server);
+  }
+}
+
 TEST_P(DcAttach, WaitingForAPeerThatDoesNotAnswerHoldsNoInitiator) {
   Link silent = Connect(alice, Add());
   ExpectTraffic(to_bob, to_alice);

@@ -62,6 +62,7 @@ int SetAttributes(Qp& qp, const ibv_qp_attr& wanted, int mask) {
     if (spec.soft && qp.kind == kRc && destination != nullptr) {
       EXPECT_EQ(std::exchange(qp.first_destination, destination).value_or(destination),
                 destination);
+      EXPECT_FALSE(qp.within_read) << "soft-RoCE would still expect the rest of that read";
     }
     set.ah_attr = wanted.ah_attr;
     set.path_mtu = wanted.path_mtu;

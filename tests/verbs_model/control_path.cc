@@ -126,11 +126,12 @@ ibv_mr* Register(ibv_pd* pd, void* address, std::size_t size, std::uint64_t iova
       (!writable && (access & (IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC)) != 0)) {
     return Refuse(EINVAL);
   }
-  // Whole pages count, each time that they are pinned.
-  const std::size_t pinned = ((start % kPage) + size + kPage - 1) / kPage * kPage;
+  // Whole pages count, each time that they are pinned. Where in a page the heap has put the memory
+  // does not, or a seed would not replay.
+  const std::size_t pinned = (size + kPage - 1) / kPage * kPage;
   Fabric::State& fabric = *Current();
   if (fabric.tally.pinned_bytes + pinned > fabric.faults.memlock_bytes) return Refuse(ENOMEM);
-  if (madvise(static_cast<std::byte*>(address) - (start % kPage), pinned,
+  if (madvise(static_cast<std::byte*>(address) - (start % kPage), (start % kPage) + size,
               writable ? MADV_POPULATE_WRITE : MADV_POPULATE_READ) != 0) {
     return Refuse(EFAULT);
   }
@@ -271,6 +272,11 @@ int DestroyQp(ibv_qp* handle) {
   return Free(&qp);
 }
 
+int QueryQp(const ibv_qp* qp, ibv_qp_attr* attributes) {
+  attributes->qp_state = qp->state;
+  return 0;
+}
+
 int ModifyQp(ibv_qp* handle, const ibv_qp_attr* wanted, int mask) {
   Qp& qp = static_cast<Qp&>(*handle);
   if (qp.nic().unplugged) return EIO;
@@ -399,6 +405,8 @@ TOWLINE_WRAP(ibv_create_srq, ibv_srq*, (ibv_pd* p, ibv_srq_init_attr* a), (p, a)
 TOWLINE_WRAP(ibv_destroy_srq, int, (ibv_srq* s), (s), DestroySrq(s))
 TOWLINE_WRAP(ibv_create_qp, ibv_qp*, (ibv_pd* p, ibv_qp_init_attr* a), (p, Counted(a, 1)), CreateQp(p, a))
 TOWLINE_WRAP(ibv_modify_qp, int, (ibv_qp* q, ibv_qp_attr* a, int m), (q, a, m), ModifyQp(q, a, m))
+TOWLINE_WRAP(ibv_query_qp, int, (ibv_qp* q, ibv_qp_attr* a, int m, ibv_qp_init_attr* i),
+             (q, a, m, i), QueryQp(q, a))
 TOWLINE_WRAP(ibv_destroy_qp, int, (ibv_qp* q), (Counted(q, -1)), DestroyQp(q))
 TOWLINE_WRAP(ibv_create_ah, ibv_ah*, (ibv_pd* p, ibv_ah_attr* a), (p, a), CreateAh(p, a))
 TOWLINE_WRAP(ibv_destroy_ah, int, (ibv_ah* a), (a), DestroyAh(a))

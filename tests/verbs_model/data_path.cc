@@ -154,7 +154,7 @@ Outcome StepAtomic(Qp& peer, const ibv_send_wr& request, MutableBytes local) {
 }
 
 // One packet, and the keys are checked for each.
-Outcome StepRdma(const Qp& qp, Qp& peer, Qp::Work& work, MutableBytes local) {
+Outcome StepRdma(Qp& qp, Qp& peer, Qp::Work& work, MutableBytes local) {
   const bool reads = work.request.opcode == IBV_WR_RDMA_READ;
   const unsigned access = reads ? IBV_ACCESS_REMOTE_READ : IBV_ACCESS_REMOTE_WRITE;
   if ((peer.attributes.qp_access_flags & access) == 0) return Reject(peer, IBV_WC_REM_ACCESS_ERR);
@@ -167,6 +167,7 @@ Outcome StepRdma(const Qp& qp, Qp& peer, Qp::Work& work, MutableBytes local) {
   std::memmove((reads ? local.data() : remote) + work.moved,
                (reads ? remote : local.data()) + work.moved, size);
   work.moved += size;
+  qp.within_read = reads && work.moved != local.size();
   Current()->tally.rdma_bytes += size;
   return work.moved == local.size() ? Outcome(IBV_WC_SUCCESS) : Outcome();
 }

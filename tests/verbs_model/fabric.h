@@ -43,7 +43,7 @@ struct DeviceSpec {
   std::uint32_t max_message = 1 << 30;
   std::uint32_t max_inline = 220;
   bool up = true;
-  bool soft = false;  // As soft-RoCE, an RC queue pair only ever reaches its first port.
+  bool soft = false;  // An RC queue pair reaches only its first port, and no reset ends a read.
   Dc dc = Dc::kNone;
   int dc_initiator_depth = 8;  // No query tells it.
 };

@@ -129,7 +129,9 @@ struct Qp : ibv_qp {
 
   Kind kind{};
   std::uint32_t number = 0;  // A DC target's qp_num only from RTR on.
+  // As on soft-RoCE, these two outlast a reset.
   std::optional<const Nic*> first_destination;
+  bool within_read = false;
   std::uint64_t dc_key = 0;
   std::shared_ptr<Builder> builder;  // A DC initiator's.
   ibv_qp_cap limits{};

@@ -35,6 +35,8 @@ class Device {
   bool reports_drained_queues() const { return !is_soft_roce(); }
   // Soft-RoCE keeps an RC queue pair's first IP route, even through a reset.
   bool rewires_to_other_ports() const { return !is_soft_roce(); }
+  // Soft-RoCE also goes on expecting the rest of a read, and fails on the next acknowledgement.
+  bool rewires_after_interruption() const { return !is_soft_roce(); }
 
   // Readable while NextEvent has one.
   int event_fd() const { return context_->async_fd; }

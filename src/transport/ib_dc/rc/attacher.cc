@@ -161,6 +161,7 @@ core::Instant Attacher::TryToShut(Seat& seat, core::Instant now) {
                                                           HasCompleted(last)));
   if (!finished || !gate.ShutAfter(last)) return now + kBetweenLooks;
   seat.first_work = last + 1;
+  seat.pair.Inspect();
   TellPeer(*std::exchange(seat.wired, std::nullopt));
   return core::kNever;
 }
@@ -171,7 +172,7 @@ void Attacher::WireNext(Seat& seat) {
   if (seat.spare && seat.spare->qp().qp_num == next.named) {
     seat.pair = *std::exchange(seat.spare, std::nullopt);
   }
-  // Its answer was slow, and meanwhile another has taken the queue pair to another port.
+  // Since it was named, another has taken the queue pair to another port, or has spoiled it.
   if (seat.pair.qp().qp_num != next.named || !seat.pair.CanReach(port)) {
     TellPeer(next);
     next.times_overtaken = std::min<std::uint8_t>(next.times_overtaken + 1, kMostAnswerDoublings);

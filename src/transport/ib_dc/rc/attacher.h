@@ -58,7 +58,7 @@ class Attacher {
         : pair(std::move(pair)), gate(gate), first_work(first) {}
 
     PooledPair pair;
-    std::optional<PooledPair> spare;  // For a port that `pair` cannot reach.
+    std::optional<PooledPair> spare;  // For when `pair` cannot reach a port.
     Gate& gate;
     std::optional<Attachment> wired;
     WorkId first_work;  // Of the one that is wired, or else of the next.

@@ -26,7 +26,14 @@ class PooledPair {
 
   // If not, it must make way for another.
   bool CanReach(const ib::PortAddress& port) const {
-    return !port_ || *port_ == port || device_->rewires_to_other_ports();
+    return !spoiled_ && (!port_ || *port_ == port || device_->rewires_to_other_ports());
+  }
+  // For an initiator whose use has ended. One that has failed or been reset may be of no more use.
+  void Inspect() {
+    if (device_->rewires_after_interruption()) return;
+    ibv_qp_attr now{};
+    ibv_qp_init_attr unused{};
+    spoiled_ = ibv_query_qp(&qp(), &now, IBV_QP_STATE, &unused) != 0 || now.qp_state != IBV_QPS_RTS;
   }
   Status Wire(const ib::PortAddress& port, ib::Wiring wiring) {
     port_ = port;
@@ -39,6 +46,7 @@ class PooledPair {
   ib::ConnectedPair::Shape shape_{};
   ib::ConnectedPair pair_;
   std::optional<ib::PortAddress> port_;
+  bool spoiled_ = false;
 };
 
 }  // namespace towline::dc
