@@ -54,11 +54,12 @@ TEST_P(DcAttach, BothPoolsOfEveryWorkerAreExhaustedAtOnceOverALossyNetwork) {
 
 TEST_P(DcAttach, EveryWayOfLosingDoublingAndDelayingFiveControlPacketsIsSurvived) {
   std::deque<Link> links = ConnectAll(4);
-  constexpr std::array<model::Fate, 4> kFates{{{}, {.copies = 0}, {.copies = 2}, {.delay = 30ms}}};
+  static constexpr std::array<model::Fate, 4> kFates{
+      {{}, {.copies = 0}, {.copies = 2}, {.delay = 30ms}}};
   // Each exchange begins with crossed attaches, and their recalls and detaches follow.
   for (int pattern = 0; pattern < 1024; ++pattern) {
     SCOPED_TRACE(pattern);
-    fabric().faults().datagram = [&kFates, rest = static_cast<unsigned>(pattern),
+    fabric().faults().datagram = [rest = static_cast<unsigned>(pattern),
                                   skipped = pattern % 23](Bytes) mutable {
       return skipped-- > 0 ? model::Fate() : kFates[std::exchange(rest, rest / 4) % 4U];
     };

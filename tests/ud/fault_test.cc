@@ -183,6 +183,7 @@ TEST_P(UdFaults, AHostThatCallsButCannotBeAnsweredSeldomRestartsTheQueuePairs) {
   };
   RunFor(kDefaultPeerTimeout);
   EXPECT_LE(faults, 2 * 15);  // Each of the two sentries, once a second.
+  fabric().faults().datagram = nullptr;
 }
 
 TEST_P(UdFaults, ADeviceThatIsGoneFailsItsEndpointsAndLaterConnects) {
