@@ -35,8 +35,8 @@ class Worker {
   explicit operator bool() const { return core_ != nullptr; }
 
   // Listens on "host:port": a name, an IPv4 address, "[IPv6]", or "*" for every interface. Port 0
-  // picks a free one. With "rc://" in front, callers meet over rdma_cm and not TCP. Blocks only to
-  // resolve a name. Fails with Code::kInvalidArgument, or Code::kUnavailable if it cannot bind.
+  // picks a free one. With "tcp://" or "rc://" in front, only that transport is used. Blocks only
+  // to resolve a name. Fails with Code::kInvalidArgument, or Code::kUnavailable if it cannot bind.
   Result<Listener> Listen(std::string_view host_port, Callback<ConnectionRequest> on_request);
 
   // Starts a new connection to a listener. Blocks only to resolve a name. Fails here for bad input;

@@ -11,6 +11,7 @@
 #include <filesystem>
 #include <numeric>
 
+#include "absl/strings/str_cat.h"
 #include "core/endpoint/address_format.h"
 #include "core/worker/caller.h"
 #include "shm/mappings.h"
@@ -218,6 +219,57 @@ TEST_P(ShmLane, ASenderKilledAtARandomMomentDeliversOnlyWholeMessagesAndLeavesNo
   }
   ExpectTraffic(to_bob, to_alice);
   RunUntil([] { return MappingsOf("towline-ring").size() == 4; });
+}
+
+TEST_P(ShmLane, EitherSideCanInsistOnTcpByTheAddress) {
+  Worker& server = AddWorker({.transports = ""});
+  Worker& client = AddWorker({.transports = ""});
+  for (const auto& [listens, connects, transport] :
+       {std::tuple("", "", "shm"), {"tcp://", "", "tcp"}, {"", "tcp://", "tcp"}}) {
+    Endpoint accepted;
+    const Listener listener = Must(
+        server.Listen(absl::StrCat(listens, "127.0.0.1:0"),
+                      [&accepted](ConnectionRequest request) { accepted = request.Accept(); }));
+    Endpoint endpoint = Must(client.Connect(absl::StrCat(connects, "127.0.0.1:", listener.port())));
+    EXPECT_OK(Await(endpoint.Flush()));
+    EXPECT_EQ(endpoint.transport(), transport);
+    EXPECT_OK(Await(endpoint.Close()));
+  }
+}
+
+TEST_P(ShmLane, AProgramThatOnlyWaitsNowAndThenNoticesAKilledPeer) {
+  Endpoint peer;
+  const Listener listener =
+      Must(bob.Listen(any_port(), [&peer](ConnectionRequest request) { peer = request.Accept(); }));
+  for (const bool puts : {true, false}) {
+    SCOPED_TRACE(puts ? "puts" : "sends");
+    peer = {};
+    Child owner([&](const Line& parent) {
+      Worker& worker = AddWorker();
+      const Region region = Must(worker.Allocate(8));
+      const RemoteKey key = region.key();
+      Endpoint endpoint = Must(worker.Connect(listener.host_port()));
+      ASSERT_OK(endpoint.Send(1, key.bytes()).Wait());
+      parent.Hear();
+      while (!worker.Arm()) worker.Progress();
+      parent.Say("asleep");
+      parent.Hear();
+    });
+    RunUntil([&peer] { return static_cast<bool>(peer); });
+    Buffer bytes(RemoteKey::kBytes);
+    ASSERT_OK(Await(peer.Receive(1, bytes)));
+    const RemoteKey key = Must(RemoteKey::FromBytes(bytes));
+    owner.Say("sleep");
+    owner.Hear();
+    owner.Kill();
+
+    const auto try_later = [&] {
+      Stall(30ms);  // Past a tick of any kernel's clock.
+      return (puts ? peer.Put(key, 0, BytesOf("x")) : peer.Send(1)).Wait();
+    };
+    std::ignore = try_later();  // As over TCP, the first may be the one that finds out.
+    EXPECT_FAILS(try_later(), Code::kPeerLost);
+  }
 }
 
 TEST(ShmAlone, SixtyFourRanksOnTwoCoresExchangeAllToAll) {

@@ -44,6 +44,7 @@ struct MemoryNetwork::State final : core::Clock {
   explicit State(std::uint64_t stream) : random(stream) {}
 
   core::Instant Now() const override { return now; }
+  core::Instant Lately() const override { return now; }
 
   core::Instant now{};
   Random random;

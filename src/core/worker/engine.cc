@@ -213,6 +213,8 @@ bool Engine::GlanceUntil(const Operation& operation) {
 }
 
 void Engine::WaitFor(const Operation& operation) {
+  // After a pause, hang-ups, timers and other transports are due, however few the glances were.
+  if (context_.clock->Lately() > now_) glances_left_ = 0;
   if (stopped() || GlanceUntil(operation)) return;
   ProgressUntil(kForever,
                 [&](bool) { return operation.done() || stopped() || GlanceUntil(operation); });

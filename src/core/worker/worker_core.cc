@@ -51,14 +51,12 @@ WorkerCounters WorkerCore::counters() const {
 
 Result<WorkerCore::Meeting> WorkerCore::FindMeeting(std::string_view address) const {
   const std::size_t end = address.find("://");
-  const std::string name =
-      end == std::string_view::npos
-          ? std::string(engine_.meeting().name())
-          : absl::AsciiStrToLower(absl::StripAsciiWhitespace(View(address.substr(0, end))));
-  if (end != std::string_view::npos) address.remove_prefix(end + 3);
-  if (name == engine_.meeting().name()) {
+  if (end == std::string_view::npos) {
     return Meeting{&engine_.meeting(), "", address, engine_.candidates()};
   }
+  const std::string name =
+      absl::AsciiStrToLower(absl::StripAsciiWhitespace(View(address.substr(0, end))));
+  address.remove_prefix(end + 3);
   const Result<const Candidate*> named = engine_.FindCarrier(name);
   if (!named.ok()) return named.status();
   return Meeting{*(*named)->carrier, name + "://", address, {*named, 1}};

@@ -118,7 +118,7 @@ std::optional<Result<Bell::Memories>> Bell::ReadGreeting() const {
 }
 
 // If the socket is full, the peer has wake-ups enough.
-void Bell::Ring() const { send(fd(), "", 1, MSG_NOSIGNAL); }
+bool Bell::Ring() const { return send(fd(), "", 1, MSG_NOSIGNAL) == 1 || errno != EPIPE; }
 
 bool Bell::Silence() const {
   std::array<char, 64> rings;

@@ -38,8 +38,8 @@ class Bell {
   int Greet(int segment, int arena) const;
   std::optional<Result<Memories>> ReadGreeting() const;
 
-  void Ring() const;
-  // Returns false if the other end has hung up.
+  // Both return false if the other end has hung up.
+  bool Ring() const;
   bool Silence() const;
   // Even if a forked child still has the descriptor.
   void HangUp();

@@ -100,7 +100,7 @@ inline void ShmLane::Warm() {
 }
 
 void ShmLane::Ring() {
-  bell_.Ring();
+  if (!bell_.Ring()) Fail(core::HungUp());
   their_arena_.As<ArenaHeader>().rung = 1;
 }
 
@@ -126,13 +126,13 @@ inline void ShmLane::OnRead() {
 }
 
 bool ShmLane::SendNow(Bytes header, Bytes payload) {
-  if (!unsent_.empty() || !out_.WriteWhole(header, payload)) return false;
+  if (!failure_.ok() || !unsent_.empty() || !out_.WriteWhole(header, payload)) return false;
   OnWritten();
   return true;
 }
 
 core::Lane::SendResult ShmLane::Send(Bytes header, core::Gather payload, core::SendToken* token) {
-  if (stage_ != Stage::kOpen) return SendResult::kBusy;
+  if (stage_ != Stage::kOpen || (token != nullptr && !failure_.ok())) return SendResult::kBusy;
   const std::size_t size = payload.size();
   const bool begun = unsent_.empty() && allowance_ != 0 && out_.Write(header, payload);
   if (begun) {
