@@ -43,7 +43,7 @@ class Endpoint {
 
   // Sends a tagged message. In the standard mode, only a later Flush or Close confirms that it
   // arrived. A message above the eager limit waits for its receive. Lists of buffers are copied,
-  // their bytes are not.
+  // their bytes are not. For no data, write Bytes(): {} would fit both.
   Request Send(Tag tag, Bytes data = {}, const SendOptions& options = {});
   Request Send(Tag tag, std::span<const Bytes> data, const SendOptions& options = {});
 

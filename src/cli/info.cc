@@ -1,5 +1,9 @@
 #include "cli/info.h"
 
+#include <unistd.h>
+
+#include <algorithm>
+
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
 #include "cli/output.h"
@@ -7,6 +11,20 @@
 
 namespace towline::cli {
 namespace {
+
+// A mistyped name would otherwise go unnoticed.
+std::vector<std::string> OtherVariables(const HostInfo& info) {
+  std::vector<std::string> others;
+  for (char** entry = environ; *entry != nullptr; ++entry) {
+    const std::string_view assignment = *entry;
+    const std::string name(assignment.substr(0, assignment.find('=')));
+    if (name.starts_with("TOWLINE_") &&
+        std::ranges::count(info.settings, name, &HostInfo::Setting::variable) == 0) {
+      others.push_back(name);
+    }
+  }
+  return others;
+}
 
 std::string AsJson(const HostInfo& info) {
   const auto device = [](std::string* out, const HostInfo::Device& d) {
@@ -20,9 +38,11 @@ std::string AsJson(const HostInfo& info) {
     absl::StrAppendFormat(out, R"(%s:{"value":%s,"origin":%s})", JsonString(s.variable),
                           JsonString(s.value), JsonString(s.origin));
   };
-  return absl::StrFormat(R"({"version":%s,"devices":[%s],"settings":{%s}})", JsonString(Version()),
-                         absl::StrJoin(info.devices, ",", device),
-                         absl::StrJoin(info.settings, ",", setting));
+  const auto name = [](std::string* out, const std::string& text) { *out += JsonString(text); };
+  return absl::StrFormat(R"({"version":%s,"devices":[%s],"settings":{%s},"other_variables":[%s]})",
+                         JsonString(Version()), absl::StrJoin(info.devices, ",", device),
+                         absl::StrJoin(info.settings, ",", setting),
+                         absl::StrJoin(OtherVariables(info), ",", name));
 }
 
 std::string AsTables(const HostInfo& info) {
@@ -35,8 +55,10 @@ std::string AsTables(const HostInfo& info) {
   for (const auto& [variable, value, origin] : info.settings) {
     settings.push_back({variable, value, origin});
   }
-  return absl::StrFormat("Towline %s\n\n%s\n\n%s", Version(), FormatTable(devices),
-                         FormatTable(settings));
+  const std::string others = Printable(absl::StrJoin(OtherVariables(info), ", "));
+  return absl::StrFormat("Towline %s\n\n%s\n\n%s%s", Version(), FormatTable(devices),
+                         FormatTable(settings),
+                         others.empty() ? "" : "\n\nNot a worker's settings: " + others);
 }
 
 }  // namespace

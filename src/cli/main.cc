@@ -191,7 +191,7 @@ int Main(int argc, char** argv) {
 
   if (graph.command.parsed()) return graph.Run();
   const Status status = info->parsed() ? Info(json) : perf.Run();
-  return status.ok() ? 0 : Complain(status.ToString());
+  return status.ok() ? 0 : Complain(status);
 }
 
 }  // namespace

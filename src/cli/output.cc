@@ -14,6 +14,11 @@ int Complain(std::string_view why, int exit_status) {
   return exit_status;
 }
 
+int Complain(const Status& failure) {
+  const bool misuse = failure.code() == Code::kInvalidArgument || failure.code() == Code::kLimit;
+  return Complain(failure.ToString(), misuse ? kExitUsage : kExitFailure);
+}
+
 Status PrintLine(std::string_view line) {
   if (absl::PrintF("%s\n", line) >= 0 && std::fflush(stdout) == 0) return {};
   const int error = errno;

@@ -14,6 +14,8 @@ inline constexpr int kExitUsage = 2;
 
 // Writes one line to standard error, and returns `exit_status`.
 int Complain(std::string_view why, int exit_status = kExitFailure);
+// The exit status is kExitUsage if an argument or a setting was wrong.
+int Complain(const Status& failure);
 
 // Writes a line to standard output, at once.
 Status PrintLine(std::string_view line);

@@ -73,6 +73,12 @@ Result<Placement> Placement::Resolve(const JobOptions& options) {
   if (**rank >= **size) {
     return Bad("TOWLINE_RANK", absl::StrFormat("%d is not from 0 to %d", **rank, **size - 1));
   }
+  // Rank 0 could listen on port 0, but no other would find it.
+  if (std::uint32_t port = 0;
+      **size > 1 && (!absl::SimpleAtoi(root->substr(root->rfind(':') + 1), &port) || port == 0)) {
+    return Bad("TOWLINE_ROOT", absl::StrFormat("\"%s\" has no port above 0; write host:port",
+                                               absl::CHexEscape(*root)));
+  }
   return Placement{Stated{**rank, **size, *root}, *timeout};
 }
 

@@ -101,7 +101,10 @@ TEST(Job, BadOptionsAreNamedAtOnce) {
   EXPECT_CONTAINS(message({0, 4097, "127.0.0.1:1"}), "from 1 to 4096");
   EXPECT_CONTAINS(message({0, 2, "127.0.0.1:1", 0s}), "TOWLINE_JOIN_TIMEOUT");
   for (const std::size_t rank : {0U, 1U}) {
-    EXPECT_CONTAINS(message({rank, 2, "localhost", 1min, {.devices = "lo"}}), "has no port");
+    for (const std::string root : {"localhost", "localhost:0"}) {
+      EXPECT_CONTAINS(message({rank, 2, root, 1min, {.devices = "lo"}}),
+                      "TOWLINE_ROOT: \"" + root + "\" has no port");
+    }
   }
 }
 

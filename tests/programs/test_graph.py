@@ -92,12 +92,12 @@ class Local(GraphTest):
 
     def test_each_failure_is_one_clear_line(self):
         for arguments, cause, status in [
-                ([], "in no job", 1),
+                ([], "in no job", 2),
                 (["--ranks", 257], "from 1 to 256", 2),
                 (["--ranks", 2, "--size", 0], "from 1 B to 1 GiB", 2),
                 (["--ranks", 2, "--timeout", "soon"], "--timeout", 2),
                 (["--ranks", 2, "--timeout", "0"], "from 0.1 seconds", 2),
-                (["--ranks", 2, "--transport", "pigeon"], "pigeon", 1),
+                (["--ranks", 2, "--transport", "pigeon"], "pigeon", 2),
                 (["--ranks", 2, *LIGHT, "--svg", self.folder / "no/map.svg"], "cannot write .*No such", 1)]:
             with self.subTest(arguments):
                 self.assert_fails(self.start("towline", "graph", *arguments), f"^towline: .*{cause}", status)

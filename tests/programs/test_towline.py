@@ -37,6 +37,13 @@ class Towline(ProgramTest):
         self.assertIn("no such interface", device["problem"])
         self.assert_fails(process, "TOWLINE_DEVICES names")
 
+    def test_info_names_a_mistyped_variable(self):
+        env = {"TOWLINE_TRANSPORT": "tcp"}
+        self.assertRegex(self.output_of("info", env=env), r"Not a worker's settings: .*TOWLINE_TRANSPORT\b")
+        others = json.loads(self.output_of("info", "--json", env=env))["other_variables"]
+        self.assertIn("TOWLINE_TRANSPORT", others)
+        self.assertNotIn("TOWLINE_DEVICES", others)
+
     def test_perf_reports_each_test_and_operation(self):
         for test in "latency", "bandwidth":
             for op in "tag", "message", "put", "get", "atomic":
@@ -97,12 +104,12 @@ class Towline(ProgramTest):
                 (["perf", "--iterations", "-1"], "whole number", 2),
                 (["perf", "--test", "speed"], r"latency\|bandwidth", 2),
                 (["perf", "--listen", address, "--size", "8"], "excludes", 2),
-                (["perf", "--size", "1T"], "at most", 1),
-                (["perf", "--op", "atomic", "--size", "16"], "4 or 8", 1),
-                (["perf", "--op", "put", "--cold"], "for messages", 1),
-                (["perf", "--transport", "pigeon"], "pigeon", 1),
-                (["perf", "--cpu", "1023"], "--cpu 1023", 1),
-                (["perf", "localhost"], "has no port", 1),
+                (["perf", "--size", "1T"], "at most", 2),
+                (["perf", "--op", "atomic", "--size", "16"], "4 or 8", 2),
+                (["perf", "--op", "put", "--cold"], "for messages", 2),
+                (["perf", "--transport", "pigeon"], "pigeon", 2),
+                (["perf", "--cpu", "1023"], "--cpu 1023", 2),
+                (["perf", "localhost"], "has no port", 2),
                 (["perf", address], "Connection refused", 1),
                 (["perf", "--listen", address], "already in use", 1)]:
             with self.subTest(arguments):

@@ -102,7 +102,7 @@ TEST_F(Settings, ABadValueIsAnErrorThatNamesIt) {
     unsetenv(variable);  // NOLINT(*-mt-unsafe)
   }
   EXPECT_CONTAINS(Worker::Create({.peer_timeout = 1s}).status().message(),
-                  "WorkerOptions::peer_timeout: 1 s is outside 3 s to 8 h");
+                  "WorkerOptions::peer_timeout: 1 s is less than 3 s");
 }
 
 }  // namespace

@@ -47,7 +47,7 @@ int Reap(std::map<pid_t, std::size_t> ranks) {
   while (!ranks.empty() && (!any_finished || stopped.size() < ranks.size())) {
     int fate = 0;
     const pid_t child = waitpid(-1, &fate, WUNTRACED | WCONTINUED);
-    if (child < 0) return Complain(SystemFailure("cannot wait for the ranks").ToString());
+    if (child < 0) return Complain(SystemFailure("cannot wait for the ranks"));
     if (!ranks.contains(child)) continue;
     stopped.erase(child);
     if (WIFSTOPPED(fate)) stopped.insert(child);
@@ -66,17 +66,14 @@ int Reap(std::map<pid_t, std::size_t> ranks) {
 
 int GraphLocally(const GraphOptions& options, std::size_t ranks) {
   // A bad setting is told once, and not by each rank.
-  if (const Status trial =
-          Worker::Create({.transports = options.transport, .log = LogLevel::kOff}).status();
-      !trial.ok()) {
-    return Complain(trial.ToString());
-  }
+  const WorkerOptions quiet{.transports = options.transport, .log_sink = [](auto&&...) {}};
+  if (const Status trial = Worker::Create(quiet).status(); !trial.ok()) return Complain(trial);
   const Result<std::string> root = ReserveRoot();
-  if (!root.ok()) return Complain(root.status().ToString());
+  if (!root.ok()) return Complain(root.status());
   std::map<pid_t, std::size_t> children;
   for (std::size_t rank = 0; rank < ranks; ++rank) {
     const pid_t child = fork();
-    if (child < 0) return Complain(SystemFailure("cannot start a rank").ToString());
+    if (child < 0) return Complain(SystemFailure("cannot start a rank"));
     if (child == 0) {
       prctl(PR_SET_PDEATHSIG, SIGKILL);
       return GraphAsRank(options, {.rank = rank, .size = ranks, .root = *root});

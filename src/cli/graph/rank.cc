@@ -109,9 +109,9 @@ int GraphAsRank(const GraphOptions& options, JobOptions job_options) {
   job_options.worker.transports = options.transport;
   const Duration timeout = options.timeout.value_or(kDefaultTimeout);
   Result<Job> job = Job::Join(job_options);
-  if (!job.ok()) return Complain(job.status().ToString());
+  if (!job.ok()) return Complain(job.status());
   if (const Status size = CheckSize(job->size(), options); !size.ok()) {
-    return job->rank() == 0 ? Complain(size.ToString()) : kExitFailure;
+    return job->rank() == 0 ? Complain(size) : kExitUsage;
   }
 
   Peers peers(*job, timeout);
@@ -133,7 +133,7 @@ int GraphAsRank(const GraphOptions& options, JobOptions job_options) {
         Pass(peers, route.writer, Pass(peers, route.via, EncodeRow(peers.self(), row)));
     if (route.writer == peers.self()) {
       const Status written = WriteMeanwhile(*job, peers, rows, options);
-      if (!written.ok()) Complain(written.ToString());
+      if (!written.ok()) Complain(written);
       news = written.ok() ? News::kWrittenWell : News::kWrittenWithFailures;
     }
     news = Spread(peers, news);

@@ -22,8 +22,11 @@ template <typename T, Result<T> (*kParse)(std::string_view), std::string (*kForm
 struct Range {
   static Result<T> Parse(std::string_view text) { return kParse(text); }
   static std::string Format(T value) { return kFormat(value); }
-  bool Admits(T value) const { return value >= min && value <= max; }
-  std::string Bounds() const { return absl::StrFormat("%s to %s", kFormat(min), kFormat(max)); }
+  // Empty if it has none.
+  std::string Objection(T value) const {
+    if (value < min) return "is less than " + kFormat(min);
+    return value > max ? "is more than " + kFormat(max) : "";
+  }
 
   T min;
   T max;
@@ -87,8 +90,7 @@ struct AnyList {
   static std::string Format(const List& items) {
     return items.empty() ? "all" : absl::StrJoin(items, ",");
   }
-  static bool Admits(const List&) { return true; }
-  static std::string Bounds() { return {}; }
+  static std::string Objection(const List&) { return {}; }
 };
 
 std::optional<List> ParseListOption(const std::optional<std::string>& text) {
@@ -112,9 +114,9 @@ class Resolver {
       if (!parsed.ok()) return Fail(variable, parsed.status().message());
       value = *std::move(parsed);
     }
-    if (!kind.Admits(value)) {
+    if (const std::string objection = kind.Objection(value); !objection.empty()) {
       return Fail(option ? "WorkerOptions::" + field : variable,
-                  absl::StrFormat("%s is outside %s", kind.Format(value), kind.Bounds()));
+                  absl::StrFormat("%s %s", kind.Format(value), objection));
     }
     report.push_back({variable, kind.Format(value), origin});
   }
