@@ -225,6 +225,10 @@ void Ledger::Completed(Operation& operation, const Completion& completion) {
     if (operation.kind != Kind::kReceive && operation.kind != Kind::kGet) {
       EXPECT_NE(status.delivery(), Delivery::kNotApplicable) << "G1: " << status;
     }
+    // It went on taking messages while it closed, and they die with it.
+    if (operation.kind == Kind::kClose && !operation.link->has_handle) {
+      Discarded(operation.owner, operation.link->peer);
+    }
   }
   Retire(operation);
 }

@@ -26,6 +26,7 @@ struct Link {
   EndpointId id{};
   std::vector<Operation*> operations{};
   std::optional<Status> end{};
+  bool has_handle = true;
 };
 
 // One region. Its first part is only read, and the rest is written once, a slot for each operation.

@@ -262,6 +262,7 @@ void Process::Abort() {
   const bool drop = random().OneIn(2);
   world_.Note("n%d %s endpoint %d", node_, drop ? "drops" : "aborts", peer->link->id);
   if (drop) {
+    peer->link->has_handle = false;
     peers_.erase(peer);
   } else {
     peer->endpoint.Abort();
