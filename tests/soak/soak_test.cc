@@ -12,6 +12,7 @@
 #include "core/handles/handles.h"
 #include "soak/talker.h"
 #include "support/process.h"
+#include "transport/stream/frame_writer.h"
 
 namespace towline::test {
 namespace {
@@ -32,11 +33,13 @@ struct Usage {
   }
 
   // Tables keep the size of their peak, and on soft-RoCE each of DC's initiators may keep a spare.
-  bool Within(const Usage& first, bool dc) const {
-    return heap <= first.heap + (512 * kKiB) && mappings <= first.mappings + 16 &&
+  // All but shared memory also keep a writer for each lane that had output at one time.
+  bool Within(const Usage& first, std::string_view transport, std::size_t most_lanes) const {
+    const std::size_t writers = transport == "shm" ? 0 : most_lanes * sizeof(stream::FrameWriter);
+    return heap <= first.heap + (512 * kKiB) + writers && mappings <= first.mappings + 16 &&
            process.descriptors <= first.process.descriptors &&
            process.threads <= first.process.threads &&
-           queue_pairs <= first.queue_pairs + (dc ? 8 : 0);
+           queue_pairs <= first.queue_pairs + (transport == "dc" ? 8 : 0);
   }
 
   std::size_t heap;  // Without the worker's pool of idle blocks, which has its own bound.
@@ -71,17 +74,17 @@ void Serve(const Line& test, std::string_view transport, std::size_t rank, std::
       test.Say("proved");
     } else if (order == "report") {
       const auto flat = [&] {
-        return !first || Usage::Of(worker).Within(*first, transport == "dc");
+        return !first || Usage::Of(worker).Within(*first, transport, talker.most_talks_at_once());
       };
       const RealClock::time_point start = RealClock::now();
       while (RealClock::now() < start + (talker.idle() && flat() ? 100ms : 60s)) talker.Step(true);
       const Usage usage = Usage::Of(worker);
       std::cout << absl::StreamFormat(
-                       "rank %d: %d verified, %d endpoints ended; holds %d KiB, %d mappings, %d "
-                       "descriptors, "
-                       "%d queue pairs\n",
-                       rank, talker.verified(), talker.talks_ended(), usage.heap / kKiB,
-                       usage.mappings, usage.process.descriptors, usage.queue_pairs)
+                       "rank %d: %d verified, %d endpoints ended, %d at once; holds %d KiB, "
+                       "%d mappings, %d descriptors, %d queue pairs\n",
+                       rank, talker.verified(), talker.talks_ended(), talker.most_talks_at_once(),
+                       usage.heap / kKiB, usage.mappings, usage.process.descriptors,
+                       usage.queue_pairs)
                 << std::flush;
       EXPECT_TRUE(talker.idle());
       EXPECT_TRUE(flat());

@@ -70,6 +70,7 @@ void Talker::Step(bool resting) {
     }
   }
   worker_.Wait(5ms);
+  most_talks_ = std::max(most_talks_, talks_.size());
   talks_ended_ += talks_.remove_if([this](Talk& talk) { return Listen(talk); });
 }
 

@@ -24,6 +24,7 @@ class Talker {
 
   std::uint64_t verified() const { return verified_; }
   std::uint64_t talks_ended() const { return talks_ended_; }
+  std::size_t most_talks_at_once() const { return most_talks_; }
 
  private:
   struct Transfer {
@@ -63,6 +64,7 @@ class Talker {
   std::chrono::steady_clock::time_point next_call_;
   std::uint64_t verified_ = 0;
   std::uint64_t talks_ended_ = 0;
+  std::size_t most_talks_ = 0;
 };
 
 }  // namespace towline::test
