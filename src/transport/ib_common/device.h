@@ -37,6 +37,8 @@ class Device {
   bool rewires_to_other_ports() const { return !is_soft_roce(); }
   // Soft-RoCE also goes on expecting the rest of a read, and fails on the next acknowledgement.
   bool rewires_after_interruption() const { return !is_soft_roce(); }
+  // Soft-RoCE moves packets in kernel threads.
+  bool runs_on_our_cpus() const { return is_soft_roce(); }
 
   // Readable while NextEvent has one.
   int event_fd() const { return context_->async_fd; }
