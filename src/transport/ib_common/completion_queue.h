@@ -67,8 +67,9 @@ class CompletionQueue {
 
  private:
   static constexpr int kBatch = 32;
-  // A device that runs on our CPU would wait out our time slice, so polls that find nothing give way
-  // to it. They stop some time after the last completion, and an unused device then costs nothing.
+  // A device that runs on our CPU would wait out our time slice, so polls that find nothing give
+  // way to it. They stop some time after the last completion, and an unused device then costs
+  // nothing.
   static constexpr unsigned kPollsPerYield = 8;
   static constexpr unsigned kYieldingPolls = 8192;
 

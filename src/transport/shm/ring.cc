@@ -69,17 +69,25 @@ bool RingWriter::WriteInOnePiece(Bytes header, Bytes payload) {
 }
 
 bool RingReader::Read(core::LaneEvents* const& events) {
+  Outcome last = Outcome::kTaken;
   int cells = 0;
   do {
-    if (!ReadCell(events)) [[unlikely]] {
+    last = ReadCell(events, /*may_leave=*/last == Outcome::kDelivered);
+    if (last == Outcome::kNonsense) [[unlikely]] {
       return false;
     }
+    if (last == Outcome::kLeft) {
+      // A writer that waits for room polls this count, so each store of it is a cache miss.
+      if (next_.cell - reported_ < kCellsPerRead) return true;
+      break;
+    }
+    ++next_.cell;
   } while (++cells != kCellsPerRead && ready());
-  ours_->cells_read.store(next_.cell, std::memory_order_release);
+  ours_->cells_read.store(reported_ = next_.cell, std::memory_order_release);
   return true;
 }
 
-inline bool RingReader::ReadCell(core::LaneEvents* const& events) {
+inline RingReader::Outcome RingReader::ReadCell(core::LaneEvents* const& events, bool may_leave) {
   const Cell& shared = cell();
   const std::uint32_t stamp = shared.stamp.load(std::memory_order_acquire);
   // Copies, because the peer could change the original between a check and its use.
@@ -87,18 +95,22 @@ inline bool RingReader::ReadCell(core::LaneEvents* const& events) {
   const auto bytes = shared.bytes;
   std::atomic_signal_fence(std::memory_order_seq_cst);
 
-  const std::uint8_t lap = LapOf(next_.cell++);
-  if (stamp != lap) {
-    return static_cast<std::uint8_t>(stamp) == lap && ReadPiece(prefix, bytes, stamp, events);
+  if (const std::uint8_t lap = LapOf(next_.cell); stamp != lap) {
+    return static_cast<std::uint8_t>(stamp) == lap && ReadPiece(prefix, bytes, stamp, events)
+               ? Outcome::kTaken
+               : Outcome::kNonsense;
   }
   const std::size_t header_size = stream::HeaderSize(prefix);
   const std::size_t size = stream::PayloadSize(prefix);
-  if (payload_missing_ != 0 || header_size == 0 || header_size + size > bytes.size()) return false;
+  if (payload_missing_ != 0 || header_size == 0 || header_size + size > bytes.size()) {
+    return Outcome::kNonsense;
+  }
   const Bytes header(bytes.data(), header_size);
   const Bytes payload(bytes.data() + header_size, size);
-  if (events == nullptr || !events->OnWholeFrame(header, payload))
-    Begin(header, size, payload, events);
-  return true;
+  if (events != nullptr && events->OnWholeFrame(header, payload)) return Outcome::kDelivered;
+  if (may_leave) return Outcome::kLeft;
+  Begin(header, size, payload, events);
+  return Outcome::kTaken;
 }
 
 bool RingReader::ReadPiece(stream::Prefix prefix, Bytes bytes, std::uint32_t stamp,

@@ -83,14 +83,21 @@ class RingReader {
 
   // Reads a bounded number of cells, and calls `events`, which is read afresh each time. If that is
   // null they are dropped. Returns false if the ring holds nonsense.
+  //
+  // Straight after a delivery it stops at a frame that nobody waits for. The application is likely
+  // to post that one's receive next, which saves holding the message meanwhile.
   [[nodiscard]] bool Read(core::LaneEvents* const& events);
+  // Whether the writer can see all the room that has been made.
+  bool has_reported() const { return reported_ == next_.cell; }
 
   // As Lane::Redirect.
   std::size_t Redirect(core::Scatter replacement);
 
  private:
+  enum class Outcome : std::uint8_t { kDelivered, kTaken, kLeft, kNonsense };
+
   const Cell& cell() const { return theirs_->cells[next_.cell % kCells]; }
-  bool ReadCell(core::LaneEvents* const& events);
+  Outcome ReadCell(core::LaneEvents* const& events, bool may_leave);
   [[gnu::noinline]] bool ReadPiece(stream::Prefix prefix, Bytes bytes, std::uint32_t stamp,
                                    core::LaneEvents* const& events);
   [[gnu::noinline]] void Begin(Bytes header, std::size_t size, Bytes part,
@@ -100,6 +107,7 @@ class RingReader {
   Segment* ours_ = nullptr;
   const Segment* theirs_ = nullptr;
   Position next_;
+  std::uint32_t reported_ = 0;  // Of cells.
   core::Scatter destination_;
   std::size_t payload_size_ = 0;
   std::size_t payload_missing_ = 0;

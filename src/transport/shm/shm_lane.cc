@@ -177,7 +177,7 @@ void ShmLane::Service() {
       failure_ = {Code::kProtocol, "the peer's ring holds nonsense"};
       End();
     }
-    OnRead();
+    if (in_.has_reported()) OnRead();
   }
   if (due_ || blocked()) ServiceOutput();
   allowance_ = SIZE_MAX;
