@@ -27,6 +27,12 @@ class Ring : public testing::Test, public core::LaneEvents {
     return core::Scatter(landing.payload);
   }
   void OnFrameEnd() override { received.push_back(std::move(landing)); }
+  bool OnWholeFrame(Bytes header, Bytes payload) override {
+    if (awaited == 0) return false;
+    --awaited;
+    received.push_back({{header.begin(), header.end()}, {payload.begin(), payload.end()}});
+    return true;
+  }
   void OnWritable() override {}
   void OnLaneFailed(const Status&) override {}
 
@@ -43,6 +49,7 @@ class Ring : public testing::Test, public core::LaneEvents {
   shm::RingWriter writer{*writers, *readers};
   shm::RingReader reader{*readers, *writers};
   core::LaneEvents* const events = this;
+  std::uint64_t awaited = 0;  // The frames that can take the short cut.
   Frame landing;
   std::deque<Frame> received;
 };
@@ -54,6 +61,7 @@ TEST_F(Ring, CarriesFramesOfEverySizeThroughMoreLapsThanAStampCounts) {
     const Frame& frame =
         sent.emplace_back(Frame{Pattern(random.Between(1, core::kMaxFrameHeader), i),
                                 Pattern(random.Skewed(random.OneIn(500) ? kTwoRings : 200), i)});
+    if (random.OneIn(10)) awaited += random.Between(1, 10);
     if (random.OneIn(20'000)) FillWithPoison(writer.Trim());
     if (random.OneIn(2) && writer.WriteWhole(frame.header, frame.payload)) continue;
     core::Gather rest(frame.payload);
@@ -62,6 +70,22 @@ TEST_F(Ring, CarriesFramesOfEverySizeThroughMoreLapsThanAStampCounts) {
   }
   ASSERT_TRUE(ReadAll());
   EXPECT_TRUE(received == sent);
+}
+
+TEST_F(Ring, LeavesAFrameWhoseReceiveIsLikelyToFollow) {
+  while (writer.WriteWhole(BytesOf("h"), {})) {
+  }
+  for (std::size_t count = 1; count <= shm::kCells / 2; ++count) {
+    awaited = 1;
+    ASSERT_TRUE(reader.Read(events));
+    ASSERT_EQ(received.size(), count);
+  }
+  EXPECT_TRUE(writer.HasRoom(0));
+
+  // With no receive in sight, the rest must not wait for one.
+  ASSERT_TRUE(ReadAll());
+  EXPECT_EQ(received.size(), shm::kCells);
+  EXPECT_TRUE(reader.has_reported());
 }
 
 TEST_F(Ring, IsWideOnlyWhileMuchIsSent) {
