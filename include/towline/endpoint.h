@@ -62,9 +62,9 @@ class Endpoint {
 
   // One-sided operations on one of the peer's regions. Success means that a put's data is visible
   // there, or that a get has every byte. Those that are pending together take effect in any order.
-  // Over RDMA, or shared memory to an allocated region, they need nothing of the peer; otherwise
-  // they need its Progress. A batch completes as one, and its list is copied. Bounds and rights are
-  // checked before anything is touched.
+  // Puts and gets need nothing of the peer over RC and DC, or over shared memory in an allocated
+  // region. Otherwise, over UD too, they need its Progress. A batch completes as one, and its list
+  // is copied. Bounds and rights are checked before anything is touched.
   Request Put(const RemoteKey& key, std::uint64_t offset, Bytes data,
               const AccessOptions& options = {});
   Request Put(const RemoteKey& key, std::span<const PutPiece> pieces,
@@ -74,7 +74,8 @@ class Endpoint {
   Request Get(const RemoteKey& key, std::span<const GetPiece> pieces,
               const AccessOptions& options = {});
 
-  // Atomics on an aligned word, which report its old value in Completion::fetched.
+  // Atomics on an aligned word, which report its old value in Completion::fetched. AtomicsBy says
+  // who executes them.
   Request Atomic32(const RemoteKey& key, std::uint64_t offset, AtomicOp op, std::uint32_t operand);
   Request Atomic64(const RemoteKey& key, std::uint64_t offset, AtomicOp op, std::uint64_t operand);
   // These store `desired` if the word equals `expected`, and succeed also if it does not.
@@ -116,7 +117,8 @@ class Endpoint {
   WorkerId peer() const;
   // Where the peer is, for people.
   std::string peer_name() const;
-  // Both are empty until connected. The reason is for people: why it has no better transport.
+  // Both are empty until connected. The name is static text. The reason is for people: why it has
+  // no better transport.
   std::string_view transport() const;
   std::string transport_reason() const;
   Counters counters() const;

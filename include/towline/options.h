@@ -16,7 +16,8 @@ enum class LogLevel : std::uint8_t { kOff, kWarning, kInfo, kDebug };
 // What DC runs on: an mlx5 adapter's own DC, or pools of RC queue pairs on any device.
 enum class DcBackEnd : std::uint8_t { kAuto, kMlx5, kRc };
 
-// A field left unset takes its value from the variable named beside it, or else the default.
+// A field left unset takes its value from the variable named beside it, or else the default. A
+// blank list counts as unset, and "all" overrides the variable.
 struct WorkerOptions {
   // Names the worker in the log. Default: its id.
   std::string name{};
@@ -30,7 +31,8 @@ struct WorkerOptions {
   std::optional<int> gid_index{};
   // TOWLINE_LOG. Default: warning.
   std::optional<LogLevel> log{};
-  // Receives each line in place of standard error. It must not call into the library.
+  // Receives each line in place of standard error, on the thread that is using the worker. It must
+  // not call into the library.
   std::function<void(LogLevel, std::string_view line)> log_sink{};
   // TOWLINE_UNEXPECTED_BUDGET: memory for messages that await their receive. Default: 64 MiB.
   std::optional<std::uint64_t> unexpected_budget{};

@@ -16,10 +16,11 @@ namespace towline {
 
 // Who executes a region's atomics. All atomics on one region are atomic with each other.
 enum class AtomicsBy : std::uint8_t {
-  // Over any transport, in the owner's Progress. Also atomic with the owner's own std::atomic_ref.
+  // Over any transport: in the owner's Progress, or by a peer that maps the allocated region. Also
+  // atomic with the owner's own std::atomic_ref.
   kCpu,
-  // Only over RDMA, with no help from the owner. Not atomic with the CPU's. The region's address
-  // and size must be multiples of 8.
+  // Only over RC and DC, with no help from the owner. Not atomic with the CPU's. The region's
+  // address and size must be multiples of 8.
   kNic,
 };
 

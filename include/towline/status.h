@@ -10,6 +10,7 @@
 
 namespace towline {
 
+// The values are fixed, so new codes come last.
 enum class Code : std::uint8_t {
   kOk,
   // One operation failed. Its endpoint carries on.

@@ -23,8 +23,9 @@ namespace towline {
 // Callbacks run only inside Progress and the waits, never nested, and may call anything. A wait
 // inside one runs no other, so it must not wait for what another would do.
 //
-// The destructor does what Shutdown does, waits for nobody and runs no callback: it destroys those
-// still owed. Other handles may outlive the worker; their operations fail.
+// The destructor does what Shutdown does, and runs no callback: it destroys those still owed. It
+// waits for no peer's application. Over RDMA its last packets take a round trip, or a second or two
+// if a peer has gone. Other handles may outlive the worker; their operations fail.
 class Worker {
  public:
   Worker() = default;
@@ -100,7 +101,7 @@ class Worker {
   [[nodiscard]] bool Arm();
 
   // From any thread, while the Worker exists. Post has Progress run `task`; Wake ends the current
-  // or next Wait.
+  // or next Worker::Wait, but not a Request's.
   void Post(Callback<> task);
   void Wake();
 

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <array>
 
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -12,18 +13,21 @@
 namespace towline::cli {
 namespace {
 
+constexpr auto kJobVariables = std::to_array<std::string_view>(
+    {"TOWLINE_RANK", "TOWLINE_SIZE", "TOWLINE_ROOT", "TOWLINE_JOIN_TIMEOUT"});
+
 // A mistyped name would otherwise go unnoticed.
-std::vector<std::string> OtherVariables(const HostInfo& info) {
-  std::vector<std::string> others;
+std::vector<std::string> UnknownVariables(const HostInfo& info) {
+  std::vector<std::string> unknown;
   for (char** entry = environ; *entry != nullptr; ++entry) {
     const std::string_view assignment = *entry;
     const std::string name(assignment.substr(0, assignment.find('=')));
-    if (name.starts_with("TOWLINE_") &&
+    if (name.starts_with("TOWLINE_") && std::ranges::count(kJobVariables, name) == 0 &&
         std::ranges::count(info.settings, name, &HostInfo::Setting::variable) == 0) {
-      others.push_back(name);
+      unknown.push_back(name);
     }
   }
-  return others;
+  return unknown;
 }
 
 std::string AsJson(const HostInfo& info) {
@@ -39,10 +43,10 @@ std::string AsJson(const HostInfo& info) {
                           JsonString(s.value), JsonString(s.origin));
   };
   const auto name = [](std::string* out, const std::string& text) { *out += JsonString(text); };
-  return absl::StrFormat(R"({"version":%s,"devices":[%s],"settings":{%s},"other_variables":[%s]})",
-                         JsonString(Version()), absl::StrJoin(info.devices, ",", device),
-                         absl::StrJoin(info.settings, ",", setting),
-                         absl::StrJoin(OtherVariables(info), ",", name));
+  return absl::StrFormat(
+      R"({"version":%s,"devices":[%s],"settings":{%s},"unknown_variables":[%s]})",
+      JsonString(Version()), absl::StrJoin(info.devices, ",", device),
+      absl::StrJoin(info.settings, ",", setting), absl::StrJoin(UnknownVariables(info), ",", name));
 }
 
 std::string AsTables(const HostInfo& info) {
@@ -55,10 +59,10 @@ std::string AsTables(const HostInfo& info) {
   for (const auto& [variable, value, origin] : info.settings) {
     settings.push_back({variable, value, origin});
   }
-  const std::string others = Printable(absl::StrJoin(OtherVariables(info), ", "));
+  const std::string unknown = Printable(absl::StrJoin(UnknownVariables(info), ", "));
   return absl::StrFormat("Towline %s\n\n%s\n\n%s%s", Version(), FormatTable(devices),
                          FormatTable(settings),
-                         others.empty() ? "" : "\n\nNot a worker's settings: " + others);
+                         unknown.empty() ? "" : "\n\nUnknown variables: " + unknown);
 }
 
 }  // namespace

@@ -172,7 +172,7 @@ Result<Roster> HostMeeting(Worker& worker, const std::string& root, const Applic
                            const Deadline& deadline) {
   if (rlimit limit{};
       getrlimit(RLIMIT_NOFILE, &limit) == 0 && limit.rlim_cur < self.size + kOtherDescriptors) {
-    return Status(Code::kLimit,
+    return Status(Code::kUnavailable,
                   absl::StrFormat("rank 0 needs a descriptor for each of %d ranks, and "
                                   "`ulimit -n` is %d",
                                   self.size, limit.rlim_cur));

@@ -15,7 +15,7 @@ Result<job::Roster> Meet(const job::Placement& placement, job::Member self,
   if (!placement.stated) return MeetThroughLauncher(self, deadline);
   Result<Worker> worker = Worker::Create({.name = "join",
                                           .transports = "tcp",
-                                          .devices = "",
+                                          .devices = "all",
                                           .log = options.log,
                                           .log_sink = options.log_sink});
   if (!worker.ok()) return worker.status();

@@ -4,6 +4,7 @@
 
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
+#include "absl/strings/match.h"
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
 #include "absl/strings/str_join.h"
@@ -41,6 +42,23 @@ Result<Duration> Timeout(std::optional<Duration> option) {
   return timeout;
 }
 
+// Refuses what rank 0 alone would fail on, or not even it, while the others waited in vain.
+Status CheckRoot(const std::string& root) {
+  const auto bad = [&root](std::string_view why) {
+    return Bad("TOWLINE_ROOT",
+               absl::StrFormat("\"%s\" %s; write host:port", absl::CHexEscape(root), why));
+  };
+  if (absl::StrContains(root, "://") &&
+      !absl::StartsWithIgnoreCase(absl::StripAsciiWhitespace(root), "tcp://")) {
+    return bad("names a transport, but ranks meet over TCP");
+  }
+  std::uint32_t port = 0;
+  if (!absl::SimpleAtoi(root.substr(root.rfind(':') + 1), &port) || port == 0) {
+    return bad("has no port above 0");
+  }
+  return {};
+}
+
 }  // namespace
 
 Result<Placement> Placement::Resolve(const JobOptions& options) {
@@ -73,12 +91,7 @@ Result<Placement> Placement::Resolve(const JobOptions& options) {
   if (**rank >= **size) {
     return Bad("TOWLINE_RANK", absl::StrFormat("%d is not from 0 to %d", **rank, **size - 1));
   }
-  // Rank 0 could listen on port 0, but no other would find it.
-  if (std::uint32_t port = 0;
-      **size > 1 && (!absl::SimpleAtoi(root->substr(root->rfind(':') + 1), &port) || port == 0)) {
-    return Bad("TOWLINE_ROOT", absl::StrFormat("\"%s\" has no port above 0; write host:port",
-                                               absl::CHexEscape(*root)));
-  }
+  if (Status status = CheckRoot(*root); **size > 1 && !status.ok()) return status;
   return Placement{Stated{**rank, **size, *root}, *timeout};
 }
 

@@ -105,6 +105,8 @@ TEST(Job, BadOptionsAreNamedAtOnce) {
       EXPECT_CONTAINS(message({rank, 2, root, 1min, {.devices = "lo"}}),
                       "TOWLINE_ROOT: \"" + root + "\" has no port");
     }
+    EXPECT_CONTAINS(message({rank, 2, "rc://localhost:1", 1min, {.devices = "lo"}}),
+                    "ranks meet over TCP");
   }
 }
 

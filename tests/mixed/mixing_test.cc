@@ -18,7 +18,7 @@ class Mixing : public TransportTest {
     return endpoint;
   }
   Worker& AddRemote(WorkerOptions options = {}) {
-    options.transports = options.transports.value_or("");
+    options.transports = options.transports.value_or("all");
     options.rc_peers = options.rc_peers.value_or(64);
     return AddWorker(std::move(options), core::HostId{++last_host});
   }

@@ -101,6 +101,8 @@ class Local(GraphTest):
                 (["--ranks", 2, *LIGHT, "--svg", self.folder / "no/map.svg"], "cannot write .*No such", 1)]:
             with self.subTest(arguments):
                 self.assert_fails(self.start("towline", "graph", *arguments), f"^towline: .*{cause}", status)
+        self.assert_fails(self.start("towline", "graph", "--ranks", 4, env={"TOWLINE_JOIN_TIMEOUT": "5"}),
+                          "^towline: .*TOWLINE_JOIN_TIMEOUT", 2)
 
 
 class Mpirun(GraphTest):

@@ -38,11 +38,11 @@ class Towline(ProgramTest):
         self.assert_fails(process, "TOWLINE_DEVICES names")
 
     def test_info_names_a_mistyped_variable(self):
-        env = {"TOWLINE_TRANSPORT": "tcp"}
-        self.assertRegex(self.output_of("info", env=env), r"Not a worker's settings: .*TOWLINE_TRANSPORT\b")
-        others = json.loads(self.output_of("info", "--json", env=env))["other_variables"]
-        self.assertIn("TOWLINE_TRANSPORT", others)
-        self.assertNotIn("TOWLINE_DEVICES", others)
+        env = {"TOWLINE_TRANSPORT": "tcp", "TOWLINE_RANK": "0"}
+        self.assertRegex(self.output_of("info", env=env), r"Unknown variables: .*TOWLINE_TRANSPORT\b")
+        unknown = json.loads(self.output_of("info", "--json", env=env))["unknown_variables"]
+        self.assertIn("TOWLINE_TRANSPORT", unknown)
+        self.assertFalse({"TOWLINE_DEVICES", "TOWLINE_RANK"} & set(unknown))
 
     def test_perf_reports_each_test_and_operation(self):
         for test in "latency", "bandwidth":

@@ -56,8 +56,8 @@ TEST_P(Choosing, WithNoDeviceOrAPortDownItSaysSoAndAutomaticChoiceGoesOn) {
         std::pair(std::vector<model::DeviceSpec>{{.name = "a", .up = false}},
                   "port a:1 is down; check its cable")}) {
     Testbed bed = Bed(devices);
-    EXPECT_CONTAINS(bed.TryWorker({.devices = ""}).status().message(), cause);
-    Worker& worker = bed.AddWorker({.transports = "", .devices = "", .log = LogLevel::kInfo});
+    EXPECT_CONTAINS(bed.TryWorker({.devices = "all"}).status().message(), cause);
+    Worker& worker = bed.AddWorker({.transports = "all", .devices = "all", .log = LogLevel::kInfo});
     EXPECT_CONTAINS(bed.log(), cause);
     EXPECT_EQ(bed.Connect(worker, worker).client.transport(), "memory");
     EXPECT_CONTAINS(worker.Connect("rc://192.0.2.1:7000").status().message(), cause);
@@ -66,13 +66,13 @@ TEST_P(Choosing, WithNoDeviceOrAPortDownItSaysSoAndAutomaticChoiceGoesOn) {
 
 TEST_P(Choosing, APortThatIsDownIsPassedOver) {
   Testbed bed = Bed({{.name = "a", .up = false}, {.name = "b"}});
-  Worker& worker = bed.AddWorker({.devices = ""});
+  Worker& worker = bed.AddWorker({.devices = "all"});
   EXPECT_EQ(bed.Connect(worker, worker).client.peer_name(), "192.0.2.2");
 }
 
 TEST_P(Choosing, AMeetingMovesToRcOnlyIfBothMayUseIt) {
   Testbed bed = Bed();
-  Worker& both = bed.AddWorker({.transports = ""});
+  Worker& both = bed.AddWorker({.transports = "all"});
   Worker& rc = bed.AddWorker({.transports = "rc"});
   Worker& plain = bed.AddWorker({.transports = "memory"});
   for (const auto& [other, expected] : {std::pair(&both, "rc"), {&rc, "rc"}, {&plain, "memory"}}) {
@@ -90,8 +90,8 @@ TEST_P(Choosing, AMeetingMovesToRcOnlyIfBothMayUseIt) {
 
 TEST_P(Choosing, IfRcCannotConnectTheNextTransportIsUsedAndTheListenerIsAskedOnce) {
   Testbed bed = Bed();
-  Worker& client = bed.AddWorker({.transports = ""});
-  Worker& server = bed.AddWorker({.transports = ""});
+  Worker& client = bed.AddWorker({.transports = "all"});
+  Worker& server = bed.AddWorker({.transports = "all"});
   bed.fabric().faults().partitioned = true;
   std::vector<Endpoint> accepted;
   const Listener listener =
@@ -113,8 +113,8 @@ TEST_P(Choosing, IfRcCannotConnectTheNextTransportIsUsedAndTheListenerIsAskedOnc
 
 TEST_P(Choosing, NobodyIsSentToADeviceThatIsGone) {
   Testbed bed = Bed();
-  Worker& client = bed.AddWorker({.transports = ""});
-  Worker& server = bed.AddWorker({.transports = ""});
+  Worker& client = bed.AddWorker({.transports = "all"});
+  Worker& server = bed.AddWorker({.transports = "all"});
   bed.fabric().Unplug("model1");
   bed.RunUntilQuiet();
   const Duration start = bed.now();
@@ -127,8 +127,8 @@ TEST_P(Choosing, WhicheverAllocationFailsNothingLeaksAndAutomaticChoiceStillDeli
     SCOPED_TRACE(failing);
     Testbed bed = Bed();  // Its end checks for leaks.
     bed.fabric().faults().failing_allocation = failing;
-    Worker& a = bed.AddWorker({.transports = "", .devices = "", .log = LogLevel::kOff});
-    Worker& b = bed.AddWorker({.transports = "", .devices = "", .log = LogLevel::kOff});
+    Worker& a = bed.AddWorker({.transports = "all", .devices = "all", .log = LogLevel::kOff});
+    Worker& b = bed.AddWorker({.transports = "all", .devices = "all", .log = LogLevel::kOff});
     Testbed::Link link = bed.Connect(a, b);
     bed.ExpectTraffic(link.client, link.server, kRendezvousSize);
     const Region region = Must(b.Allocate(8));

@@ -64,7 +64,7 @@ TEST_P(OnDevices, ALowLimitOnLockedMemoryIsNamedAndAutomaticChoiceFallsBackToTcp
     const HostInfo info = Must(InspectHost({.devices = RdmaDevices().front()}));
     EXPECT_CONTAINS(std::ranges::find(info.devices, "rc", &HostInfo::Device::transport)->problem,
                     kAdvice);
-    Worker& worker = own.AddWorker({.transports = ""});
+    Worker& worker = own.AddWorker({.transports = "all"});
     EXPECT_CONTAINS(own.log(), kAdvice);
     const Link link = own.Connect(worker, own.AddWorker({.transports = "tcp"}));
     EXPECT_EQ(link.client.transport(), "tcp");

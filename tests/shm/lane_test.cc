@@ -222,8 +222,8 @@ TEST_P(ShmLane, ASenderKilledAtARandomMomentDeliversOnlyWholeMessagesAndLeavesNo
 }
 
 TEST_P(ShmLane, EitherSideCanInsistOnTcpByTheAddress) {
-  Worker& server = AddWorker({.transports = ""});
-  Worker& client = AddWorker({.transports = ""});
+  Worker& server = AddWorker({.transports = "all"});
+  Worker& client = AddWorker({.transports = "all"});
   for (const auto& [listens, connects, transport] :
        {std::tuple("", "", "shm"), {"tcp://", "", "tcp"}, {"", "tcp://", "tcp"}}) {
     Endpoint accepted;

@@ -135,7 +135,7 @@ void Testbed::PlaceInMixture(WorkerOptions& options, core::Platform& platform) c
   // Between hosts, TCP would have to leave loopback.
   const char* real_last_resort = transport() == "shm" ? "tcp" : "ud";
   const char* last_resort = network_ ? "memory" : real_last_resort;
-  if (!options.transports) options.transports = index < 4 ? "" : last_resort;
+  if (!options.transports) options.transports = index < 4 ? "all" : last_resort;
   if (transport() == "shm") return;
   if (index != 4) platform.host = core::HostId{1 + (index % 2)};
   if (!options.rc_peers && index == (transport() == "rc" ? 3 : 1)) options.rc_peers = 0;

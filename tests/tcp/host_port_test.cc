@@ -54,7 +54,7 @@ TEST_F(HostPort, ABadOneIsRefusedWithItsCause) {
     EXPECT_FAILS(status, Code::kInvalidArgument) << address;
     EXPECT_CONTAINS(status.message(), cause);
   }
-  EXPECT_CONTAINS(Listen(":0").status().message(), "*:port for every interface");
+  EXPECT_CONTAINS(Listen(":0").status().message(), "*:port to listen on every interface");
 }
 
 TEST_F(HostPort, APortInUseIsNamed) {

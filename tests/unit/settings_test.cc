@@ -76,6 +76,13 @@ TEST_F(Settings, AnOptionBeatsTheEnvironmentWhichBeatsTheDefault) {
   EXPECT_EQ(InForce(kVariable, {.unexpected_budget = 1 << 20}), "1 MiB from option");
 }
 
+TEST_F(Settings, ABlankListDoesNotOverrideTheEnvironment) {
+  constexpr const char* kVariable = "TOWLINE_DEVICES";
+  Set(kVariable, "lo");
+  EXPECT_EQ(InForce(kVariable, {.devices = " "}), "lo from environment");
+  EXPECT_EQ(InForce(kVariable, {.devices = "all"}), "all from option");
+}
+
 TEST_F(Settings, ListsIgnoreCaseAndSpaces) {
   Set("TOWLINE_TRANSPORTS", " TCP, \n");
   Set("TOWLINE_DEVICES", "LO ");

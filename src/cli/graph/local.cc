@@ -5,6 +5,7 @@
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <csignal>
 #include <cstring>
@@ -56,7 +57,7 @@ int Reap(std::map<pid_t, std::size_t> ranks) {
       Complain(absl::StrFormat("rank %d died: %s", ranks[child], sigdescr_np(WTERMSIG(fate))));
     }
     any_finished |= WIFEXITED(fate);
-    if (fate != 0) exit_status = kExitFailure;
+    exit_status = std::max(exit_status, WIFEXITED(fate) ? WEXITSTATUS(fate) : kExitFailure);
     ranks.erase(child);
   }
   return ranks.empty() ? exit_status : kExitFailure;
@@ -66,8 +67,12 @@ int Reap(std::map<pid_t, std::size_t> ranks) {
 
 int GraphLocally(const GraphOptions& options, std::size_t ranks) {
   // A bad setting is told once, and not by each rank.
-  const WorkerOptions quiet{.transports = options.transport, .log_sink = [](auto&&...) {}};
-  if (const Status trial = Worker::Create(quiet).status(); !trial.ok()) return Complain(trial);
+  const JobOptions alone{.rank = 0,
+                         .size = 1,
+                         .root = "127.0.0.1:0",
+                         .timeout = options.timeout,
+                         .worker = {.transports = options.transport, .log_sink = [](auto&&...) {}}};
+  if (const Status trial = Job::Join(alone).status(); !trial.ok()) return Complain(trial);
   const Result<std::string> root = ReserveRoot();
   if (!root.ok()) return Complain(root.status());
   std::map<pid_t, std::size_t> children;

@@ -93,8 +93,10 @@ struct AnyList {
   static std::string Objection(const List&) { return {}; }
 };
 
+// An application's unused flag must not override the administrator's variable.
 std::optional<List> ParseListOption(const std::optional<std::string>& text) {
-  return text ? std::optional(*AnyList::Parse(*text)) : std::nullopt;
+  if (!text || absl::StripAsciiWhitespace(*text).empty()) return std::nullopt;
+  return *AnyList::Parse(*text);
 }
 
 // Resolves one setting after another, and keeps the first failure.

@@ -47,11 +47,10 @@ Result<HostPort> ParseHostPort(std::string_view typed, Purpose purpose) {
   if (!std::ranges::all_of(host, absl::ascii_isgraph))
     return bad("has a bad character in its host");
   // An unset variable in "$HOST:7000" must not open every interface.
-  if (host.empty() && purpose == Purpose::kListen) {
-    return bad("has no host; write host:port, or *:port for every interface");
+  if (host.empty() || (host == "*" && purpose == Purpose::kConnect)) {
+    return bad("has no host; write host:port, or *:port to listen on every interface");
   }
   if (host == "*") host = {};
-  if (host.empty() && purpose == Purpose::kConnect) return bad("has no host; write host:port");
 
   const int lowest = purpose == Purpose::kListen ? 0 : 1;
   int port = 0;
