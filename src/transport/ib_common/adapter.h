@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <thread>
 
 #include "core/base/event_loop.h"
 #include "core/base/intrusive_list.h"
@@ -37,7 +38,20 @@ class Adapter {
   // Adds what is known here of a lane's failure.
   Status Explain(const Status& failure) const;
 
+  // A device that runs on our CPU would wait out our time slice, so idle polls give way to it. They
+  // stop some time after the last busy one, and an unused device then costs nothing. Hold no lock.
+  void AfterPoll(bool progressed) {
+    if (progressed) {
+      yielding_polls_ = device_->runs_on_our_cpus() ? kMaxYieldingPolls : 0;
+    } else if (yielding_polls_ != 0 && --yielding_polls_ % kPollsPerYield == 0) {
+      std::this_thread::yield();
+    }
+  }
+
  private:
+  static constexpr unsigned kPollsPerYield = 8;
+  static constexpr unsigned kMaxYieldingPolls = 8192;
+
   void OnEvents();
 
   core::Log& log_;
@@ -46,6 +60,7 @@ class Adapter {
   core::IntrusiveList<User, User> users_;
   core::FdWatcher watcher_;
   bool port_down_ = false;
+  unsigned yielding_polls_ = 0;
   Status status_;
 };
 

@@ -8,7 +8,6 @@ namespace towline::ib {
 
 Result<std::unique_ptr<CompletionQueue>> CompletionQueue::Create(const Device& device, int size) {
   auto queue = std::make_unique<CompletionQueue>();
-  queue->yielding_polls_ = device.runs_on_our_cpus() ? kYieldingPolls : 0;
   queue->channel_.reset(ibv_create_comp_channel(device.context()));
   if (queue->channel_ == nullptr) return VerbsFailure("make a completion channel", errno);
   MakeNonBlocking(queue->fd());

@@ -2,7 +2,6 @@
 
 #include <memory>
 #include <span>
-#include <thread>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
@@ -24,12 +23,7 @@ class CompletionQueue {
   bool Gather() {
     if (entries_.size() < end_ + kBatch) entries_.resize(end_ + kBatch);
     const int count = ibv_poll_cq(cq_.get(), kBatch, &entries_[end_]);
-    if (count > 0) {
-      end_ += static_cast<std::size_t>(count);
-      yielding_polls_left_ = yielding_polls_;
-    } else if (yielding_polls_left_ != 0 && --yielding_polls_left_ % kPollsPerYield == 0) {
-      std::this_thread::yield();
-    }
+    if (count > 0) end_ += static_cast<std::size_t>(count);
     return count == kBatch;
   }
   void GatherAll() {
@@ -67,18 +61,11 @@ class CompletionQueue {
 
  private:
   static constexpr int kBatch = 32;
-  // A device that runs on our CPU would wait out our time slice, so polls that find nothing give
-  // way to it. They stop some time after the last completion, and an unused device then costs
-  // nothing.
-  static constexpr unsigned kPollsPerYield = 8;
-  static constexpr unsigned kYieldingPolls = 8192;
 
   ChannelPtr channel_;
   CqPtr cq_;
   core::FdWatcher watcher_;
   bool armed_ = false;
-  unsigned yielding_polls_ = 0;
-  unsigned yielding_polls_left_ = 0;
   std::vector<ibv_wc> entries_;
   std::size_t next_ = 0;
   std::size_t end_ = 0;

@@ -114,8 +114,9 @@ core::Transport::Polled Hub::Poll(core::Instant now) {
   resources_.completions->Locked(std::mem_fn(&ib::CompletionQueue::Gather));
   const bool busy = TakeCompletions();
   if (!busy || packet_lanes_.round % kRoundsBetweenNotes == 0) progressed |= TakeNotes(now);
-  progressed |= ServiceDue();
-  return {.progressed = progressed || busy, .bypasses_loop = !lanes_.empty()};
+  progressed |= ServiceDue() || busy;
+  adapter_->AfterPoll(progressed);
+  return {.progressed = progressed, .bypasses_loop = !lanes_.empty()};
 }
 
 bool Hub::TakeCompletions() {

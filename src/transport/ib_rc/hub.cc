@@ -82,6 +82,7 @@ core::Transport::Polled Hub::Poll() {
   if (!buried_.empty() && !more && cq.backlog().empty()) FreeBuried();
   for (; !cq.backlog().empty(); progressed = true) Dispatch(cq.Pop());
   progressed |= ServiceDue();
+  adapter_->AfterPoll(progressed);
   return {.progressed = progressed, .bypasses_loop = !lanes_.empty()};
 }
 

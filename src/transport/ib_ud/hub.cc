@@ -113,6 +113,7 @@ core::Transport::Polled Hub::Poll(core::Instant now) {
   queue_->cq().Gather();
   progressed |= TakeCompletions(now);
   progressed |= ServiceDue();
+  adapter_->AfterPoll(progressed);
   return {.progressed = progressed, .bypasses_loop = !lanes_.empty()};
 }
 
