@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <filesystem>
 #include <numeric>
+#include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "core/endpoint/address_format.h"
@@ -68,6 +69,19 @@ TEST(ShmAlone, MessagesOfAnySizeNeedNoSystemCallWhileBothSidesPoll) {
     syscall(SYS_exit_group, 0);
   });
   EXPECT_EQ(child.Join(), "exit 0");
+}
+
+TEST_P(ShmLane, NoDeadlinePassesWhileItsAnswerLiesBehindAMessage) {
+  Request receive = to_bob.Receive(1);
+  ASSERT_OK(to_bob.Send(2).Wait());
+  Request flush = to_bob.Flush().WithTimeout(std::chrono::milliseconds(1));
+  ASSERT_OK(to_alice.Send(1).Wait());
+  while (bob.Progress()) {
+  }
+  std::this_thread::sleep_for(std::chrono::milliseconds(2));
+  alice.Progress();
+  EXPECT_OK(flush.Wait());
+  EXPECT_OK(receive.Wait());
 }
 
 TEST_P(ShmLane, NonsenseInARingFailsOnlyThatEndpointAsAProtocolError) {

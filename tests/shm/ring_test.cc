@@ -39,7 +39,7 @@ class Ring : public testing::Test, public core::LaneEvents {
   // Returns false on nonsense.
   bool ReadAll() {
     while (reader.ready()) {
-      if (!reader.Read(events)) return false;
+      if (!reader.Read(events, shm::RingReader::Extent::kAwaited)) return false;
     }
     return true;
   }
@@ -77,7 +77,7 @@ TEST_F(Ring, LeavesAFrameWhoseReceiveIsLikelyToFollow) {
   }
   for (std::size_t count = 1; count <= shm::kCells / 2; ++count) {
     awaited = 1;
-    ASSERT_TRUE(reader.Read(events));
+    ASSERT_TRUE(reader.Read(events, shm::RingReader::Extent::kAwaited));
     ASSERT_EQ(received.size(), count);
   }
   EXPECT_TRUE(writer.HasRoom(0));

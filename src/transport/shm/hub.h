@@ -29,11 +29,11 @@ class Hub {
   bool any() const { return !lanes_.empty(); }
   bool any_hot() const { return !hot_.empty(); }
   // Returns whether anything happened.
-  bool Poll() {
+  bool Poll(RingReader::Extent extent) {
     bool progressed = false;
     for (ShmLane& lane : hot_) {
       if (!lane.has_work()) continue;
-      lane.Service();
+      lane.Service(extent);
       progressed = true;
     }
     return progressed;

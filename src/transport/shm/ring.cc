@@ -68,11 +68,12 @@ bool RingWriter::WriteInOnePiece(Bytes header, Bytes payload) {
   return payload.size() <= kMaxPiece && Write(header, rest);
 }
 
-bool RingReader::Read(core::LaneEvents* const& events) {
+bool RingReader::Read(core::LaneEvents* const& events, Extent extent) {
   Outcome last = Outcome::kTaken;
   int cells = 0;
   do {
-    last = ReadCell(events, /*may_leave=*/last == Outcome::kDelivered);
+    last =
+        ReadCell(events, /*may_leave=*/last == Outcome::kDelivered && extent == Extent::kAwaited);
     if (last == Outcome::kNonsense) [[unlikely]] {
       return false;
     }

@@ -72,6 +72,14 @@ class RingWriter {
 
 class RingReader {
  public:
+  enum class Extent : std::uint8_t {
+    kAll,
+    // Straight after a delivery, stop at a frame that no receive waits for. The application is
+    // likely to post that next, which saves holding the message meanwhile. Not before timers fire:
+    // the answer that one waits for could lie behind.
+    kAwaited,
+  };
+
   RingReader() = default;
   RingReader(Segment& ours, const Segment& theirs) : ours_(&ours), theirs_(&theirs) {}
 
@@ -83,10 +91,7 @@ class RingReader {
 
   // Reads a bounded number of cells, and calls `events`, which is read afresh each time. If that is
   // null they are dropped. Returns false if the ring holds nonsense.
-  //
-  // Straight after a delivery it stops at a frame that nobody waits for. The application is likely
-  // to post that one's receive next, which saves holding the message meanwhile.
-  [[nodiscard]] bool Read(core::LaneEvents* const& events);
+  [[nodiscard]] bool Read(core::LaneEvents* const& events, Extent extent = Extent::kAll);
   // Whether the writer can see all the room that has been made.
   bool has_reported() const { return reported_ == next_.cell; }
 

@@ -82,7 +82,7 @@ void ShmLane::OnBell() {
     const Status status = greeting->ok() ? Meet(**std::move(greeting)) : greeting->status();
     if (!status.ok()) Fail(status);
   }
-  if (has_work()) Service();
+  if (has_work()) Service(RingReader::Extent::kAll);
 }
 
 void ShmLane::Fail(const Status& cause) {
@@ -169,11 +169,11 @@ bool ShmLane::Abandon(const core::SendToken& token) {
   return false;
 }
 
-void ShmLane::Service() {
+void ShmLane::Service(RingReader::Extent extent) {
   Warm();
   allowance_ = kBytesPerRound;
   if (stage_ == Stage::kOpen && in_.ready()) {
-    if (!in_.Read(events_)) [[unlikely]] {
+    if (!in_.Read(events_, extent)) [[unlikely]] {
       failure_ = {Code::kProtocol, "the peer's ring holds nonsense"};
       End();
     }

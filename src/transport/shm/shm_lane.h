@@ -46,7 +46,7 @@ class ShmLane final : public core::Lane,
     return due_ || (stage_ == Stage::kOpen && (in_.ready() || (blocked() && can_go_on())));
   }
   // May call up.
-  void Service();
+  void Service(RingReader::Extent extent);
   void AskToBeWoken();
   // Returns false once it need not be polled any more.
   bool StaysHot();

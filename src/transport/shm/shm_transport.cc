@@ -72,11 +72,12 @@ class ShmTransport final : public core::Transport {
   }
 
   Polled Poll(core::Instant) override {
-    return {
-        .progressed = hub_.Poll(), .bypasses_loop = hub_.any(), .loop_is_ready = hub_.TakeRung()};
+    return {.progressed = hub_.Poll(RingReader::Extent::kAll),
+            .bypasses_loop = hub_.any(),
+            .loop_is_ready = hub_.TakeRung()};
   }
   Glanced Glance() override {
-    if (hub_.Poll()) return Glanced::kProgressed;
+    if (hub_.Poll(RingReader::Extent::kAwaited)) return Glanced::kProgressed;
     return hub_.any_hot() ? Glanced::kExpecting : Glanced::kQuiet;
   }
   void Flush() override {}
