@@ -62,9 +62,9 @@ class Endpoint {
 
   // One-sided operations on one of the peer's regions. Success means that a put's data is visible
   // there, or that a get has every byte. Those that are pending together take effect in any order.
-  // Puts and gets need nothing of the peer over RC and DC, or over shared memory in an allocated
-  // region. Otherwise, over UD too, they need its Progress. A batch completes as one, and its list
-  // is copied. Bounds and rights are checked before anything is touched.
+  // Puts and gets need nothing of the peer over RC and DC, if its device could register the region,
+  // or over shared memory, if it is allocated. Otherwise they need its Progress. A batch completes
+  // as one, and its list is copied. Bounds and rights are checked before anything is touched.
   Request Put(const RemoteKey& key, std::uint64_t offset, Bytes data,
               const AccessOptions& options = {});
   Request Put(const RemoteKey& key, std::span<const PutPiece> pieces,

@@ -24,8 +24,8 @@ namespace towline {
 // inside one runs no other, so it must not wait for what another would do.
 //
 // The destructor does what Shutdown does, and runs no callback: it destroys those still owed. It
-// waits for no peer's application. Over RDMA its last packets take a round trip, or a second or two
-// if a peer has gone. Other handles may outlive the worker; their operations fail.
+// waits for nobody, except that its last packets over RDMA take a round trip, or a second or two if
+// a peer does not take them. Other handles may outlive the worker; their operations fail.
 class Worker {
  public:
   Worker() = default;

@@ -52,6 +52,7 @@ Status CheckRoot(const std::string& root) {
       !absl::StartsWithIgnoreCase(absl::StripAsciiWhitespace(root), "tcp://")) {
     return bad("names a transport, but ranks meet over TCP");
   }
+  if (absl::StrContains(root, '*')) return bad("names no host that the others could call");
   std::uint32_t port = 0;
   if (!absl::SimpleAtoi(root.substr(root.rfind(':') + 1), &port) || port == 0) {
     return bad("has no port above 0");

@@ -107,6 +107,7 @@ TEST(Job, BadOptionsAreNamedAtOnce) {
     }
     EXPECT_CONTAINS(message({rank, 2, "rc://localhost:1", 1min, {.devices = "lo"}}),
                     "ranks meet over TCP");
+    EXPECT_CONTAINS(message({rank, 2, "*:1", 1min, {.devices = "lo"}}), "names no host");
   }
 }
 
