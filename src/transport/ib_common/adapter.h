@@ -43,8 +43,9 @@ class Adapter {
   void AfterPoll(bool progressed) {
     if (progressed) {
       yielding_polls_ = device_->runs_on_our_cpus() ? kMaxYieldingPolls : 0;
-    } else if (yielding_polls_ != 0 && --yielding_polls_ % kPollsPerYield == 0) {
-      std::this_thread::yield();
+    } else if (yielding_polls_ != 0) {
+      --yielding_polls_;
+      if (yielding_polls_ % kPollsPerYield == 0) std::this_thread::yield();
     }
   }
 
