@@ -24,11 +24,15 @@ enum class AtomicsBy : std::uint8_t {
   kNic,
 };
 
+// What a key allows: only what is named, so {.get = true} is read-only.
+struct Rights {
+  bool get = false;
+  bool put = false;
+  bool atomic = false;
+};
+
 struct RegionOptions {
-  // What the key allows.
-  bool get = true;
-  bool put = true;
-  bool atomic = true;
+  Rights rights{.get = true, .put = true, .atomic = true};
   AtomicsBy atomics_by = AtomicsBy::kCpu;
 };
 

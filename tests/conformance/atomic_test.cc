@@ -65,7 +65,7 @@ TEST_P(Atomics, ThoseOfSeveralPeersOnOneRegionAreAtomicWithEachOther) {
 }
 
 TEST_P(Atomics, AMisalignedOrForbiddenOneIsRefused) {
-  const Region whole = Must(bob.Allocate(32, {.atomic = false}));
+  const Region whole = Must(bob.Allocate(32, {.rights = {.get = true, .put = true}}));
   const Region odd = Must(bob.Register(whole.bytes().subspan(1)));
   EXPECT_FAILS(Await(to_bob.Atomic64(whole.key(), 0, AtomicOp::kAdd, 1)), Code::kRemoteAccess,
                Delivery::kNotDelivered);

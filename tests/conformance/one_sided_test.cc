@@ -147,8 +147,8 @@ TEST_P(OneSided, AFlushBehindAPutThatLeftIsNeverCalledUndelivered) {
 
 TEST_P(OneSided, BoundsAndRightsAreCheckedBeforeAnythingIsTouched) {
   const Region region = Filled(bob, Poison(100));
-  const Region unwritable = Filled(bob, Poison(100), {.put = false});
-  const Region unreadable = Filled(bob, Poison(100), {.get = false});
+  const Region unwritable = Filled(bob, Poison(100), {.rights = {.get = true, .atomic = true}});
+  const Region unreadable = Filled(bob, Poison(100), {.rights = {.put = true, .atomic = true}});
   Buffer buffer(10);
   const std::array<PutPiece, 2> batch{{{0, buffer}, {91, buffer}}};
   std::vector<Request> refused;
@@ -173,7 +173,7 @@ TEST_P(OneSided, AForgedKeyFailsThatOperationAndTheTargetIsUntouched) {
   Buffer memory = Poison(200);
   const Region region = Must(bob.Register(MutableBytes(memory).first(100)));
   const Region unwritable =
-      Must(bob.Register(MutableBytes(memory).last(100), {.put = false, .atomic = false}));
+      Must(bob.Register(MutableBytes(memory).last(100), {.rights = {.get = true}}));
   const RemoteKey longer = Forged(region.key(), [](auto& key) { key.size = 200; });
   const RemoteKey guessed = Forged(region.key(), [](auto& key) {
     key.token[1] ^= 1;
@@ -312,7 +312,7 @@ TEST_P(OneSided, AReadOnlyMappingIsASourceAndARemappedOneGivesItsNewBytes) {
     EXPECT_OK(Await(to_bob.Put(region.key(), 0, mapping)));
     EXPECT_TRUE(SameBytes(region.bytes(), Pattern(kSize, round)));
     {
-      const Region readable = Must(alice.Register(mapping, {.put = false, .atomic = false}));
+      const Region readable = Must(alice.Register(mapping, {.rights = {.get = true}}));
       Buffer buffer(kSize);
       EXPECT_OK(Await(to_alice.Get(readable.key(), 0, buffer)));
       EXPECT_TRUE(SameBytes(buffer, mapping));

@@ -47,7 +47,8 @@ void UseKey(FuzzBed& bed, Worker& user, Worker& owner, Choices& choices) {
   const bool writable = choices.Flag();
   const std::uint64_t offset = choices.Number();
   Buffer memory(64);
-  const Region region = Must(owner.Register(memory, {.put = writable, .atomic = writable}));
+  const Region region =
+      Must(owner.Register(memory, {.rights = {.get = true, .put = writable, .atomic = writable}}));
   const Result<RemoteKey> key = RemoteKey::FromBytes(Forge(choices, Encoded(region.key())));
   if (!key.ok()) return;
   Endpoint endpoint = Must(user.Connect(Must(owner.Advertise())));

@@ -161,7 +161,7 @@ TEST_P(Mixing, OneRegionServesEveryTransportAndOneRevokeStopsThemAll) {
 
 TEST_P(Mixing, AReadIntoARegionThatMovesMeanwhileLandsInItsNewPages) {
   const Buffer data = Pattern(8 * kMiB);
-  Region region = Must(hub.Allocate(data.size(), {.put = false, .atomic = false}));
+  Region region = Must(hub.Allocate(data.size(), {.rights = {.get = true}}));
   Buffer glimpse(1);
   EXPECT_OK(Await(links[0].server.Get(region.key(), 0, glimpse)));
   const Region source = Must(remote.Allocate(data.size()));

@@ -32,12 +32,6 @@ struct DeviceKey {
   std::uint32_t key = 0;
 };
 
-struct Rights {
-  bool get = false;
-  bool put = false;
-  bool atomic = false;
-};
-
 // What an atomic does. The numbers are those on the wire.
 enum class Update : std::uint8_t { kAdd, kSwap, kCompareSwap, kAnd, kOr, kXor };
 

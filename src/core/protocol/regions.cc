@@ -31,7 +31,7 @@ Result<std::unique_ptr<RegionCore>> RegionCore::Open(Owner owner,
   RegionKey& key = region->key_;
   key = {.worker = owner.worker,
          .size = memory.size(),
-         .rights = {options.get, options.put, options.atomic},
+         .rights = options.rights,
          .atomics_by = options.atomics_by,
          .device = {.address = reinterpret_cast<std::uintptr_t>(memory.data()) % 8}};
   if (Status status = region->OpenToDevice(owner.registrar); !status.ok()) return status;
@@ -41,9 +41,10 @@ Result<std::unique_ptr<RegionCore>> RegionCore::Open(Owner owner,
   region->revoked_ = false;
   if (region->shared_ != nullptr) {
     key.shared_at = region->shared_->place();
+    Rights mapped = options.rights;
     // An atomic of the CPU's would not be atomic with the NIC's.
-    region->shared_->Open(key.token, {options.get, options.put,
-                                      options.atomic && options.atomics_by == AtomicsBy::kCpu});
+    if (options.atomics_by == AtomicsBy::kNic) mapped.atomic = false;
+    region->shared_->Open(key.token, mapped);
   }
   return region;
 }

@@ -15,7 +15,7 @@ std::uintptr_t AddressOf(const void* pointer) { return reinterpret_cast<std::uin
 Memory::Memory(const Device& device, OnLetGo on_let_go)
     : device_(device), on_let_go_(std::move(on_let_go)) {}
 
-Result<core::Registration> Memory::Register(MutableBytes memory, core::Rights rights, Term term) {
+Result<core::Registration> Memory::Register(MutableBytes memory, Rights rights, Term term) {
   if (rights.atomic && device_.limits().atomic_cap == IBV_ATOMIC_NONE) {
     return Status(Code::kUnavailable, device_.port().device + " cannot execute atomics");
   }

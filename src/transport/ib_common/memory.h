@@ -25,7 +25,7 @@ class Memory final : public core::Registrar {
 
   // DC shares it.
   core::TransportId id() const override { return core::TransportId::kRc; }
-  Result<core::Registration> Register(MutableBytes memory, core::Rights rights, Term term) override;
+  Result<core::Registration> Register(MutableBytes memory, Rights rights, Term term) override;
   void LetGoOf(Bytes memory) override { on_let_go_(memory); }
 
   // A region that covers `memory`.

@@ -23,7 +23,7 @@ class ArenaPages final : public core::SharedPages {
   MutableBytes bytes() const override { return mapping_.bytes().subspan(PageSize(), size_); }
   std::uint64_t place() const override { return place_; }
 
-  void Open(const core::RegionToken& token, core::Rights rights) override {
+  void Open(const core::RegionToken& token, Rights rights) override {
     header().token = token[1];
     header().size = size_;
     header().may_get = rights.get ? 1 : 0;

@@ -16,7 +16,7 @@ class MappedAccess final : public core::RemoteAccess {
     Mapping mapping;
     core::RegionToken token{};
     std::uint64_t size = 0;
-    core::Rights rights;
+    Rights rights;
   };
   // By user and place. All lanes share one bounded table, as a process has only so many mappings.
   using Regions = absl::flat_hash_map<std::pair<const MappedAccess*, std::uint64_t>, Region>;
