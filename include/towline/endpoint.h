@@ -30,7 +30,7 @@ struct SendOptions {
 // The relation with one other worker. Operations may be started at once; they queue until the
 // connection is up. Every failure is reported by the returned Request.
 //
-// Destroying the last handle aborts the endpoint, unless Close was called or the peer has closed.
+// Destroying the last handle aborts the endpoint, unless a Close is pending or the peer has closed.
 // Use it on its worker's thread only.
 class Endpoint {
  public:
@@ -85,17 +85,19 @@ class Endpoint {
                         std::uint64_t desired);
 
   // Succeeds when the peer's library holds everything sent so far, and every one-sided operation
-  // started so far has completed. With nothing sent, this waits for the connection.
+  // started so far has completed. One that failed alone is left to its own Request to report. If
+  // dropping that Request cut it short, this fails with Code::kCancelled. With nothing sent, it
+  // waits for the connection.
   Request Flush();
 
   // Tells the peer that no more messages or one-sided operations follow, then flushes. Receiving
   // goes on.
   Request CloseSend();
 
-  // Ends the endpoint in order. Succeeds only if the peer's library holds everything sent before.
-  // Receives already posted still match. Other messages whose sender waits for an answer are
-  // refused, claimed ones too. It has the worker's close_timeout, unless it is given another. If
-  // that passes or the request is cancelled, the endpoint is aborted and delivery is unconfirmed.
+  // Ends the endpoint in order. Succeeds only if a Flush would. Receives already posted still
+  // match. Other messages whose sender waits for an answer are refused, claimed ones too. It has
+  // the worker's close_timeout, unless it is given another. If that passes or this request is
+  // cancelled, the endpoint is aborted and delivery is unconfirmed.
   Request Close();
 
   // Ends the endpoint now: its operations fail with Code::kAborted and its unreceived messages are

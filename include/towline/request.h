@@ -25,8 +25,10 @@ struct [[nodiscard]] Completion {
 // callback. The operation's buffers belong to the library until it completes; from then on nothing
 // touches them.
 //
-// Destroying a pending Request cancels it, unless it has a callback. An empty Request counts as
-// done, with Code::kStaleHandle. Use it on its worker's thread only.
+// Destroying or overwriting a pending Request cancels it, unless it has a callback. If that cuts
+// short a send or a one-sided operation, its endpoint's later flushes and close fail too; to give
+// one up on purpose, Cancel it first. An empty Request counts as done, with Code::kStaleHandle. Use
+// it on its worker's thread only.
 class [[nodiscard]] Request {
  public:
   class Awaiter;
@@ -62,7 +64,7 @@ class [[nodiscard]] Request {
   Request WithTimeout(Duration timeout) &&;
 
   // Yields the Completion, resuming the coroutine from Progress. Destroying a suspended coroutine
-  // is safe.
+  // is safe, and drops its Request like any other.
   Awaiter operator co_await();
 
  private:

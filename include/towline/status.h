@@ -14,7 +14,7 @@ namespace towline {
 enum class Code : std::uint8_t {
   kOk,
   // One operation failed. Its endpoint carries on.
-  kCancelled,     // The caller cancelled the request or destroyed it.
+  kCancelled,     // The caller cancelled or dropped it; for a flush or close, maybe one before it.
   kDeadline,      // Its time ran out.
   kTruncated,     // The message was longer than the receive buffer.
   kDeclined,      // The receiver turned the message down.
@@ -26,7 +26,7 @@ enum class Code : std::uint8_t {
   kClosed,       // This side closed it, or shut down sending.
   kAborted,      // This side aborted it, or shut the worker down.
   kPeerClosed,   // The peer ended cleanly.
-  kPeerAborted,  // The peer aborted, or dropped its endpoint without closing it.
+  kPeerAborted,  // The peer aborted, dropped its endpoint, or gave up its close.
   kPeerLost,     // The peer died or the link fell silent.
   kRefused,      // Nobody who could accept answered at that address.
   kRejected,     // The listener's application said no.

@@ -12,6 +12,7 @@ using Bytes = std::span<const std::byte>;
 using MutableBytes = std::span<std::byte>;
 
 using Duration = std::chrono::nanoseconds;
+// The max() of a coarser unit is no substitute: it overflows on conversion.
 inline constexpr Duration kForever = Duration::max();
 
 using Tag = std::uint64_t;

@@ -82,7 +82,7 @@ TEST_P(Budget, AMessageWhoseDescriptionExceedsItStillArrives) {
 
 TEST_P(Budget, CancelAndFlushGetThroughWhenItIsFull) {
   std::vector<Request> sends = Flood(link.client, {}, 2000);
-  while (!sends.back().done()) sends.pop_back();
+  for (; !sends.back().done(); sends.pop_back()) sends.back().Cancel();
   EXPECT_OK(Await(link.client.Flush()));
   EXPECT_OK(Await(link.client.Close()));
   EXPECT_EQ(link.server.counters().unexpected_messages, sends.size());

@@ -35,6 +35,38 @@ TEST_P(Cancelling, APostedReceiveLeavesMatching) {
   EXPECT_TRUE(SameBytes(buffer, Poison(8)));
 }
 
+TEST_P(Cancelling, ADroppedSendFailsLaterFlushesAndTheClose) {
+  const Buffer data(kRendezvousSize);
+  Request earlier = to_bob.Flush();
+  Request send = to_bob.Send(1, data);
+  Request behind = to_bob.Flush();
+  send = to_bob.Send(2, BytesOf("last"));
+  EXPECT_OK(Await(earlier));
+  EXPECT_OK(Await(send));
+  EXPECT_FAILS(Await(behind), Code::kCancelled, Delivery::kUnknown);
+  EXPECT_FAILS(Await(to_bob.Close()), Code::kCancelled, Delivery::kUnknown);
+  EXPECT_FAILS(to_bob.status(), Code::kClosed);
+
+  Buffer buffer(4);
+  EXPECT_OK(Await(to_alice.Receive(kAnyTag, buffer)));
+  EXPECT_EQ(TextOf(buffer), "last");
+  EXPECT_FAILS(Await(to_alice.Receive(kAnyTag)), Code::kPeerClosed);
+}
+
+TEST_P(Cancelling, ADroppedAccessFailsLaterFlushes) {
+  Buffer memory(kRendezvousSize);
+  const Region region = Must(bob.Register(memory));
+  Buffer buffer(memory.size());
+  ASSERT_FALSE(to_bob.Get(region.key(), 0, buffer).done());
+  EXPECT_FAILS(Await(to_bob.Flush()), Code::kCancelled, Delivery::kUnknown);
+}
+
+TEST_P(Cancelling, ASendThatIsCancelledBeforeItIsDroppedLeavesTheCloseAlone) {
+  const Buffer data(kRendezvousSize);
+  to_bob.Send(1, data).Cancel();
+  EXPECT_OK(Await(to_bob.Close()));
+}
+
 TEST_P(Cancelling, TryCancelSparesWhatHasBegun) {
   const Buffer data = Pattern(kRendezvousSize);
   Buffer buffer(data.size());

@@ -199,6 +199,13 @@ bool Ledger::MayFailWith(const Operation& operation, const Completion& completio
     return message != nullptr && MayEndWith(operation.owner, message->owner, code);
   }
   const Link& link = *operation.link;
+  const auto spoils = [&](const Operation* other) {
+    return other->began < operation.began && other->dropped_pending &&
+           (other->kind == Kind::kSend || other->area != nullptr);
+  };
+  if (code == Code::kCancelled && operation.confirms() &&
+      std::ranges::any_of(link.operations, spoils))
+    return true;
   if (code == Code::kRemoteAccess) {
     return operation.area != nullptr &&
            (operation.area->when_revoked || Between(link.owner, link.peer).disturbed);
@@ -291,7 +298,7 @@ void Ledger::AuditOrder(const Operation& message, std::span<Operation* const> la
   for (const Operation* later : later_ones) {
     if (Confirms(*later, message)) {
       EXPECT_FALSE(refused) << "G4: it was refused, and #" << later->number << " confirms it";
-      owed = owed || Succeeded(message);
+      owed = owed || Succeeded(message) || message.dropped_pending;
     }
     // A notice takes its place in the order only once the data is there.
     if (message.notifies || later->taker == nullptr || !Admits(*later->taker, message)) continue;
@@ -321,6 +328,12 @@ void Ledger::AuditMessages() {
   for (const Link& link : links_) {
     for (std::span rest(link.operations); !rest.empty(); rest = rest.subspan(1)) {
       const Operation& message = *rest.front();
+      if (message.area != nullptr && message.dropped_pending && !message.notifies) {
+        for (const Operation* later : rest) {
+          EXPECT_FALSE(Confirms(*later, message))
+              << "G4: #" << later->number << " confirms the dropped #" << message.number;
+        }
+      }
       if (!message.is_message()) continue;
       SCOPED_TRACE(absl::StrFormat("message #%d", message.number));
       AuditOutcome(message);

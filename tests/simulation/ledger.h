@@ -44,6 +44,7 @@ struct Operation {
   enum class Kind : std::uint8_t { kSend, kReceive, kPut, kGet, kAtomic, kFlush, kClose };
 
   bool is_message() const { return kind == Kind::kSend || notifies; }
+  bool confirms() const { return kind == Kind::kFlush || kind == Kind::kClose; }
   bool synchronous() const { return options.mode == SendMode::kSynchronous; }
   bool interrupted(Duration now) const { return cancelled || now >= deadline; }
 
@@ -61,6 +62,7 @@ struct Operation {
   Buffer effect{};  // What it makes of its slot.
 
   bool cancelled = false;
+  bool dropped_pending = false;
   Duration deadline = kForever;
   bool must_succeed = false;
   bool shut_down = false;  // Its worker is.

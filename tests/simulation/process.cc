@@ -170,6 +170,7 @@ void Process::Interrupt() {
     EXPECT_TRUE(pending->request.done()) << "G2: a cancel waits";
   } else {
     pending_.erase(pending);
+    operation.dropped_pending = true;
     ledger_.Dropped(operation);
   }
   Reap();

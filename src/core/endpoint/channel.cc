@@ -155,7 +155,7 @@ void Channel::OnFrameEnd() {
 
 void Channel::OnAborted() {
   OnLaneFailed({Code::kPeerAborted,
-                last_words_.empty() ? "it dropped the endpoint without closing it"
+                last_words_.empty() ? "it aborted, dropped the endpoint, or gave up its close"
                                     : "it reports " + Quote(AsText(last_words_), kMaxLastWords)});
 }
 

@@ -73,6 +73,7 @@ class OneSided::Call final : public Operation, public Access, public Sender::Hol
 
   void Conclude(const Status& status) {
     Sender& sender = owner_.sender_;
+    if (dropped() && !status.ok()) sender.OnDropped(Hold::id);
     ListLink<Hold>::Unlink();
     Complete(status);
     sender.Settle();

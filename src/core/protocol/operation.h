@@ -21,14 +21,16 @@ class Operation : public Task {
   Context& context() const { return context_; }
   bool done() const { return done_; }
   bool has_callback() const { return static_cast<bool>(callback_); }
+  // Nobody is left to see how it ends.
+  bool dropped() const { return handles_ == 0 && !callback_; }
   const Completion& completion() const { return completion_; }
   // Of a pending one: whether cancelling it could cost a message, or show at the peer.
   virtual bool has_begun() const { return true; }
 
   void AddHandle() { ++handles_; }
   void DropHandle() {
-    if (--handles_ != 0 || callback_) return;
-    done_ ? Recycle() : Interrupt(Code::kCancelled);
+    --handles_;
+    if (dropped()) done_ ? Recycle() : Interrupt(Code::kCancelled);
   }
 
   void SetCallback(Callback<const Completion&> callback);

@@ -346,8 +346,9 @@ void Sender::Fail(Send& send, const Status& cause, Delivery delivery) {
                  send.header.length, failure.ToString());
   }
   if (cause.code() == Code::kPeerClosed && delivery == Delivery::kNotDelivered) {
-    first_loss_ = std::min(send.header.id, first_loss_.value_or(UINT64_MAX));
+    first_loss_ = std::min(send.header.id, first_loss_);
   }
+  if (send.dropped()) OnDropped(send.header.id);
   Complete(send, failure);
   Settle();
 }
@@ -418,10 +419,19 @@ Status Sender::Verdict(std::uint64_t id, bool confirmed) const {
     return channel_.cause().WithDelivery(announced_any_ ? Delivery::kUnknown
                                                         : Delivery::kNotDelivered);
   }
-  if (!first_loss_ || *first_loss_ > id) return {};
-  return channel_
-      .Attribute({Code::kPeerClosed, "the peer closed before it had taken every message"})
-      .WithDelivery(Delivery::kNotDelivered);
+  if (first_loss_ < id) {
+    return channel_
+        .Attribute({Code::kPeerClosed, "the peer closed before it had taken every message"})
+        .WithDelivery(Delivery::kNotDelivered);
+  }
+  if (first_drop_ < id) {
+    return channel_
+        .Attribute({Code::kCancelled,
+                    "the Request of an earlier operation was destroyed or overwritten while "
+                    "pending; keep it, give it a callback, or Cancel it first"})
+        .WithDelivery(Delivery::kUnknown);
+  }
+  return {};
 }
 
 Status Sender::FinalVerdict(std::uint64_t id) const {

@@ -1,7 +1,7 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
-#include <optional>
 #include <span>
 
 #include "absl/container/flat_hash_map.h"
@@ -59,6 +59,8 @@ class Sender final : public Channel::Outbound {
   Status Admit(Hold& hold);
   // Sends an empty message, even if sending has been shut down since Admit.
   void Notify(Hold& hold, Tag tag, std::uint32_t immediate);
+  // A send or hold has failed with nobody to see it, so later flushes and closes must fail (G4).
+  void OnDropped(std::uint64_t id) { first_drop_ = std::min(first_drop_, id); }
 
   // The channel has opened, or has gained room or credit.
   void OnSendable();
@@ -122,8 +124,9 @@ class Sender final : public Channel::Outbound {
   IntrusiveList<Confirmation, Sender> unsent_flushes_;  // Behind unsettled sends.
   IntrusiveList<Confirmation, Sender> sent_flushes_;
   IntrusiveList<Confirmation, Sender> closes_;
-  // The first send lost to the peer's closing. No later flush or close may claim success.
-  std::optional<std::uint64_t> first_loss_;
+  // No flush or close after either of these may claim success.
+  std::uint64_t first_loss_ = UINT64_MAX;  // A send lost to the peer's closing.
+  std::uint64_t first_drop_ = UINT64_MAX;
 };
 
 }  // namespace towline::core
