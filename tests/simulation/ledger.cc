@@ -37,6 +37,16 @@ Bytes OriginalOf(const Operation& access) {
   return Bytes(access.area->original).subspan(access.offset, access.size);
 }
 
+// It was cancelled itself, or it confirms a send or access that was dropped.
+bool ExplainsCancel(const Operation& operation) {
+  if (operation.cancelled) return true;
+  return operation.confirms() &&
+         std::ranges::any_of(operation.link->operations, [&](const Operation* other) {
+           return other->began < operation.began && other->dropped_pending &&
+                  (other->kind == Kind::kSend || other->area != nullptr);
+         });
+}
+
 }  // namespace
 
 Ledger::Ledger(World& world) : world_(world), relations_(world.nodes() * world.nodes()) {}
@@ -184,7 +194,7 @@ void Ledger::CheckAccess(const Operation& access, const Completion& completion) 
 bool Ledger::MayFailWith(const Operation& operation, const Completion& completion) {
   const Code code = completion.status.code();
   if (operation.must_succeed) return false;
-  if (code == Code::kCancelled && operation.cancelled) return true;
+  if (code == Code::kCancelled && ExplainsCancel(operation)) return true;
   if (code == Code::kDeadline && world_.now() >= operation.deadline) return true;
   if (code == Code::kAborted && operation.shut_down) return true;
   const Operation* message = nullptr;
@@ -199,13 +209,6 @@ bool Ledger::MayFailWith(const Operation& operation, const Completion& completio
     return message != nullptr && MayEndWith(operation.owner, message->owner, code);
   }
   const Link& link = *operation.link;
-  const auto spoils = [&](const Operation* other) {
-    return other->began < operation.began && other->dropped_pending &&
-           (other->kind == Kind::kSend || other->area != nullptr);
-  };
-  if (code == Code::kCancelled && operation.confirms() &&
-      std::ranges::any_of(link.operations, spoils))
-    return true;
   if (code == Code::kRemoteAccess) {
     return operation.area != nullptr &&
            (operation.area->when_revoked || Between(link.owner, link.peer).disturbed);
