@@ -29,6 +29,8 @@ set(CMAKE_LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/lib)
 add_compile_options(-Wall -Wextra -Wpedantic -Wconversion -Wold-style-cast -Wimplicit-fallthrough)
 # GCC takes a source file in a unity build for a header.
 add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>)
+# It also takes the members of an intrusive list on the stack for dangling pointers.
+add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-dangling-pointer>)
 # GCC 12's library uses what it has itself deprecated.
 add_compile_options($<$<CXX_COMPILER_ID:Clang>:-Wno-deprecated-declarations>)
 

@@ -20,7 +20,15 @@ struct Token final : core::SendToken {
 
 void AppendBatch(FrameWriter& writer, Bytes payload, core::SendToken& token) {
   for (int frame = 0; frame < kFramesPerBatch; ++frame) {
-    writer.Append(core::MessageHeader{.tag = 1}.Encode().bytes(), core::Gather(payload), &token);
+    const core::MessageHeader header{.tag = 1};
+    if (payload.size() > FrameWriter::kMaxCopiedPiece) {
+      writer.AppendByReference(core::EncodedHeader(header).bytes(), core::Gather(payload));
+    } else {
+      const core::FrameSpace space = writer.Reserve(header.encoded_size(), payload.size());
+      core::CopySmall(space.payload, payload);
+      header.EncodeTo(space.header);
+    }
+    writer.TrackLastFrame(token);
   }
 }
 
@@ -42,14 +50,18 @@ BENCHMARK(WriteFrames)->Arg(8)->Arg(1 << 10)->Arg(32 << 10);
 struct Sink final : core::LaneEvents {
   explicit Sink(std::size_t size) : buffer(size) {}
 
-  core::Scatter OnFrame(Bytes header, std::size_t payload_size) override {
-    benchmark::DoNotOptimize(core::MessageHeader::Decode(header, payload_size));
-    return core::Scatter(buffer);
+  void OnReadable() override {
+    for (core::Frame frame; reader.Peek(frame); reader.Consume()) {
+      benchmark::DoNotOptimize(core::MessageHeader::Decode(frame.header, frame.payload_size));
+      core::CopySmall(buffer.data(), frame.data);
+      ++frames;
+    }
   }
-  void OnFrameEnd() override { ++frames; }
+  void OnPayloadEnd() override {}
   void OnWritable() override {}
   void OnLaneFailed(const Status&) override {}
 
+  FrameReader reader;
   std::vector<std::byte> buffer;
   benchmark::IterationCount frames = 0;
 };
@@ -61,13 +73,13 @@ void ReadFrames(benchmark::State& state) {
   AppendBatch(*writer, sink.buffer, token);
   const iovec batch = writer->unwritten().front();  // Pieces this small are copied side by side.
 
-  FrameReader reader;
+  FrameReader& reader = sink.reader;
   const auto space = std::make_unique<ReadSpace>();
   core::LaneEvents* const events = &sink;
   while (state.KeepRunningBatch(kFramesPerBatch)) {
     const FrameReader::ReadPlan plan = reader.Plan(*space);
     std::memcpy(plan.vectors.front().iov_base, batch.iov_base, batch.iov_len);
-    if (!reader.Consume(plan, batch.iov_len, *space, events)) break;
+    if (!reader.OnRead(plan, batch.iov_len, *space, events)) break;
   }
   if (sink.frames != state.iterations()) state.SkipWithError("frames were lost");
 }

@@ -20,7 +20,7 @@ Tag Newest(Tag, std::size_t count) { return count - 1; }
 
 template <Tag (*kPick)(Tag, std::size_t)>
 void MatchPostedReceive(benchmark::State& state) {
-  PostedReceives posted;
+  PostedQueue posted;
   std::vector<PostedEntry> entries(static_cast<std::size_t>(state.range(0)));
   for (Tag tag = 0; tag < entries.size(); ++tag) {
     entries[tag].filter = {.match = tag};
@@ -40,8 +40,8 @@ BENCHMARK(MatchPostedReceive<Scrambled>)->Arg(10)->Arg(100'000);
 
 template <Tag (*kPick)(Tag, std::size_t), Tag kMask = ~Tag{0}>
 void MatchHeldMessage(benchmark::State& state) {
-  HeldMessages held;
-  std::vector<HeldEntry> entries(static_cast<std::size_t>(state.range(0)));
+  UnexpectedQueue held;
+  std::vector<UnexpectedEntry> entries(static_cast<std::size_t>(state.range(0)));
   for (Tag tag = 0; tag < entries.size(); ++tag) {
     entries[tag].tag = tag;
     entries[tag].source = kSource;
@@ -50,12 +50,12 @@ void MatchHeldMessage(benchmark::State& state) {
   }
   for (Tag round = 0; state.KeepRunning(); ++round) {
     const Tag tag = kPick(round, entries.size());
-    HeldEntry& match = *held.Find({.match = {tag, kMask}});
+    UnexpectedEntry& match = *held.Find({.match = {tag, kMask}});
     held.Remove(match);
     match.age = entries.size() + round;
     held.Add(match);
   }
-  for (HeldEntry& entry : entries) held.Remove(entry);
+  for (UnexpectedEntry& entry : entries) held.Remove(entry);
 }
 BENCHMARK(MatchHeldMessage<InOrder>)->Arg(10)->Arg(100'000);
 BENCHMARK(MatchHeldMessage<Newest>)->Arg(10)->Arg(100'000);

@@ -34,12 +34,6 @@ double Seconds(const auto& action) {
   return std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 }
 
-// bench/instructions counts within these two.
-[[gnu::noinline]] bool SendWord(Endpoint& to, Bytes word) { return to.Send(1, word).Wait().ok(); }
-[[gnu::noinline]] bool ReceiveWord(Endpoint& from, MutableBytes word) {
-  return from.Receive(1, word).Wait().ok();
-}
-
 enum class Timed : std::uint8_t { kSend, kReceive };
 
 // One message of a ping-pong.
@@ -49,9 +43,9 @@ void Message(benchmark::State& state, std::string_view transport, Timed timed) {
   Endpoint* to = &pair.link.server;
   bool ok = true;
   for ([[maybe_unused]] auto round : state) {
-    const double send = Seconds([&] { ok &= SendWord(*from, pair.word); });
+    const double send = Seconds([&] { ok &= from->Send(1, pair.word).Wait().ok(); });
     pair.RunDevices();
-    const double receive = Seconds([&] { ok &= ReceiveWord(*to, pair.word); });
+    const double receive = Seconds([&] { ok &= to->Receive(1, pair.word).Wait().ok(); });
     state.SetIterationTime(timed == Timed::kSend ? send : receive);
     std::swap(from, to);
   }

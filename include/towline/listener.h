@@ -16,7 +16,7 @@ class ConnectionRequest {
  public:
   ConnectionRequest() = default;
 
-  explicit operator bool() const { return caller_ != nullptr; }
+  explicit operator bool() const { return incoming_ != nullptr; }
 
   WorkerId peer() const;
   std::string peer_name() const;
@@ -31,7 +31,7 @@ class ConnectionRequest {
  private:
   friend core::Handles;
 
-  core::Handle<core::Caller> caller_;
+  core::Handle<core::IncomingConnection> incoming_;
 };
 
 // Listens until destroyed. Endpoints and requests that it has handed out carry on. Use it on its

@@ -16,7 +16,7 @@ class Message {
  public:
   Message() = default;
 
-  explicit operator bool() const { return arrival_ != nullptr; }
+  explicit operator bool() const { return message_ != nullptr; }
 
   Envelope envelope() const;
   // Empty for a tagged message. Both stay valid as long as the handle.
@@ -32,12 +32,12 @@ class Message {
   Request Receive(std::span<const MutableBytes> buffers);
 
   // Drops the message and empties the handle. A send still waiting fails with Code::kDeclined.
-  void Decline() { arrival_.reset(); }
+  void Decline() { message_.reset(); }
 
  private:
   friend core::Handles;
 
-  core::Handle<core::Arrival> arrival_;
+  core::Handle<core::UnexpectedMessage> message_;
 };
 
 }  // namespace towline

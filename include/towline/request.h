@@ -35,14 +35,16 @@ class [[nodiscard]] Request {
 
   Request() = default;
 
-  explicit operator bool() const { return operation_ != nullptr; }
+  explicit operator bool() const { return operation_ != nullptr || succeeded_on_ != nullptr; }
 
   // Makes no progress itself.
   bool done() const;
 
   // Drives the worker until the operation completes. Returns at once if it has. Inside a callback
   // it moves data but runs no other callback.
-  Completion Wait();
+  Completion Wait() {
+    return succeeded_on_ ? Completion{.status = {}, .envelope = envelope_} : WaitForOperation();
+  }
 
   // Hands the operation over to the worker, which calls `callback` from Progress once it is
   // complete. The Request may then be dropped, or kept for Cancel. While one callback or coroutine
@@ -70,7 +72,12 @@ class [[nodiscard]] Request {
  private:
   friend core::Handles;
 
+  Completion WaitForOperation();
+
+  // A call that succeeds at once makes no operation. Its Request has the worker and the result.
   core::Handle<core::Operation> operation_;
+  core::Handle<core::Context> succeeded_on_;
+  Envelope envelope_;
 };
 
 // Only for the compiler.

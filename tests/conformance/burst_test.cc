@@ -3,7 +3,7 @@
 
 #include <algorithm>
 
-#include "core/worker/caller.h"
+#include "core/worker/accept_queue.h"
 #include "support/process.h"
 #include "support/testbed.h"
 
@@ -40,7 +40,7 @@ class Burst : public TransportTest {
 TOWLINE_RUN_ON(Named("tcp", "shm_mixed", "memory"), Burst);
 
 TEST_P(Burst, TakesAServerFewRounds) {
-  Dial(core::Doorway::kMaxOverdue + 44);
+  Dial(core::AcceptQueue::kMaxOverdue + 44);
   int rounds = 0;
   Pause(server);
   while (accepted.size() < callers.size()) {
@@ -53,7 +53,7 @@ TEST_P(Burst, TakesAServerFewRounds) {
 }
 
 TEST_P(Burst, GetsInAfterTheClientHasComputedForLong) {
-  Dial(core::Doorway::kMaxOverdue + 44);
+  Dial(core::AcceptQueue::kMaxOverdue + 44);
   Pause(client);
   RunUntil([this] { return server.counters().strangers_dropped == 44; });
   Resume(client);
@@ -83,13 +83,13 @@ TOWLINE_RUN_ON(Named("memory"), HugeBurst);
 
 TEST_P(HugeBurst, WaitsWhileTheApplicationHoldsAllTheRequestsThatItMay) {
   holding = true;
-  Dial(core::Lobby::kMaxCallers + 3);
-  RunUntil([this] { return held.size() == core::Lobby::kMaxCallers; });
+  Dial(core::AcceptContext::kMaxUnanswered + 3);
+  RunUntil([this] { return held.size() == core::AcceptContext::kMaxUnanswered; });
   for (int i = 0; i < 12; ++i) {
     Stall(1s);
     for (int step = 0; step < 4; ++step) Step();
   }
-  EXPECT_EQ(held.size(), core::Lobby::kMaxCallers);
+  EXPECT_EQ(held.size(), core::AcceptContext::kMaxUnanswered);
   holding = false;
   for (ConnectionRequest& request : held) accepted.push_back(request.Accept());
   ExpectAllToGetIn();

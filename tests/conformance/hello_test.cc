@@ -1,5 +1,5 @@
 // Hellos that no worker would send now, on a bare lane of each transport.
-#include "core/endpoint/handshake.h"
+#include "core/endpoint/half_open_lane.h"
 #include "core/handles/handles.h"
 #include "support/testbed.h"
 
@@ -7,26 +7,27 @@ namespace towline::test {
 namespace {
 
 using core::FrameType;
-using core::Greeting;
+using core::Hello;
 
-class BareCaller final : public core::Handshake::Observer {
+class BareCaller final : public core::HalfOpenLane::Observer {
  public:
-  BareCaller(core::LanePtr lane, Greeting hello)
-      : hello_(std::move(hello)), handshake_(std::in_place, std::move(lane), *this) {}
+  BareCaller(core::LanePtr lane, Hello hello)
+      : hello_(std::move(hello)),
+        lane_(std::in_place, std::move(lane), core::Handshake::Role::kDialer, *this) {}
 
-  const std::optional<Greeting>& answer() const { return answer_; }
+  const std::optional<Hello>& answer() const { return answer_; }
 
  private:
-  void OnLaneUp() override { handshake_.value().Send(hello_); }
-  void OnGreeting(Greeting greeting) override { answer_ = std::move(greeting); }
+  void OnLaneUp() override { lane_.value().Send(hello_); }
+  void OnHello(Hello hello) override { answer_ = std::move(hello); }
   void OnHandshakeFailed(const Status& cause) override {
     EXPECT_TRUE(answer_) << cause;
-    handshake_.reset();
+    lane_.reset();
   }
 
-  const Greeting hello_;
-  std::optional<Greeting> answer_;
-  std::optional<core::Handshake> handshake_;
+  const Hello hello_;
+  std::optional<Hello> answer_;
+  std::optional<core::HalfOpenLane> lane_;
 };
 
 class Hellos : public TransportTest {
@@ -37,19 +38,21 @@ class Hellos : public TransportTest {
   }
 
   // From alice to bob.
-  Greeting AnswerTo(std::uint64_t incarnation,
-                    core::ProtocolVersion version = core::kProtocolVersion) {
+  Hello AnswerTo(std::uint64_t incarnation, core::ProtocolVersion version = core::kProtocolVersion,
+                 std::uint64_t features = 0) {
     const auto address = Must(core::WorkerAddress::Decode(Encoded(Must(bob.Advertise()))));
-    core::Transport& carrier = **std::ranges::find(core::Handles::CoreOf(alice).engine().carriers(),
-                                                   transport(), &core::Transport::name);
+    core::Transport& carrier =
+        **std::ranges::find(core::Handles::CoreOf(alice).engine().data_transports(), transport(),
+                            &core::Transport::name);
     const core::Contact& contact =
         *std::ranges::find(address.contacts, carrier.id(), &core::Contact::transport);
     const BareCaller& caller =
-        callers.emplace_back(Must(carrier.Dial(contact)), Greeting{.type = FrameType::kHello,
-                                                                   .version = version,
-                                                                   .worker = alice.id(),
-                                                                   .incarnation = incarnation,
-                                                                   .ticket = address.ticket});
+        callers.emplace_back(Must(carrier.Dial(contact)), Hello{.type = FrameType::kHello,
+                                                                .version = version,
+                                                                .features = features,
+                                                                .worker = alice.id(),
+                                                                .incarnation = incarnation,
+                                                                .ticket = address.ticket});
     RunUntil([&caller] { return caller.answer().has_value(); });
     return caller.answer().value();
   }
@@ -63,10 +66,19 @@ class Hellos : public TransportTest {
 TOWLINE_RUN_ON(Transports(), Hellos);
 
 TEST_P(Hellos, AnotherMajorVersionIsToldOurs) {
-  const Greeting answer = AnswerTo(100, {1, 0});
+  const Hello answer = AnswerTo(100, {1, 0});
   EXPECT_EQ(answer.refusal, core::Refusal::kVersion);
   EXPECT_EQ(answer.version.major, 2);
   ExpectTraffic(to_bob, to_alice);
+}
+
+TEST_P(Hellos, TheEndpointKeepsThePeersFeatures) {
+  constexpr std::uint64_t kFeatures = 0x8000'0000'0000'0005;
+  const Hello welcome = AnswerTo(100, core::kProtocolVersion, kFeatures);
+  ASSERT_EQ(welcome.type, FrameType::kWelcome);
+  core::EndpointCore* endpoint =
+      core::Handles::CoreOf(bob).endpoints().Find(EndpointId{welcome.incarnation});
+  EXPECT_EQ(endpoint->channel().peer_features(), kFeatures);
 }
 
 TEST_P(Hellos, OneThatComesAfterDataReplacesThePairOnlyIfItsIncarnationIsNew) {

@@ -22,7 +22,7 @@ void FuzzHandshake(Bytes bytes) {
   const core::Contact their_contact{core::TransportId::kTest, false, {std::byte{9}, std::byte{0}}};
   const core::WorkerAddress theirs{.ticket = {kThem}, .contacts = {their_contact}};
   bed.network().Listen(9);
-  core::Greeting greeting{
+  core::Hello greeting{
       .type = choices.OneOf({FrameType::kHello, FrameType::kWelcome, FrameType::kRefusal}),
       .worker = kThem,
       .incarnation = 1,

@@ -3,6 +3,7 @@
 
 #include "core/endpoint/access_frames.h"
 #include "fuzz/targets.h"
+#include "support/frame_sink.h"
 #include "transport/shm/ring.h"
 #include "transport/stream/frame_reader.h"
 
@@ -10,8 +11,11 @@ namespace towline::test {
 namespace {
 
 // Decodes each header, and keeps the beginning of each payload.
-class Recorder final : public core::LaneEvents {
+template <typename Reader>
+class Recorder final : public FrameSink<Reader> {
  public:
+  explicit Recorder(Reader& reader) : FrameSink<Reader>(reader) {}
+
   core::Scatter OnFrame(Bytes header, std::size_t size) override {
     EXPECT_FALSE(std::exchange(in_frame_, true));
     EXPECT_TRUE(!header.empty() && header.size() <= core::kMaxFrameHeader);
@@ -19,21 +23,19 @@ class Recorder final : public core::LaneEvents {
       EXPECT_EQ(message->payload_bytes(), size);
       EXPECT_LE(message->descriptor_bytes(), size);
     }
-    if (const auto work = core::DecodeRequest(header, size)) {
-      EXPECT_LE(work->size, core::kMaxAccessChunk);
+    if (const auto request = core::AccessRequest::Decode(header, size)) {
+      EXPECT_LE(request->work.size, core::kMaxAccessChunk);
     }
     if (const auto control = core::Control::Decode(header)) {
-      EXPECT_TRUE(SameBytes(control->Encode().bytes().subspan(4), header.subspan(4)));
+      EXPECT_TRUE(SameBytes(core::EncodedHeader(*control).bytes().subspan(4), header.subspan(4)));
     }
-    if (const auto loan = core::Loan::Decode(header)) {
-      EXPECT_TRUE(SameBytes(loan->Encode().bytes().subspan(4), header.subspan(4)));
+    if (const auto window = core::ReadWindow::Decode(header)) {
+      EXPECT_TRUE(SameBytes(core::EncodedHeader(*window).bytes().subspan(4), header.subspan(4)));
     }
     parts.emplace_back(header.begin(), header.end());
     return core::Scatter(parts.emplace_back(std::min<std::size_t>(size, 300)));
   }
-  void OnFrameEnd() override { EXPECT_TRUE(std::exchange(in_frame_, false)); }
-  void OnWritable() override {}
-  void OnLaneFailed(const Status&) override {}
+  void OnPayloadEnd() override { EXPECT_TRUE(std::exchange(in_frame_, false)); }
 
   std::vector<Buffer> parts;
 
@@ -47,14 +49,15 @@ class Recorder final : public core::LaneEvents {
 void FuzzFrames(Bytes bytes) {
   Choices choices(bytes);
   const std::size_t cut = 1U + choices.Byte();
-  Recorder whole;
+  stream::FrameReader packet_reader;
+  Recorder whole(packet_reader);
   Buffer packet(stream::kMaxPreamble);
   packet.insert(packet.end(), choices.rest().begin(), choices.rest().end());
   const bool well_formed =
-      stream::FrameReader().Feed(MutableBytes(packet).subspan(stream::kMaxPreamble), &whole);
+      packet_reader.Feed(MutableBytes(packet).subspan(stream::kMaxPreamble), &whole);
 
-  Recorder in_pieces;
   stream::FrameReader reader;
+  Recorder in_pieces(reader);
   static constinit stream::ReadSpace space{};
   bool accepted = true;
   while (accepted && !choices.empty()) {
@@ -64,7 +67,7 @@ void FuzzFrames(Bytes bytes) {
     for (const iovec& piece : plan.vectors) {
       std::ranges::copy(read.Take(piece.iov_len), static_cast<std::byte*>(piece.iov_base));
     }
-    accepted = reader.Consume(plan, size, space, &in_pieces);
+    accepted = reader.OnRead(plan, size, space, &in_pieces);
   }
   EXPECT_EQ(accepted, well_formed);
   EXPECT_TRUE(in_pieces.parts == whole.parts);
@@ -78,7 +81,7 @@ void FuzzRing(Bytes bytes) {
   for (shm::Cell& cell : kTheirs->cells) cell.stamp = 0;
   shm::RingReader reader(*kOurs, *kTheirs);
   shm::RingWriter writer(*kOurs, *kTheirs);
-  Recorder recorder;
+  Recorder recorder(reader);
   Choices choices(bytes);
   for (std::uint32_t index = 0; !choices.empty();) {
     if (choices.Flag()) {
@@ -94,7 +97,7 @@ void FuzzRing(Bytes bytes) {
     std::ranges::copy(choices.Take(choices.Byte() % cell.bytes.size()), cell.bytes.begin());
     const auto piece = static_cast<std::uint32_t>(choices.Number());
     cell.stamp = shm::LapOf(index++) ^ (piece << 8) ^ choices.OneOf({0U, shm::kDataWraps, 2U});
-    if (reader.ready() && !reader.Read(&recorder)) return;
+    if (reader.ready() && reader.Read(&recorder) == shm::RingReader::Outcome::kNonsense) return;
   }
 }
 

@@ -57,7 +57,7 @@ class Duel {
     Buffer payload(header.payload_bytes() % (kLargestFuzzed + 1));
     if (payload.size() >= 8) core::Store(payload.data(), header.length - choices_.Number());
     if (payload.size() >= 16) core::Store(&payload[8], choices_.Number());
-    Say(Framed(header.Encode().bytes(), payload));
+    Say(Framed(header, payload));
   }
 
   void PeerActs() {
@@ -66,7 +66,7 @@ class Duel {
         const core::Control control{static_cast<core::FrameType>(choices_.Byte() % 35),
                                     static_cast<std::uint32_t>(choices_.Number()),
                                     choices_.Number(), choices_.Number()};
-        return Say(Framed(control.Encode().bytes(), Buffer(Size())));
+        return Say(Framed(control, Buffer(Size())));
       }
       case 1: return SayMessage();
       case 2: {
@@ -76,7 +76,7 @@ class Duel {
                               .offset = choices_.Number(),
                               .size = Size()};
         const bool put = work.kind == core::Work::Kind::kPut;
-        return Say(Framed(core::EncodeRequest(work).bytes(), Buffer(put ? work.size : 0)));
+        return Say(Framed(core::AccessRequest{work}, Buffer(put ? work.size : 0)));
       }
       case 3: return Say(choices_.Take(choices_.Byte()));
       case 4: return pipe_->to_client.bytes.clear();

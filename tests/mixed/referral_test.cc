@@ -1,5 +1,5 @@
 // A listener is reachable only where it was told to listen, though its data travels elsewhere (G9).
-#include "core/endpoint/handshake.h"
+#include "core/endpoint/half_open_lane.h"
 #include "core/handles/handles.h"
 #include "support/testbed.h"
 
@@ -7,26 +7,27 @@ namespace towline::test {
 namespace {
 
 // Says one hello at a contact of its own choice.
-class DirectCall final : private core::Handshake::Observer {
+class DirectCall final : private core::HalfOpenLane::Observer {
  public:
-  DirectCall(core::Transport& transport, const core::Contact& contact, core::Greeting hello)
-      : hello_(std::move(hello)), handshake_(Must(transport.Dial(contact)), *this) {}
+  DirectCall(core::Transport& transport, const core::Contact& contact, core::Hello hello)
+      : hello_(std::move(hello)),
+        lane_(Must(transport.Dial(contact)), core::Handshake::Role::kDialer, *this) {}
 
-  std::optional<core::Greeting> reply;
+  std::optional<core::Hello> reply;
 
  private:
-  void OnLaneUp() override { handshake_.Send(hello_); }
-  void OnGreeting(core::Greeting greeting) override { reply = std::move(greeting); }
+  void OnLaneUp() override { lane_.Send(hello_); }
+  void OnHello(core::Hello hello) override { reply = std::move(hello); }
   void OnHandshakeFailed(const Status& cause) override { EXPECT_TRUE(reply) << cause; }
 
-  const core::Greeting hello_;
-  core::Handshake handshake_;
+  const core::Hello hello_;
+  core::HalfOpenLane lane_;
 };
 
 class Referrals : public TransportTest {
  protected:
-  core::Greeting ReplyAt(core::Transport& transport, const core::Contact& contact,
-                         const core::Greeting& hello) {
+  core::Hello ReplyAt(core::Transport& transport, const core::Contact& contact,
+                      const core::Hello& hello) {
     DirectCall call(transport, contact, hello);
     RunUntil([&call] { return call.reply.has_value(); });
     return call.reply.value();
@@ -41,16 +42,16 @@ TEST_P(Referrals, ItsOtherTransportsTakeOnlyCallersThatItHasSentThere) {
   const Listener another = Must(server.Listen(any_port(), [](ConnectionRequest) {}));
 
   auto& client = core::Handles::CoreOf(AddWorker());
-  core::Transport& meeting = client.engine().meeting();
-  core::Transport& carrier = *client.engine().carriers().front();
-  core::Greeting hello{.type = core::FrameType::kHello,
-                       .worker = client.id(),
-                       .host = client.host,
-                       .transports = {carrier.id()}};
+  core::Transport& meeting = client.engine().bootstrap();
+  core::Transport& carrier = *client.engine().data_transports().front();
+  core::Hello hello{.type = core::FrameType::kHello,
+                    .worker = client.id(),
+                    .host = client.host,
+                    .transports = {carrier.id()}};
   const auto directions_of = [&](const Listener& which) {
     return ReplyAt(meeting, Must(meeting.Resolve(which.host_port())).front(), hello);
   };
-  const core::Greeting directions = directions_of(listener);
+  const core::Hello directions = directions_of(listener);
   ASSERT_EQ(directions.refusal, core::Refusal::kMove);
 
   for (const auto& wrong : {std::optional<core::Referral>(), std::optional(core::Referral()),

@@ -14,12 +14,12 @@
 
 #include "absl/strings/str_cat.h"
 #include "core/endpoint/address_format.h"
-#include "core/worker/caller.h"
+#include "core/worker/accept_queue.h"
 #include "shm/mappings.h"
 #include "support/process.h"
 #include "support/random.h"
 #include "support/testbed.h"
-#include "transport/shm/bell.h"
+#include "transport/shm/doorbell.h"
 #include "transport/shm/segment.h"
 
 namespace towline::test {
@@ -158,8 +158,8 @@ TEST_P(ShmLane, StrangersAreNeverSeenAndSilentOnesAreBoundedInNumber) {
   const auto contents = Must(core::WorkerAddress::Decode(Encoded(Must(bob.Advertise()))));
   shm::SocketName name;
   std::ranges::copy(contents.contacts.at(0).bytes, name.begin());
-  std::vector<shm::Bell> strangers(core::Doorway::kMaxOverdue + 10);
-  for (shm::Bell& stranger : strangers) stranger = Must(shm::Bell::Connect(name));
+  std::vector<shm::Doorbell> strangers(core::AcceptQueue::kMaxOverdue + 10);
+  for (shm::Doorbell& stranger : strangers) stranger = Must(shm::Doorbell::Connect(name));
   RunUntil([this] { return bob.counters().strangers_dropped == 10; });
   strangers.back().Ring();
   strangers.at(20).HangUp();

@@ -7,6 +7,7 @@
 
 #include "support/buffers.h"
 #include "support/checks.h"
+#include "support/frame_sink.h"
 #include "support/random.h"
 
 namespace towline::test {
@@ -14,8 +15,17 @@ namespace {
 
 constexpr std::size_t kTwoRings = 2 * std::size_t{shm::kNarrowDataBytes};
 
-class Ring : public testing::Test, public core::LaneEvents {
+struct RingEnds {
+  const std::unique_ptr<shm::Segment> writers = std::make_unique<shm::Segment>();
+  const std::unique_ptr<shm::Segment> readers = std::make_unique<shm::Segment>();
+  shm::RingWriter writer{*writers, *readers};
+  shm::RingReader reader{*readers, *writers};
+};
+
+class Ring : public testing::Test, public RingEnds, public FrameSink<shm::RingReader> {
  protected:
+  Ring() : FrameSink(reader) {}
+
   struct Frame {
     Buffer header;
     Buffer payload;
@@ -26,30 +36,28 @@ class Ring : public testing::Test, public core::LaneEvents {
     landing = {{header.begin(), header.end()}, Buffer(size)};
     return core::Scatter(landing.payload);
   }
-  void OnFrameEnd() override { received.push_back(std::move(landing)); }
-  bool OnWholeFrame(Bytes header, Bytes payload) override {
-    if (awaited == 0) return false;
-    --awaited;
-    received.push_back({{header.begin(), header.end()}, {payload.begin(), payload.end()}});
+  void OnPayloadEnd() override { received.push_back(std::move(landing)); }
+  bool WantsMore() override { return awaited == 0 || --awaited != 0; }
+
+  bool WriteInPlace(Bytes header, Bytes payload) {
+    const core::FrameSpace space = writer.Reserve(header.size(), payload.size());
+    if (!space) return false;
+    std::ranges::copy(header, space.header);
+    std::ranges::copy(payload, space.payload);
+    writer.Commit();
     return true;
   }
-  void OnWritable() override {}
-  void OnLaneFailed(const Status&) override {}
-
-  // Returns false on nonsense.
+  // These two return false on nonsense.
+  bool Read() { return reader.Read(events) != shm::RingReader::Outcome::kNonsense; }
   bool ReadAll() {
     while (reader.ready()) {
-      if (!reader.Read(events, shm::RingReader::Extent::kAwaited)) return false;
+      if (!Read()) return false;
     }
     return true;
   }
 
-  const std::unique_ptr<shm::Segment> writers = std::make_unique<shm::Segment>();
-  const std::unique_ptr<shm::Segment> readers = std::make_unique<shm::Segment>();
-  shm::RingWriter writer{*writers, *readers};
-  shm::RingReader reader{*readers, *writers};
   core::LaneEvents* const events = this;
-  std::uint64_t awaited = 0;  // The frames that can take the short cut.
+  std::uint64_t awaited = 0;  // If not 0, a read stops after this many frames.
   Frame landing;
   std::deque<Frame> received;
 };
@@ -63,7 +71,9 @@ TEST_F(Ring, CarriesFramesOfEverySizeThroughMoreLapsThanAStampCounts) {
                                 Pattern(random.Skewed(random.OneIn(500) ? kTwoRings : 200), i)});
     if (random.OneIn(10)) awaited += random.Between(1, 10);
     if (random.OneIn(20'000)) FillWithPoison(writer.Trim());
-    if (random.OneIn(2) && writer.WriteWhole(frame.header, frame.payload)) continue;
+    if (random.OneIn(2) && frame.payload.size() <= shm::kMaxPiece &&
+        WriteInPlace(frame.header, frame.payload))
+      continue;
     core::Gather rest(frame.payload);
     while (!writer.Write(frame.header, rest)) ASSERT_TRUE(ReadAll());
     for (; !rest.empty(); writer.Write({}, rest)) ASSERT_TRUE(ReadAll());
@@ -73,11 +83,11 @@ TEST_F(Ring, CarriesFramesOfEverySizeThroughMoreLapsThanAStampCounts) {
 }
 
 TEST_F(Ring, LeavesAFrameWhoseReceiveIsLikelyToFollow) {
-  while (writer.WriteWhole(BytesOf("h"), {})) {
+  while (WriteInPlace(BytesOf("h"), {})) {
   }
   for (std::size_t count = 1; count <= shm::kCells / 2; ++count) {
     awaited = 1;
-    ASSERT_TRUE(reader.Read(events, shm::RingReader::Extent::kAwaited));
+    ASSERT_TRUE(Read());
     ASSERT_EQ(received.size(), count);
   }
   EXPECT_TRUE(writer.HasRoom(0));
@@ -85,7 +95,7 @@ TEST_F(Ring, LeavesAFrameWhoseReceiveIsLikelyToFollow) {
   // With no receive in sight, the rest must not wait for one.
   ASSERT_TRUE(ReadAll());
   EXPECT_EQ(received.size(), shm::kCells);
-  EXPECT_TRUE(reader.has_reported());
+  EXPECT_EQ(readers->cells_read, shm::kCells);
 }
 
 TEST_F(Ring, IsWideOnlyWhileMuchIsSent) {
@@ -115,8 +125,8 @@ TEST_F(Ring, IsWideOnlyWhileMuchIsSent) {
 }
 
 TEST_F(Ring, AWriterThatDiesBeforeItsStampHasWrittenNothing) {
-  ASSERT_TRUE(writer.WriteWhole(BytesOf("h"), BytesOf("whole")));
-  ASSERT_TRUE(writer.WriteWhole(BytesOf("h"), Pattern(1000)));
+  ASSERT_TRUE(WriteInPlace(BytesOf("h"), BytesOf("whole")));
+  ASSERT_TRUE(WriteInPlace(BytesOf("h"), Pattern(1000)));
   writers->cells[1].stamp = 0;
   ASSERT_TRUE(ReadAll());
   EXPECT_EQ(received.size(), 1);

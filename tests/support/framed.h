@@ -1,7 +1,7 @@
 // A frame as it travels on a stream.
 #pragma once
 
-#include "core/endpoint/greeting.h"
+#include "core/endpoint/hello.h"
 #include "support/buffers.h"
 #include "transport/stream/framing.h"
 
@@ -17,8 +17,11 @@ inline Buffer Framed(Bytes header, Bytes payload = {}) {
   return std::move(out).Finish();
 }
 
-inline Buffer Framed(const core::Greeting& greeting) {
-  return Framed(greeting.EncodeHeader().bytes(), greeting.EncodePayload());
+template <core::FrameHeader Header>
+Buffer Framed(const Header& header, Bytes payload) {
+  return Framed(core::EncodedHeader(header).bytes(), payload);
 }
+
+inline Buffer Framed(const core::Hello& hello) { return Framed(hello, hello.EncodePayload()); }
 
 }  // namespace towline::test

@@ -44,7 +44,7 @@ struct MemoryNetwork::State final : core::Clock {
   explicit State(std::uint64_t stream) : random(stream) {}
 
   core::Instant Now() const override { return now; }
-  core::Instant Lately() const override { return now; }
+  core::Instant CoarseNow() const override { return now; }
 
   core::Instant now{};
   Random random;
@@ -69,7 +69,8 @@ class MemoryLane final : public core::Lane {
   enum class Side : std::uint8_t { kClient, kServer };
 
   MemoryLane(Network& network, std::shared_ptr<Connection> connection, Side side, Port port)
-      : network_(network),
+      : Lane(stream::FrameWriter::kMaxCopiedPiece),
+        network_(network),
         connection_(std::move(connection)),
         in_(side == Side::kClient ? connection_->to_client : connection_->to_server),
         out_(side == Side::kClient ? connection_->to_server : connection_->to_client),
@@ -77,17 +78,25 @@ class MemoryLane final : public core::Lane {
         owes_writable_(side == Side::kClient) {}
   ~MemoryLane() override = default;
 
-  SendResult Send(Bytes header, core::Gather payload, core::SendToken* token) override {
-    if (writer_.full() ||
-        (token != nullptr && writer_.has_unwritten() && network_.random.OneIn(4))) {
-      owes_writable_ = true;
-      return SendResult::kBusy;
-    }
-    writer_.Append(header, payload, token);
-    Write(network_.random.Skewed(kPipeCapacity));
-    return token == nullptr || writer_.TakeSoleReceipt() ? SendResult::kDone : SendResult::kPending;
+  core::FrameSpace ReserveFrame(std::size_t header_size, std::size_t payload_size,
+                                core::FrameClass frame_class) override {
+    return Refuses(frame_class) ? core::FrameSpace() : writer_.Reserve(header_size, payload_size);
   }
-  bool Abandon(const core::SendToken& token) override { return writer_.Abandon(token); }
+  bool CommitFrame() override {
+    Write(network_.random.Skewed(kPipeCapacity));
+    return writer_.idle();
+  }
+  void TrackLastFrame(core::SendToken& token) override { writer_.TrackLastFrame(token); }
+  SendResult SendByReference(Bytes header, core::Gather payload, core::SendToken& token) override {
+    if (Refuses(core::FrameClass::kData)) return SendResult::kBusy;
+    writer_.AppendByReference(header, payload);
+    if (CommitFrame()) return SendResult::kDone;
+    TrackLastFrame(token);
+    return SendResult::kPending;
+  }
+  bool Reclaim(const core::SendToken& token) override { return writer_.Reclaim(token); }
+  bool PeekFrame(core::Frame& frame) override { return reader_.Peek(frame); }
+  void ConsumeFrame() override { reader_.Consume(); }
   std::size_t Redirect(core::Scatter replacement) override { return reader_.Redirect(replacement); }
   std::size_t chunk_bytes() const override { return std::size_t{48} << 10; }
   std::string_view transport() const override { return kName; }
@@ -110,6 +119,13 @@ class MemoryLane final : public core::Lane {
   }
 
  private:
+  bool Refuses(core::FrameClass frame_class) {
+    const bool refuses = writer_.full() || (frame_class == core::FrameClass::kData &&
+                                            writer_.has_unwritten() && network_.random.OneIn(4));
+    owes_writable_ |= refuses;
+    return refuses;
+  }
+
   bool GivesUpOnSilence(Duration peer_timeout) {
     const std::size_t client = connection_->client_host;
     const std::size_t server = connection_->server_host;
@@ -161,7 +177,7 @@ class MemoryLane final : public core::Lane {
       rest = rest.subspan(part.size());
     }
     in_.bytes.erase(in_.bytes.begin(), in_.bytes.begin() + static_cast<std::ptrdiff_t>(size));
-    if (!reader_.Consume(plan, size, network_.read_space, events_)) {
+    if (!reader_.OnRead(plan, size, network_.read_space, events_)) {
       events_->OnLaneFailed({Code::kProtocol, "the pipe does not carry frames"});
     }
     return true;
@@ -254,7 +270,7 @@ class MemoryTransport final : public core::Transport {
     return AddLane(connection, MemoryLane::Side::kClient, port);
   }
 
-  Polled Poll(core::Instant) override {
+  bool Poll(core::Instant) override {
     bool progressed = false;
     for (MemoryAcceptor& acceptor : acceptors_) {
       for (auto& connection : std::exchange(acceptor.backlog.callers, {})) {
@@ -263,12 +279,13 @@ class MemoryTransport final : public core::Transport {
       }
     }
     std::erase_if(lanes_, [](const auto& lane) { return lane->closed(); });
-    // A call up may add lanes.
+    // An upcall may add lanes.
     for (std::size_t i = 0, count = lanes_.size(); i < count; ++i) {  // NOLINT(*-loop-convert)
       if (!lanes_[i]->closed()) progressed |= lanes_[i]->Poll(peer_timeout_);
     }
-    return {.progressed = progressed};
+    return progressed;
   }
+  Activity TakeActivity() override { return {}; }
   void Flush() override {}
   bool Arm() override { return false; }
 

@@ -11,18 +11,22 @@
 namespace towline::test {
 namespace {
 
-struct RawEnd final : core::LaneEvents {
-  void Take(core::LanePtr taken) {
-    lane = std::move(taken);
+struct RawEnd final : core::LaneEvents, core::SendToken {
+  void Take(Result<core::LanePtr> taken) {
+    lane = Must(std::move(taken));
     lane->Bind(*this);
   }
-  void Send(Bytes payload) const {
+  void Send(Bytes payload) {
     const std::array<std::byte, 1> header{};
-    lane->Send(header, core::Gather(payload), nullptr);
+    lane->SendByReference(header, core::Gather(payload), *this);
+    lane->Reclaim(*this);
   }
 
-  core::Scatter OnFrame(Bytes, std::size_t) override { return {}; }
-  void OnFrameEnd() override { heard = true; }
+  void OnSent() override {}
+  void OnReadable() override {
+    for (core::Frame frame; lane->PeekFrame(frame); lane->ConsumeFrame()) heard = true;
+  }
+  void OnPayloadEnd() override {}
   void OnWritable() override {}
   void OnLaneFailed(const Status& cause) override {
     ADD_FAILURE() << "the sleeping peer was taken for dead: " << cause;
@@ -43,14 +47,13 @@ class SleeperBeside final : public core::Transport, private core::WorkToken {
       while (!done()) {
         const core::Instant now = runtime.clock->Now();
         runtime.timers.Fire(now);
-        const bool progressed = own_->Poll(now).progressed;
-        if (!sleeper_->Poll(now).progressed && !progressed)
-          threading.pause(std::chrono::microseconds(100));
+        const bool progressed = own_->Poll(now);
+        if (!sleeper_->Poll(now) && !progressed) threading.pause(std::chrono::microseconds(100));
       }
     };
-    const auto acceptor =
-        Must(sleeper_->Advertise([this](core::LanePtr lane) { theirs_.Take(std::move(lane)); }));
-    ours_.Take(Must(own_->Dial(acceptor->contacts().front())));
+    const auto acceptor = Must(
+        sleeper_->Advertise([this](Result<core::LanePtr> lane) { theirs_.Take(std::move(lane)); }));
+    ours_.Take(own_->Dial(acceptor->contacts().front()));
     run_until([this] { return theirs_.lane != nullptr; });
     theirs_.Send({});
     run_until([this] { return ours_.heard; });
@@ -70,9 +73,11 @@ class SleeperBeside final : public core::Transport, private core::WorkToken {
   void Flush() override { own_->Flush(); }
   bool Arm() override { return own_->Arm(); }
 
-  Polled Poll(core::Instant now) override {
-    const Polled polled = own_->Poll(now);
-    if (!polled.progressed || reading_ || ours_.lane == nullptr) return polled;
+  Activity TakeActivity() override { return own_->TakeActivity(); }
+
+  bool Poll(core::Instant now) override {
+    const bool polled = own_->Poll(now);
+    if (!polled || reading_ || ours_.lane == nullptr) return polled;
     if (++busy_polls_ < kBusyPollsBetweenReads) return polled;
     core::RemoteAccess& access = *ours_.lane->device().access;
     reading_ = access.Post({.kind = core::Work::Kind::kGet,

@@ -12,10 +12,10 @@ using core::FrameType;
 using core::MessageHeader;
 
 Buffer Frame(const Control& control, std::size_t payload_size = 0) {
-  return Framed(control.Encode().bytes(), Buffer(payload_size));
+  return Framed(control, Buffer(payload_size));
 }
 Buffer Frame(const MessageHeader& header, std::size_t payload_size) {
-  return Framed(header.Encode().bytes(), Buffer(payload_size));
+  return Framed(header, Buffer(payload_size));
 }
 
 class BadPeer : public testing::Test, public Testbed {
@@ -26,7 +26,7 @@ class BadPeer : public testing::Test, public Testbed {
   RawPeer Join() {
     RawPeer peer(*this, listener);
     peer.Write(Framed({.type = FrameType::kHello, .worker = WorkerId{7}, .credit = 64 * kKiB}));
-    peer.ReadGreeting();
+    peer.ReadHello();
     return peer;
   }
 
@@ -47,8 +47,8 @@ class BadPeer : public testing::Test, public Testbed {
 
 TEST_F(BadPeer, EachViolationIsAProtocolError) {
   constexpr std::uint8_t kActive = MessageHeader::kActive;
-  constexpr std::uint8_t kOffer = MessageHeader::kOffer;
-  const Buffer offer = Frame({.flags = kOffer, .tag = 1, .id = 1, .length = 100}, 0);
+  constexpr std::uint8_t kRts = MessageHeader::kReadyToSend;
+  const Buffer rts = Frame({.flags = kRts, .tag = 1, .id = 1, .length = 100}, 0);
   const Buffer end = Frame({.type = FrameType::kEnd});
   const std::vector<std::pair<const char*, std::vector<Buffer>>> violations = {
       {"no header", {Buffer(4)}},
@@ -58,28 +58,31 @@ TEST_F(BadPeer, EachViolationIsAProtocolError) {
       {"a message beyond its credit", {Frame(MessageHeader{}, 2 * kMiB)}},
       {"a message after the end", {end, Frame(MessageHeader{}, 0)}},
       {"unknown flags", {Frame({.flags = 0x80}, 0)}},
-      {"a length that the payload lacks", {Frame({.flags = kActive, .length = UINT64_MAX}, 0)}},
+      {"a length that the payload lacks",
+       {Frame({.flags = kActive | MessageHeader::kSynchronous, .length = UINT64_MAX}, 0)}},
+      {"a descriptor that the payload lacks", {Frame({.flags = kActive, .header_bytes = 2}, 1)}},
       {"too many segments", {Frame({.flags = kActive, .segments = UINT32_MAX}, 0)}},
       {"sizes that do not add up", {Frame({.flags = kActive, .length = 1, .segments = 1}, 9)}},
-      {"a repeated id", {offer, offer}},
-      {"a chunk out of order", {offer, Frame({.type = FrameType::kChunk, .id = 1, .value = 1}, 1)}},
-      {"a chunk past the end", {offer, Frame({.type = FrameType::kChunk, .id = 1}, 101)}},
+      {"a repeated id", {rts, rts}},
+      {"a chunk out of order", {rts, Frame({.type = FrameType::kChunk, .id = 1, .value = 1}, 1)}},
+      {"a chunk past the end", {rts, Frame({.type = FrameType::kChunk, .id = 1}, 101)}},
       {"an answer to nothing", {Frame({.type = FrameType::kReceived, .id = 99})}},
-      {"credit that overflows", {Frame({.type = FrameType::kCredit, .value = UINT64_MAX})}},
-      {"a message out of turn", {Frame({.flags = kOffer | MessageHeader::kOutOfTurn}, 0)}},
+      {"credit that overflows", {Frame({.type = FrameType::kCreditGrant, .value = UINT64_MAX})}},
+      {"a message out of turn", {Frame({.flags = kRts | MessageHeader::kOutOfTurn}, 0)}},
       {"an answer to no query", {Frame({.type = FrameType::kNoMatch})}},
-      {"a pause that was not asked for", {offer, Frame({.type = FrameType::kPaused, .id = 1})}},
+      {"a pause that was not asked for", {rts, Frame({.type = FrameType::kPaused, .id = 1})}},
       {"a second end", {end, end}},
-      {"a want beyond any frame", {Frame({.type = FrameType::kWant, .value = UINT64_MAX})}},
-      {"a return of more than it had", {Frame({.type = FrameType::kReturn, .value = kMiB})}},
+      {"a request for credit beyond any frame",
+       {Frame({.type = FrameType::kCreditRequest, .value = UINT64_MAX})}},
+      {"a return of more than it had", {Frame({.type = FrameType::kCreditReturn, .value = kMiB})}},
       {"a fin before the end", {Frame({.type = FrameType::kFin})}},
-      {"a fin with a message unsettled", {offer, end, Frame({.type = FrameType::kFin})}},
-      {"an answer to no request", {Frame({.type = FrameType::kAnswer})}},
-      {"a loan with no device",
-       {offer, Framed(core::Loan{.id = 1, .size = kMiB, .key = {}}.Encode().bytes())}},
-      {"a put that lacks its data", {Framed(core::EncodeRequest({.size = 8}).bytes())}},
+      {"a fin with a message unsettled", {rts, end, Frame({.type = FrameType::kFin})}},
+      {"an answer to no request", {Frame({.type = FrameType::kAccessResponse})}},
+      {"a read window with no device",
+       {rts, Framed(core::ReadWindow{.id = 1, .size = kMiB, .key = {}}, {})}},
+      {"a put that lacks its data", {Framed(core::AccessRequest{{.size = 8}}, {})}},
       {"an atomic of three bytes",
-       {Framed(core::EncodeRequest({.kind = core::Work::Kind::kAtomic, .size = 3}).bytes())}},
+       {Framed(core::AccessRequest{{.kind = core::Work::Kind::kAtomic, .size = 3}}, {})}},
       {"an acknowledgement of no end", {Frame({.type = FrameType::kEndAck})}},
   };
   for (const auto& [name, frames] : violations) {
@@ -134,7 +137,7 @@ TEST_F(BadPeer, OneThatGetsWithoutReadingCannotGrowOurMemory) {
                        .region = core::RegionKey::Decode(Encoded(region.key())).token,
                        .size = region.bytes().size()};
   for (std::size_t i = 0; i < 2 * core::kMaxOpenRequests && victim.status().ok(); ++i) {
-    peer.Write(Framed(core::EncodeRequest(get).bytes()));
+    peer.Write(Framed(core::AccessRequest{get}, {}));
     worker.Progress();
   }
   EXPECT_FAILS(victim.status(), Code::kProtocol);

@@ -10,10 +10,10 @@ namespace towline::test {
 namespace {
 
 using core::FrameType;
-using core::Greeting;
+using core::Hello;
 using core::WorkerAddress;
 
-const Greeting kHello{.type = FrameType::kHello, .worker = WorkerId{7}};
+const Hello kHello{.type = FrameType::kHello, .worker = WorkerId{7}};
 
 class Handshake : public testing::Test, public Testbed {
  protected:
@@ -48,8 +48,8 @@ TEST_F(Handshake, TheApplicationSeesNoStranger) {
            Buffer(http.begin(), http.end()),
            Buffer(64),
            Framed({.type = FrameType::kWelcome, .worker = WorkerId{7}}),
-           Framed(kHello.EncodeHeader().bytes(), Buffer(3)),
-           Framed(kHello.EncodeHeader().bytes(), Buffer(core::kMaxFramePayload)),
+           Framed(kHello, Buffer(3)),
+           Framed(kHello, Buffer(core::kMaxFramePayload)),
        }) {
     RawPeer stranger(*this, listener);
     stranger.Write(words);
@@ -62,7 +62,8 @@ TEST_F(Handshake, TheApplicationSeesNoStranger) {
 
 TEST_F(Handshake, SilentCallersAreDroppedInTimeAndByNumber) {
   std::deque<RawPeer> crowd;
-  for (std::size_t i = 0; i <= core::Doorway::kMaxOverdue; ++i) crowd.emplace_back(*this, listener);
+  for (std::size_t i = 0; i <= core::AcceptQueue::kMaxOverdue; ++i)
+    crowd.emplace_back(*this, listener);
   crowd.front().AwaitHangUp();
   ExpectARealClientGetsIn();
 
@@ -74,7 +75,7 @@ TEST_F(Handshake, SilentCallersAreDroppedInTimeAndByNumber) {
 TEST_F(Handshake, AnotherMajorVersionIsRefusedAndBothAreNamed) {
   RawPeer newer(*this, listener);
   newer.Write(Framed({.type = FrameType::kHello, .version = {3, 5}}));
-  const Greeting answer = newer.ReadGreeting();
+  const Hello answer = newer.ReadHello();
   EXPECT_EQ(answer.refusal, core::Refusal::kVersion);
   EXPECT_EQ(answer.version.major, 2);
   ExpectARealClientGetsIn();
@@ -82,25 +83,27 @@ TEST_F(Handshake, AnotherMajorVersionIsRefusedAndBothAreNamed) {
   const RawListener future;
   Endpoint endpoint = Must(client.Connect(future.host_port()));
   RawPeer future_peer(*this, future);
-  future_peer.ReadGreeting();
+  future_peer.ReadHello();
   future_peer.Write(Framed({.type = FrameType::kRefusal, .version = {3, 5}}));
   EXPECT_FAILS(Await(endpoint.Flush()), Code::kProtocol);
   EXPECT_CONTAINS(endpoint.status().message(), "protocol 3.5, and this library 2.0");
 }
 
 TEST_F(Handshake, ALaterMinorVersionWithUnknownOptionalFieldsIsWelcome) {
-  Greeting hello = kHello;
+  Hello hello = kHello;
   hello.version.minor = 9;
   hello.features = ~std::uint64_t{0};
   const auto with_field = [&hello](std::uint16_t number) {
     core::WireWriter payload;
     payload.PutBytes(hello.EncodePayload());
-    payload.PutBytes(core::EncodedHeader(number, std::uint16_t{4}, std::uint32_t{1}).bytes());
-    return Framed(hello.EncodeHeader().bytes(), payload.bytes());
+    payload.Put(number);
+    payload.Put(std::uint16_t{4});
+    payload.Put(std::uint32_t{1});
+    return Framed(hello, payload.bytes());
   };
   RawPeer optional(*this, listener);
   optional.Write(with_field(0x0777));
-  EXPECT_EQ(optional.ReadGreeting().type, FrameType::kWelcome);
+  EXPECT_EQ(optional.ReadHello().type, FrameType::kWelcome);
 
   RawPeer required(*this, listener);
   required.Write(with_field(0x8777));

@@ -64,7 +64,7 @@ class TcpLiveness : public testing::TestWithParam<std::tuple<int, bool>> {
   }
 
   bool IsSilent(LivenessMonitor& monitor, const ConnectionInfo& info, Duration now) const {
-    return monitor.Check(info, core::Instant(now), timeout) == LivenessMonitor::Verdict::kSilent;
+    return monitor.Check(info, core::Instant(now), timeout) == LivenessMonitor::Finding::kSilent;
   }
 
   void ExpectInTime(std::optional<Duration> verdict, Duration start, Duration back_off) const {

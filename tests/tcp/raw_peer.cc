@@ -86,9 +86,9 @@ std::optional<RawPeer::Frame> RawPeer::ReadFrame() {
   return frame;
 }
 
-core::Greeting RawPeer::ReadGreeting() {
+core::Hello RawPeer::ReadHello() {
   const std::optional<Frame> frame = ReadFrame();
-  auto greeting = frame ? core::Greeting::DecodeHeader(frame->header) : std::nullopt;
+  auto greeting = frame ? core::Hello::DecodeHeader(frame->header) : std::nullopt;
   if (!frame || !greeting || !greeting->DecodePayload(frame->payload)) {
     throw std::runtime_error("no greeting came");
   }

@@ -38,7 +38,7 @@ class RawPeer {
   void Write(Bytes bytes);
   // Empty once the other side has hung up.
   std::optional<Frame> ReadFrame();
-  core::Greeting ReadGreeting();
+  core::Hello ReadHello();
   void AwaitHangUp();
 
   void HangUp() { socket_ = {}; }

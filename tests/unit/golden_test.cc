@@ -32,7 +32,9 @@ void ExpectGolden(const Value& value, const char* hex, auto encode, auto decode)
 }
 
 Buffer Copy(Bytes bytes) { return {bytes.begin(), bytes.end()}; }
-constexpr auto kEncodeHeader = [](const auto& header) { return Copy(header.Encode().bytes()); };
+constexpr auto kEncodeHeader = [](const auto& header) {
+  return Copy(core::EncodedHeader(header).bytes());
+};
 
 template <typename Terms>
 void ExpectGoldenTerms(const Terms& terms, const char* hex) {
@@ -53,14 +55,14 @@ constexpr auto kEncodeFixed = []<typename Record>(const Record& record) {
   return bytes;
 };
 
-void ExpectGoldenGreeting(const core::Greeting& greeting, const char* hex) {
-  const auto encode = [](const core::Greeting& value) {
-    Buffer bytes = Copy(value.EncodeHeader().bytes());
+void ExpectGoldenHello(const core::Hello& hello, const char* hex) {
+  const auto encode = [](const core::Hello& value) {
+    Buffer bytes = kEncodeHeader(value);
     std::ranges::copy(value.EncodePayload(), std::back_inserter(bytes));
     return bytes;
   };
-  ExpectGolden(greeting, hex, encode, [](Bytes bytes) {
-    std::optional<core::Greeting> read = core::Greeting::DecodeHeader(bytes.first(8));
+  ExpectGolden(hello, hex, encode, [](Bytes bytes) {
+    std::optional<core::Hello> read = core::Hello::DecodeHeader(bytes.first(8));
     return read && read->DecodePayload(bytes.subspan(8)) ? read : std::nullopt;
   });
 }
@@ -68,33 +70,33 @@ void ExpectGoldenGreeting(const core::Greeting& greeting, const char* hex) {
 core::Contact TcpContact() { return {core::TransportId::kTcp, false, FromHex("581b c0000201")}; }
 
 TEST(Golden, Handshake) {
-  ExpectGoldenGreeting({.type = FrameType::kHello,
-                        .worker = WorkerId{0x11},
-                        .incarnation = 2,
-                        .credit = 0x400,
-                        .host = core::HostId{0x33},
-                        .ticket = core::Ticket{WorkerId{0x22}, {0xa1, 0xa2}},
-                        .data = FromHex("6869"),
-                        .transports = {core::TransportId::kShm, core::TransportId::kRc},
-                        .divertible = true,
-                        .answered = 9},
-                       "01 54574c 0200 0000"
-                       "0000000000000000 1100000000000000 0200000000000000 0004000000000000"
-                       "0180 1800 2200000000000000 a100000000000000 a200000000000000"
-                       "0600 0800 3300000000000000"
-                       "0700 0000"
-                       "0800 0800 0900000000000000"
-                       "0200 0200 6869"
-                       "0400 0200 0502");
-  ExpectGoldenGreeting({.type = FrameType::kWelcome,
-                        .worker = WorkerId{0x22},
-                        .incarnation = 1,
-                        .credit = 0x800,
-                        .host = core::HostId{0x44}},
-                       "02 54574c 0200 0000"
-                       "0000000000000000 2200000000000000 0100000000000000 0008000000000000"
-                       "0600 0800 4400000000000000");
-  ExpectGoldenGreeting(
+  ExpectGoldenHello({.type = FrameType::kHello,
+                     .worker = WorkerId{0x11},
+                     .incarnation = 2,
+                     .credit = 0x400,
+                     .host = core::HostId{0x33},
+                     .ticket = core::Ticket{WorkerId{0x22}, {0xa1, 0xa2}},
+                     .data = FromHex("6869"),
+                     .transports = {core::TransportId::kShm, core::TransportId::kRc},
+                     .divertible = true,
+                     .answered = 9},
+                    "01 54574c 0200 0000"
+                    "0000000000000000 1100000000000000 0200000000000000 0004000000000000"
+                    "0180 1800 2200000000000000 a100000000000000 a200000000000000"
+                    "0600 0800 3300000000000000"
+                    "0700 0000"
+                    "0800 0800 0900000000000000"
+                    "0200 0200 6869"
+                    "0400 0200 0502");
+  ExpectGoldenHello({.type = FrameType::kWelcome,
+                     .worker = WorkerId{0x22},
+                     .incarnation = 1,
+                     .credit = 0x800,
+                     .host = core::HostId{0x44}},
+                    "02 54574c 0200 0000"
+                    "0000000000000000 2200000000000000 0100000000000000 0008000000000000"
+                    "0600 0800 4400000000000000");
+  ExpectGoldenHello(
       {.type = FrameType::kRefusal, .refusal = core::Refusal::kMove, .contacts = {TcpContact()}},
       "03 54574c 0200 0000"
       "0000000000000000 0000000000000000 0000000000000000 0000000000000000"
@@ -106,19 +108,23 @@ TEST(Golden, Messages) {
   using core::MessageHeader;
   ExpectGolden(MessageHeader{.immediate = 7, .tag = 0x1122}, "04 00 0000 07000000 2211000000000000",
                kEncodeHeader, [](Bytes header) { return MessageHeader::Decode(header, 5); });
+  ExpectGolden(MessageHeader{MessageHeader::kActive, 7, 9, 0, 3, 2, 5},
+               "04 01 0000 07000000 0900000000000000 02000000 05000000", kEncodeHeader,
+               [](Bytes header) { return MessageHeader::Decode(header, 24); });
   constexpr std::uint8_t kFlags = MessageHeader::kActive | MessageHeader::kSynchronous |
-                                  MessageHeader::kOffer | MessageHeader::kHoldingSuffices;
+                                  MessageHeader::kReadyToSend | MessageHeader::kHoldingSuffices;
   ExpectGolden(
       MessageHeader{kFlags, 7, 9, 3, 0x100000, 2, 5},
       "04 0f 0000 07000000 0900000000000000 0300000000000000 0000100000000000 02000000 05000000",
       kEncodeHeader, [](Bytes header) { return MessageHeader::Decode(header, 21); });
   ExpectGolden(
-      MessageHeader{MessageHeader::kOffer | MessageHeader::kOutOfTurn, 7, 9, 3, 1, 0, 0, 6},
+      MessageHeader{MessageHeader::kReadyToSend | MessageHeader::kOutOfTurn, 7, 9, 3, 1, 0, 0, 6},
       "04 14 0000 07000000 0900000000000000 0300000000000000 0100000000000000 00000000 00000000"
       "06000000",
       kEncodeHeader, [](Bytes header) { return MessageHeader::Decode(header, 0); });
-  EXPECT_EQ(std::tuple(MessageHeader::kActive, MessageHeader::kSynchronous, MessageHeader::kOffer),
-            std::tuple(1, 2, 4));
+  EXPECT_EQ(
+      std::tuple(MessageHeader::kActive, MessageHeader::kSynchronous, MessageHeader::kReadyToSend),
+      std::tuple(1, 2, 4));
   EXPECT_EQ(std::tuple(core::CreditCost(0), core::CreditCost(1), core::CreditCost(65),
                        core::CreditCost(kMiB + 1)),
             std::tuple(256, 256 + 64, 256 + 128, 256 + (2 * kMiB)));
@@ -128,37 +134,40 @@ TEST(Golden, ControlFrames) {
   using enum FrameType;
   int number = 0;
   for (const FrameType type :
-       {kHello,    kWelcome, kRefusal, kMessage, kChunk,  kWithdraw, kFlush,  kAccept, kDecline,
-        kReceived, kFlushed, kCredit,  kWant,    kReturn, kDenied,   kEnd,    kEndAck, kFin,
-        kAbort,    kLoan,    kPulled,  kRequest, kAnswer, kPause,    kPaused, kQuery,  kHandler,
-        kPermit,   kRecall,  kForget,  kNoMatch, kInTurn, kForgotten}) {
+       {kHello,         kWelcome,      kRefusal,      kMessage,       kChunk,          kWithdraw,
+        kFlush,         kClearToSend,  kDecline,      kReceived,      kFlushed,        kCreditGrant,
+        kCreditRequest, kCreditReturn, kCreditDenied, kEnd,           kEndAck,         kFin,
+        kAbort,         kReadWindow,   kReadDone,     kAccessRequest, kAccessResponse, kPause,
+        kPaused,        kQuery,        kHandler,      kPermit,        kRecall,         kForget,
+        kNoMatch,       kInTurn,       kForgotten}) {
     EXPECT_EQ(static_cast<int>(type), ++number);
   }
   ExpectGolden(
       core::Control{kDecline, static_cast<std::uint32_t>(core::DeclineReason::kTruncated), 3, 4},
       "09 000000 02000000 0300000000000000 0400000000000000", kEncodeHeader, core::Control::Decode);
-  ExpectGolden(core::Loan{.id = 1, .offset = 2, .size = 0x30000, .key = {4, 5}},
+  ExpectGolden(core::ReadWindow{.id = 1, .offset = 2, .size = 0x30000, .key = {4, 5}},
                "14 000000 00000300 0100000000000000 0200000000000000 0400000000000000 05000000",
-               kEncodeHeader, core::Loan::Decode);
+               kEncodeHeader, core::ReadWindow::Decode);
   ExpectGolden(
-      core::Work{.kind = core::Work::Kind::kAtomic,
-                 .op = core::Update::kCompareSwap,
-                 .region = {0xa1, 0xa2},
-                 .offset = 16,
-                 .size = 8,
-                 .operand = 3,
-                 .expected = 4},
+      core::AccessRequest{{.kind = core::Work::Kind::kAtomic,
+                           .op = core::Update::kCompareSwap,
+                           .region = {0xa1, 0xa2},
+                           .offset = 16,
+                           .size = 8,
+                           .operand = 3,
+                           .expected = 4}},
       "16 02 02 00 08000000 a100000000000000 a200000000000000 1000000000000000 0300000000000000 "
       "0400000000000000",
-      [](const core::Work& work) { return Copy(core::EncodeRequest(work).bytes()); },
-      [](Bytes header) { return core::DecodeRequest(header, 0); });
+      kEncodeHeader, [](Bytes header) { return core::AccessRequest::Decode(header, 0); });
 }
 
 TEST(Golden, FramesOnAStream) {
   for (const auto& [payload_size, hex] :
        {std::pair{1023U, "02 ff0300 aabb"}, {1024U, "02 000400 aabb 00000000000000000000"}}) {
     std::array<std::byte, stream::kMaxPreamble> room{};
-    std::byte* payload = stream::WritePreamble(room.data(), FromHex("aabb"), payload_size);
+    const auto [header, payload] =
+        stream::LayOutFrame(room.data(), stream::MakePrefix(2, payload_size));
+    std::ranges::copy(FromHex("aabb"), header);
     EXPECT_TRUE(SameBytes({room.data(), payload}, FromHex(hex)));
   }
 }

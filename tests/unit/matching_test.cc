@@ -41,7 +41,7 @@ class Matching : public testing::Test {
 };
 
 TEST_F(Matching, AMessageFindsTheOldestReceiveThatAdmitsIt) {
-  PostedReceives posted;
+  PostedQueue posted;
   std::list<PostedEntry> model;
   for (int step = 0; step < kSteps && !HasFailure(); ++step) {
     if (model.size() < 100 && random.OneIn(2)) {
@@ -57,8 +57,8 @@ TEST_F(Matching, AMessageFindsTheOldestReceiveThatAdmitsIt) {
 }
 
 TEST_F(Matching, AReceiveFindsTheOldestMessageThatItAdmits) {
-  HeldMessages held;
-  std::list<HeldEntry> model;
+  UnexpectedQueue held;
+  std::list<UnexpectedEntry> model;
   for (int step = 0; step < kSteps && !HasFailure(); ++step) {
     if (model.size() < 100 && random.OneIn(2)) {
       model.emplace_back().tag = AnyTag();
@@ -70,7 +70,7 @@ TEST_F(Matching, AReceiveFindsTheOldestMessageThatItAdmits) {
     }
     const Filter filter = AnyFilter();
     Check(held, model, held.Find(filter),
-          [&](const HeldEntry& entry) { return filter.Admits(entry.tag, entry.source); });
+          [&](const UnexpectedEntry& entry) { return filter.Admits(entry.tag, entry.source); });
   }
 }
 

@@ -61,7 +61,7 @@ TEST_F(Timers, OneThatKeepsRestartingItselfDoesNotTrapFire) {
 
 TEST_F(Timers, APatientOneCountsAStallAsAnEighthOfItsTime) {
   bool fired = false;
-  PatientTimer timer(queue, *this, [&fired] { fired = true; });
+  PeerTimeout timer(queue, *this, [&fired] { fired = true; });
   timer.Start(8s);
   Advance(1h);
   for (int second = 0; second < 6; ++second) Advance(1001ms);

@@ -5,22 +5,24 @@
 
 namespace towline::core {
 
-class Arrival;
-class Caller;
 class EndpointCore;
+class IncomingConnection;
 class ListenerCore;
 class Operation;
 class RegionCore;
+class UnexpectedMessage;
 class WorkerCore;
+struct Context;
 struct Handles;
 
 struct Release {
-  void operator()(Arrival* arrival) const;
-  void operator()(Caller* caller) const;
+  void operator()(Context* context) const;
   void operator()(EndpointCore* endpoint) const;
+  void operator()(IncomingConnection* incoming) const;
   void operator()(ListenerCore* listener) const;
   void operator()(Operation* operation) const;
   void operator()(RegionCore* region) const;
+  void operator()(UnexpectedMessage* message) const;
   void operator()(WorkerCore* worker) const;
 };
 

@@ -22,7 +22,7 @@ class Clock {
   virtual ~Clock() = default;
   virtual Instant Now() const { return std::chrono::steady_clock::now(); }
   // Cheaper, and behind Now by up to a tick of the kernel's, which is at most 10 ms.
-  virtual Instant Lately() const {
+  virtual Instant CoarseNow() const {
     timespec time{};
     clock_gettime(CLOCK_MONOTONIC_COARSE, &time);
     return Instant(std::chrono::seconds(time.tv_sec) + Duration(time.tv_nsec));

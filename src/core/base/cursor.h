@@ -23,8 +23,9 @@ class Cursor {
 
   std::size_t size() const { return size_; }
   bool empty() const { return size_ == 0; }
-  // What is left of the piece that it stands in.
-  Piece current() const { return current_; }
+  // Whether the next `bytes` lie side by side at data().
+  bool HasRun(std::size_t bytes) const { return bytes <= size_ && bytes <= current_.size(); }
+  auto* data() const { return current_.data(); }
 
   // Steps over the next contiguous run, of at most `limit` bytes. The cursor must not be empty.
   Piece Next(std::size_t limit = SIZE_MAX) {
@@ -102,6 +103,7 @@ template <typename Piece>
 class BufferList {
  public:
   BufferList() = default;
+  BufferList(BlockPool&, Piece only) : all_(only) {}
   BufferList(BlockPool& pool, std::span<const Piece> pieces) {
     if (pieces.size() == 1) {
       all_ = Cursor<Piece>(pieces.front());
@@ -117,14 +119,7 @@ class BufferList {
     all_ = Cursor<Piece>(pieces_.span(), size);
   }
 
-  // As assigning a new list. That of one piece needs this one to be contiguous.
-  void Assign(BlockPool&, Piece only) { all_ = Cursor<Piece>(only); }
-  void Assign(BlockPool& pool, std::span<const Piece> pieces) { *this = BufferList(pool, pieces); }
-
   const Cursor<Piece>& all() const { return all_; }
-  bool contiguous() const { return pieces_.span().empty(); }
-  // Needs it to be contiguous.
-  auto* data() const { return all_.current().data(); }
 
  private:
   PooledArray<Piece> pieces_;

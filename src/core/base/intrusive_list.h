@@ -12,17 +12,15 @@ class ListLink {
   ListLink() = default;
   ListLink(const ListLink&) = delete;
   ListLink& operator=(const ListLink&) = delete;
-  ~ListLink() {
-    next_->previous_ = previous_;
-    previous_->next_ = next_;
-  }
+  ~ListLink() { Unlink(); }
 
-  bool linked() const { return next_ != this; }
+  bool linked() const { return next_ != nullptr; }
 
+  // Does nothing if it is in no list.
   void Unlink() {
+    if (!linked()) return;
     next_->previous_ = previous_;
-    previous_->next_ = next_;
-    next_ = previous_ = this;
+    previous_->next_ = std::exchange(next_, nullptr);
   }
 
  private:
@@ -35,8 +33,8 @@ class ListLink {
     previous_->next_ = this;
   }
 
-  ListLink* next_ = this;
-  ListLink* previous_ = this;
+  ListLink* next_ = nullptr;
+  ListLink* previous_ = nullptr;
 };
 
 // A queue that owns nothing and never allocates, from which any member can leave in constant time.
@@ -57,21 +55,24 @@ class IntrusiveList {
     Link* next_;  // Read ahead, so that a loop's body may remove the current member.
   };
 
-  IntrusiveList() = default;
+  IntrusiveList() { head_.next_ = head_.previous_ = &head_; }
   IntrusiveList(IntrusiveList&& other) noexcept {
     head_.LinkBefore(other.head_);
     other.head_.Unlink();
+    other.head_.next_ = other.head_.previous_ = &other.head_;
   }
   IntrusiveList& operator=(IntrusiveList&&) = delete;
-  ~IntrusiveList() = default;
+  ~IntrusiveList() {
+    while (!empty()) head_.next_->Unlink();
+  }
 
-  bool empty() const { return !head_.linked(); }
+  bool empty() const { return head_.next_ == &head_; }
   T* front() const { return empty() ? nullptr : static_cast<T*>(head_.next_); }
 
   // Takes `item` out of the list of this role that it was in, if any.
   void PushBack(T& item) {
     Link& link = item;
-    if (link.linked()) link.Unlink();
+    link.Unlink();
     link.LinkBefore(head_);
   }
 

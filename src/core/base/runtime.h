@@ -1,6 +1,5 @@
 #pragma once
 
-#include <cerrno>
 #include <cstdint>
 #include <memory>
 
@@ -23,21 +22,12 @@ struct Runtime {
   Runtime(Settings settings, Log log, std::shared_ptr<const Clock> clock)
       : settings(std::move(settings)), log(std::move(log)), clock(std::move(clock)) {}
 
-  // The caller cannot learn that we lack descriptors, so the first is worth a warning.
-  void LogDroppedCaller(std::string_view name, const Status& cause) {
-    const bool shortage = cause.system_error() == EMFILE || cause.system_error() == ENFILE;
-    const bool warn = shortage && !std::exchange(warned_of_shortage, true);
-    log(warn ? LogLevel::kWarning : LogLevel::kInfo, "op=accept dropped %s: %s", name,
-        cause.ToString());
-  }
-
   const Settings settings;
   Log log;
   const std::shared_ptr<const Clock> clock;
   TimerQueue timers{*clock};
   BlockPool pool;
   PacketCounters packets;
-  bool warned_of_shortage = false;
   std::weak_ptr<void> adapter;  // What the RDMA transports share. Only they know its type.
 };
 

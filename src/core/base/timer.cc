@@ -12,18 +12,18 @@ void TimerQueue::Fire(Instant now) {
 
 void TimerQueue::Insert(Timer& timer, Instant expiry) {
   heap_.emplace_back();
-  Settle(heap_.size() - 1, {expiry, &timer});
+  Sift(heap_.size() - 1, {expiry, &timer});
 }
 
 void TimerQueue::Erase(Timer& timer) {
   const std::size_t hole = std::exchange(timer.index_, Timer::kStopped);
   const Entry last = heap_.back();
   heap_.pop_back();
-  if (hole < heap_.size()) Settle(hole, last);
+  if (hole < heap_.size()) Sift(hole, last);
 }
 
 // Moves the hole up or down to where `entry` belongs, and puts it there.
-void TimerQueue::Settle(std::size_t hole, Entry entry) {
+void TimerQueue::Sift(std::size_t hole, Entry entry) {
   const auto fill_from = [&](std::size_t from) {
     heap_[hole] = heap_[from];
     heap_[hole].timer->index_ = hole;
@@ -46,7 +46,7 @@ void Timer::StartAt(Instant expiry) {
   if (expiry != kNever) queue_.Insert(*this, expiry);
 }
 
-void PatientTimer::Start(Duration timeout) {
+void PeerTimeout::Start(Duration timeout) {
   constexpr int kSlices = 8;
   if (timeout == kForever) return Stop();
   remaining_ = std::max(timeout, Duration::zero());
@@ -54,12 +54,12 @@ void PatientTimer::Start(Duration timeout) {
   StartSlice();
 }
 
-void PatientTimer::StartSlice() {
+void PeerTimeout::StartSlice() {
   slice_start_ = clock_.Now();
   timer_.Start(std::min(slice_, remaining_));
 }
 
-void PatientTimer::OnSlice() {
+void PeerTimeout::OnSlice() {
   // Ordinary lateness counts in full, so that the timeout does not stretch.
   const Duration elapsed = clock_.Now() - slice_start_;
   remaining_ -= elapsed > 2 * slice_ ? slice_ : elapsed;

@@ -37,7 +37,7 @@ class TimerQueue {
   }
   void Insert(Timer& timer, Instant expiry);
   void Erase(Timer& timer);
-  void Settle(std::size_t hole, Entry entry);
+  void Sift(std::size_t hole, Entry entry);
 
   const Clock& clock_;
   std::vector<Entry> heap_;
@@ -80,11 +80,11 @@ class Timer {
   std::size_t index_ = kStopped;
 };
 
-// A timeout that judges a peer, and so must not count time in which we ourselves were not
-// listening (G6). It runs in slices; a stall of any length uses up only one.
-class PatientTimer {
+// A timeout on a peer's answer. It must not count time in which this worker was stalled and could
+// not have read that answer (G6). So it runs in slices, and a stall of any length uses up only one.
+class PeerTimeout {
  public:
-  PatientTimer(TimerQueue& queue, const Clock& clock, absl::AnyInvocable<void()> action)
+  PeerTimeout(TimerQueue& queue, const Clock& clock, absl::AnyInvocable<void()> action)
       : clock_(clock), timer_(queue, [this] { OnSlice(); }), action_(std::move(action)) {}
 
   void Start(Duration timeout);

@@ -25,6 +25,12 @@ void Store(std::byte* to, T value) {
   if constexpr (std::endian::native == std::endian::big) std::reverse(to, to + sizeof value);
 }
 
+// Back to back.
+template <WireScalar... Fields>
+[[gnu::always_inline]] inline void StoreAll(std::byte* to, Fields... fields) {
+  ((Store(to, fields), to += sizeof(Fields)), ...);
+}
+
 template <WireScalar T>
 T Load(const std::byte* from) {
   std::array<std::byte, sizeof(T)> bytes;

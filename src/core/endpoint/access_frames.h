@@ -1,4 +1,4 @@
-// The frames of one-sided operations in software, and of zero-copy rendezvous.
+// The frames of one-sided operations in software, and of a rendezvous by RDMA read.
 #pragma once
 
 #include <cstdint>
@@ -9,38 +9,44 @@
 
 namespace towline::core {
 
-// Requests that may await their answers, which bounds what the target queues for them (G7): 1 MiB.
-// Fewer would leave a long link idle during a batch of small pieces.
+// Requests that may await their responses, which bounds what the target queues for them (G7): 1
+// MiB. Fewer would leave a long link idle during a batch of small pieces.
 inline constexpr std::size_t kMaxOpenRequests = 16384;
 inline constexpr std::size_t kMaxAccessChunk = std::size_t{256} << 10;
 
-// kRequest carries one Work, with a put's data as its payload. Each gets one kAnswer, in order: a
-// Control whose `detail` is a Verdict and `value` what an atomic fetched, with a get's data.
-inline EncodedHeader EncodeRequest(const Work& work) {
-  return EncodedHeader(FrameType::kRequest, work.kind, work.op, std::uint8_t{0},
-                       static_cast<std::uint32_t>(work.size), work.region[0], work.region[1],
-                       work.offset, work.operand, work.expected);
-}
+// Asks the peer's software to execute one Work, with a put's data as its payload. Each gets one
+// kAccessResponse, in order: a Control whose `detail` is an AccessResult and `value` what an atomic
+// fetched, with a get's data.
+struct AccessRequest {
+  static constexpr std::size_t encoded_size() { return 48; }
+  void EncodeTo(std::byte* to) const {
+    StoreAll(to, FrameType::kAccessRequest, work.kind, work.op, std::uint8_t{0},
+             static_cast<std::uint32_t>(work.size), work.region[0], work.region[1], work.offset,
+             work.operand, work.expected);
+  }
+  static std::optional<AccessRequest> Decode(Bytes header, std::size_t payload_size) {
+    if (header.size() != encoded_size()) return std::nullopt;
+    const Work work{.kind = Load<Work::Kind>(&header[1]),
+                    .op = Load<Update>(&header[2]),
+                    .region = {Load<std::uint64_t>(&header[8]), Load<std::uint64_t>(&header[16])},
+                    .offset = Load<std::uint64_t>(&header[24]),
+                    .size = Load<std::uint32_t>(&header[4]),
+                    .operand = Load<std::uint64_t>(&header[32]),
+                    .expected = Load<std::uint64_t>(&header[40])};
+    const bool size_ok = work.kind == Work::Kind::kAtomic
+                             ? work.size == 4 || work.size == 8
+                             : work.size != 0 && work.size <= kMaxAccessChunk;
+    const bool ok = size_ok && work.kind <= Work::Kind::kAtomic && work.op <= Update::kXor &&
+                    payload_size == (work.kind == Work::Kind::kPut ? work.size : 0);
+    return ok ? std::optional(AccessRequest{work}) : std::nullopt;
+  }
 
-inline std::optional<Work> DecodeRequest(Bytes header, std::size_t payload_size) {
-  if (header.size() != 48) return std::nullopt;
-  const Work work{.kind = Load<Work::Kind>(&header[1]),
-                  .op = Load<Update>(&header[2]),
-                  .region = {Load<std::uint64_t>(&header[8]), Load<std::uint64_t>(&header[16])},
-                  .offset = Load<std::uint64_t>(&header[24]),
-                  .size = Load<std::uint32_t>(&header[4]),
-                  .operand = Load<std::uint64_t>(&header[32]),
-                  .expected = Load<std::uint64_t>(&header[40])};
-  const bool size_ok = work.kind == Work::Kind::kAtomic
-                           ? work.size == 4 || work.size == 8
-                           : work.size != 0 && work.size <= kMaxAccessChunk;
-  const bool ok = size_ok && work.kind <= Work::Kind::kAtomic && work.op <= Update::kXor &&
-                  payload_size == (work.kind == Work::Kind::kPut ? work.size : 0);
-  return ok ? std::optional(work) : std::nullopt;
-}
+  Work work;
+};
 
-// Stands in for a kChunk: the receiver reads these bytes itself, and answers with kPulled.
-struct Loan {
+// Takes the place of a kChunk on a lane with an RDMA device: it names registered bytes of the
+// message, which the receiver reads by itself and then answers with kReadDone.
+struct ReadWindow {
   // Below this, copying costs less than registering. It also bounds the answers that a peer can
   // make us queue by the size of our own buffers.
   static constexpr std::size_t kMinBytes = std::size_t{64} << 10;
@@ -48,16 +54,18 @@ struct Loan {
   static constexpr std::size_t kMaxBytes = std::size_t{1} << 20;
   static constexpr std::size_t kMaxOpen = 16;
 
-  EncodedHeader Encode() const {
-    return EncodedHeader(FrameType::kLoan, std::uint8_t{0}, std::uint16_t{0}, size, id, offset,
-                         key.address, key.key);
+  static constexpr std::size_t encoded_size() { return 36; }
+  void EncodeTo(std::byte* to) const {
+    StoreAll(to, FrameType::kReadWindow, std::uint8_t{0}, std::uint16_t{0}, size, id, offset,
+             key.address, key.key);
   }
-  static std::optional<Loan> Decode(Bytes header) {
-    if (header.size() != 36 || Load<std::uint32_t>(&header[4]) < kMinBytes) return std::nullopt;
-    return Loan{.id = Load<std::uint64_t>(&header[8]),
-                .offset = Load<std::uint64_t>(&header[16]),
-                .size = Load<std::uint32_t>(&header[4]),
-                .key = {Load<std::uint64_t>(&header[24]), Load<std::uint32_t>(&header[32])}};
+  static std::optional<ReadWindow> Decode(Bytes header) {
+    if (header.size() != encoded_size() || Load<std::uint32_t>(&header[4]) < kMinBytes)
+      return std::nullopt;
+    return ReadWindow{.id = Load<std::uint64_t>(&header[8]),
+                      .offset = Load<std::uint64_t>(&header[16]),
+                      .size = Load<std::uint32_t>(&header[4]),
+                      .key = {Load<std::uint64_t>(&header[24]), Load<std::uint32_t>(&header[32])}};
   }
 
   std::uint64_t id = 0;

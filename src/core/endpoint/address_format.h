@@ -4,7 +4,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "core/endpoint/greeting.h"
+#include "core/endpoint/hello.h"
 #include "core/lane/transport.h"
 #include "towline/status.h"
 

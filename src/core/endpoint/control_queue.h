@@ -8,21 +8,23 @@
 namespace towline::core {
 
 // Control frames that wait for a busy lane. They need no credit (G7), yet a peer that never reads
-// cannot make the queue grow: the answers that it can demand at will merge into one, and the others
-// cost it credit, which waits here too.
+// cannot make the queue grow without bound. The answers that it can demand at will merge into one
+// entry. Each of the others answers a message, which costs it credit, and new credit waits here
+// too.
 class ControlQueue {
  public:
-  bool empty() const { return next_ == frames_.size(); }
+  bool empty() const { return frames_.empty(); }
   const Control& front() const { return frames_[next_]; }
   // What has been granted, but cannot be known to the peer yet.
-  std::uint64_t credit() const { return credit_ > next_ ? frames_[credit_ - 1].value : 0; }
+  std::uint64_t unsent_credit() const { return credit_; }
 
   void Push(const Control& control) {
+    if (control.type == FrameType::kCreditGrant) credit_ += control.value;
     Position* latest = LatestToMerge(control.type);
     if (latest != nullptr && *latest > next_) {
       Control& queued = frames_[*latest - 1];
       queued.value += control.value;
-      // Unasked credit has no id, and must not hide the answer to a want.
+      // A grant that nobody asked for has no id, and must not erase that of one that was.
       if (control.id != 0) queued = {control.type, control.detail, control.id, queued.value};
       return;
     }
@@ -31,24 +33,27 @@ class ControlQueue {
   }
 
   void Pop() {
+    if (front().type == FrameType::kCreditGrant) credit_ -= front().value;
     if (++next_ < frames_.size()) return;
     frames_.clear();
-    next_ = credit_ = flushed_ = denied_ = forgotten_ = 0;
+    next_ = grant_ = flushed_ = denied_ = forgotten_ = 0;
   }
 
  private:
   using Position = std::size_t;  // Counts from 1.
 
   Position* LatestToMerge(FrameType type) {
-    if (type == FrameType::kCredit) return &credit_;
+    if (type == FrameType::kCreditGrant) return &grant_;
     if (type == FrameType::kFlushed) return &flushed_;
     if (type == FrameType::kForgotten) return &forgotten_;
-    return type == FrameType::kDenied ? &denied_ : nullptr;
+    return type == FrameType::kCreditDenied ? &denied_ : nullptr;
   }
 
   std::vector<Control> frames_;
   std::size_t next_ = 0;
-  Position credit_ = 0;
+  std::uint64_t credit_ = 0;
+  // The latest frame of each type that merges.
+  Position grant_ = 0;
   Position flushed_ = 0;
   Position denied_ = 0;
   Position forgotten_ = 0;

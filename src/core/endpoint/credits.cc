@@ -22,24 +22,24 @@ ReceiveWindow::ReceiveWindow(Runtime& runtime, CreditBudget& budget, Owner& owne
       budget_(budget),
       owner_(owner),
       endpoint_(endpoint),
-      retry_(runtime.timers, [this] { Review(); }) {
+      retry_(runtime.timers, [this] { Regrant(); }) {
   // A harmonic series: 1/64 of the budget for the first, and half of it for 10,000 together.
   const std::uint64_t opening = budget_.total / (16 * (budget_.windows++ + 4));
   Resize(std::clamp(opening, kMinBytes, FairLimit()));
   granted_ = size_;
 }
 
-bool ReceiveWindow::OnWant(const Control& want) {
-  const std::uint64_t ideal = want.value;
-  const std::uint64_t minimal = want.id;
-  if (minimal > std::min(ideal, kMaxOfferCost) || ideal > 2 * CreditCost(kMaxFramePayload))
+bool ReceiveWindow::OnRequest(const Control& request) {
+  const std::uint64_t ideal = request.value;
+  const std::uint64_t minimal = request.id;
+  if (minimal > std::min(ideal, kMaxRtsCost) || ideal > 2 * CreditCost(kMaxFramePayload))
     return false;
   if (minimal == 0) {
-    EndWant();
+    EndRequest();
   } else {
-    want_ = Want{ideal, minimal, want.detail};
+    request_ = CreditRequest{ideal, minimal, request.detail};
   }
-  Review();
+  Regrant();
   return true;
 }
 
@@ -57,22 +57,22 @@ void ReceiveWindow::Overdraw(std::uint64_t bytes) {
 }
 
 void ReceiveWindow::Repay(std::uint64_t bytes) {
-  if (stage_ == Stage::kAbandoned) return Release(bytes);
+  if (stage_ == Stage::kChannelEnded) return Release(bytes);
   overdraft_ -= bytes;
   budget_.overdraft -= bytes;
   budget_.held -= bytes;
-  ReviewIfDue();
+  RegrantIfDue();
 }
 
 void ReceiveWindow::RetrySoon() {
-  if (!want_) return;
+  if (!request_) return;
   retry_delay_ = kFirstRetry;
   retry_.Start(retry_delay_);
 }
 
 void ReceiveWindow::Deny() {
-  EndWant();
-  owner_.SendControl({.type = FrameType::kDenied});
+  EndRequest();
+  owner_.SendControl({.type = FrameType::kCreditDenied});
 }
 
 void ReceiveWindow::Finish() {
@@ -80,18 +80,18 @@ void ReceiveWindow::Finish() {
   stage_ = Stage::kFinished;
   --budget_.windows;
   granted_ = 0;
-  EndWant();
-  Review();
+  EndRequest();
+  Regrant();
 }
 
-void ReceiveWindow::Abandon() {
-  if (stage_ == Stage::kAbandoned) return;
+void ReceiveWindow::OnChannelEnded() {
+  if (stage_ == Stage::kChannelEnded) return;
   Finish();
   Resize(0);
   budget_.overdraft -= overdraft_;
   held_ += std::exchange(overdraft_, 0);
-  stage_ = Stage::kAbandoned;
-  Review();
+  stage_ = Stage::kChannelEnded;
+  Regrant();
 }
 
 std::uint64_t ReceiveWindow::FairLimit() const {
@@ -100,31 +100,38 @@ std::uint64_t ReceiveWindow::FairLimit() const {
 }
 
 void ReceiveWindow::Resize(std::uint64_t size) {
-  std::uint64_t& sum = stage_ == Stage::kAbandoned ? budget_.leftover : budget_.reserved;
+  std::uint64_t& sum = stage_ == Stage::kChannelEnded ? budget_.leftover : budget_.reserved;
   sum = sum - size_ + size;
   size_ = size;
+  UpdateRegrantAt();
 }
 
-void ReceiveWindow::Review() {
-  if (stage_ == Stage::kAbandoned) return Resize(held_ == 0 ? 0 : held_ + kEndedEndpointBytes);
+// Normally when a quarter of the window is free, but at any change while the sender waits or the
+// window is being wound down.
+void ReceiveWindow::UpdateRegrantAt() {
+  regrant_at_ = request_ || stage_ != Stage::kOpen ? UINT64_MAX : size_ - (size_ / 4);
+}
+
+void ReceiveWindow::Regrant() {
+  if (stage_ == Stage::kChannelEnded) return Resize(held_ == 0 ? 0 : held_ + kEndedEndpointBytes);
   if (stage_ == Stage::kFinished) return Resize(held_);
 
-  const std::uint64_t desired = want_ ? std::max(2 * size_, held_ + want_->ideal) : size_;
+  const std::uint64_t desired = request_ ? std::max(2 * size_, held_ + request_->ideal) : size_;
   Resize(std::max(std::min(desired, FairLimit()), held_ + granted_));
   const std::uint64_t grant = owed();
-  if (want_ && granted_ + grant < want_->minimal) return Starve();
-  if (!want_ && grant == 0) return;
+  if (request_ && granted_ + grant < request_->minimal) return KeepSenderWaiting();
+  if (!request_ && grant == 0) return;
 
   granted_ += grant;
-  const Control credit{.type = FrameType::kCredit,
-                       .detail = want_ && granted_ < want_->ideal ? 1U : 0U,
-                       .id = want_ ? want_->number : 0,
+  const Control credit{.type = FrameType::kCreditGrant,
+                       .detail = request_ && granted_ < request_->ideal ? 1U : 0U,
+                       .id = request_ ? request_->number : 0,
                        .value = grant};
-  EndWant();
+  EndRequest();
   owner_.SendControl(credit);
 }
 
-void ReceiveWindow::Starve() {
+void ReceiveWindow::KeepSenderWaiting() {
   if (!retry_.running()) {
     if (retry_delay_ == kLastRetry / 2) {
       runtime_.log(LogLevel::kWarning,
@@ -139,10 +146,11 @@ void ReceiveWindow::Starve() {
   owner_.OnStarved();
 }
 
-void ReceiveWindow::EndWant() {
-  want_.reset();
+void ReceiveWindow::EndRequest() {
+  request_.reset();
   retry_.Stop();
   retry_delay_ = {};
+  UpdateRegrantAt();
 }
 
 SendCredit::SendCredit(Runtime& runtime, ControlSink& sink, Counters& counters)
@@ -151,7 +159,7 @@ SendCredit::SendCredit(Runtime& runtime, ControlSink& sink, Counters& counters)
 SendCredit::Plan SendCredit::ChooseWhenShort(std::uint64_t ideal, std::uint64_t minimal) {
   if (scarce_ && balance_ >= minimal) return Plan::kMinimal;
   // The message that asked may have gone another way, and this one fit where that one did not.
-  if (!waiting() || minimal < wanted_) {
+  if (!waiting() || minimal < requested_) {
     ++counters_.credit_waits;
     Ask(ideal, minimal);
   }
@@ -159,17 +167,20 @@ SendCredit::Plan SendCredit::ChooseWhenShort(std::uint64_t ideal, std::uint64_t 
 }
 
 void SendCredit::Ask(std::uint64_t ideal, std::uint64_t minimal) {
-  wanted_ = minimal;
-  want_number_ = want_number_ == UINT32_MAX ? 1 : want_number_ + 1;
-  sink_.SendControl(
-      {.type = FrameType::kWant, .detail = want_number_, .id = minimal, .value = ideal});
+  requested_ = minimal;
+  request_number_ = request_number_ == UINT32_MAX ? 1 : request_number_ + 1;
+  sink_.SendControl({.type = FrameType::kCreditRequest,
+                     .detail = request_number_,
+                     .id = minimal,
+                     .value = ideal});
 }
 
-bool SendCredit::OnCredit(const Control& credit) {
+bool SendCredit::OnGrant(const Control& credit) {
   if (credit.value > UINT64_MAX - balance_) return false;
   balance_ += credit.value;
-  // Only the answer ends a want. If any credit did, each would lead to one more want in flight.
-  if (credit.id == want_number_) wanted_ = 0;
+  // Only the answer ends a request. If any credit did, each would lead to one more request in
+  // flight.
+  if (credit.id == request_number_) requested_ = 0;
   scarce_ = credit.detail != 0;
   if (balance_ > initial_ && !idle_.running()) idle_.Start(kIdleReturn);
   return true;
@@ -180,7 +191,7 @@ void SendCredit::ReturnIfIdle() {
   if (std::exchange(spent_lately_, false) || waiting()) return idle_.Start(kIdleReturn);
   scarce_ = false;
   if (balance_ <= initial_) return;
-  sink_.SendControl({.type = FrameType::kReturn, .value = balance_ - initial_});
+  sink_.SendControl({.type = FrameType::kCreditReturn, .value = balance_ - initial_});
   balance_ = initial_;
 }
 

@@ -32,7 +32,7 @@ struct CreditBudget {
 
 // One endpoint's share of the budget. It starts small and doubles when the sender runs dry, up to
 // half of what the other endpoints leave. So busy endpoints converge on equal shares, and there is
-// always some left for a newcomer.
+// always some left for a unclaimed.
 class ReceiveWindow {
  public:
   class Owner : public ControlSink {
@@ -50,53 +50,58 @@ class ReceiveWindow {
   ReceiveWindow(Runtime& runtime, CreditBudget& budget, Owner& owner, EndpointId endpoint);
   ReceiveWindow(const ReceiveWindow&) = delete;
   ReceiveWindow& operator=(const ReceiveWindow&) = delete;
-  ~ReceiveWindow() { Abandon(); }
+  ~ReceiveWindow() { OnChannelEnded(); }
 
   // What the peer may still spend. At first, the credit for the handshake to grant.
   std::uint64_t granted() const { return granted_; }
   std::uint64_t held() const { return held_ + overdraft_; }
-  bool starved() const { return want_.has_value(); }
+  bool starved() const { return request_.has_value(); }
 
   // The methods that return bool take the peer's word, and return false if it cannot be true.
-  // `unsent` is the part of granted() that has not left for the peer.
-  bool Covers(std::uint64_t cost, std::uint64_t unsent) const { return cost + unsent <= granted_; }
-  [[nodiscard]] bool Charge(std::uint64_t cost, std::uint64_t unsent) {
-    if (!Covers(cost, unsent)) return false;
+  //
+  // `unsent` is the part of granted() that has not left for the peer. Either Hold or RegrantIfDue
+  // must follow.
+  [[nodiscard]] bool Spend(std::uint64_t cost, std::uint64_t unsent) {
+    if (cost + unsent > granted_) return false;
     granted_ -= cost;
-    held_ += cost;
-    budget_.held += cost;
     return true;
   }
-  [[nodiscard]] bool OnWant(const Control& want);
+  [[nodiscard]] bool OnRequest(const Control& request);
   [[nodiscard]] bool OnReturn(std::uint64_t amount);
 
+  // The message that the credit was spent on occupies it until Release.
+  void Hold(std::uint64_t cost) {
+    held_ += cost;
+    budget_.held += cost;
+  }
   void Release(std::uint64_t cost) {
     held_ -= cost;
     budget_.held -= cost;
-    ReviewIfDue();
+    RegrantIfDue();
   }
-  // Charges and releases in one, for a message that was never held.
-  void Pass(std::uint64_t cost) {
-    granted_ -= cost;
-    ReviewIfDue();
+  // Gives free credit back to the sender, once there is enough to be worth a frame.
+  void RegrantIfDue() {
+    if (held_ + granted_ <= regrant_at_) [[unlikely]] {
+      Regrant();
+    }
   }
 
   // For memory that the application has asked for, and the peer has spent no credit on.
   void Overdraw(std::uint64_t bytes);
   void Repay(std::uint64_t bytes);
 
-  // Looks at a starving sender's want again soon.
+  // Looks at a starving sender's request again soon.
   void RetrySoon();
   // Tells a starving sender that it waits in vain.
   void Deny();
   // No more messages will come.
   void Finish();
   // The endpoint has ended, and what it still holds is left over.
-  void Abandon();
+  void OnChannelEnded();
 
  private:
-  enum class Stage : std::uint8_t { kOpen, kFinished, kAbandoned };
-  struct Want {
+  enum class Stage : std::uint8_t { kOpen, kFinished, kChannelEnded };
+  struct CreditRequest {
     std::uint64_t ideal;
     std::uint64_t minimal;
     std::uint32_t number;
@@ -105,24 +110,23 @@ class ReceiveWindow {
   std::uint64_t owed() const { return size_ - held_ - granted_; }
   std::uint64_t FairLimit() const;
   void Resize(std::uint64_t size);
-  void ReviewIfDue() {
-    if (want_ || stage_ != Stage::kOpen || owed() >= size_ / 4) Review();
-  }
-  void Review();
-  void Starve();
-  void EndWant();
+  void UpdateRegrantAt();
+  void Regrant();
+  void KeepSenderWaiting();
+  void EndRequest();
 
   Runtime& runtime_;
   CreditBudget& budget_;
   Owner& owner_;
   const EndpointId endpoint_;
   Stage stage_ = Stage::kOpen;
-  std::uint64_t size_ = 0;  // Once abandoned, its part of the budget's leftover.
+  std::uint64_t size_ = 0;  // Once the channel has ended, its part of the budget's leftover.
   std::uint64_t held_ = 0;
   std::uint64_t granted_ = 0;
+  std::uint64_t regrant_at_ = 0;  // Of held_ and granted_ together.
   std::uint64_t overdraft_ = 0;
-  std::optional<Want> want_;  // Unanswered.
-  Timer retry_;               // Other endpoints may free some of the budget.
+  std::optional<CreditRequest> request_;  // Unanswered.
+  Timer retry_;                           // Other endpoints may free some of the budget.
   Duration retry_delay_{};
 };
 
@@ -139,11 +143,11 @@ class SendCredit {
 
   std::uint64_t balance() const { return balance_; }
   bool Covers(std::uint64_t cost) const { return balance_ >= cost; }
-  // Whether a want is unanswered.
-  bool waiting() const { return wanted_ != 0; }
+  // Whether a request is unanswered.
+  bool waiting() const { return requested_ != 0; }
 
   // For a message that would like a balance of `ideal`, and can make do with `minimal`. Short of
-  // credit it first asks, so a message settles for less only when the receiver is really full.
+  // credit it first asks, so a message makes do with less only when the receiver is really full.
   Plan Choose(std::uint64_t ideal, std::uint64_t minimal) {
     return Covers(ideal) ? Plan::kIdeal : ChooseWhenShort(ideal, minimal);
   }
@@ -152,11 +156,11 @@ class SendCredit {
     spent_lately_ = true;
   }
   // No message waits any more.
-  void CancelWant() {
+  void CancelRequest() {
     if (waiting()) Ask(0, 0);
   }
 
-  [[nodiscard]] bool OnCredit(const Control& credit);
+  [[nodiscard]] bool OnGrant(const Control& credit);
 
  private:
   Plan ChooseWhenShort(std::uint64_t ideal, std::uint64_t minimal);
@@ -167,8 +171,8 @@ class SendCredit {
   Counters& counters_;
   std::uint64_t balance_ = 0;
   std::uint64_t initial_ = 0;
-  std::uint64_t wanted_ = 0;  // The minimum of the unanswered want.
-  std::uint32_t want_number_ = 0;
+  std::uint64_t requested_ = 0;  // The minimum of the unanswered request.
+  std::uint32_t request_number_ = 0;
   bool scarce_ = false;
   bool spent_lately_ = false;
   Timer idle_;

@@ -18,21 +18,27 @@ constexpr int kMaxRetries = 8;  // About a second in all.
 constexpr int kMaxDropsWithinHost = 3;
 constexpr int kMaxDoublingsWhileBusy = 6;  // To a quarter of a second.
 
-bool IsForCrowds(const Route& route) {
+bool IsForManyPeers(const Route& route) {
   return route.transport->scope() == Transport::Scope::kCrowds;
+}
+
+Status Rejection(const Lane& lane, Bytes reason) {
+  const Status status(Code::kRejected,
+                      reason.empty() ? "no reason given" : Quote(AsText(reason), reason.size()));
+  return status.WithPeer(lane.peer_name(), lane.transport());
 }
 
 }  // namespace
 
-Dialer::Dialer(Runtime& runtime, Plan plan, Greeting hello, Done done)
+Dialer::Dialer(Runtime& runtime, Plan plan, Hello hello, Done done)
     : runtime_(runtime),
       hello_(std::move(hello)),
-      choice_(std::move(plan.choice)),
+      selector_(std::move(plan.selector)),
       done_(std::move(done)),
-      next_(runtime.timers, [this] { OnSlow(); }),
+      next_(runtime.timers, [this] { OnHeadStartOver(); }),
       deadline_(runtime.timers, *runtime.clock, [this] { OnTimeout(); }) {
   for (Route& route : plan.routes) attempts_.emplace_back(*this, std::move(route));
-  if (plan.may_move) hello_.transports = choice_.carriers();
+  if (plan.may_move) hello_.transports = selector_.data_transports();
 }
 
 void Dialer::Start(Duration timeout) {
@@ -62,7 +68,7 @@ void Dialer::DialNext() {
     attempt->state = kRunning;
     attempt->dialed_at = runtime_.clock->Now();
     attempt->hello_at = kNever;
-    attempt->handshake.emplace(*std::move(lane), *attempt);
+    attempt->half_open.emplace(*std::move(lane), Handshake::Role::kDialer, *attempt);
     return GiveHeadStart(*attempt);
   }
   if (First(kWorthRetrying) == nullptr || retries_ == kMaxRetries) {
@@ -83,15 +89,15 @@ void Dialer::GiveHeadStart(const Attempt& attempt) {
   next_.Start(next->route.transport == transport ? kHeadStart : kBetterTransportsHeadStart);
 }
 
-void Dialer::OnSlow() {
+void Dialer::OnHeadStartOver() {
   const Attempt* next = First(Attempt::State::kUntried);
   for (const Attempt& attempt : attempts_) {
     if (attempt.state != Attempt::State::kRunning || next == nullptr ||
         next->route.transport == attempt.route.transport) {
       continue;
     }
-    choice_.PassOver(*attempt.route.transport,
-                     "no connection within " + FormatDuration(kBetterTransportsHeadStart));
+    selector_.PassOver(*attempt.route.transport,
+                       "no connection within " + FormatDuration(kBetterTransportsHeadStart));
   }
   DialNext();
 }
@@ -104,17 +110,18 @@ Dialer::Attempt* Dialer::First(Attempt::State state) {
 bool Dialer::IsDivertible(const Attempt& attempt) const {
   return std::ranges::any_of(attempts_, [&attempt](const Attempt& other) {
     return &other != &attempt && other.state == Attempt::State::kUntried &&
-           IsForCrowds(other.route);
+           IsForManyPeers(other.route);
   });
 }
 
-// A crowded transport still beats those that follow the ones for crowds.
+// Moves the attempt behind those on transports for many peers. It stays ahead of the rest, because
+// even a transport that is past its limit of peers is faster than they are.
 void Dialer::Divert(Attempt& attempt, std::string_view why) {
-  choice_.PassOver(*attempt.route.transport, why);
-  attempt.handshake.reset();
+  selector_.PassOver(*attempt.route.transport, why);
+  attempt.half_open.reset();
   attempt.state = Attempt::State::kFailed;
   const auto last =
-      std::ranges::find_if(attempts_.rbegin(), attempts_.rend(), IsForCrowds, &Attempt::route);
+      std::ranges::find_if(attempts_.rbegin(), attempts_.rend(), IsForManyPeers, &Attempt::route);
   attempts_.emplace(last.base(), *this, attempt.route);
 }
 
@@ -127,55 +134,58 @@ void Dialer::SayHello(Attempt& attempt) {
     next_.Stop();
     for (Attempt& other : attempts_) {
       if (&other == &attempt || other.state != Attempt::State::kRunning) continue;
-      other.handshake.reset();
+      other.half_open.reset();
       other.state = Attempt::State::kUntried;
     }
   }
   said_hello_ = true;
   attempt.hello_at = runtime_.clock->Now();
   hello_.divertible = IsDivertible(attempt);
-  attempt.handshake->Send(hello_);
+  attempt.half_open->Send(hello_);
 }
 
-void Dialer::OnReply(Attempt& attempt, Greeting reply) {
-  using enum Attempt::State;
+void Dialer::OnReply(Attempt& attempt, Hello reply) {
   if (!reply.compatible()) {
     return GiveUpOn(
-        attempt, kFailed,
+        attempt, Attempt::State::kFailed,
         {Code::kProtocol,
          Formatted("the peer speaks protocol %d.%d, and this library %d.%d", reply.version.major,
                    reply.version.minor, kProtocolVersion.major, kProtocolVersion.minor)});
   }
   if (reply.type == FrameType::kWelcome &&
       (!hello_.ticket || hello_.ticket->worker == reply.worker)) {
-    std::string reason = choice_.Explain(*attempt.route.transport, reply.host);
-    return Finish(Connected{attempt.handshake->TakeLane(), std::move(reply), std::move(reason)});
+    std::string reason = selector_.Explain(*attempt.route.transport, reply.host);
+    return Finish(Connected{attempt.half_open->TakeLane(), std::move(reply), std::move(reason)});
   }
-  if (reply.type == FrameType::kRefusal && reply.refusal == Refusal::kCrowded) {
-    if (!IsDivertible(attempt)) {
-      return GiveUpOn(attempt, kWorthRetrying, {Code::kRefused, "the peer is too crowded"});
-    }
-    Divert(attempt, "the peer has many peers on it");
-    return DialNext();
-  }
-  if (reply.type == FrameType::kRefusal && reply.refusal == Refusal::kTryAgain) {
-    // A worker means that it knows this hello already, which waiting may never change.
-    if (!hello_.ticket) return Postpone(attempt);
-    return GiveUpOn(attempt, kWorthRetrying, {Code::kRefused, "the peer is too busy to accept"});
-  }
-  if (reply.type == FrameType::kRefusal && reply.refusal == Refusal::kMove) {
-    return Move(Route(attempt.route), reply);
-  }
-  if (reply.type == FrameType::kRefusal && reply.refusal == Refusal::kNoTransport) {
-    return GiveUpOn(attempt, kFailed,
-                    {Code::kRefused,
-                     "the two sides have no transport in common; compare `towline info` on both"});
-  }
-  if (reply.type == FrameType::kRefusal && reply.refusal == Refusal::kRejected && !hello_.ticket) {
-    const Lane& lane = attempt.handshake->lane();
-    const std::string reason =
-        reply.data.empty() ? "no reason given" : Quote(AsText(reply.data), reply.data.size());
-    return Finish(Status(Code::kRejected, reason).WithPeer(lane.peer_name(), lane.transport()));
+  // Anything else shows that this is not the peer that we want.
+  OnRefusal(attempt,
+            reply.type == FrameType::kRefusal ? reply : Hello{.refusal = Refusal::kWrongWorker});
+}
+
+void Dialer::OnRefusal(Attempt& attempt, const Hello& refusal) {
+  using enum Attempt::State;
+  switch (refusal.refusal) {
+    case Refusal::kPeerLimit:
+      if (!IsDivertible(attempt)) {
+        return GiveUpOn(attempt, kWorthRetrying, {Code::kRefused, "the peer is too crowded"});
+      }
+      Divert(attempt, "the peer has many peers on it");
+      return DialNext();
+    case Refusal::kTryAgain:
+      // From a worker it means that it has seen this hello before, which waiting may never change.
+      if (!hello_.ticket) return Postpone(attempt);
+      return GiveUpOn(attempt, kWorthRetrying, {Code::kRefused, "the peer is too busy to accept"});
+    case Refusal::kMove: return Move(Route(attempt.route), refusal);
+    case Refusal::kNoTransport:
+      return GiveUpOn(
+          attempt, kFailed,
+          {Code::kRefused,
+           "the two sides have no transport in common; compare `towline info` on both"});
+    case Refusal::kRejected:
+      if (hello_.ticket) break;
+      return Finish(Rejection(attempt.half_open->lane(), refusal.data));
+    case Refusal::kWrongWorker:
+    case Refusal::kVersion: break;
   }
   GiveUpOn(
       attempt, kFailed,
@@ -184,17 +194,17 @@ void Dialer::OnReply(Attempt& attempt, Greeting reply) {
 }
 
 // Starts over with the peer's better contacts, and the way that we met it as the last resort.
-void Dialer::Move(const Route& meeting, const Greeting& directions) {
+void Dialer::Move(const Route& bootstrap, const Hello& refusal) {
   attempts_.clear();
   cause_ = {};
   said_hello_ = false;
-  hello_.referral = directions.referral;
+  hello_.referral = refusal.referral;
   if (const auto offered = std::exchange(hello_.transports, {}); !offered.empty()) {
-    for (Route& route : choice_.RoutesTo(directions.host, directions.contacts)) {
+    for (Route& route : selector_.RoutesTo(refusal.host, refusal.contacts)) {
       attempts_.emplace_back(*this, std::move(route));
     }
-    if (std::ranges::count(offered, meeting.transport->id()) != 0) {
-      attempts_.emplace_back(*this, meeting);
+    if (std::ranges::count(offered, bootstrap.transport->id()) != 0) {
+      attempts_.emplace_back(*this, bootstrap);
     }
   }
   if (attempts_.empty()) cause_ = {Code::kProtocol, "the peer sent us where we cannot go"};
@@ -207,7 +217,7 @@ void Dialer::OnLost(Attempt& attempt, const Status& cause) {
     // If our hello was late, that says nothing against the route.
     const Duration delay = std::min(attempt.hello_at, runtime_.clock->Now()) - attempt.dialed_at;
     if (delay >= kHelloGrace) {
-      attempt.handshake.reset();
+      attempt.half_open.reset();
       attempt.state = Attempt::State::kUntried;
       return DialNext();
     }
@@ -219,9 +229,9 @@ void Dialer::OnLost(Attempt& attempt, const Status& cause) {
 }
 
 void Dialer::GiveUpOn(Attempt& attempt, Attempt::State next, const Status& cause) {
-  const Lane& lane = attempt.handshake->lane();
+  const Lane& lane = attempt.half_open->lane();
   Remember(attempt, cause.WithPeer(lane.peer_name(), lane.transport()));
-  attempt.handshake.reset();
+  attempt.half_open.reset();
   // The next route would be worse for good, and within a host it is cheap to call again first.
   const bool at_once = next == Attempt::State::kWorthRetrying &&
                        attempt.route.transport->scope() == Transport::Scope::kThisHost &&
@@ -233,7 +243,7 @@ void Dialer::GiveUpOn(Attempt& attempt, Attempt::State next, const Status& cause
 // The peer is there, but busy. Another route would find the same, and be worse for
 // good, so this one is tried again until the deadline.
 void Dialer::Postpone(Attempt& attempt) {
-  attempt.handshake.reset();
+  attempt.half_open.reset();
   attempt.state = Attempt::State::kUntried;
   next_.Start(kFirstBackOff * (1 << postponements_));
   postponements_ = std::min(postponements_ + 1, kMaxDoublingsWhileBusy);
@@ -241,7 +251,7 @@ void Dialer::Postpone(Attempt& attempt) {
 
 // The first cause is the one reported, unless a later one shows what kind of peer is there.
 void Dialer::Remember(const Attempt& attempt, const Status& cause) {
-  choice_.PassOver(*attempt.route.transport, cause.WithPeer("", "").ToString());
+  selector_.PassOver(*attempt.route.transport, cause.WithPeer("", "").ToString());
   runtime_.log(LogLevel::kInfo, "endpoint=%d op=connect attempt failed: %s", hello_.incarnation,
                cause.ToString());
   if (cause_.ok() || (cause.code() == Code::kProtocol && cause_.code() != Code::kProtocol)) {

@@ -7,42 +7,42 @@
 
 #include "absl/functional/any_invocable.h"
 #include "core/base/runtime.h"
-#include "core/endpoint/choice.h"
-#include "core/endpoint/handshake.h"
+#include "core/endpoint/half_open_lane.h"
+#include "core/endpoint/transport_selector.h"
 #include "core/lane/transport.h"
 
 namespace towline::core {
 
-// The active side of the handshake. It tries the routes in order, starting the next when one fails
-// or is slow, and takes the first that is welcomed.
+// Connects to a peer. It tries the routes in order, starting the next when one fails or is slow,
+// and takes the first on which the peer answers its hello with a welcome.
 class Dialer {
  public:
   struct Connected {
     LanePtr lane;
-    Greeting welcome;
+    Hello welcome;
     std::string reason;  // Why it has that transport.
   };
   // Called once, perhaps from Start. It must destroy the Dialer.
   using Done = absl::AnyInvocable<void(Result<Connected>)>;
 
   struct Plan {
-    Choice choice;
+    TransportSelector selector;
     std::vector<Route> routes;  // Not empty.
     bool may_move = false;      // The peer may know better ones.
   };
 
-  Dialer(Runtime& runtime, Plan plan, Greeting hello, Done done);
+  Dialer(Runtime& runtime, Plan plan, Hello hello, Done done);
 
   void Start(Duration timeout);
 
  private:
-  struct Attempt final : Handshake::Observer {
+  struct Attempt final : HalfOpenLane::Observer {
     enum class State : std::uint8_t { kUntried, kRunning, kWorthRetrying, kFailed };
 
     Attempt(Dialer& dialer, Route route) : dialer(dialer), route(std::move(route)) {}
 
     void OnLaneUp() override { dialer.SayHello(*this); }
-    void OnGreeting(Greeting greeting) override { dialer.OnReply(*this, std::move(greeting)); }
+    void OnHello(Hello hello) override { dialer.OnReply(*this, std::move(hello)); }
     void OnHandshakeFailed(const Status& cause) override { dialer.OnLost(*this, cause); }
 
     Dialer& dialer;
@@ -51,7 +51,7 @@ class Dialer {
     int drops = 0;
     Instant dialed_at{};
     Instant hello_at = kNever;
-    std::optional<Handshake> handshake;
+    std::optional<HalfOpenLane> half_open;
   };
 
   void DialNext();
@@ -60,19 +60,20 @@ class Dialer {
   bool IsDivertible(const Attempt& attempt) const;
   void Divert(Attempt& attempt, std::string_view why);
   void SayHello(Attempt& attempt);
-  void OnReply(Attempt& attempt, Greeting reply);
-  void Move(const Route& meeting, const Greeting& directions);
+  void OnReply(Attempt& attempt, Hello reply);
+  void OnRefusal(Attempt& attempt, const Hello& refusal);
+  void Move(const Route& bootstrap, const Hello& refusal);
   void OnLost(Attempt& attempt, const Status& cause);
   void GiveUpOn(Attempt& attempt, Attempt::State next, const Status& cause);
   void Postpone(Attempt& attempt);
   void Remember(const Attempt& attempt, const Status& cause);
-  void OnSlow();
+  void OnHeadStartOver();
   void OnTimeout();
   void Finish(Result<Connected> result);
 
   Runtime& runtime_;
-  Greeting hello_;
-  Choice choice_;
+  Hello hello_;
+  TransportSelector selector_;
   Done done_;
   std::list<Attempt> attempts_;
   int retries_ = 0;
@@ -81,7 +82,7 @@ class Dialer {
   Status cause_;
   Duration timeout_{};
   Timer next_;
-  PatientTimer deadline_;
+  PeerTimeout deadline_;
 };
 
 }  // namespace towline::core

@@ -1,15 +1,13 @@
 // The frames of an open endpoint. docs/wire-format.md describes them.
 #pragma once
 
-#include <algorithm>
-#include <array>
 #include <bit>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
 
 #include "core/base/wire.h"
-#include "core/lane/lane.h"
+#include "core/session/frame_header.h"
 #include "towline/types.h"
 
 namespace towline::core {
@@ -20,44 +18,43 @@ enum class FrameType : std::uint8_t {
   kHello = 1,
   kWelcome = 2,
   kRefusal = 3,
-  // From a message's sender.
-  kMessage = 4,
-  kChunk = 5,     // Bytes of message `id`, from offset `value`.
-  kWithdraw = 6,  // Forget message `id`. `detail` is set if its Request was dropped.
-  kFlush = 7,     // Answer when you hold all before this.
+  // From the sender of a message.
+  kMessage = 4,   // An eager message, or the RTS (ready to send) of a rendezvous.
+  kChunk = 5,     // Bytes of rendezvous `id`, from offset `value`.
+  kWithdraw = 6,  // Message `id` is cancelled. `detail` is set if its Request was dropped.
+  kFlush = 7,     // Answer with kFlushed when you hold all that came before this.
   // From its receiver.
-  kAccept = 8,     // Send the first `value` bytes of offer `id`.
-  kDecline = 9,    // Message `id` will not be received; `detail` is a DeclineReason.
-  kReceived = 10,  // Offer or synchronous message `id` has been received.
-  kFlushed = 11,   // Answers every flush up to `id`.
-  // Credits.
-  kCredit = 12,  // Grants `value`, in answer to want `id` or 0. `detail`: that is all for now.
-  kWant = 13,    // Want number `detail`: the next message needs `id`, and would like `value`.
-  kReturn = 14,  // Gives back `value`, unused.
-  kDenied = 15,  // The receiver is closing and full: no credit will come.
-  // Ending.
+  kClearToSend = 8,  // Send the first `value` bytes of rendezvous `id`.
+  kDecline = 9,      // Message `id` will not be received; `detail` is a DeclineReason.
+  kReceived = 10,    // Rendezvous or synchronous message `id` has been received.
+  kFlushed = 11,     // Answers every flush up to `id`.
+  // Flow control: see credits.h.
+  kCreditGrant = 12,    // Of `value`, in answer to request `id` or 0. `detail`: no more for now.
+  kCreditRequest = 13,  // Number `detail`: the next message needs `id`, and would like `value`.
+  kCreditReturn = 14,   // Gives back `value`, unused.
+  kCreditDenied = 15,   // The receiver is closing and full, so no credit will come.
+  // Ending: see close_handshake.h.
   kEnd = 16,     // No more messages follow. `detail` has EndFlags.
   kEndAck = 17,  // I hold or have declined all your messages.
-  kFin = 18,     // All my sends are settled, and I am closing.
+  kFin = 18,     // All my sends have completed, and I am closing.
   kAbort = 19,   // Its payload, if any, says what fault we met.
-  // Zero-copy rendezvous and one-sided operations: see access_frames.h.
-  kLoan = 20,
-  kPulled =
-      21,  // I have read the loan of message `id` at offset `value`; or if `detail`, could not.
-  kRequest = 22,
-  kAnswer = 23,
+  // Rendezvous by RDMA read, and one-sided operations in software: see access_frames.h.
+  kReadWindow = 20,
+  kReadDone = 21,  // I have read the window of message `id` at offset `value`. `detail`: I failed.
+  kAccessRequest = 22,
+  kAccessResponse = 23,
   // After a receive has been cancelled.
-  kPause = 24,   // Stop sending the data of offer `id`, and wait for another kAccept.
+  kPause = 24,   // Stop sending the data of rendezvous `id`, and wait for another kClearToSend.
   kPaused = 25,  // No more of that data follows.
   // From a receiver that has no room for the sender's next message: see protocol/lookahead.h.
-  kQuery = 26,    // Query number `detail`: offer your first message for tag `id` and mask `value`.
+  kQuery = 26,    // Number `detail`: send an RTS for your first match of tag `id` and mask `value`.
   kHandler = 27,  // Handler `id` is set, or if `detail` is 0, no longer.
   kPermit = 28,   // Send your first active message that has a handler, without credit.
-  kRecall = 29,   // Take back offer `id`, if its turn has not come.
+  kRecall = 29,   // Take back RTS `id`, if its turn has not come.
   kForget = 30,   // Forget my queries, handlers and permit.
   // From that sender.
   kNoMatch = 31,    // Nothing matches query `detail` yet. It stands until something does.
-  kInTurn = 32,     // This is the place of offer `id`, which came out of turn. It costs credit.
+  kInTurn = 32,     // This is the place of RTS `id`, which came out of turn. It costs credit.
   kForgotten = 33,  // Answers kForget.
 };
 
@@ -71,28 +68,15 @@ inline constexpr std::uint32_t kMaxQueries = 1 << 20;
 
 enum class DeclineReason : std::uint32_t { kDeclined = 0, kClosing = 1, kTruncated = 2 };
 
-class EncodedHeader {
- public:
-  template <WireScalar... Fields>
-  explicit EncodedHeader(Fields... fields) {
-    static_assert((sizeof(Fields) + ...) <= kMaxFrameHeader);
-    ((Store(&bytes_[size_], fields), size_ += sizeof(Fields)), ...);
-  }
-
-  Bytes bytes() const { return {bytes_.data(), size_}; }
-
- private:
-  std::array<std::byte, kMaxFrameHeader> bytes_;
-  std::size_t size_ = 0;
-};
-
-// The header of most frames after the handshake. Only kChunk, kAnswer and kAbort have a payload.
+// The header of most frames after the handshake. Only kChunk, kAccessResponse and kAbort have a
+// payload.
 struct Control {
-  EncodedHeader Encode() const {
-    return EncodedHeader(type, std::uint8_t{0}, std::uint16_t{0}, detail, id, value);
+  static constexpr std::size_t encoded_size() { return 24; }
+  void EncodeTo(std::byte* to) const {
+    StoreAll(to, type, std::uint8_t{0}, std::uint16_t{0}, detail, id, value);
   }
   static std::optional<Control> Decode(Bytes header) {
-    if (header.size() != 24) return std::nullopt;
+    if (header.size() != encoded_size()) return std::nullopt;
     return Control{.type = Load<FrameType>(header.data()),
                    .detail = Load<std::uint32_t>(&header[4]),
                    .id = Load<std::uint64_t>(&header[8]),
@@ -106,44 +90,47 @@ struct Control {
 };
 
 // Announces a message. Its payload is an active message's descriptor (the segments' sizes, then the
-// user's header), followed by the data unless it is an offer.
+// user's header), followed by the data unless it is the RTS of a rendezvous.
 struct MessageHeader {
   static constexpr std::uint8_t kActive = 1;
   static constexpr std::uint8_t kSynchronous = 2;
-  static constexpr std::uint8_t kOffer = 4;
-  static constexpr std::uint8_t kHoldingSuffices = 8;  // With kSynchronous.
+  static constexpr std::uint8_t kReadyToSend = 4;  // A rendezvous: the data waits for kClearToSend.
+  static constexpr std::uint8_t kHoldingSuffices =
+      8;  // With kSynchronous: as SendMode::kConfirmed.
   // It answers a kQuery or kPermit, has passed messages that wait for credit, and costs none.
   static constexpr std::uint8_t kOutOfTurn = 16;
 
   bool active() const { return (flags & kActive) != 0; }
   bool synchronous() const { return (flags & kSynchronous) != 0; }
-  bool offer() const { return (flags & kOffer) != 0; }
+  bool rendezvous() const { return (flags & kReadyToSend) != 0; }
   bool out_of_turn() const { return (flags & kOutOfTurn) != 0; }
   bool answered_on_arrival() const {
-    return synchronous() && !offer() && (flags & kHoldingSuffices) != 0;
+    return synchronous() && !rendezvous() && (flags & kHoldingSuffices) != 0;
   }
-  bool awaits_answer() const { return synchronous() || offer(); }
+  bool awaits_answer() const { return synchronous() || rendezvous(); }
 
   std::size_t sizes_bytes() const { return std::size_t{segments} * sizeof(std::uint64_t); }
   std::size_t descriptor_bytes() const { return sizes_bytes() + header_bytes; }
-  std::size_t payload_bytes() const { return descriptor_bytes() + (offer() ? 0 : length); }
+  std::size_t payload_bytes() const { return descriptor_bytes() + (rendezvous() ? 0 : length); }
 
-  // The common message, with no flags, has a short header.
-  EncodedHeader Encode() const {
-    constexpr FrameType kType = FrameType::kMessage;
-    constexpr std::uint16_t kReserved = 0;
-    // In whole words, which a lane can copy without waiting for their parts to reach the cache.
-    if (flags == 0)
-      return EncodedHeader((std::uint64_t{immediate} << 32) | static_cast<std::uint8_t>(kType),
-                           tag);
-    if (out_of_turn()) {
-      return EncodedHeader(kType, flags, kReserved, immediate, tag, id, length, segments,
-                           header_bytes, query);
-    }
-    return EncodedHeader(kType, flags, kReserved, immediate, tag, id, length, segments,
-                         header_bytes);
+  // Eager messages that need no answer have no id, and so a shorter header.
+  std::size_t encoded_size() const {
+    if (flags == 0) return 16;
+    if (flags == kActive) return 24;
+    return out_of_turn() ? 44 : 40;
+  }
+  [[gnu::always_inline]] void EncodeTo(std::byte* to) const {
+    // As one word: the peer may be polling this cache line, so the fewer stores the better.
+    const std::uint64_t first = (std::uint64_t{immediate} << 32) | (std::uint64_t{flags} << 8) |
+                                static_cast<std::uint8_t>(FrameType::kMessage);
+    StoreAll(to, first, tag);
+    if (flags == 0) return;
+    if (flags == kActive) return StoreAll(to + 16, segments, header_bytes);
+    StoreAll(to + 16, id, length, segments, header_bytes);
+    if (out_of_turn()) Store(to + 40, query);
   }
 
+  // Whether it is the header of a message with no flags.
   static bool IsPlain(Bytes header) {
     return header.size() == 16 &&
            Load<std::uint16_t>(header.data()) == static_cast<std::uint16_t>(FrameType::kMessage);
@@ -156,24 +143,32 @@ struct MessageHeader {
   }
 
   // Succeeds only if the header keeps the limits and agrees with the size of its payload.
-  static std::optional<MessageHeader> Decode(Bytes header, std::size_t payload_size) {
+  [[gnu::always_inline]] static std::optional<MessageHeader> Decode(Bytes header,
+                                                                    std::size_t payload_size) {
     if (header.size() < 16) return std::nullopt;
     MessageHeader message = DecodePlain(header, payload_size);
     message.flags = Load<std::uint8_t>(&header[1]);
-    if (message.flags == 0) return header.size() == 16 ? std::optional(message) : std::nullopt;
-
-    if (header.size() != (message.out_of_turn() ? 44 : 40) || message.flags >= 2 * kOutOfTurn)
+    if (message.flags >= 2 * kOutOfTurn || header.size() != message.encoded_size()) {
       return std::nullopt;
-    if (message.out_of_turn()) message.query = Load<std::uint32_t>(&header[40]);
-    message.id = Load<std::uint64_t>(&header[16]);
-    message.length = Load<std::uint64_t>(&header[24]);
-    message.segments = Load<std::uint32_t>(&header[32]);
-    message.header_bytes = Load<std::uint32_t>(&header[36]);
+    }
+    if (message.flags == 0) return message;
+
+    if (message.flags == kActive) {
+      message.segments = Load<std::uint32_t>(&header[16]);
+      message.header_bytes = Load<std::uint32_t>(&header[20]);
+      message.length -= message.descriptor_bytes();  // If that wraps, it fails below.
+    } else {
+      message.id = Load<std::uint64_t>(&header[16]);
+      message.length = Load<std::uint64_t>(&header[24]);
+      message.segments = Load<std::uint32_t>(&header[32]);
+      message.header_bytes = Load<std::uint32_t>(&header[36]);
+      if (message.out_of_turn()) message.query = Load<std::uint32_t>(&header[40]);
+    }
     const bool descriptor_ok = message.active() ? message.segments <= kMaxSegments &&
                                                       message.header_bytes <= kMaxHeaderBytes &&
                                                       message.tag <= UINT32_MAX
                                                 : message.descriptor_bytes() == 0;
-    const bool length_ok = message.offer() || message.length <= payload_size;
+    const bool length_ok = message.rendezvous() || message.length <= payload_size;
     if (!descriptor_ok || !length_ok || message.payload_bytes() != payload_size)
       return std::nullopt;
     return message;
@@ -192,10 +187,10 @@ struct MessageHeader {
 // The credit that a kMessage frame takes: the memory in which a receiver would hold it.
 inline constexpr std::uint64_t kMessageOverhead = 256;
 constexpr std::uint64_t CreditCost(std::size_t payload_bytes) {
-  return kMessageOverhead +
-         (payload_bytes == 0 ? 0 : std::bit_ceil(std::max<std::size_t>(payload_bytes, 64)));
+  if (payload_bytes - 1 < 64) return kMessageOverhead + 64;
+  return kMessageOverhead + (payload_bytes == 0 ? 0 : std::bit_ceil(payload_bytes));
 }
-inline constexpr std::uint64_t kMaxOfferCost =
+inline constexpr std::uint64_t kMaxRtsCost =
     CreditCost((kMaxSegments * sizeof(std::uint64_t)) + kMaxHeaderBytes);
 
 class ControlSink {

@@ -4,40 +4,21 @@
 
 namespace towline::core {
 
-Handshake::Handshake(LanePtr lane, Observer& observer)
-    : observer_(observer), lane_(std::move(lane)) {
-  lane_->Bind(*this);
+std::optional<MutableBytes> Handshake::OnFrame(Bytes header, std::size_t payload_size) {
+  std::optional<Hello> hello = Hello::DecodeHeader(header);
+  if (state_ != State::kAwaitingFrame || !hello) return std::nullopt;
+  incoming_ = *std::move(hello);
+  // Another version's payload is skipped, so that both sides can still name the versions.
+  if (!incoming_.compatible()) return MutableBytes();
+  if (payload_size > Hello::kMaxPayload) return std::nullopt;
+  payload_.resize(payload_size);
+  return payload_;
 }
 
-void Handshake::Send(const Greeting& greeting) {
-  sent_ = true;
-  const std::vector<std::byte> payload = greeting.EncodePayload();
-  lane_->Send(greeting.EncodeHeader().bytes(), Gather(payload), nullptr);
-}
-
-void Handshake::OnWritable() {
-  if (!sent_) observer_.OnLaneUp();
-}
-
-Scatter Handshake::OnFrame(Bytes header, std::size_t payload_size) {
-  std::optional<Greeting> greeting = Greeting::DecodeHeader(header);
-  if (std::exchange(received_, true) || !greeting ||
-      (greeting->compatible() && payload_size > Greeting::kMaxPayload)) {
-    FailMalformed();
-    return {};
-  }
-  incoming_ = *std::move(greeting);
-  if (incoming_.compatible()) payload_.resize(payload_size);
-  return Scatter(payload_);
-}
-
-void Handshake::OnFrameEnd() {
-  if (incoming_.compatible() && !incoming_.DecodePayload(payload_)) return FailMalformed();
-  observer_.OnGreeting(std::move(incoming_));
-}
-
-void Handshake::FailMalformed() {
-  observer_.OnHandshakeFailed({Code::kProtocol, "the other side does not speak Towline"});
+std::optional<Hello> Handshake::OnPayloadEnd() {
+  if (incoming_.compatible() && !incoming_.DecodePayload(payload_)) return std::nullopt;
+  state_ = role_ == Role::kDialer ? State::kDone : State::kAnswering;
+  return std::move(incoming_);
 }
 
 }  // namespace towline::core

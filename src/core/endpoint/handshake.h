@@ -1,58 +1,39 @@
 #pragma once
 
-#include <chrono>
+#include <cstdint>
 #include <optional>
 #include <vector>
 
-#include "core/endpoint/greeting.h"
-#include "core/lane/lane.h"
+#include "core/endpoint/hello.h"
 
 namespace towline::core {
 
-// A caller that has not said hello after this long may be dropped to make room for others.
-inline constexpr Duration kHelloGrace = std::chrono::seconds(2);
-
-// Holds a new lane until an endpoint takes it over, and reads the one greeting that may arrive.
-class Handshake final : private LaneEvents {
+// One side's state in the handshake of one lane. It does no I/O.
+//
+//   Dialer:     kConnecting --sends hello--> kAwaitingFrame --gets reply--> kDone
+//   Acceptor:   kAwaitingFrame --gets hello--> kAnswering --sends reply--> kDone
+class Handshake {
  public:
-  // Each call may destroy the Handshake.
-  class Observer {
-   public:
-    virtual void OnLaneUp() {}
-    // If it is not compatible(), only its type and version are set.
-    virtual void OnGreeting(Greeting greeting) = 0;
-    // May follow OnGreeting. Destroy the Handshake.
-    virtual void OnHandshakeFailed(const Status& cause) = 0;
+  enum class Role : std::uint8_t { kDialer, kAcceptor };
+  enum class State : std::uint8_t { kConnecting, kAwaitingFrame, kAnswering, kDone };
 
-   protected:
-    ~Observer() = default;
-  };
+  explicit Handshake(Role role)
+      : role_(role), state_(role == Role::kDialer ? State::kConnecting : State::kAwaitingFrame) {}
 
-  Handshake(LanePtr lane, Observer& observer);
-  Handshake(const Handshake&) = delete;
-  Handshake& operator=(const Handshake&) = delete;
-  ~Handshake() = default;
+  State state() const { return state_; }
 
-  // Once, when the lane is up. Its first frame can find it busy only if it is about to fail.
-  void Send(const Greeting& greeting);
+  void OnSent() { state_ = role_ == Role::kDialer ? State::kAwaitingFrame : State::kDone; }
 
-  const Lane& lane() const { return *lane_; }
-  LanePtr TakeLane() { return std::move(lane_); }
+  // These two return nothing if the frame is malformed or untimely. The first returns where its
+  // payload goes. A hello that is not compatible() has only its type and version set.
+  std::optional<MutableBytes> OnFrame(Bytes header, std::size_t payload_size);
+  std::optional<Hello> OnPayloadEnd();
 
  private:
-  Scatter OnFrame(Bytes header, std::size_t payload_size) override;
-  void OnFrameEnd() override;
-  void OnWritable() override;
-  void OnLaneFailed(const Status& cause) override { observer_.OnHandshakeFailed(cause); }
-
-  void FailMalformed();
-
-  Observer& observer_;
-  Greeting incoming_;
+  Role role_;
+  State state_;
+  Hello incoming_;
   std::vector<std::byte> payload_;
-  bool sent_ = false;
-  bool received_ = false;
-  LanePtr lane_;
 };
 
 }  // namespace towline::core

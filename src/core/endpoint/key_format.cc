@@ -21,10 +21,9 @@ RegionKey::Encoded RegionKey::Encode() const {
   const auto flags = static_cast<std::uint8_t>(
       (rights.get ? kMayGet : 0) | (rights.put ? kMayPut : 0) | (rights.atomic ? kMayAtomic : 0) |
       (atomics_by == AtomicsBy::kNic ? kAtomicsByNic : 0));
-  const EncodedHeader fields(kKeyFormat, flags, transport, std::uint8_t{0}, device.key,
-                             device.address, worker, token[0], token[1], size, shared_at);
   Encoded key{};
-  std::ranges::copy(fields.bytes(), key.begin());
+  StoreAll(key.data(), kKeyFormat, flags, transport, std::uint8_t{0}, device.key, device.address,
+           worker, token[0], token[1], size, shared_at);
   Store(&key[kKeyBodyBytes], KeyChecksum(key));
   return key;
 }

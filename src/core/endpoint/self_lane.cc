@@ -9,28 +9,50 @@ namespace {
 
 class SelfLane final : public Lane {
  public:
-  explicit SelfLane(Runtime& runtime) : delivery_(runtime.timers, [this] { Deliver(); }) {}
+  explicit SelfLane(Runtime& runtime)
+      : Lane(kChunkBytes), delivery_(runtime.timers, [this] { Deliver(); }) {}
 
-  SendResult Send(Bytes header, Gather payload, SendToken*) override {
-    if (queued_.size() >= chunk_bytes()) return SendResult::kBusy;
+  FrameSpace ReserveFrame(std::size_t header_size, std::size_t payload_size, FrameClass) override {
+    if (queued_.size() >= kChunkBytes) return {};
     const std::size_t start = queued_.size();
-    queued_.resize(start + kPrefixBytes + header.size() + payload.size());
-    Store(&queued_[start], static_cast<std::uint32_t>(header.size()));
-    Store(&queued_[start + 4], static_cast<std::uint32_t>(payload.size()));
-    Flatten(payload, Flatten(Gather(header), &queued_[start + kPrefixBytes]));
+    queued_.resize(start + kPrefixBytes + header_size + payload_size);
+    StoreAll(&queued_[start], static_cast<std::uint32_t>(header_size),
+             static_cast<std::uint32_t>(payload_size));
+    std::byte* header = &queued_[start + kPrefixBytes];
+    return {.header = header, .payload = header + header_size};
+  }
+  bool CommitFrame() override {
     if (!delivery_.running()) delivery_.Start(Duration::zero());
+    return true;
+  }
+  SendResult SendByReference(Bytes header, Gather payload, SendToken&) override {
+    const FrameSpace space = ReserveFrame(header.size(), payload.size(), FrameClass::kData);
+    if (!space) return SendResult::kBusy;
+    CopySmall(space.header, header);
+    Flatten(payload, space.payload);
+    CommitFrame();
     return SendResult::kDone;
   }
 
+  bool PeekFrame(Frame& frame) override {
+    after_frame_ = unread_;
+    const auto header_size = after_frame_.Get<std::uint32_t>();
+    const auto payload_size = after_frame_.Get<std::uint32_t>();
+    frame = {after_frame_.GetBytes(header_size), after_frame_.GetBytes(payload_size), payload_size};
+    return after_frame_.ok();
+  }
+  void ConsumeFrame() override { unread_ = after_frame_; }
+
   // Frames are copied and delivered whole, so the lane never holds a buffer.
-  bool Abandon(const SendToken&) override { return true; }
+  bool Reclaim(const SendToken&) override { return true; }
   std::size_t Redirect(Scatter) override { return 0; }
 
-  std::size_t chunk_bytes() const override { return std::size_t{128} << 10; }
+  std::size_t chunk_bytes() const override { return kChunkBytes; }
   std::string_view transport() const override { return "self"; }
   std::string peer_name() const override { return "this worker"; }
 
  private:
+  static constexpr std::size_t kChunkBytes = std::size_t{128} << 10;
   static constexpr std::size_t kPrefixBytes = 8;
 
   void Close() override {
@@ -40,14 +62,8 @@ class SelfLane final : public Lane {
 
   void Deliver() {
     std::swap(queued_, delivering_);
-    for (WireReader in(delivering_); events_ != nullptr && !in.rest().empty();) {
-      const auto header_size = in.Get<std::uint32_t>();
-      const auto payload_size = in.Get<std::uint32_t>();
-      Scatter destination = events_->OnFrame(in.GetBytes(header_size), payload_size);
-      if (events_ == nullptr) break;
-      Fill(destination, in.GetBytes(payload_size));
-      events_->OnFrameEnd();
-    }
+    unread_ = WireReader(delivering_);
+    while (events_ != nullptr && !unread_.rest().empty()) events_->OnReadable();
     if (events_ != nullptr) events_->OnWritable();
     delivering_.clear();
     if (events_ == nullptr) delete this;
@@ -55,6 +71,8 @@ class SelfLane final : public Lane {
 
   std::vector<std::byte> queued_;
   std::vector<std::byte> delivering_;  // Not empty exactly while Deliver runs.
+  WireReader unread_{Bytes()};
+  WireReader after_frame_{Bytes()};
   Timer delivery_;
 };
 

@@ -3,10 +3,28 @@
 namespace towline {
 
 using core::Handles;
+using core::OutgoingMessage;
 using core::RegionKey;
 using core::Update;
 
 namespace {
+
+[[gnu::always_inline]] inline Request StartSend(core::EndpointCore& endpoint,
+                                                const OutgoingMessage& message) {
+  return Handles::Start(endpoint.context(), [&] { return endpoint.sender().Send(message); });
+}
+
+[[gnu::noinline]] Request RefuseActiveMessage(core::Context& context, std::size_t header_bytes,
+                                              std::size_t segments) {
+  return Handles::Start(context, [&] {
+    const Status refusal(
+        Code::kLimit,
+        core::Formatted(
+            "an active message takes a header of up to %d bytes and %d segments, not %d and %d",
+            kMaxHeaderBytes, kMaxSegments, header_bytes, segments));
+    return &core::Operation::Completed(context, refusal.WithDelivery(Delivery::kNotDelivered));
+  });
+}
 
 Update UpdateOf(AtomicOp op) {
   switch (op) {
@@ -26,8 +44,8 @@ Request StartAtomic(core::EndpointCore* endpoint, const RemoteKey& remote, core:
   work.region = key.token;
   work.device = key.device;
   work.shared_at = key.shared_at;
-  return core::Start(endpoint->context(),
-                     [&]() -> auto& { return endpoint->one_sided().Atomic(key, work); });
+  return Handles::Start(endpoint->context(),
+                        [&] { return &endpoint->one_sided().Atomic(key, work); });
 }
 
 }  // namespace
@@ -40,41 +58,35 @@ Endpoint Endpoint::Share() const {
 
 Request Endpoint::Send(Tag tag, Bytes data, const SendOptions& options) {
   if (!core_) return {};
-  return core::Start(core_->context(), [&]() -> core::Operation& {
-    core::Sender& sender = core_->sender();
-    if (options.mode == SendMode::kStandard && sender.SendNow(tag, data, options.immediate)) {
-      return core::WorkerCore::Of(core_->context()).ShareSuccess();
-    }
-    return sender.SendTagged(tag, {&data, 1}, options);
-  });
+  return StartSend(*core_, OutgoingMessage::Tagged(tag, {&data, 1}, options));
 }
 
 Request Endpoint::Send(Tag tag, std::span<const Bytes> data, const SendOptions& options) {
-  return core_ ? core::Start(
-                     core_->context(),
-                     [&]() -> auto& { return core_->sender().SendTagged(tag, data, options); })
-               : Request();
+  if (!core_) return {};
+  return StartSend(*core_, OutgoingMessage::Tagged(tag, data, options));
 }
 
 Request Endpoint::SendActiveMessage(HandlerId handler, Bytes header,
                                     std::span<const Bytes> segments, const SendOptions& options) {
   if (!core_) return {};
-  return core::Start(core_->context(), [&]() -> auto& {
-    return core_->sender().SendActive(handler, header, segments, options);
-  });
+  if (header.size() > kMaxHeaderBytes || segments.size() > kMaxSegments) [[unlikely]] {
+    return RefuseActiveMessage(core_->context(), header.size(), segments.size());
+  }
+  return StartSend(*core_, OutgoingMessage::Active(handler, header, segments, options));
 }
 
 Request Endpoint::Receive(TagMatch match, MutableBytes buffer) {
   if (!core_) return {};
-  return core::Start(core_->context(), [&]() -> auto& {
-    return core::PostReceive(core_->context(), &core_->receiver(), match, buffer);
+  core::Context& context = core_->context();
+  return Handles::Start(context, [&](Envelope& received) {
+    return core::PostReceive(context, &core_->receiver(), match, buffer, received);
   });
 }
 
 Request Endpoint::Receive(TagMatch match, std::span<const MutableBytes> buffers) {
   if (!core_) return {};
-  return core::Start(core_->context(), [&]() -> auto& {
-    return core::PostReceive(core_->context(), &core_->receiver(), match, buffers);
+  return Handles::Start(core_->context(), [&] {
+    return &core::PostReceive(core_->context(), &core_->receiver(), match, buffers);
   });
 }
 
@@ -109,8 +121,8 @@ Request Endpoint::Put(const RemoteKey& key, std::uint64_t offset, Bytes data,
 Request Endpoint::Put(const RemoteKey& key, std::span<const PutPiece> pieces,
                       const AccessOptions& options) {
   if (!core_) return {};
-  return core::Start(core_->context(), [&]() -> auto& {
-    return core_->one_sided().Put(RegionKey::Decode(key.bytes()), pieces, options);
+  return Handles::Start(core_->context(), [&] {
+    return &core_->one_sided().Put(RegionKey::Decode(key.bytes()), pieces, options);
   });
 }
 
@@ -123,8 +135,8 @@ Request Endpoint::Get(const RemoteKey& key, std::uint64_t offset, MutableBytes b
 Request Endpoint::Get(const RemoteKey& key, std::span<const GetPiece> pieces,
                       const AccessOptions& options) {
   if (!core_) return {};
-  return core::Start(core_->context(), [&]() -> auto& {
-    return core_->one_sided().Get(RegionKey::Decode(key.bytes()), pieces, options);
+  return Handles::Start(core_->context(), [&] {
+    return &core_->one_sided().Get(RegionKey::Decode(key.bytes()), pieces, options);
   });
 }
 
@@ -161,18 +173,17 @@ Request Endpoint::CompareSwap64(const RemoteKey& key, std::uint64_t offset, std:
 }
 
 Request Endpoint::Flush() {
-  return core_ ? core::Start(core_->context(), [&]() -> auto& { return core_->sender().Flush(); })
+  return core_ ? Handles::Start(core_->context(), [&] { return &core_->sender().Flush(); })
                : Request();
 }
 
 Request Endpoint::CloseSend() {
-  return core_ ? core::Start(core_->context(), [&]() -> auto& { return core_->CloseSend(); })
-               : Request();
+  return core_ ? Handles::Start(core_->context(), [&] { return &core_->CloseSend(); }) : Request();
 }
 
 Request Endpoint::Close() {
   if (!core_) return {};
-  return core::Start(core_->context(), [&]() -> auto& { return core_->Close(); });
+  return Handles::Start(core_->context(), [&] { return &core_->Close(); });
 }
 
 void Endpoint::Abort() {

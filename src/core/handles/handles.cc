@@ -16,12 +16,16 @@ inline void ReleaseHandle(Context& context, LetGo let_go) {
 
 }  // namespace
 
+void Release::operator()(Context* context) const {
+  ReleaseHandle(*context, [] {});
+}
+
 void Release::operator()(Operation* operation) const {
   ReleaseHandle(operation->context(), [operation] { operation->DropHandle(); });
 }
 
-void Release::operator()(Arrival* arrival) const {
-  ReleaseHandle(arrival->receiver.context(), [arrival] { arrival->receiver.Discard(*arrival); });
+void Release::operator()(UnexpectedMessage* message) const {
+  ReleaseHandle(message->receiver.context(), [message] { message->receiver.Discard(*message); });
 }
 
 void Release::operator()(EndpointCore* endpoint) const {
@@ -31,9 +35,10 @@ void Release::operator()(EndpointCore* endpoint) const {
   });
 }
 
-void Release::operator()(Caller* caller) const {
-  ReleaseHandle(caller->context(),
-                [caller] { std::unique_ptr<Caller>(caller)->Refuse(Refusal::kRejected); });
+void Release::operator()(IncomingConnection* incoming) const {
+  ReleaseHandle(incoming->context(), [incoming] {
+    std::unique_ptr<IncomingConnection>(incoming)->Refuse(Refusal::kRejected);
+  });
 }
 
 void Release::operator()(ListenerCore* listener) const {
@@ -61,7 +66,8 @@ Status EmptyHandle(std::string_view type) {
 }
 
 Result<Envelope> ProbeEnvelope(Context& context, const Receiver* source, TagMatch match) {
-  const Result<Arrival*> found = Guarded(context, [&] { return Probe(context, source, match); });
+  const Result<UnexpectedMessage*> found =
+      Guarded(context, [&] { return Probe(context, source, match); });
   if (!found.ok()) return found.status();
   return (*found)->receiver.EnvelopeOf((*found)->header);
 }
@@ -71,10 +77,11 @@ std::uint64_t DiscardMessages(Context& context, const Receiver* source, TagMatch
 }
 
 Request ClaimMessage(Context& context, Receiver* source, TagMatch match, Message& message) {
-  return Start(context, [&]() -> Operation& {
-    return PostClaim(context, source, match,
-                     [&message](Arrival& claimed) { message = Handles::Wrap(claimed); });
-  });
+  const auto hand_over = [](UnexpectedMessage& claimed, Message& handle) {
+    handle = Handles::Wrap(claimed);
+  };
+  return Handles::Start(context,
+                        [&] { return &PostClaim(context, source, match, {&message, hand_over}); });
 }
 
 }  // namespace towline::core

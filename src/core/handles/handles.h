@@ -6,6 +6,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "core/protocol/posting.h"
 #include "core/worker/worker_core.h"
 #include "towline/towline.h"
 
@@ -16,8 +17,8 @@ struct Handles {
   static Request Wrap(Operation& operation) {
     return Hold(&Request::operation_, operation, operation.context());
   }
-  static Message Wrap(Arrival& claimed) {
-    return Hold(&Message::arrival_, claimed, claimed.receiver.context());
+  static Message Wrap(UnexpectedMessage& claimed) {
+    return Hold(&Message::message_, claimed, claimed.receiver.context());
   }
   // The handle must have been counted.
   static Endpoint Wrap(EndpointCore& endpoint) {
@@ -28,9 +29,9 @@ struct Handles {
     Context& context = listener->context();
     return Hold(&Listener::core_, *listener.release(), context);
   }
-  static ConnectionRequest Wrap(std::unique_ptr<Caller> caller) {
-    Context& context = caller->context();
-    return Hold(&ConnectionRequest::caller_, *caller.release(), context);
+  static ConnectionRequest Wrap(std::unique_ptr<IncomingConnection> incoming) {
+    Context& context = incoming->context();
+    return Hold(&ConnectionRequest::incoming_, *incoming.release(), context);
   }
   static Region Wrap(std::unique_ptr<RegionCore> region) {
     Context& context = region->context();
@@ -47,6 +48,30 @@ struct Handles {
     return address;
   }
 
+  // Runs the body of a public call that returns a Request. The body returns its operation, or null
+  // if it has succeeded at once, and may take the Envelope to set in that case. If memory runs out,
+  // the worker fails and the Request says so (G8).
+  template <typename Body>
+  [[gnu::always_inline]] static Request Start(Context& context, Body body) {
+    Request request;
+    Operation* operation = nullptr;
+    try {
+      if constexpr (std::is_invocable_v<Body, Envelope&>) {
+        operation = body(request.envelope_);
+      } else {
+        operation = body();
+      }
+    } catch (const std::bad_alloc&) {
+      context.OnOutOfMemory();
+      operation = &WorkerCore::Of(context).out_of_memory();
+      operation->AddHandle();
+    }
+    WorkerCore::Of(context).Retain();
+    operation != nullptr ? request.operation_.reset(operation)
+                         : request.succeeded_on_.reset(&context);
+    return request;
+  }
+
   static Result<Worker> MakeWorker(const WorkerOptions& options, const Platform& platform);
   static WorkerCore& CoreOf(const Worker& worker) { return *worker.core_; }
 
@@ -61,7 +86,7 @@ struct Handles {
   }
 };
 
-// Runs the body of a public call. If memory runs out, the worker fails and the call says so (G8).
+// As Handles::Start, for a public call that returns something else.
 template <typename Body>
 [[gnu::always_inline]] inline auto Guarded(Context& context, Body body) -> decltype(body()) {
   using Returned = decltype(body());
@@ -69,20 +94,12 @@ template <typename Body>
     return body();
   } catch (const std::bad_alloc&) {
     context.OnOutOfMemory();
-    if constexpr (std::is_same_v<Returned, Request>) {
-      return Handles::Wrap(WorkerCore::Of(context).ShareOutOfMemory());
-    } else if constexpr (std::is_constructible_v<Returned, Status>) {
+    if constexpr (std::is_constructible_v<Returned, Status>) {
       return OutOfMemory();
     } else {
       return Returned();
     }
   }
-}
-
-// The same for a body that returns the new Operation.
-template <typename Body>
-[[gnu::always_inline]] inline Request Start(Context& context, Body body) {
-  return Guarded(context, [&] { return Handles::Wrap(body()); });
 }
 
 // What the methods of an empty handle return.

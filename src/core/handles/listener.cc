@@ -3,28 +3,28 @@
 namespace towline {
 
 WorkerId ConnectionRequest::peer() const {
-  return caller_ ? caller_->hello().worker : WorkerId::kNone;
+  return incoming_ ? incoming_->hello().worker : WorkerId::kNone;
 }
 
-std::string ConnectionRequest::peer_name() const { return caller_ ? caller_->peer_name() : ""; }
+std::string ConnectionRequest::peer_name() const { return incoming_ ? incoming_->peer_name() : ""; }
 
 Bytes ConnectionRequest::private_data() const {
-  return caller_ ? Bytes(caller_->hello().data) : Bytes{};
+  return incoming_ ? Bytes(incoming_->hello().data) : Bytes{};
 }
 
 Endpoint ConnectionRequest::Accept() {
-  const auto caller = std::move(caller_);
-  if (!caller) return {};
-  core::WorkerCore& worker = core::WorkerCore::Of(caller->context());
+  const auto incoming = std::move(incoming_);
+  if (!incoming) return {};
+  core::WorkerCore& worker = core::WorkerCore::Of(incoming->context());
   if (worker.retired()) return {};
   return core::Guarded(worker,
-                       [&] { return core::Handles::Wrap(*worker.directory().Accept(*caller)); });
+                       [&] { return core::Handles::Wrap(*worker.endpoints().Accept(*incoming)); });
 }
 
 void ConnectionRequest::Reject(std::string_view reason) {
-  const auto caller = std::move(caller_);
-  if (!caller) return;
-  core::Guarded(caller->context(), [&] { caller->Refuse(core::Refusal::kRejected, reason); });
+  const auto incoming = std::move(incoming_);
+  if (!incoming) return;
+  core::Guarded(incoming->context(), [&] { incoming->Refuse(core::Refusal::kRejected, reason); });
 }
 
 std::string Listener::host_port() const { return core_ ? core_->address() : ""; }

@@ -3,27 +3,26 @@
 namespace towline {
 
 Envelope Message::envelope() const {
-  return arrival_ ? arrival_->receiver.EnvelopeOf(arrival_->header) : Envelope{};
+  return message_ ? message_->receiver.EnvelopeOf(message_->header) : Envelope{};
 }
 
-Bytes Message::header() const { return arrival_ ? arrival_->user_header() : Bytes{}; }
+Bytes Message::header() const { return message_ ? message_->user_header() : Bytes{}; }
 
 std::span<const std::uint64_t> Message::segment_sizes() const {
-  return arrival_ ? arrival_->sizes() : std::span<std::uint64_t>{};
+  return message_ ? message_->sizes() : std::span<std::uint64_t>{};
 }
 
 Request Message::Receive(MutableBytes buffer) {
-  if (!arrival_) return {};
-  return core::Start(arrival_->receiver.context(), [&]() -> auto& {
-    return core::ReceiveClaimed(*arrival_, {&buffer, 1}, /*by_segment=*/false);
+  if (!message_) return {};
+  return core::Handles::Start(message_->receiver.context(), [&](Envelope& received) {
+    return core::ReceiveClaimed(*message_, buffer, received);
   });
 }
 
 Request Message::Receive(std::span<const MutableBytes> buffers) {
-  if (!arrival_) return {};
-  return core::Start(arrival_->receiver.context(), [&]() -> auto& {
-    return core::ReceiveClaimed(*arrival_, buffers, /*by_segment=*/true);
-  });
+  if (!message_) return {};
+  return core::Handles::Start(message_->receiver.context(),
+                              [&] { return &core::ReceiveClaimed(*message_, buffers); });
 }
 
 }  // namespace towline

@@ -1,3 +1,4 @@
+#include "absl/cleanup/cleanup.h"
 #include "core/handles/handles.h"
 
 namespace towline {
@@ -6,16 +7,8 @@ using core::WorkerCore;
 
 namespace {
 
-[[gnu::noinline]] Completion AwaitPending(core::Operation* operation) {
-  if (operation == nullptr) {
-    return {.status = {Code::kStaleHandle, "the Request is empty, or came from an empty handle"},
-            .envelope = {}};
-  }
-  // A callback may destroy the caller's Request.
-  operation->AddHandle();
-  const Request second = core::Handles::Wrap(*operation);
-  WorkerCore::Of(operation->context()).engine().WaitFor(*operation);
-  return operation->completion();
+[[gnu::noinline]] Completion EmptyRequest() {
+  return {.status = {Code::kStaleHandle, "the Request is empty, or came from an empty handle"}};
 }
 
 // The first may own the operation's buffers, so it must stay.
@@ -29,23 +22,31 @@ Request RefuseSecondWaiter(const core::Operation& operation) {
 
 bool Request::done() const { return !operation_ || operation_->done(); }
 
-Completion Request::Wait() {
-  if (operation_ && operation_->done()) [[likely]] {
-    return operation_->completion();
+Completion Request::WaitForOperation() {
+  if (!operation_) [[unlikely]] {
+    return EmptyRequest();
   }
-  return AwaitPending(operation_.get());
+  core::Operation& operation = *operation_;
+  if (operation.done()) return operation.completion();
+  // A callback may destroy this Request, and the Worker too.
+  const core::Ref worker(WorkerCore::Of(operation.context()));
+  operation.AddHandle();
+  const absl::Cleanup release = [&operation] {
+    core::Guarded(operation.context(), [&operation] { operation.DropHandle(); });
+  };
+  worker->engine().WaitFor(operation);
+  return operation.completion();
 }
 
 void Request::OnComplete(Callback<const Completion&> callback) {
-  if (!operation_) return callback(Wait());
-  WorkerCore& worker = WorkerCore::Of(operation_->context());
+  if (!*this) return callback(Wait());
+  WorkerCore& worker = WorkerCore::Of(operation_ ? operation_->context() : *succeeded_on_);
   if (worker.retired()) return callback(Wait());
-  if (callback && operation_->has_callback()) [[unlikely]] {
+  // A callback needs an operation of its own to wait in the queue of tasks.
+  if (!operation_ || operation_.get() == &worker.out_of_memory()) {
+    *this = core::Handles::Wrap(worker.pool.New<core::CompletedOperation>(worker, Wait()));
+  } else if (callback && operation_->has_callback()) [[unlikely]] {
     return RefuseSecondWaiter(*operation_).operation_->SetCallback(std::move(callback));
-  }
-  if (worker.IsShared(*operation_)) {
-    *this =
-        core::Handles::Wrap(core::Operation::Completed(worker, operation_->completion().status));
   }
   operation_->SetCallback(std::move(callback));
 }
@@ -67,6 +68,13 @@ Request Request::WithTimeout(Timeout timeout) && {
 }
 
 Request::Awaiter::Awaiter(Request& request) {
+  if (request.succeeded_on_) {
+    request_ =
+        core::Handles::Start(*request.succeeded_on_, [&](Envelope& received) -> core::Operation* {
+          received = request.envelope_;
+          return nullptr;
+        });
+  }
   if (!request.operation_) return;
   if (!request.done() && request.operation_->has_callback()) {
     request_ = RefuseSecondWaiter(*request.operation_);

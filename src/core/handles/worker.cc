@@ -51,7 +51,7 @@ Result<Listener> Worker::Listen(std::string_view host_port,
   return WhileRunning(core_, [&]() -> Result<Listener> {
     if (!on_request) return Status(Code::kInvalidArgument, "a listener needs a callback");
     auto listener = core_->Listen(
-        host_port, Adapt<std::unique_ptr<core::Caller>>(*core_, std::move(on_request)));
+        host_port, Adapt<std::unique_ptr<core::IncomingConnection>>(*core_, std::move(on_request)));
     if (!listener.ok()) return listener.status();
     return Handles::Wrap(*std::move(listener));
   });
@@ -82,13 +82,13 @@ Result<Endpoint> Worker::Connect(const Address& address, const ConnectOptions& o
 void Worker::OnEndpoint(Callback<Endpoint> handler) {
   if (!core_) return;
   core::Guarded(*core_, [&] {
-    core_->directory().SetNewcomerHandler(Adapt<core::EndpointCore&>(*core_, std::move(handler)));
+    core_->endpoints().SetEndpointHandler(Adapt<core::EndpointCore&>(*core_, std::move(handler)));
   });
 }
 
 Result<Endpoint> Worker::FindEndpoint(EndpointId id) {
   return WhileRunning(core_, [&]() -> Result<Endpoint> {
-    core::EndpointCore* endpoint = core_->directory().Find(id);
+    core::EndpointCore* endpoint = core_->endpoints().Find(id);
     if (endpoint == nullptr) {
       return Status(Code::kStaleHandle, core::Formatted("endpoint %d has ended or never existed",
                                                         static_cast<std::uint64_t>(id)));
@@ -100,15 +100,16 @@ Result<Endpoint> Worker::FindEndpoint(EndpointId id) {
 
 Request Worker::Receive(TagMatch match, MutableBytes buffer) {
   if (!core_ || !core_->status().ok()) return Receive(match, std::span(&buffer, 1));
-  return core::Start(*core_,
-                     [&]() -> auto& { return core::PostReceive(*core_, nullptr, match, buffer); });
+  return Handles::Start(*core_, [&](Envelope& received) {
+    return core::PostReceive(*core_, nullptr, match, buffer, received);
+  });
 }
 
 Request Worker::Receive(TagMatch match, std::span<const MutableBytes> buffers) {
   if (!core_) return {};
-  return core::Start(*core_, [&]() -> auto& {
-    return core_->status().ok() ? core::PostReceive(*core_, nullptr, match, buffers)
-                                : core::Operation::Completed(*core_, core_->status());
+  return Handles::Start(*core_, [&] {
+    return core_->status().ok() ? &core::PostReceive(*core_, nullptr, match, buffers)
+                                : &core::Operation::Completed(*core_, core_->status());
   });
 }
 
@@ -121,8 +122,8 @@ Request Worker::Claim(TagMatch match, Message& message) {
   message.Decline();
   if (!core_) return {};
   if (!core_->status().ok())
-    return core::Start(
-        *core_, [&]() -> auto& { return core::Operation::Completed(*core_, core_->status()); });
+    return Handles::Start(*core_,
+                          [&] { return &core::Operation::Completed(*core_, core_->status()); });
   return core::ClaimMessage(*core_, nullptr, match, message);
 }
 
@@ -133,7 +134,7 @@ std::uint64_t Worker::Discard(TagMatch match) {
 void Worker::OnActiveMessage(HandlerId id, Callback<Message> handler) {
   if (!core_) return;
   core::Guarded(*core_, [&] {
-    core_->SetMessageHandler(id, Adapt<core::Arrival&>(*core_, std::move(handler)));
+    core_->SetMessageHandler(id, Adapt<core::UnexpectedMessage&>(*core_, std::move(handler)));
   });
 }
 
@@ -197,7 +198,7 @@ Result<HostInfo> InspectHost(const WorkerOptions& options) {
                                                  .dc_back_end = options.dc_back_end});
     device.problem = trial.status().message();
     if (trial.ok())
-      device.variant = core::Handles::CoreOf(*trial).engine().carriers()[0]->variant();
+      device.variant = core::Handles::CoreOf(*trial).engine().data_transports()[0]->variant();
   }
   return info;
 }

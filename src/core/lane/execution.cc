@@ -16,25 +16,26 @@ Word UpdateWord(const Work& atomic, std::byte* address) {
 
 }  // namespace
 
-Verdict Judge(std::uint64_t size, Rights rights, std::uint64_t address, const Work& work) {
-  if (work.size > size || work.offset > size - work.size) return Verdict::kOutOfBounds;
+AccessResult CheckAccess(std::uint64_t size, Rights rights, std::uint64_t address,
+                         const Work& work) {
+  if (work.size > size || work.offset > size - work.size) return AccessResult::kOutOfBounds;
   bool allowed = work.kind == Work::Kind::kPut ? rights.put : rights.get;
   if (work.kind == Work::Kind::kAtomic) {
     allowed = rights.atomic && (address + work.offset) % work.size == 0;
   }
-  return allowed ? Verdict::kDone : Verdict::kForbidden;
+  return allowed ? AccessResult::kDone : AccessResult::kForbidden;
 }
 
-Status Explain(Verdict verdict) {
+Status ToStatus(AccessResult result) {
   const auto untouched = [](const char* why) {
     return Status(Code::kRemoteAccess, why).WithDelivery(Delivery::kNotDelivered);
   };
-  switch (verdict) {
-    case Verdict::kDone: return {};
-    case Verdict::kNoRegion: return untouched("the key is wrong, or has been revoked");
-    case Verdict::kOutOfBounds: return untouched("the access passes the end of the region");
-    case Verdict::kForbidden: return untouched("the key does not allow this operation");
-    case Verdict::kCutShort: break;
+  switch (result) {
+    case AccessResult::kDone: return {};
+    case AccessResult::kNoRegion: return untouched("the key is wrong, or has been revoked");
+    case AccessResult::kOutOfBounds: return untouched("the access passes the end of the region");
+    case AccessResult::kForbidden: return untouched("the key does not allow this operation");
+    case AccessResult::kCutShort: break;
   }
   return Status(Code::kRemoteAccess, "the region was revoked during the put")
       .WithDelivery(Delivery::kUnknown);

@@ -5,7 +5,8 @@
 
 namespace towline::core {
 
-enum class Verdict : std::uint8_t {
+// How an access to a region ended. The numbers are those on the wire.
+enum class AccessResult : std::uint8_t {
   kDone = 0,
   kNoRegion = 1,
   kOutOfBounds = 2,
@@ -14,8 +15,9 @@ enum class Verdict : std::uint8_t {
 };
 
 // Whether a region of that size and at that address allows the work.
-Verdict Judge(std::uint64_t size, Rights rights, std::uint64_t address, const Work& work);
-Status Explain(Verdict verdict);
+AccessResult CheckAccess(std::uint64_t size, Rights rights, std::uint64_t address,
+                         const Work& work);
+Status ToStatus(AccessResult result);
 
 // The value that an atomic leaves in place of `old`.
 std::uint64_t Apply(const Work& atomic, std::uint64_t old);

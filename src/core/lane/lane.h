@@ -18,73 +18,101 @@ namespace towline::core {
 inline constexpr std::size_t kMaxFrameHeader = 56;
 inline constexpr std::size_t kMaxFramePayload = (std::size_t{1} << 24) - 1;
 
-// Names the operation that a frame belongs to.
+enum class FrameClass : std::uint8_t {
+  // Part of an operation. It may wait in a batch for the next poll, because the operation stays
+  // pending until then, which makes the application poll.
+  kData,
+  // An acknowledgement, credit or the like. Nothing makes the application poll for it, while the
+  // peer may be waiting. So it is never batched past the end of a poll, and a lane takes it even
+  // when it refuses data.
+  kControl,
+};
+
+// Room for one outgoing frame, in the lane's own memory.
+struct FrameSpace {
+  explicit operator bool() const { return header != nullptr; }
+
+  std::byte* header = nullptr;
+  std::byte* payload = nullptr;
+};
+
+// One incoming frame, in the lane's own memory.
+struct Frame {
+  bool whole() const { return data.size() == payload_size; }
+
+  Bytes header;
+  Bytes data;  // As much of the payload as has arrived.
+  std::size_t payload_size = 0;
+};
+
+// Names the operation that an outgoing frame belongs to.
 class SendToken {
  public:
-  // A pending frame has left. Frames leave in order. This is a call up, like those below.
+  // A pending frame has left. Frames leave in order. The rules of LaneEvents apply.
   virtual void OnSent() = 0;
 
  protected:
   ~SendToken() = default;
 };
 
-// How a lane calls up. It does so only while its worker polls, never from within one of its own
-// methods. The callee may call any of them, and may close the lane.
+// A lane's upcalls. It makes them only while its worker polls, never from within one of its own
+// methods. The callee may call any of those methods, and may close the lane.
 class LaneEvents {
  public:
-  // A frame begins; `header` lasts only for this call. Returns where the payload goes. What does
-  // not fit there is discarded.
-  virtual Scatter OnFrame(Bytes header, std::size_t payload_size) = 0;
-  // That frame is complete, even if it had no payload.
-  virtual void OnFrameEnd() = 0;
-  // A short cut for a frame that is all there. Returns false, having done nothing, if it must take
-  // the two calls above after all.
-  virtual bool OnWholeFrame(Bytes /*header*/, Bytes /*payload*/) { return false; }
-  // The lane has come up, or has room again after answering kBusy.
+  // There may be frames to peek at. If there are, consume at least one.
+  virtual void OnReadable() = 0;
+  // The rest of a frame that was consumed before it was whole has arrived.
+  virtual void OnPayloadEnd() = 0;
+  // The lane has come up, or has room again after refusing a frame.
   virtual void OnWritable() = 0;
-  // The last call, after every frame that had arrived. Close the lane before reusing its buffers.
+  // The last upcall, after every frame that had arrived. Close the lane before reusing its buffers.
   virtual void OnLaneFailed(const Status& cause) = 0;
 
  protected:
   ~LaneEvents() = default;
 };
 
-// Carries frames reliably and in order until it fails, once.
+// One connection of a transport. It carries frames reliably and in order until it fails, once.
+// Frames are built and parsed in the lane's memory; only large payloads go by reference.
 class Lane {
  public:
   enum class SendResult : std::uint8_t {
-    kDone,     // Gone; nothing follows.
-    kPending,  // Taken; OnSent follows.
-    kBusy,     // Nothing taken; OnWritable or OnLaneFailed follows.
+    kDone,     // It has left.
+    kPending,  // It has been taken, and has yet to leave.
+    kBusy,     // Nothing was taken. OnWritable or OnLaneFailed follows.
   };
 
-  // Quiesces the lane: once this returns it makes no call and touches no buffer. It does not wait
-  // for the peer, but tries to deliver what it has taken. It frees the lane, perhaps later.
+  // Closing quiesces the lane: afterwards it makes no upcall and touches no buffer. It does not
+  // wait for the peer, but tries to deliver what it has taken. It frees the lane, perhaps later.
   struct Closer {
     void operator()(Lane* lane) const { lane->Close(); }
   };
 
-  // Must come before the worker polls again. Changing it takes effect with the next call up.
+  // Must come before the worker polls again. A change takes effect with the next upcall.
   void Bind(LaneEvents& events) { events_ = &events; }
 
-  // Copies `header`. With a token, the lane may use `payload` until OnSent or Abandon. Without
-  // one, it copies that too and reports nothing.
-  //
-  // A frame with a token may wait in a batch for the next poll, since its pending operation makes
-  // the application poll. Nothing does that for a frame without one, while the peer may be waiting
-  // for it. So it leaves at once, with all before it, or by Transport::Flush if this is a call up.
-  virtual SendResult Send(Bytes header, Gather payload, SendToken* token) = 0;
-
-  // A short cut for a frame that can be gone at once. Returns false if it has taken nothing.
-  virtual bool SendNow(Bytes /*header*/, Bytes /*payload*/) { return false; }
-
+  // Returns room for a frame, or none if the lane is busy, as for SendResult::kBusy. The payload
+  // may have up to max_inline_payload() bytes, or 32 KiB if this is the lane's first frame. Fill it
+  // in and commit it before any other call.
+  virtual FrameSpace ReserveFrame(std::size_t header_size, std::size_t payload_size,
+                                  FrameClass frame_class) = 0;
+  // Returns whether the frame has left. If not, it will, and TrackLastFrame asks to hear of that.
+  virtual bool CommitFrame() = 0;
+  virtual void TrackLastFrame(SendToken& /*token*/) {}
+  // For a data frame with a larger payload, which the lane may read until OnSent or Reclaim.
+  virtual SendResult SendByReference(Bytes header, Gather payload, SendToken& token) = 0;
   // Gives back the buffers of the token's pending frames. They still travel, unreported. Returns
   // whether they had all left already.
-  virtual bool Abandon(const SendToken& token) = 0;
+  virtual bool Reclaim(const SendToken& token) = 0;
 
-  // Between OnFrame and OnFrameEnd: gives back the payload's destination. The rest lands in
-  // `replacement`, at the same offsets. Returns how many bytes had arrived.
-  virtual std::size_t Redirect(Scatter replacement) = 0;
+  // Within OnReadable: shows the next frame, or returns false if there is none for now.
+  virtual bool PeekFrame(Frame& frame) = 0;
+  // Frees the memory of the frame that was shown. If that was not whole, the rest of its payload is
+  // discarded until Redirect says where it goes.
+  virtual void ConsumeFrame() = 0;
+  // Until OnPayloadEnd: what is still to come lands in `destination`, at its offset in the payload,
+  // as far as it fits. Any earlier destination is given back. Returns how many bytes have arrived.
+  virtual std::size_t Redirect(Scatter destination) = 0;
 
   // Both are null unless the lane can reach the peer's registered memory by itself.
   struct Device {
@@ -95,6 +123,8 @@ class Lane {
   // Null unless it can reach the peer's SharedPages. It has every kind of atomic.
   virtual RemoteAccess* mapped_access() { return nullptr; }
 
+  // At least 1 KiB.
+  std::size_t max_inline_payload() const { return max_inline_payload_; }
   // The payload size in which bulk data should travel.
   virtual std::size_t chunk_bytes() const = 0;
   // A string that lasts for the whole process.
@@ -102,12 +132,15 @@ class Lane {
   virtual std::string peer_name() const = 0;
 
  protected:
+  explicit Lane(std::size_t max_inline_payload) : max_inline_payload_(max_inline_payload) {}
   virtual ~Lane() = default;
 
   LaneEvents* events_ = nullptr;
 
  private:
   virtual void Close() = 0;
+
+  const std::size_t max_inline_payload_;
 };
 
 using LanePtr = std::unique_ptr<Lane, Lane::Closer>;

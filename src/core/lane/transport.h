@@ -30,8 +30,9 @@ struct Contact {
 // Accepts lanes until it is destroyed.
 class Acceptor {
  public:
-  // Called while the worker polls. It must not destroy the acceptor.
-  using Handler = absl::AnyInvocable<void(LanePtr)>;
+  // Called while the worker polls, with a new lane or with why a connection could not become one.
+  // It must not destroy the acceptor.
+  using Handler = absl::AnyInvocable<void(Result<LanePtr>)>;
 
   virtual ~Acceptor() = default;
 
@@ -45,15 +46,16 @@ class Acceptor {
 // One per worker. It outlives its acceptors and lanes.
 class Transport {
  public:
-  struct Polled {
-    bool progressed = false;
-    // It reads its busy lanes itself, so the event loop need not run on every Progress.
+  // How its lanes need to be watched, as of the latest poll.
+  struct Activity {
+    // Poll reads its busy lanes, so the event loop need not run in every Progress.
     bool bypasses_loop = false;
-    bool has_lanes_in_loop = false;  // Which only the loop can notice.
+    // Poll has busy lanes to read, and is much cheaper than reading the clock, which it does not
+    // need. A wait may then spin on this transport alone, with a `now` that is out of date.
+    bool worth_spinning_on = false;
+    bool has_lanes_in_loop = false;  // Which only the event loop can notice.
     bool loop_is_ready = false;
   };
-
-  enum class Glanced : std::uint8_t { kQuiet, kExpecting, kProgressed };
 
   // Whom it is for, which is all that the choice among transports needs to know.
   enum class Scope : std::uint8_t {
@@ -94,15 +96,14 @@ class Transport {
   // or with Code::kPeerLost after peer_timeout of silence.
   virtual Result<LanePtr> Dial(const Contact& contact) = 0;
 
-  // The start of Progress: work that needs no readiness event.
-  virtual Polled Poll(Instant now) = 0;
-  // The same without the time, for a transport whose poll costs less than a look at the clock.
-  virtual Glanced Glance() { return Glanced::kQuiet; }
+  // Does the work that needs no readiness event. Returns whether anything happened.
+  virtual bool Poll(Instant now) = 0;
+  virtual Activity TakeActivity() = 0;
   // Before the application runs again: send what was gathered meanwhile.
   virtual void Flush() = 0;
   // Before a sleep: returns true once any further work will make the event loop ready.
   virtual bool Arm() = 0;
-  // Memory has run out, perhaps in the middle of one of its calls, or in a call up. Its lanes are
+  // Memory has run out, perhaps in the middle of one of its calls, or in an upcall. Its lanes are
   // closed next, and it will get no others.
   virtual void Halt() noexcept {}
 

@@ -18,8 +18,8 @@ bool Access::Advance() {
 void Access::Withdraw() {
   AccessQueue* queue = std::exchange(queue_, nullptr);
   Unlink();
-  if (queue == nullptr || queue->carrier_ == nullptr) return;
-  if (done_ != posted_) queue->carrier_->Abandon(*this);
+  if (queue == nullptr || queue->backend_ == nullptr) return;
+  if (done_ != posted_) queue->backend_->Abandon(*this);
   if (guesses_) queue->Pump();
 }
 
@@ -86,21 +86,21 @@ void AccessQueue::StartFence(Access& access) {
 }
 
 void AccessQueue::Pump() {
-  if (waiting_.empty() || carrier_ == nullptr) return;
+  if (waiting_.empty() || backend_ == nullptr) return;
   while (Access* access = waiting_.front()) {
     // One that guesses holds up the rest, so that a burst of them do not spoil each other's
     // guesses.
     if (access->guesses_) {
       if (access->done_ == access->posted_) {
-        access->posted_ += carrier_->Post(access->NextGuess(), *access);
+        access->posted_ += backend_->Post(access->NextGuess(), *access);
       }
       break;
     }
     Work& work = access->work_;
-    const std::size_t taken = carrier_->Post(work, *access);
+    const std::size_t taken = backend_->Post(work, *access);
     if (taken == 0) break;
     if (work.kind == Work::Kind::kFence) {
-      carrier_->Commit();
+      backend_->Commit();
       access->Finish({}, 0);
       continue;
     }
@@ -108,11 +108,11 @@ void AccessQueue::Pump() {
     work.Skip(taken);
     if (!access->Advance()) posted_.PushBack(*access);
   }
-  carrier_->Commit();
+  backend_->Commit();
 }
 
 void AccessQueue::FailAll(const Status& cause) {
-  carrier_ = nullptr;
+  backend_ = nullptr;
   posted_.Prepend(waiting_);
   while (Access* access = posted_.front())
     access->Finish(cause.WithDelivery(access->delivery()), 0);

@@ -62,7 +62,7 @@ class AccessQueue {
  public:
   enum class Atomics : std::uint8_t { kAll, kOfADevice };
 
-  AccessQueue(RemoteAccess& carrier, Atomics atomics) : carrier_(&carrier), atomics_(atomics) {}
+  AccessQueue(RemoteAccess& backend, Atomics atomics) : backend_(&backend), atomics_(atomics) {}
 
   // An access with no bytes finishes within this call.
   void Start(Access& access);
@@ -70,13 +70,13 @@ class AccessQueue {
   // finish within this call.
   void StartFence(Access& access);
   void Pump();
-  // The carrier is gone, and has let go of all buffers.
+  // The backend is gone, and has let go of all buffers.
   void FailAll(const Status& cause);
 
  private:
   friend Access;
 
-  RemoteAccess* carrier_;
+  RemoteAccess* backend_;
   const Atomics atomics_;
   IntrusiveList<Access, Access> waiting_;
   IntrusiveList<Access, Access> posted_;

@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <vector>
 
-#include "core/protocol/arrival.h"
+#include "core/protocol/unexpected_message.h"
 
 namespace towline::core {
 
@@ -23,38 +23,38 @@ ActiveMessages::Handler ActiveMessages::SetHandler(HandlerId id, Handler handler
 }
 
 void ActiveMessages::Run() {
-  std::vector<Arrival*> messages;
-  for (Task& message : ready_) messages.push_back(static_cast<Arrival*>(&message));
-  std::ranges::sort(messages, {}, &Arrival::age);
-  for (Arrival* message : messages) ready_.PushBack(*message);
+  std::vector<UnexpectedMessage*> messages;
+  for (Task& message : ready_) messages.push_back(static_cast<UnexpectedMessage*>(&message));
+  std::ranges::sort(messages, {}, &UnexpectedMessage::age);
+  for (UnexpectedMessage* message : messages) ready_.PushBack(*message);
   tasks_.Prepend(ready_);
 }
 
-bool ActiveMessages::Dispatch(Arrival& message) {
+bool ActiveMessages::Dispatch(UnexpectedMessage& message) {
   const auto id = static_cast<HandlerId>(message.tag);
   const auto found = handlers_.find(id);
   if (found == handlers_.end()) {
     unhandled_[id].PushBack(message);
-    message.place = Arrival::Place::kUnhandled;
+    message.place = UnexpectedMessage::Place::kUnhandled;
     return false;
   }
   const Handler handler = found->second;
-  message.place = Arrival::Place::kClaimed;
+  message.place = UnexpectedMessage::Place::kClaimed;
   (*handler)(message);
   return true;
 }
 
-void ActiveMessages::Remove(Arrival& message) {
+void ActiveMessages::Remove(UnexpectedMessage& message) {
   TaskQueue::Remove(message);
   const auto waiting = unhandled_.find(static_cast<HandlerId>(message.tag));
   if (waiting != unhandled_.end() && waiting->second.empty()) unhandled_.erase(waiting);
 }
 
-std::vector<Arrival*> ActiveMessages::Unhandled() const {
-  std::vector<Arrival*> oldest;
+std::vector<UnexpectedMessage*> ActiveMessages::Unhandled() const {
+  std::vector<UnexpectedMessage*> oldest;
   oldest.reserve(unhandled_.size());
   for (const auto& [id, waiting] : unhandled_)
-    oldest.push_back(static_cast<Arrival*>(waiting.front()));
+    oldest.push_back(static_cast<UnexpectedMessage*>(waiting.front()));
   return oldest;
 }
 

@@ -9,13 +9,13 @@
 
 namespace towline::core {
 
-class Arrival;
+class UnexpectedMessage;
 
 // A worker's handlers, and the active messages that wait for one. As a task, it queues those whose
 // handlers have been set, in the order in which they came.
 class ActiveMessages final : private Task {
  public:
-  using Handler = SharedHandler<Arrival&>;
+  using Handler = SharedHandler<UnexpectedMessage&>;
   using Handlers = FlatMap<HandlerId, Handler>;
 
   explicit ActiveMessages(TaskQueue& tasks) : tasks_(tasks) {}
@@ -26,12 +26,12 @@ class ActiveMessages final : private Task {
   Handlers TakeHandlers() { return std::exchange(handlers_, {}); }
 
   // Calls the message's handler, or keeps the message and returns false.
-  bool Dispatch(Arrival& message);
+  bool Dispatch(UnexpectedMessage& message);
   // For one that is being kept.
-  void Remove(Arrival& message);
+  void Remove(UnexpectedMessage& message);
   void DiscardUnhandled();
   // The oldest for each id, in no order.
-  std::vector<Arrival*> Unhandled() const;
+  std::vector<UnexpectedMessage*> Unhandled() const;
 
  private:
   void Run() override;

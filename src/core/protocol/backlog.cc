@@ -14,7 +14,7 @@ BacklogEntry& Backlog::NewEntry(SendOperation& send) {
 
 void Backlog::Add(SendOperation& send) { unindexed_.PushBack(NewEntry(send)); }
 
-// Only a kForget follows a recall, so no standing query has to see it.
+// The peer recalls an RTS only just before it forgets its queries, so none is checked here.
 void Backlog::Restore(SendOperation& send) { tagged_.Restore(NewEntry(send)); }
 
 void Backlog::Remove(SendOperation& send) {
@@ -89,7 +89,7 @@ bool Backlog::IndexNewSends(Announce announce) {
 void Backlog::AnswerNewQueries(Announce announce) {
   for (Query& query : new_queries_) {
     if (channel_.congested()) return;
-    if (HeldEntry* match = tagged_.Find(query.filter)) {
+    if (UnexpectedEntry* match = tagged_.Find(query.filter)) {
       if (!announce(static_cast<BacklogEntry*>(match)->send, query.number)) return;
       Close(query);
     } else {

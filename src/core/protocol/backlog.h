@@ -11,14 +11,14 @@
 
 namespace towline::core {
 
-struct BacklogEntry : HeldEntry, ListLink<BacklogEntry> {
+struct BacklogEntry : UnexpectedEntry, ListLink<BacklogEntry> {
   explicit BacklogEntry(SendOperation& send) : send(send) {}
 
   SendOperation& send;
 };
 
 // An index of the sends that wait for credit, which answers the peer's Lookahead. It matches as a
-// receiver does, with the peer's queries for posted receives and our sends for held messages.
+// receiver does, with the peer's queries for posted receives and our sends for unexpected messages.
 class Backlog {
  public:
   // Announces a send out of turn and removes it from here. Returns false if the lane is busy.
@@ -36,7 +36,7 @@ class Backlog {
 
   // Each send that has not been announced, in order.
   void Add(SendOperation& send);
-  // An offer that the peer has given back.
+  // A send whose RTS the peer has recalled.
   void Restore(SendOperation& send);
   // Does nothing if it is not here.
   void Remove(SendOperation& send);
@@ -65,8 +65,8 @@ class Backlog {
   Channel& channel_;
   Entries unindexed_;
 
-  HeldMessages tagged_;  // None matches a standing query.
-  PostedReceives standing_queries_;
+  UnexpectedQueue tagged_;  // None matches a standing query.
+  PostedQueue standing_queries_;
   IntrusiveList<Query, Query> new_queries_;
   std::uint32_t open_queries_ = 0;
 

@@ -60,7 +60,7 @@ class Confirmations::Close final : public Pending {
                                          : Status(why, "the close was given up"));
   }
   OperationInfo Describe() const override {
-    const char* awaits = channel.close_state().outbound.finished
+    const char* awaits = channel.close().outbound().finished
                              ? "the peer to confirm it"
                              : "the peer to take what was sent before it";
     return {
@@ -68,7 +68,7 @@ class Confirmations::Close final : public Pending {
   }
   void Recycle() override { context().pool.Delete(*this); }
 
-  PatientTimer timeout_;
+  PeerTimeout timeout_;
 };
 
 Operation& Confirmations::AddFlush(std::uint64_t id) {
@@ -101,7 +101,7 @@ void Confirmations::OnFlushed(std::uint64_t id) {
   }
 }
 
-void Confirmations::Abandon() {
+void Confirmations::OnChannelEnded() {
   for (auto* list : {&sent_flushes_, &unsent_flushes_, &closes_}) {
     for (Pending& pending : *list) pending.Conclude(FinalOutcome(pending.id));
   }
@@ -128,7 +128,7 @@ Status Confirmations::Outcome(std::uint64_t id, bool confirmed) const {
 }
 
 Status Confirmations::FinalOutcome(std::uint64_t id) const {
-  const bool confirmed = channel_.close_state().outbound.confirmed;
+  const bool confirmed = channel_.close().outbound().confirmed;
   return Outcome(id, confirmed || (!channel_.failed() && !any_activity_));
 }
 

@@ -8,8 +8,8 @@
 
 namespace towline::core {
 
-// An endpoint's pending flushes and closes, and what they may claim (G4). Each has an id among
-// those of the sends and one-sided operations, and confirms the lower ones.
+// The ledger of an endpoint's pending flushes and closes, and of what they may claim (G4). Each has
+// an id among those of the sends and one-sided operations, and confirms the lower ones.
 class Confirmations {
  public:
   Confirmations(Context& context, Channel& channel) : context_(context), channel_(channel) {}
@@ -32,8 +32,7 @@ class Confirmations {
   // Every operation with a lower id than this has completed.
   void SendFlushesBelow(std::uint64_t id);
   void OnFlushed(std::uint64_t id);
-  // The channel has ended.
-  void Abandon();
+  void OnChannelEnded();
 
  private:
   class Flush;

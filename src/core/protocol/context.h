@@ -7,7 +7,7 @@
 #include "core/base/runtime.h"
 #include "core/base/task.h"
 #include "core/endpoint/credits.h"
-#include "core/endpoint/greeting.h"
+#include "core/endpoint/hello.h"
 #include "core/protocol/active_messages.h"
 #include "core/protocol/matching.h"
 #include "core/protocol/regions.h"
@@ -15,7 +15,6 @@
 namespace towline::core {
 
 class Lookahead;
-class ReceiveOperation;
 class Receiver;
 
 // What the endpoints of one worker share.
@@ -39,15 +38,19 @@ struct Context : Runtime {
     }
   }
 
+  // Whether lanes should be left unread for now, because the application is about to run. Its next
+  // receive can then still take the next message straight from the lane.
+  bool IsWaitOver() const { return awaited_done != nullptr && *awaited_done; }
+
   const HostId host;
+  const bool* awaited_done = nullptr;  // Of the operation that a spinning wait is for.
   CreditBudget budget{.total = settings.unexpected_budget};
-  PostedReceives posted;
-  HeldMessages held;
+  PostedQueue posted;
+  UnexpectedQueue unexpected;
   std::uint64_t next_message_age = 0;
   std::multimap<EndpointId, Lookahead*> lookaheads;  // By the source of their messages.
-  // Ended endpoints that may hold messages which nobody was promised, oldest first.
+  // Ended endpoints that may hold messages that were never confirmed, oldest first.
   IntrusiveList<Receiver, Context> unconfirmed_leftovers;
-  ReceiveOperation* spare_receives = nullptr;  // A stack.
   RegionTable regions;
   TaskQueue tasks;
   ActiveMessages active_messages{tasks};

@@ -9,8 +9,7 @@ EndpointCore::EndpointCore(Context& context, Registry& registry, EndpointId id, 
     : context_(context),
       registry_(registry),
       receiver_(context, channel_, *this, id),
-      channel_(context, context.budget, {sender_, receiver_, *this}, id, peer,
-               std::move(peer_name)) {}
+      channel_(context, context.budget, *this, dispatcher_, id, peer, std::move(peer_name)) {}
 
 OneSided& EndpointCore::one_sided() {
   if (one_sided_ == nullptr) one_sided_ = std::make_unique<OneSided>(context_, channel_, sender_);
@@ -31,7 +30,7 @@ void EndpointCore::DropHandle() {
     DropOrphanedMessages();
     return;
   }
-  const CloseState::Direction& peer = channel_.close_state().inbound;
+  const CloseHandshake::Direction& peer = channel_.close().inbound();
   if (sender_.close_awaited() || (peer.closing && peer.confirmed)) return;
   channel_.Abort({Code::kAborted, "the endpoint's last handle was dropped"});
 }
@@ -42,7 +41,7 @@ void EndpointCore::StopSending() {
                            : channel_.status());
 }
 
-// They stay if the peer has been promised that we hold them.
+// With no handle left, only messages that we have confirmed to the peer must stay receivable (G1).
 void EndpointCore::DropOrphanedMessages() {
   if (handles_ != 0) return;
   receiver_.DiscardUnconfirmed();
@@ -85,22 +84,22 @@ void EndpointCore::Terminate(const Status& cause, bool tell_peer) noexcept {
 
 void EndpointCore::SetEndHandler(Callback<const Status&> handler) {
   std::swap(end_handler_, handler);
-  if (channel_.ended()) QueueEndNotice();
+  if (channel_.ended()) QueueEndHandler();
 }
 
 void EndpointCore::OnEnded() {
   const Ref keep_alive(*this);
-  if (one_sided_ != nullptr) one_sided_->Abandon();
-  receiver_.Abandon();
-  sender_.Abandon();
+  if (one_sided_ != nullptr) one_sided_->OnChannelEnded();
+  receiver_.OnChannelEnded();
+  sender_.OnChannelEnded();
   DropOrphanedMessages();
-  // Behind the callbacks of those operations (G5). Its reference also keeps us alive until our
-  // callers have returned.
-  QueueEndNotice();
+  // It comes after the callbacks of the operations that have just failed (G5). The queue's
+  // reference also keeps this object alive until the calls that led here have returned.
+  QueueEndHandler();
   registry_.OnEndpointEnded(*this);
 }
 
-void EndpointCore::QueueEndNotice() {
+void EndpointCore::QueueEndHandler() {
   if (TaskQueue::Linked(*this)) return;
   Retain();
   context_.tasks.PushBack(*this);

@@ -6,6 +6,7 @@
 
 #include "core/base/ref.h"
 #include "core/endpoint/channel.h"
+#include "core/protocol/frame_dispatcher.h"
 #include "core/protocol/one_sided.h"
 #include "core/protocol/receiver.h"
 #include "core/protocol/sender.h"
@@ -13,7 +14,7 @@
 
 namespace towline::core {
 
-// What an Endpoint handle refers to: a channel with its two halves, and its ending. It lives until
+// What an Endpoint handle refers to: a channel and the protocols that run over it. It lives until
 // it has ended and neither a handle nor an unreceived message is left.
 class EndpointCore final : public RefCounted, public Task, private Channel::Owner {
  public:
@@ -48,20 +49,21 @@ class EndpointCore final : public RefCounted, public Task, private Channel::Owne
  private:
   ~EndpointCore() override = default;
 
-  Channel::Accesses& accesses() override { return one_sided(); }
   void OnSendable() override;
+  void OnStarved() override { receiver_.OnStarved(); }
   void OnPeerClosing() override { StopSending(); }
   void OnEnded() override;
   void StopSending();
   void DropOrphanedMessages();
 
   // As a task, it calls the end handler.
-  void QueueEndNotice();
+  void QueueEndHandler();
   void Run() override;
   void Discard() override;
 
   Context& context_;
   Registry& registry_;
+  FrameDispatcher dispatcher_{*this};
   Sender sender_{context_, channel_};
   Receiver receiver_;
   Channel channel_;

@@ -10,12 +10,12 @@
 
 namespace towline::core {
 
-// Reads one loan of the sender's.
-class InboundTransfer::Pull final : public Access, public ListLink<Pull> {
+// The RDMA read of one of the sender's windows.
+class InboundTransfer::RendezvousRead final : public Access, public ListLink<RendezvousRead> {
  public:
-  Pull(InboundTransfer& transfer, const Loan& loan, PooledArray<Piece> pieces)
-      : Access({.kind = Work::Kind::kGet, .device = loan.key}, pieces.span()),
-        loan(loan),
+  RendezvousRead(InboundTransfer& transfer, const ReadWindow& window, PooledArray<Piece> pieces)
+      : Access({.kind = Work::Kind::kGet, .device = window.key}, pieces.span()),
+        window(window),
         transfer_(transfer),
         pieces_(std::move(pieces)) {}
 
@@ -31,11 +31,11 @@ class InboundTransfer::Pull final : public Access, public ListLink<Pull> {
     return pieces;
   }
 
-  const Loan loan;
+  const ReadWindow window;
 
  private:
   void OnFinished(const Status& status, std::uint64_t) override {
-    transfer_.OnPulled(*this, status);
+    transfer_.OnReadDone(*this, status);
   }
 
   InboundTransfer& transfer_;
@@ -44,28 +44,29 @@ class InboundTransfer::Pull final : public Access, public ListLink<Pull> {
 
 InboundTransfer::~InboundTransfer() {
   Stop();
-  if (spill_ != nullptr) channel_.window().Repay(arrival_.header.length);
+  if (spill_ != nullptr) channel_.window().Repay(message_.header.length);
 }
 
 void InboundTransfer::Attach(ReceiveOperation& receive) {
   receive_ = &receive;
   receive.transfer = this;
-  if (stage_ == Stage::kIdle) Accept();
+  if (stage_ == Stage::kIdle) ClearToSend();
 }
 
-void InboundTransfer::Accept() {
+void InboundTransfer::ClearToSend() {
   stage_ = Stage::kFlowing;
   unfilled_ = receive_->buffers.all();
-  wanted_ = std::min<std::uint64_t>(arrival_.header.length, unfilled_.size());
+  wanted_ = std::min<std::uint64_t>(message_.header.length, unfilled_.size());
   announced_ = 0;
-  channel_.SendControl({.type = FrameType::kAccept, .id = arrival_.header.id, .value = wanted_});
+  channel_.SendControl(
+      {.type = FrameType::kClearToSend, .id = message_.header.id, .value = wanted_});
 }
 
 void InboundTransfer::Detach() {
   if (stage_ == Stage::kFlowing && spill_ == nullptr && !Spill()) {
     Stop();
     stage_ = Stage::kPausing;
-    channel_.SendControl({.type = FrameType::kPause, .id = arrival_.header.id});
+    channel_.SendControl({.type = FrameType::kPause, .id = message_.header.id});
   }
   interrupted_before_ = true;
   receive_ = nullptr;
@@ -73,10 +74,10 @@ void InboundTransfer::Detach() {
 
 // Returns false, having done nothing, if the data cannot be kept.
 bool InboundTransfer::Spill() {
-  const std::uint64_t length = arrival_.header.length;
+  const std::uint64_t length = message_.header.length;
   // Starting afresh for every receive might never end. The application has twice shown that it has
   // a buffer of this size, so from then on the budget does not count.
-  const bool allowed = interrupted_before_ || arrival_.receiver.context().budget.HasRoomFor(length);
+  const bool allowed = interrupted_before_ || message_.receiver.context().budget.HasRoomFor(length);
   if (wanted_ != length || !allowed) return false;
   spill_.reset(new (std::nothrow) std::byte[length]);
   if (spill_ == nullptr) return false;
@@ -84,30 +85,31 @@ bool InboundTransfer::Spill() {
 
   const MutableBytes spill(spill_.get(), length);
   std::uint64_t written = announced_;
-  if (landing_) {
+  if (filling_chunk_) {
     const Scatter chunk(spill.subspan(chunk_offset_, announced_ - chunk_offset_));
-    written = chunk_offset_ + channel_.lane().Redirect(chunk);
+    written = chunk_offset_ + channel_.session().Redirect(chunk);
   }
-  std::vector<Loan> unread;
-  for (Pull& pull : pulls_) {
-    unread.push_back(pull.loan);
-    EndPull(pull);
+  std::vector<ReadWindow> unread;
+  for (RendezvousRead& read : reads_) {
+    unread.push_back(read.window);
+    EndRead(read);
   }
   Flatten(receive_->buffers.all().First(written), spill.data());
-  for (const Loan& loan : unread) StartPull(loan, Scatter(spill.subspan(loan.offset, loan.size)));
+  for (const ReadWindow& window : unread)
+    StartRead(window, Scatter(spill.subspan(window.offset, window.size)));
   unfilled_ = Scatter(spill.subspan(announced_));
   return true;
 }
 
 void InboundTransfer::Stop() {
-  if (std::exchange(landing_, false) && channel_.open()) channel_.lane().Redirect({});
-  for (Pull& pull : pulls_) EndPull(pull);
+  if (std::exchange(filling_chunk_, false) && channel_.open()) channel_.session().Redirect({});
+  for (RendezvousRead& read : reads_) EndRead(read);
 }
 
 void InboundTransfer::OnPaused() {
   if (stage_ != Stage::kPausing) return channel_.Violation("a pause that was not asked for");
   stage_ = Stage::kIdle;
-  if (receive_ != nullptr) Accept();
+  if (receive_ != nullptr) ClearToSend();
 }
 
 // Returns whether these bytes are to be taken. If not, this object may be gone.
@@ -123,46 +125,46 @@ bool InboundTransfer::Expect(std::uint64_t offset, std::size_t size) {
 
 Scatter InboundTransfer::OnChunk(std::uint64_t offset, std::size_t size) {
   if (!Expect(offset, size)) return {};
-  landing_ = true;
+  filling_chunk_ = true;
   chunk_offset_ = offset;
   return unfilled_.Take(size);
 }
 
 void InboundTransfer::OnChunkEnd() {
-  if (std::exchange(landing_, false)) CompleteIfAllThere();
+  if (std::exchange(filling_chunk_, false)) CompleteIfAllThere();
 }
 
-void InboundTransfer::OnLoan(const Loan& loan) {
-  if (Expect(loan.offset, loan.size)) StartPull(loan, unfilled_.Take(loan.size));
+void InboundTransfer::OnReadWindow(const ReadWindow& window) {
+  if (Expect(window.offset, window.size)) StartRead(window, unfilled_.Take(window.size));
 }
 
-void InboundTransfer::StartPull(const Loan& loan, Scatter destination) {
-  BlockPool& pool = arrival_.receiver.context().pool;
-  auto& pull = pool.New<Pull>(*this, loan, Pull::PiecesOf(pool, destination));
-  pulls_.PushBack(pull);
-  arrival_.receiver.StartRead(pull);
+void InboundTransfer::StartRead(const ReadWindow& window, Scatter destination) {
+  BlockPool& pool = message_.receiver.context().pool;
+  auto& read = pool.New<RendezvousRead>(*this, window, RendezvousRead::PiecesOf(pool, destination));
+  reads_.PushBack(read);
+  message_.receiver.StartRead(read);
 }
 
-void InboundTransfer::OnPulled(Pull& pull, const Status& status) {
-  channel_.SendControl({.type = FrameType::kPulled,
+void InboundTransfer::OnReadDone(RendezvousRead& read, const Status& status) {
+  channel_.SendControl({.type = FrameType::kReadDone,
                         .detail = status.ok() ? 0U : 1U,
-                        .id = pull.loan.id,
-                        .value = pull.loan.offset});
+                        .id = read.window.id,
+                        .value = read.window.offset});
   // The sender will say why: it has withdrawn the message, or else it will abort.
   read_failed_ = read_failed_ || !status.ok();
-  EndPull(pull);
+  EndRead(read);
   CompleteIfAllThere();
 }
 
-void InboundTransfer::EndPull(Pull& pull) {
-  arrival_.receiver.EndRead(pull);
-  arrival_.receiver.context().pool.Delete(pull);
+void InboundTransfer::EndRead(RendezvousRead& read) {
+  message_.receiver.EndRead(read);
+  message_.receiver.context().pool.Delete(read);
 }
 
 void InboundTransfer::CompleteIfAllThere() {
-  if (announced_ != wanted_ || landing_ || !pulls_.empty() || read_failed_) return;
+  if (announced_ != wanted_ || filling_chunk_ || !reads_.empty() || read_failed_) return;
   stage_ = Stage::kComplete;
-  if (receive_ != nullptr) arrival_.receiver.OnTransferred(*this);
+  if (receive_ != nullptr) message_.receiver.OnTransferred(*this);
 }
 
 }  // namespace towline::core

@@ -6,30 +6,31 @@
 #include "core/base/cursor.h"
 #include "core/endpoint/access_frames.h"
 #include "core/endpoint/channel.h"
-#include "core/protocol/arrival.h"
+#include "core/protocol/unexpected_message.h"
 
 namespace towline::core {
 
 class ReceiveOperation;
 
-// The data of an offer on its way in, as chunks or by reading the sender's loans.
+// The data of one rendezvous on its way in, as chunks or by reading the sender's read windows.
 //
 // It outlives a receive that is cancelled (G1). What has arrived then moves to a spill buffer,
 // where the rest follows, so that a loop of short timeouts gets the message in the end. If there is
 // no room for that, the sender is paused, and starts afresh for the next receive.
 class InboundTransfer {
  public:
-  InboundTransfer(Arrival& arrival, Channel& channel) : arrival_(arrival), channel_(channel) {}
+  InboundTransfer(UnexpectedMessage& message, Channel& channel)
+      : message_(message), channel_(channel) {}
   InboundTransfer(const InboundTransfer&) = delete;
   InboundTransfer& operator=(const InboundTransfer&) = delete;
   // Afterwards nothing touches the receive's buffers (G2).
   ~InboundTransfer();
 
-  Arrival& arrival() const { return arrival_; }
+  UnexpectedMessage& message() const { return message_; }
   ReceiveOperation* receive() const { return receive_; }
   bool complete() const { return stage_ == Stage::kComplete; }
   // The whole message, if it is complete and did not go straight to the receive.
-  Bytes spilled() const { return {spill_.get(), spill_ == nullptr ? 0 : arrival_.header.length}; }
+  Bytes spilled() const { return {spill_.get(), spill_ == nullptr ? 0 : message_.header.length}; }
 
   void Attach(ReceiveOperation& receive);
   // Afterwards nothing touches its buffers (G2).
@@ -38,34 +39,34 @@ class InboundTransfer {
   // The frames of its sender.
   Scatter OnChunk(std::uint64_t offset, std::size_t size);
   void OnChunkEnd();
-  void OnLoan(const Loan& loan);
+  void OnReadWindow(const ReadWindow& window);
   void OnPaused();
 
  private:
   enum class Stage : std::uint8_t { kIdle, kFlowing, kPausing, kComplete };
-  class Pull;
+  class RendezvousRead;
 
-  void Accept();
+  void ClearToSend();
   bool Expect(std::uint64_t offset, std::size_t size);
-  void StartPull(const Loan& loan, Scatter destination);
-  void OnPulled(Pull& pull, const Status& status);
-  void EndPull(Pull& pull);
+  void StartRead(const ReadWindow& window, Scatter destination);
+  void OnReadDone(RendezvousRead& read, const Status& status);
+  void EndRead(RendezvousRead& read);
   void CompleteIfAllThere();
   bool Spill();
   void Stop();
 
-  Arrival& arrival_;
+  UnexpectedMessage& message_;
   Channel& channel_;
   ReceiveOperation* receive_ = nullptr;
   Stage stage_ = Stage::kIdle;
-  bool landing_ = false;  // The lane is writing a chunk.
+  bool filling_chunk_ = false;  // The lane is writing a chunk.
   bool read_failed_ = false;
   bool interrupted_before_ = false;
   std::uint64_t wanted_ = 0;        // Less than the message, if the receive truncates it.
-  std::uint64_t announced_ = 0;     // By chunks and loans.
+  std::uint64_t announced_ = 0;     // By chunks and read windows.
   std::uint64_t chunk_offset_ = 0;  // Of the one that is landing.
   Scatter unfilled_;
-  IntrusiveList<Pull, Pull> pulls_;
+  IntrusiveList<RendezvousRead, RendezvousRead> reads_;
   std::unique_ptr<std::byte[]> spill_;  // NOLINT(*-c-arrays): a vector would touch every page.
 };
 

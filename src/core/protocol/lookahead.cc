@@ -10,7 +10,7 @@ namespace {
 
 // Starting costs a frame for each posted filter, so it goes on this long after the last shortage.
 constexpr Duration kLookaheadLinger = std::chrono::seconds(1);
-// Filters that nobody waits on any more pile up, each perhaps with an offer. Once they outnumber
+// Filters that nobody waits on any more pile up, each perhaps with an RTS. Once they outnumber
 // the live ones by this much, both sides forget them all.
 constexpr std::uint32_t kStaleFilters = 4096;
 
@@ -70,8 +70,8 @@ void Lookahead::Forget() {
   active_ = false;
   forgetting_ = true;
   undecided_.clear();
-  for (HeldEntry* offer : offers_.FindAll({})) {
-    channel_.SendControl({.type = FrameType::kRecall, .id = offer->age});
+  for (UnexpectedEntry* rts : early_.FindAll({})) {
+    channel_.SendControl({.type = FrameType::kRecall, .id = rts->age});
   }
   channel_.SendControl({.type = FrameType::kForget});
 }
@@ -110,7 +110,8 @@ void Lookahead::RenewPermit() {
   if (!active_ || permit_open_ || context_.active_messages.handlers().empty()) return;
   if (receiver_.active_out_of_turn() != 0 && !context_.budget.HasRoomFor(kMessageOverhead)) return;
   permit_open_ = true;
-  if (told_ != kMaxQueries) handler_removed_ = false;  // The permit follows the news of it.
+  if (told_ != kMaxQueries)
+    handler_removed_ = false;  // The sender hears of that before this permit.
   channel_.SendControl({.type = FrameType::kPermit});
 }
 
@@ -123,10 +124,10 @@ bool Lookahead::Expects(const MessageHeader& out_of_turn) const {
   if (out_of_turn.active()) {
     // One with no handler holds back no permit, so a peer must not be free to send such.
     const auto id = static_cast<HandlerId>(out_of_turn.tag);
-    return permit_open_ && (out_of_turn.offer() || out_of_turn.length == 0) &&
+    return permit_open_ && (out_of_turn.rendezvous() || out_of_turn.length == 0) &&
            (handler_removed_ || context_.active_messages.handlers().contains(id));
   }
-  return out_of_turn.offer() && out_of_turn.query < queries_.size() &&
+  return out_of_turn.rendezvous() && out_of_turn.query < queries_.size() &&
          queries_[out_of_turn.query].state != Query::State::kIdle;
 }
 
@@ -139,27 +140,27 @@ bool Lookahead::OnNoMatch(std::uint32_t number) {
   return true;
 }
 
-void Lookahead::OnOffer(Arrival& offer) {
-  Query& query = queries_[offer.header.query];
+void Lookahead::OnRts(UnexpectedMessage& rts) {
+  Query& query = queries_[rts.header.query];
   if (query.state == Query::State::kAsked) --unanswered_;
-  query = {.horizon = offer.header.id};
-  OnAnswer(offer.header.query);
-  Restore(offer);
+  query = {.horizon = rts.header.id};
+  OnAnswer(rts.header.query);
+  Restore(rts);
 }
 
-void Lookahead::Restore(Arrival& offer) {
-  offer.place = Arrival::Place::kAhead;
-  offer.age = offer.header.id;
-  offers_.Add(offer);
-  unresolved_.insert(offer.age);
+void Lookahead::Restore(UnexpectedMessage& rts) {
+  rts.place = UnexpectedMessage::Place::kLookahead;
+  rts.age = rts.header.id;
+  early_.Add(rts);
+  unresolved_.insert(rts.age);
   Resolve();
 }
 
-void Lookahead::Remove(Arrival& offer) {
-  offers_.Remove(offer);
+void Lookahead::Remove(UnexpectedMessage& rts) {
+  early_.Remove(rts);
   // Each filter that admits it now has another first match.
   context_.posted.ForEachAdmitting(
-      offer.tag, offer.source, [this](const PostedEntry& receive) { Seek(receive.filter.match); });
+      rts.tag, rts.source, [this](const PostedEntry& receive) { Seek(receive.filter.match); });
   // Not now: delivering destroys messages, and our caller may be walking through them.
   if (!unresolved_.empty() && !resolve_soon_.running()) resolve_soon_.Start(Duration::zero());
 }
@@ -169,16 +170,15 @@ void Lookahead::OnPosted(TagMatch match) {
   Resolve();
 }
 
-Arrival* Lookahead::Probe(TagMatch match) {
-  Arrival* offer = FindOrAsk(match);
-  const bool spoken_for =
-      offer != nullptr && context_.posted.Find(offer->tag, offer->source) != nullptr;
-  return spoken_for ? nullptr : offer;
+UnexpectedMessage* Lookahead::Probe(TagMatch match) {
+  UnexpectedMessage* rts = FindOrAsk(match);
+  const bool spoken_for = rts != nullptr && context_.posted.Find(rts->tag, rts->source) != nullptr;
+  return spoken_for ? nullptr : rts;
 }
 
 // Returns the sender's first unreceived match, if that is here and known to be the first. Otherwise
 // an answer of the sender's will follow when there is one.
-Arrival* Lookahead::FindOrAsk(TagMatch match) {
+UnexpectedMessage* Lookahead::FindOrAsk(TagMatch match) {
   if (!active_) return nullptr;
   const std::pair key(match.mask, match.tag & match.mask);
   auto number = numbers_.find(key);
@@ -188,8 +188,9 @@ Arrival* Lookahead::FindOrAsk(TagMatch match) {
     queries_.emplace_back();
   }
   Query& query = queries_[number->second];
-  HeldEntry* first = offers_.Find({match});
-  if (first != nullptr && first->age <= query.horizon) return static_cast<Arrival*>(first);
+  UnexpectedEntry* first = early_.Find({match});
+  if (first != nullptr && first->age <= query.horizon)
+    return static_cast<UnexpectedMessage*>(first);
   if (query.state == Query::State::kIdle) {
     query.state = Query::State::kAsked;
     ++unanswered_;
@@ -204,7 +205,7 @@ Arrival* Lookahead::FindOrAsk(TagMatch match) {
 // For the filter of a posted receive.
 void Lookahead::Seek(TagMatch match) {
   FindOrAsk(match);
-  if (const HeldEntry* first = offers_.Find({match})) unresolved_.insert(first->age);
+  if (const UnexpectedEntry* first = early_.Find({match})) unresolved_.insert(first->age);
 }
 
 void Lookahead::OnAnswer(std::uint32_t number) {
@@ -225,18 +226,18 @@ std::uint32_t Lookahead::PendingQueryFor(TagMatch match) const {
   return asked ? number->second : kAnyQuery;
 }
 
-// Gives each offer, oldest first, to the oldest receive that admits it, once that is known to have
+// Gives each RTS, oldest first, to the oldest receive that admits it, once that is known to have
 // no earlier match.
 void Lookahead::Resolve() {
   while (active_ && !unresolved_.empty()) {
     const std::uint64_t id = unresolved_.extract(unresolved_.begin()).value();
-    auto* offer = static_cast<Arrival*>(offers_.WithAge(id));
-    if (offer == nullptr) continue;
-    auto* receive = static_cast<ReceiveOperation*>(context_.posted.Find(offer->tag, offer->source));
+    auto* rts = static_cast<UnexpectedMessage*>(early_.WithAge(id));
+    if (rts == nullptr) continue;
+    auto* receive = static_cast<ReceiveOperation*>(context_.posted.Find(rts->tag, rts->source));
     if (receive == nullptr) continue;
-    if (FindOrAsk(receive->filter.match) == offer) {
+    if (FindOrAsk(receive->filter.match) == rts) {
       receive->Unpost();
-      receiver_.Deliver(*offer, *receive);
+      receiver_.Deliver(*rts, *receive);
     } else {
       undecided_.emplace(PendingQueryFor(receive->filter.match), id);
     }

@@ -9,7 +9,7 @@
 #include "core/base/hash_table.h"
 #include "core/base/timer.h"
 #include "core/endpoint/channel.h"
-#include "core/protocol/arrival.h"
+#include "core/protocol/unexpected_message.h"
 
 namespace towline::core {
 
@@ -17,10 +17,10 @@ namespace towline::core {
 // gets its message however many unreceived ones are ahead of it (G7).
 //
 // For each filter that a receive or probe has, it sends a query. The sender's Backlog answers with
-// the first waiting message that matches, offered out of turn and free of credit. So at most one
-// offer is held for each filter, and the application, not the peer, decides how many.
+// the first waiting message that matches, announced by an RTS, out of turn and free of credit. So
+// at most one RTS is held for each filter, and the application, not the peer, decides how many.
 //
-// Order (G3): such an offer has passed others, which a different filter may admit. So it goes only
+// Order (G3): such an RTS has passed others, which a different filter may admit. So it goes only
 // to a receive whose own query has shown that no earlier match is left at the sender. Once its turn
 // comes, it is an ordinary message.
 //
@@ -33,16 +33,16 @@ class Lookahead {
   ~Lookahead();
 
   // Whether every posted receive has its message, or has been told that there is none.
-  bool settled() const { return unanswered_ == 0 && !forgetting_; }
+  bool all_answered() const { return unanswered_ == 0 && !forgetting_; }
   // Whether it has nothing left to do, and the sender knows of no query.
-  bool finished() const { return !active_ && !forgetting_ && offers_.empty(); }
-  std::vector<HeldEntry*> FindAll(TagMatch match) const { return offers_.FindAll({match}); }
+  bool finished() const { return !active_ && !forgetting_ && early_.empty(); }
+  std::vector<UnexpectedEntry*> FindAll(TagMatch match) const { return early_.FindAll({match}); }
 
   // The sender has no room, or still has none.
   void OnStarved();
   // This may deliver a message at once.
   void OnPosted(TagMatch match);
-  Arrival* Probe(TagMatch match);
+  UnexpectedMessage* Probe(TagMatch match);
   void OnHandler(HandlerId id, bool set);
 
   // These take the peer's word, and return false if it cannot be true.
@@ -50,11 +50,11 @@ class Lookahead {
   [[nodiscard]] bool OnNoMatch(std::uint32_t number);
   [[nodiscard]] bool OnForgotten();
 
-  // An offer that it expects.
-  void OnOffer(Arrival& offer);
-  // An offer whose receive has been cancelled.
-  void Restore(Arrival& offer);
-  void Remove(Arrival& offer);
+  // An RTS that it expects.
+  void OnRts(UnexpectedMessage& rts);
+  // An RTS whose receive has been cancelled.
+  void Restore(UnexpectedMessage& rts);
+  void Remove(UnexpectedMessage& rts);
 
   // An active message that it expects.
   void OnPermitUsed();
@@ -77,7 +77,7 @@ class Lookahead {
   void Forget();
   void OnTick();
   void TellHandler(HandlerId id, bool set);
-  Arrival* FindOrAsk(TagMatch match);
+  UnexpectedMessage* FindOrAsk(TagMatch match);
   void Seek(TagMatch match);
   void OnAnswer(std::uint32_t number);
   void Resolve();
@@ -95,7 +95,7 @@ class Lookahead {
   std::uint32_t told_ = 0;  // Filters and handlers, since the sender last forgot them.
   std::uint32_t max_told_ = 0;
 
-  SortedMessages offers_;
+  SortedMessages early_;                // The RTSs that came out of turn.
   std::set<std::uint64_t> unresolved_;  // The ids of those that a posted receive may now take.
   // The ids of those that wait for the answer to a query, by its number or kAnyQuery.
   std::set<std::pair<std::uint32_t, std::uint64_t>> undecided_;

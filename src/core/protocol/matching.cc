@@ -24,19 +24,19 @@ void RemoveFrom(Map& buckets, const typename Map::key_type& key, Entry& entry) {
 
 }  // namespace
 
-PostedReceives::Key PostedReceives::KeyOf(const Filter& filter) {
+PostedQueue::Key PostedQueue::KeyOf(const Filter& filter) {
   return {filter.match.mask, filter.match.tag & filter.match.mask, filter.source};
 }
 
-PostedReceives::Shape PostedReceives::ShapeOf(const Filter& filter) {
+PostedQueue::Shape PostedQueue::ShapeOf(const Filter& filter) {
   return {filter.match.mask, filter.source != EndpointId::kNone};
 }
 
-auto PostedReceives::FindShape(const Filter& filter) -> Shapes::iterator {
+auto PostedQueue::FindShape(const Filter& filter) -> Shapes::iterator {
   return std::ranges::find(shapes_, ShapeOf(filter), &Shapes::value_type::first);
 }
 
-PostedEntry* PostedReceives::Search(Tag tag, EndpointId source) {
+PostedEntry* PostedQueue::Search(Tag tag, EndpointId source) {
   PostedEntry* best = nullptr;
   ForEachAdmitting(tag, source, [&best](PostedEntry& candidate) {
     if (best == nullptr || candidate.age < best->age) best = &candidate;
@@ -44,8 +44,8 @@ PostedEntry* PostedReceives::Search(Tag tag, EndpointId source) {
   return best;
 }
 
-void PostedReceives::ForEachAdmitting(Tag tag, EndpointId source,
-                                      absl::FunctionRef<void(PostedEntry&)> visit) {
+void PostedQueue::ForEachAdmitting(Tag tag, EndpointId source,
+                                   absl::FunctionRef<void(PostedEntry&)> visit) {
   for (PostedEntry& entry : recent_) {
     // What may run out of memory comes first.
     auto shape = FindShape(entry.filter);
@@ -63,36 +63,36 @@ void PostedReceives::ForEachAdmitting(Tag tag, EndpointId source,
   }
 }
 
-void PostedReceives::ForEach(absl::FunctionRef<void(PostedEntry&)> visit) {
+void PostedQueue::ForEach(absl::FunctionRef<void(PostedEntry&)> visit) {
   for (Order* order : {&indexed_, &recent_}) {
     for (PostedEntry& entry : *order) visit(entry);
   }
 }
 
-void PostedReceives::Unindex(PostedEntry& entry) {
+void PostedQueue::Unindex(PostedEntry& entry) {
   RemoveFrom(buckets_, KeyOf(entry.filter), entry);
   const auto shape = FindShape(entry.filter);
   if (--shape->second == 0) shapes_.erase(shape);
 }
 
-void SortedMessages::Add(HeldEntry& entry) {
+void SortedMessages::Add(UnexpectedEntry& entry) {
   by_age_.emplace(entry.age, &entry);
   by_tag_.emplace(std::pair(entry.tag, entry.age), &entry);
 }
 
-void SortedMessages::Remove(HeldEntry& entry) {
+void SortedMessages::Remove(UnexpectedEntry& entry) {
   const auto found = by_age_.find(entry.age);
   if (found == by_age_.end() || found->second != &entry) return;
   by_age_.erase(found);
   by_tag_.erase({entry.tag, entry.age});
 }
 
-HeldEntry* SortedMessages::WithAge(std::uint64_t age) const {
+UnexpectedEntry* SortedMessages::WithAge(std::uint64_t age) const {
   const auto found = by_age_.find(age);
   return found == by_age_.end() ? nullptr : found->second;
 }
 
-HeldEntry* SortedMessages::Find(const Filter& filter) const {
+UnexpectedEntry* SortedMessages::Find(const Filter& filter) const {
   if (filter.match.mask != ~Tag{0}) {
     for (const auto& [age, entry] : by_age_) {
       if (filter.Admits(entry->tag, entry->source)) return entry;
@@ -107,8 +107,9 @@ HeldEntry* SortedMessages::Find(const Filter& filter) const {
   return nullptr;
 }
 
-std::vector<HeldEntry*> SortedMessages::FindAll(const Filter& filter, std::size_t limit) const {
-  std::vector<HeldEntry*> found;
+std::vector<UnexpectedEntry*> SortedMessages::FindAll(const Filter& filter,
+                                                      std::size_t limit) const {
+  std::vector<UnexpectedEntry*> found;
   for (const auto& [age, entry] : by_age_) {
     if (found.size() == limit) break;
     if (filter.Admits(entry->tag, entry->source)) found.push_back(entry);
@@ -117,21 +118,21 @@ std::vector<HeldEntry*> SortedMessages::FindAll(const Filter& filter, std::size_
 }
 
 template <typename Link>
-void HeldMessages::Index<Link>::Remove(HeldEntry& entry) {
+void UnexpectedQueue::Index<Link>::Remove(UnexpectedEntry& entry) {
   if (buckets_.empty()) return Bucket::Remove(entry);
   RemoveFrom(buckets_, KeyOf(entry.tag, entry.source), entry);
 }
 
 template <typename Link>
-auto HeldMessages::Index<Link>::Find(Tag tag, EndpointId source) -> Bucket* {
-  for (HeldEntry& entry : unhashed_) buckets_[KeyOf(entry.tag, entry.source)].PushBack(entry);
+auto UnexpectedQueue::Index<Link>::Find(Tag tag, EndpointId source) -> Bucket* {
+  for (UnexpectedEntry& entry : unhashed_) buckets_[KeyOf(entry.tag, entry.source)].PushBack(entry);
   const auto bucket = buckets_.find(KeyOf(tag, source));
   return bucket == buckets_.end() ? nullptr : &bucket->second;
 }
 
 template <typename Visit>
-void HeldMessages::ForEachList(const Filter& filter, Visit visit) {
-  for (HeldEntry& entry : recent_) {
+void UnexpectedQueue::ForEachList(const Filter& filter, Visit visit) {
+  for (UnexpectedEntry& entry : recent_) {
     indexed_.PushBack(entry);
     by_tag_.Add(entry);
     by_tag_and_source_.Add(entry);
@@ -153,10 +154,10 @@ void HeldMessages::ForEachList(const Filter& filter, Visit visit) {
   }
 }
 
-HeldEntry* HeldMessages::Search(const Filter& filter) {
-  HeldEntry* best = nullptr;
+UnexpectedEntry* UnexpectedQueue::Search(const Filter& filter) {
+  UnexpectedEntry* best = nullptr;
   ForEachList(filter, [&](auto& list) {
-    for (HeldEntry& entry : list) {
+    for (UnexpectedEntry& entry : list) {
       if (!filter.Admits(entry.tag, entry.source)) continue;
       best = Older(best, &entry);
       return;
@@ -165,29 +166,29 @@ HeldEntry* HeldMessages::Search(const Filter& filter) {
   return best;
 }
 
-std::vector<HeldEntry*> HeldMessages::Oldest(std::size_t count) {
-  std::vector<HeldEntry*> found = restored_.FindAll({}, count);
+std::vector<UnexpectedEntry*> UnexpectedQueue::Oldest(std::size_t count) {
+  std::vector<UnexpectedEntry*> found = restored_.FindAll({}, count);
   const std::size_t enough = found.size() + count;
   for (Order* order : {&indexed_, &recent_}) {
     for (auto at = order->begin(); at != order->end() && found.size() < enough; ++at)
       found.push_back(&*at);
   }
-  std::ranges::sort(found, {}, &HeldEntry::age);
+  std::ranges::sort(found, {}, &UnexpectedEntry::age);
   found.resize(std::min(found.size(), count));
   return found;
 }
 
-std::vector<HeldEntry*> HeldMessages::FindAll(const Filter& filter) {
-  std::vector<HeldEntry*> found = restored_.FindAll(filter);
+std::vector<UnexpectedEntry*> UnexpectedQueue::FindAll(const Filter& filter) {
+  std::vector<UnexpectedEntry*> found = restored_.FindAll(filter);
   ForEachList(filter, [&](auto& list) {
-    for (HeldEntry& entry : list) {
+    for (UnexpectedEntry& entry : list) {
       if (filter.Admits(entry.tag, entry.source)) found.push_back(&entry);
     }
   });
   return found;
 }
 
-void HeldMessages::Unindex(HeldEntry& entry) {
+void UnexpectedQueue::Unindex(UnexpectedEntry& entry) {
   by_tag_.Remove(entry);
   by_tag_and_source_.Remove(entry);
   by_source_.Remove(entry);

@@ -19,6 +19,7 @@
 
 namespace towline::core {
 
+// The messages that a receive or probe asks for.
 struct Filter {
   bool Admits(Tag tag, EndpointId sender) const {
     return ((tag ^ match.tag) & match.mask) == 0 &&
@@ -29,17 +30,23 @@ struct Filter {
   EndpointId source = EndpointId::kNone;  // kNone: any.
 };
 
+// The roles of an entry's links.
 struct ByAge;
 struct ByKey;
 struct ByKeyAndSource;
 struct BySource;
 
+// What a PostedQueue knows of a receive.
 struct PostedEntry : ListLink<ByAge>, ListLink<ByKey> {
+  PostedEntry() = default;
+  explicit PostedEntry(const Filter& filter) : filter(filter) {}
+
   Filter filter;
   std::uint64_t age = 0;  // Set when indexed.
 };
 
-class PostedReceives {
+// Receives that wait for a message.
+class PostedQueue {
  public:
   void Add(PostedEntry& entry) { recent_.PushBack(entry); }
   void Remove(PostedEntry& entry) {
@@ -79,68 +86,73 @@ class PostedReceives {
   std::uint64_t next_age_ = 0;
 };
 
-struct HeldEntry : ListLink<ByAge>, ListLink<ByKey>, ListLink<ByKeyAndSource>, ListLink<BySource> {
+// What an UnexpectedQueue knows of a message.
+struct UnexpectedEntry : ListLink<ByAge>,
+                         ListLink<ByKey>,
+                         ListLink<ByKeyAndSource>,
+                         ListLink<BySource> {
   Tag tag = 0;
   EndpointId source = EndpointId::kNone;
   std::uint64_t age = 0;  // The older of two has the lower.
 };
 
-// Messages that may be added in any order of age. It is slower than HeldMessages' own lists.
+// Messages that may be added in any order of age. It is slower than UnexpectedQueue's own lists.
 class SortedMessages {
  public:
   bool empty() const { return by_age_.empty(); }
-  void Add(HeldEntry& entry);
+  void Add(UnexpectedEntry& entry);
   // Does nothing if it is not here.
-  void Remove(HeldEntry& entry);
-  HeldEntry* WithAge(std::uint64_t age) const;
+  void Remove(UnexpectedEntry& entry);
+  UnexpectedEntry* WithAge(std::uint64_t age) const;
   // The oldest that the filter admits. It scans unless the mask is full.
-  HeldEntry* Find(const Filter& filter) const;
+  UnexpectedEntry* Find(const Filter& filter) const;
   // Oldest first.
-  std::vector<HeldEntry*> FindAll(const Filter& filter, std::size_t limit = SIZE_MAX) const;
+  std::vector<UnexpectedEntry*> FindAll(const Filter& filter, std::size_t limit = SIZE_MAX) const;
 
  private:
-  std::map<std::uint64_t, HeldEntry*> by_age_;
-  std::map<std::pair<Tag, std::uint64_t>, HeldEntry*> by_tag_;
+  std::map<std::uint64_t, UnexpectedEntry*> by_age_;
+  std::map<std::pair<Tag, std::uint64_t>, UnexpectedEntry*> by_tag_;
 };
 
-class HeldMessages {
+// Messages that wait for a receive.
+class UnexpectedQueue {
  public:
   // It must be the youngest.
-  void Add(HeldEntry& entry) { recent_.PushBack(entry); }
+  void Add(UnexpectedEntry& entry) { recent_.PushBack(entry); }
   // Puts one back in the place that its age gives it.
-  void Restore(HeldEntry& entry) { restored_.Add(entry); }
+  void Restore(UnexpectedEntry& entry) { restored_.Add(entry); }
   // Does nothing if it is not here.
-  void Remove(HeldEntry& entry) {
+  void Remove(UnexpectedEntry& entry) {
     Order::Remove(entry);
-    if (IntrusiveList<HeldEntry, ByKey>::Linked(entry)) Unindex(entry);
+    if (IntrusiveList<UnexpectedEntry, ByKey>::Linked(entry)) Unindex(entry);
     if (!restored_.empty()) restored_.Remove(entry);
   }
 
   // The oldest that the filter admits. If the mask ignores more than a few bits it scans the
   // messages, but only those of the source that the filter names.
-  HeldEntry* Find(const Filter& filter) {
+  [[gnu::always_inline]] UnexpectedEntry* Find(const Filter& filter) {
     if (!restored_.empty()) [[unlikely]] {
       return Older(restored_.Find(filter), FindListed(filter));
     }
     return FindListed(filter);
   }
   // The oldest few, oldest first.
-  std::vector<HeldEntry*> Oldest(std::size_t count);
+  std::vector<UnexpectedEntry*> Oldest(std::size_t count);
   // In no particular order, and in time that is linear whatever the mask.
-  std::vector<HeldEntry*> FindAll(const Filter& filter);
+  std::vector<UnexpectedEntry*> FindAll(const Filter& filter);
 
  private:
-  using Order = IntrusiveList<HeldEntry, ByAge>;
+  using Order = IntrusiveList<UnexpectedEntry, ByAge>;
 
   // Hashes its entries only when it is asked, so a program pays only for the indexes that its
   // receives use.
   template <typename Link>
   class Index {
    public:
-    using Bucket = IntrusiveList<HeldEntry, Link>;
+    using Bucket = IntrusiveList<UnexpectedEntry, Link>;
 
-    void Add(HeldEntry& entry) { unhashed_.PushBack(entry); }
-    void Remove(HeldEntry& entry);
+    void Add(UnexpectedEntry& entry) { unhashed_.PushBack(entry); }
+    void Remove(UnexpectedEntry& entry);
     // Null if there are none.
     Bucket* Find(Tag tag, EndpointId source);
 
@@ -156,18 +168,18 @@ class HeldMessages {
     FlatMap<Key, Bucket> buckets_;
   };
 
-  static HeldEntry* Older(HeldEntry* one, HeldEntry* other) {
+  static UnexpectedEntry* Older(UnexpectedEntry* one, UnexpectedEntry* other) {
     return one == nullptr || (other != nullptr && other->age < one->age) ? other : one;
   }
-  HeldEntry* FindListed(const Filter& filter) {
-    HeldEntry* first = indexed_.empty() ? recent_.front() : indexed_.front();
+  UnexpectedEntry* FindListed(const Filter& filter) {
+    UnexpectedEntry* first = indexed_.empty() ? recent_.front() : indexed_.front();
     return first == nullptr || filter.Admits(first->tag, first->source) ? first : Search(filter);
   }
-  HeldEntry* Search(const Filter& filter);
+  UnexpectedEntry* Search(const Filter& filter);
   // Calls `visit` with lists, each oldest first, that between them have every match.
   template <typename Visit>
   void ForEachList(const Filter& filter, Visit visit);
-  void Unindex(HeldEntry& entry);
+  void Unindex(UnexpectedEntry& entry);
 
   Order indexed_;  // All older than recent_.
   Order recent_;

@@ -18,8 +18,8 @@ Status CheckAgainst(const RegionKey& key, const Work& work) {
         Code::kInvalidArgument,
         Formatted("the word at offset %d is not aligned to its %d bytes", work.offset, work.size)};
   }
-  const Verdict verdict = Judge(key, work);
-  if (verdict != Verdict::kOutOfBounds) return Explain(verdict);
+  const AccessResult result = CheckAccess(key, work);
+  if (result != AccessResult::kOutOfBounds) return ToStatus(result);
   return {Code::kRemoteAccess, Formatted("%d bytes at offset %d pass the end of a region of %d",
                                          work.size, work.offset, key.size)};
 }
@@ -27,10 +27,10 @@ Status CheckAgainst(const RegionKey& key, const Work& work) {
 }  // namespace
 
 // One put, get or atomic of the application's.
-class OneSided::Call final : public Operation, public Access, public Sender::Hold {
+class OneSided::AccessOperation final : public Operation, public Access, public PendingAccess {
  public:
-  Call(OneSided& owner, const RegionKey& key, const Work& work, PooledArray<Piece> more,
-       const AccessOptions& options)
+  AccessOperation(OneSided& owner, const RegionKey& key, const Work& work, PooledArray<Piece> more,
+                  const AccessOptions& options)
       : Operation(owner.context_),
         Access(work, more.span()),
         worker(key.worker),
@@ -74,17 +74,17 @@ class OneSided::Call final : public Operation, public Access, public Sender::Hol
 
   void Conclude(const Status& status) {
     Sender& sender = owner_.sender_;
-    if (dropped() && !status.ok()) sender.OnDropped(Hold::id);
-    ListLink<Hold>::Unlink();
+    if (dropped() && !status.ok()) sender.OnDropped(PendingAccess::id);
+    ListLink<PendingAccess>::Unlink();
     Complete(status);
-    sender.Settle();
+    sender.SendDueBarriers();
   }
 
   // The request completes at once (G2), but flushes and the close wait until its work can no longer
   // land (G1). Only a device needs this: requests in frames are executed ahead of a flush's frame,
   // and mapped ones as they are posted.
   void ConcludeAndFence(const Status& failure) {
-    if (dropped()) owner_.sender_.OnDropped(Hold::id);
+    if (dropped()) owner_.sender_.OnDropped(PendingAccess::id);
     AddHandle();
     Complete(failure);
     owner_.ByDevice().StartFence(*this);
@@ -92,13 +92,13 @@ class OneSided::Call final : public Operation, public Access, public Sender::Hol
 
   void OnFenced() {
     Sender& sender = owner_.sender_;
-    ListLink<Hold>::Unlink();
+    ListLink<PendingAccess>::Unlink();
     DropHandle();
-    sender.Settle();
+    sender.SendDueBarriers();
   }
 
   void Interrupt(Code why) override {
-    if (notice != nullptr) return notice->Cancel(why);
+    if (notification != nullptr) return notification->Cancel(why);
     const Status cause = Interruption(why);
     Withdraw();
     Fail(cause.WithDelivery(delivery()));
@@ -107,7 +107,7 @@ class OneSided::Call final : public Operation, public Access, public Sender::Hol
     std::string_view kind = work().kind == Work::Kind::kPut ? "put" : "get";
     std::string_view awaits = by_device ? "the peer's device" : "the peer's progress";
     if (is_atomic) kind = "atomic";
-    if (notice != nullptr) awaits = "its notification to leave";
+    if (notification != nullptr) awaits = "its notification to leave";
     if (!owner_.channel_.open()) awaits = "the connection";
     return {.kind = kind, .channel = &owner_.channel_, .awaits = awaits};
   }
@@ -154,14 +154,15 @@ Operation& OneSided::StartBatch(const RegionKey& key, Work::Kind kind,
   }
   PooledArray<Access::Piece> more(context_.pool, pieces.empty() ? 0 : pieces.size() - 1);
   for (std::size_t i = 1; i < pieces.size(); ++i) more.span()[i - 1] = AsPiece(pieces[i]);
-  return Start(context_.pool.New<Call>(*this, key, work_of(0), std::move(more), options));
+  return Start(
+      context_.pool.New<AccessOperation>(*this, key, work_of(0), std::move(more), options));
 }
 
 Operation& OneSided::Atomic(const RegionKey& key, const Work& work) {
   if (work.op > Update::kXor) return Refuse({Code::kInvalidArgument, "no such atomic operation"});
   if (const Status status = CheckAgainst(key, work); !status.ok()) return Refuse(status);
-  return Start(
-      context_.pool.New<Call>(*this, key, work, PooledArray<Access::Piece>(), AccessOptions()));
+  return Start(context_.pool.New<AccessOperation>(*this, key, work, PooledArray<Access::Piece>(),
+                                                  AccessOptions()));
 }
 
 Operation& OneSided::Refuse(const Status& why) {
@@ -169,41 +170,41 @@ Operation& OneSided::Refuse(const Status& why) {
                               channel_.Attribute(why).WithDelivery(Delivery::kNotDelivered));
 }
 
-Operation& OneSided::Start(Call& call) {
-  return call.Launch([&] {
-    if (const Status refusal = sender_.Admit(call); !refusal.ok()) {
-      call.Fail(refusal.WithDelivery(Delivery::kNotDelivered));
+Operation& OneSided::Start(AccessOperation& access) {
+  return access.Launch([&] {
+    if (const Status refusal = sender_.Admit(access); !refusal.ok()) {
+      access.Fail(refusal.WithDelivery(Delivery::kNotDelivered));
     } else if (channel_.open()) {
-      Route(call);
+      Route(access);
     } else {
-      unrouted_.PushBack(call);
+      unrouted_.PushBack(access);
     }
   });
 }
 
-void OneSided::Route(Call& call) {
-  const auto refuse = [&call](Code code, const char* why) {
-    call.Fail(Status(code, why).WithDelivery(Delivery::kNotDelivered));
+void OneSided::Route(AccessOperation& access) {
+  const auto refuse = [&access](Code code, const char* why) {
+    access.Fail(Status(code, why).WithDelivery(Delivery::kNotDelivered));
   };
-  if (call.worker != channel_.peer()) {
+  if (access.worker != channel_.peer()) {
     return refuse(Code::kRemoteAccess, "the key belongs to another worker");
   }
-  const Registrar* device = channel_.lane().device().registrar;
-  const bool reachable = device != nullptr && device->id() == call.transport;
-  call.by_device = reachable && (!call.is_atomic || call.by_nic);
-  if (call.by_device) return ByDevice().Start(call);
-  if (call.is_atomic && call.by_nic) {
+  const Registrar* device = channel_.session().lane().device().registrar;
+  const bool reachable = device != nullptr && device->id() == access.transport;
+  access.by_device = reachable && (!access.is_atomic || access.by_nic);
+  if (access.by_device) return ByDevice().Start(access);
+  if (access.is_atomic && access.by_nic) {
     return refuse(Code::kRemoteAccess, "this region's atomics are its NIC's, and need RDMA");
   }
-  RemoteAccess* mapped = call.shared ? channel_.lane().mapped_access() : nullptr;
-  if (mapped == nullptr) return by_software().queue.Start(call);
+  RemoteAccess* mapped = access.shared ? channel_.session().lane().mapped_access() : nullptr;
+  if (mapped == nullptr) return by_software().queue.Start(access);
   if (!by_lane_) by_lane_.emplace(*mapped, AccessQueue::Atomics::kAll);
-  by_lane_->Start(call);
+  by_lane_->Start(access);
 }
 
 AccessQueue& OneSided::ByDevice() {
   if (!by_lane_) {
-    by_lane_.emplace(*channel_.lane().device().access, AccessQueue::Atomics::kOfADevice);
+    by_lane_.emplace(*channel_.session().lane().device().access, AccessQueue::Atomics::kOfADevice);
   }
   return *by_lane_;
 }
@@ -213,24 +214,24 @@ OneSided::BySoftware& OneSided::by_software() {
   return *by_software_;
 }
 
-Scatter OneSided::OnAnswer(const Control& answer, std::size_t payload_size) {
-  return by_software().requester.OnAnswer(answer, payload_size);
+Scatter OneSided::OnResponse(const Control& response, std::size_t payload_size) {
+  return by_software().requester.OnResponse(response, payload_size);
 }
 
-void OneSided::OnAnswerEnd() {
-  if (by_software_->requester.OnAnswerEnd()) by_software_->queue.Pump();
+void OneSided::OnResponseEnd() {
+  if (by_software_->requester.OnResponseEnd()) by_software_->queue.Pump();
 }
 
 void OneSided::OnSendable() {
-  while (Access* call = unrouted_.PopFront()) Route(static_cast<Call&>(*call));
+  while (Access* access = unrouted_.PopFront()) Route(static_cast<AccessOperation&>(*access));
   if (by_lane_) by_lane_->Pump();
-  answers_first_ = !answers_first_;
-  if (answers_first_) responder_.Pump();
+  responses_first_ = !responses_first_;
+  if (responses_first_) responder_.Pump();
   if (by_software_ != nullptr) by_software_->queue.Pump();
-  if (!answers_first_) responder_.Pump();
+  if (!responses_first_) responder_.Pump();
 }
 
-void OneSided::Abandon() {
+void OneSided::OnChannelEnded() {
   const Status& cause = channel_.cause();
   responder_.Clear();
   if (by_lane_) by_lane_->FailAll(cause);
@@ -238,8 +239,8 @@ void OneSided::Abandon() {
     by_software_->requester.Clear();
     by_software_->queue.FailAll(cause);
   }
-  while (Access* call = unrouted_.PopFront()) {
-    static_cast<Call&>(*call).Fail(cause.WithDelivery(Delivery::kNotDelivered));
+  while (Access* access = unrouted_.PopFront()) {
+    static_cast<AccessOperation&>(*access).Fail(cause.WithDelivery(Delivery::kNotDelivered));
   }
 }
 

@@ -16,7 +16,7 @@ namespace towline::core {
 
 // An endpoint's one-sided operations, in both directions. The lane's device executes them if the
 // key is for it, and otherwise the peer's software does.
-class OneSided final : public Channel::Accesses {
+class OneSided {
  public:
   OneSided(Context& context, Channel& channel, Sender& sender)
       : context_(context), channel_(channel), sender_(sender), responder_(context, channel) {}
@@ -28,15 +28,19 @@ class OneSided final : public Channel::Accesses {
   Operation& Atomic(const RegionKey& key, const Work& work);
 
   // For a rendezvous. The lane must have a device.
-  void Pull(Access& access) { ByDevice().Start(access); }
+  void StartRead(Access& access) { ByDevice().Start(access); }
 
   // The channel has opened, or has gained room.
   void OnSendable();
-  // The channel has ended.
-  void Abandon();
+  void OnChannelEnded();
+
+  // For the peer's frames.
+  Responder& responder() { return responder_; }
+  Scatter OnResponse(const Control& response, std::size_t payload_size);
+  void OnResponseEnd();
 
  private:
-  class Call;
+  class AccessOperation;
 
   // Not needed where the device does everything.
   struct BySoftware {
@@ -46,17 +50,12 @@ class OneSided final : public Channel::Accesses {
     AccessQueue queue{requester, AccessQueue::Atomics::kAll};
   };
 
-  Scatter OnRequest(const Work& work) override { return responder_.OnRequest(work); }
-  void OnRequestEnd() override { responder_.OnRequestEnd(); }
-  Scatter OnAnswer(const Control& answer, std::size_t payload_size) override;
-  void OnAnswerEnd() override;
-
   template <typename Piece>
   Operation& StartBatch(const RegionKey& key, Work::Kind kind, std::span<const Piece> pieces,
                         const AccessOptions& options);
-  Operation& Start(Call& call);
+  Operation& Start(AccessOperation& access);
   Operation& Refuse(const Status& why);
-  void Route(Call& call);
+  void Route(AccessOperation& access);
   AccessQueue& ByDevice();
   BySoftware& by_software();
 
@@ -67,7 +66,7 @@ class OneSided final : public Channel::Accesses {
   std::optional<AccessQueue> by_lane_;      // Its device or its mappings; no lane has both.
   std::unique_ptr<BySoftware> by_software_;
   Responder responder_;
-  bool answers_first_ = false;
+  bool responses_first_ = false;
 };
 
 }  // namespace towline::core

@@ -5,19 +5,6 @@
 #include "core/endpoint/channel.h"
 
 namespace towline::core {
-namespace {
-
-class FinishedOperation final : public Operation {
- public:
-  explicit FinishedOperation(Context& context) : Operation(context) {}
-
- private:
-  OperationInfo Describe() const override { return {.kind = "call"}; }
-  void Interrupt(Code) override {}
-  void Recycle() override { context().pool.Delete(*this); }
-};
-
-}  // namespace
 
 std::string OperationInfo::ToString() const {
   std::string text = Formatted("op=%s", kind);
@@ -46,9 +33,9 @@ void Operation::LogFailure(const Status& status) const {
 }
 
 Operation& Operation::Completed(Context& context, Status status) {
-  Operation& operation = context.pool.New<FinishedOperation>(context);
-  operation.Complete(std::move(status));
-  return operation;
+  if (!status.ok())
+    context.log(LogLevel::kDebug, "op=call failed: %s", absl::FormatStreamed(status));
+  return context.pool.New<CompletedOperation>(context, Completion{std::move(status)});
 }
 
 void Operation::SetCallback(Callback<const Completion&> callback) {

@@ -27,15 +27,16 @@ struct OperationInfo {
   std::string_view awaits{};  // While it is pending.
 };
 
-// What a Request refers to. It is born with one handle, completes once, and returns to the pool
-// when it is complete, its callback has run and no handle is left.
+// What a Request refers to, unless its call succeeded at once. It is made with one handle,
+// completes once, and returns to the pool when it is complete, its callback has run and no handle
+// is left.
 class Operation : public Task {
  public:
-  // One that was over before it began.
+  // For a call that is refused, or has nothing to wait for.
   static Operation& Completed(Context& context, Status status);
 
   Context& context() const { return context_; }
-  bool done() const { return done_; }
+  const bool& done() const { return done_; }
   bool has_callback() const { return static_cast<bool>(callback_); }
   // Nobody is left to see how it ends.
   bool dropped() const { return handles_ == 0 && !callback_; }
@@ -82,24 +83,23 @@ class Operation : public Task {
   }
   void Complete(Status status) {
     if (!status.ok() && context_.log.enabled(LogLevel::kDebug)) LogFailure(status);
-    Abandon(std::move(status));
+    CompleteQuietly(std::move(status));
   }
-  // The same without a look at its endpoint, which may be gone.
-  void Abandon(Status status) {
+  // The same without the log, which would look at its endpoint. That may be gone.
+  void CompleteQuietly(Status status) {
     completion_.status = std::move(status);
     Complete();
   }
 
  protected:
-  explicit Operation(Context& context) : context_(context) { BecomePending(); }
-  ~Operation() = default;
-
-  // Makes one that has succeeded and been recycled, but not destroyed, as good as new.
-  void Revive() {
-    BecomePending();
-    completion_.envelope = {};
-    handles_ = 1;
-    done_ = false;
+  explicit Operation(Context& context) : context_(context) {
+    ++context.pending_operations;
+    context.pending.PushBack(*this);
+  }
+  ~Operation() {
+    if (!done_) [[unlikely]] {  // A derived class's constructor has run out of memory.
+      --context_.pending_operations;
+    }
   }
 
   Completion completion_;
@@ -109,10 +109,6 @@ class Operation : public Task {
   virtual void Interrupt(Code why) = 0;
   virtual void Recycle() = 0;
 
-  void BecomePending() {
-    ++context_.pending_operations;
-    context_.pending.PushBack(*this);
-  }
   void LogFailure(const Status& status) const;
   void Run() final;
   void Discard() final;
@@ -124,17 +120,18 @@ class Operation : public Task {
   std::optional<Timer> timeout_;
 };
 
-// A complete operation that a worker keeps, to stand for any number with the same outcome.
-class SharedOperation final : public Operation {
+// An operation that had its outcome from the start.
+class CompletedOperation final : public Operation {
  public:
-  SharedOperation(Context& context, Status status) : Operation(context) {
-    Abandon(std::move(status));
+  CompletedOperation(Context& context, Completion completion) : Operation(context) {
+    completion_ = std::move(completion);
+    Complete();
   }
 
  private:
   OperationInfo Describe() const override { return {.kind = "call"}; }
   void Interrupt(Code) override {}
-  void Recycle() override {}
+  void Recycle() override { context().pool.Delete(*this); }
 };
 
 }  // namespace towline::core

@@ -1,38 +1,37 @@
-// Receive operations, and the calls that start with a look at the worker's unexpected messages.
 #pragma once
 
 #include <cstdint>
-#include <span>
+#include <string>
 
-#include "absl/functional/any_invocable.h"
 #include "core/base/cursor.h"
-#include "core/protocol/arrival.h"
 #include "core/protocol/operation.h"
+#include "core/protocol/unexpected_message.h"
+
+namespace towline {
+class Message;
+}
 
 namespace towline::core {
 
 class InboundTransfer;
 
-// Takes over a claimed message.
-using Claimant = absl::AnyInvocable<void(Arrival&)>;
+// Where a claim leaves its message, and how.
+struct Claim {
+  Message* handle = nullptr;
+  void (*hand_over)(UnexpectedMessage& message, Message& handle) = nullptr;
+};
 
+// A receive or claim that could not succeed within the application's call.
 class ReceiveOperation final : public Operation, public PostedEntry, public ListLink<Receiver> {
  public:
-  explicit ReceiveOperation(Context& context) : Operation(context) {}
-
-  // Building one takes longer than all else that a small message needs, so some are kept spare.
-  static ReceiveOperation& Make(Context& context) {
-    if (context.spare_receives == nullptr) [[unlikely]] {
-      return MakeNew(context);
-    }
-    ReceiveOperation& receive = *context.spare_receives;
-    context.spare_receives = receive.next_spare_;
-    receive.Revive();
-    receive.receiver = nullptr;
-    return receive;
-  }
-  // Before the context goes.
-  static void FreeSpares(Context& context);
+  // `destination` is one buffer or a list of them.
+  template <typename Destination>
+  [[gnu::always_inline]] ReceiveOperation(Context& context, const Filter& filter, Receiver* source,
+                                          Destination destination)
+      : Operation(context),
+        PostedEntry(filter),
+        buffers(context.pool, destination),
+        source(source) {}
 
   // Takes it out of matching, if it was posted.
   void Unpost() {
@@ -48,44 +47,21 @@ class ReceiveOperation final : public Operation, public PostedEntry, public List
   void Unbind() { completion_.envelope = {}; }
 
   bool has_begun() const override { return receiver != nullptr; }
+  bool claims() const { return claim.handle != nullptr; }
   std::uint64_t length() const { return completion_.envelope.length; }
-  bool truncates() const { return length() > buffers.all().size(); }
-
-  // Whether a message's bytes can go straight into its buffers.
-  bool HasRoomFor(std::uint64_t length) const {
-    return length <= buffers.all().size() && !claimant;
-  }
+  std::size_t capacity() const { return buffers.all().size(); }
 
   BufferList<MutableBytes> buffers;
-  Claimant claimant;                    // If set, it stands in for the buffers.
-  Receiver* source = nullptr;           // The one that it names, if any.
+  Claim claim;                          // If set, it stands in for the buffers.
+  Receiver* source;                     // The one that it names, if any.
   Receiver* receiver = nullptr;         // Set once it is matched.
-  InboundTransfer* transfer = nullptr;  // Set if that message is an offer.
+  InboundTransfer* transfer = nullptr;  // Set if that message is a rendezvous.
 
  private:
-  static constexpr std::uint32_t kMaxSpares = 1024;
-
-  [[gnu::noinline]] static ReceiveOperation& MakeNew(Context& context);
-  [[gnu::noinline]] void Delete();
   OperationInfo Describe() const override;
   std::string DescribeUnreceived() const;
   void Interrupt(Code why) override;
-  void Recycle() override;
-
-  ReceiveOperation* next_spare_ = nullptr;
-  std::uint32_t spares_below_ = 0;
+  void Recycle() override { context().pool.Delete(*this); }
 };
-
-// `source` is null for any. These fail with its final status once it can send no match.
-Operation& PostReceive(Context& context, Receiver* source, TagMatch match, MutableBytes buffer);
-Operation& PostReceive(Context& context, Receiver* source, TagMatch match,
-                       std::span<const MutableBytes> buffers);
-Operation& PostClaim(Context& context, Receiver* source, TagMatch match, Claimant claimant);
-Result<Arrival*> Probe(Context& context, const Receiver* source, TagMatch match);
-// Returns how many messages there were.
-std::uint64_t DiscardMatching(Context& context, const Receiver* source, TagMatch match);
-
-// For a claimed message. `by_segment`: the buffers pair up with an active message's segments.
-Operation& ReceiveClaimed(Arrival& arrival, std::span<const MutableBytes> buffers, bool by_segment);
 
 }  // namespace towline::core

@@ -5,76 +5,57 @@
 
 namespace towline::core {
 
-using Place = Arrival::Place;
+using Place = UnexpectedMessage::Place;
 
-void Arrival::Run() { receiver.Dispatch(*this); }
-void Arrival::Discard() { receiver.Discard(*this); }
+void UnexpectedMessage::Run() { receiver.Dispatch(*this); }
+void UnexpectedMessage::Discard() { receiver.Discard(*this); }
 
-Scatter Receiver::OnMessage(const MessageHeader& header) {
-  ReceiveOperation* receive = header.flags == 0 ? FindPosted(header.tag) : nullptr;
-  // A receive that would truncate goes the long way, so that Interrupt can always save the message.
-  if (receive == nullptr || !receive->HasRoomFor(header.length)) {
-    return LandInArrival(header);
-  }
-  receive->Unpost();
-  receive->Bind(*this, EnvelopeOf(header));
-  landing_.whole = receive;
-  return receive->buffers.all();
-}
-
-bool Receiver::TryDeliver(Tag tag, std::uint32_t immediate, Bytes data) {
-  ReceiveOperation* receive = FindPosted(tag);
-  if (receive == nullptr || !receive->buffers.contiguous() || !receive->HasRoomFor(data.size())) {
-    return false;
-  }
-  CopySmall(receive->buffers.data(), data);
-  receive->Unpost();
-  receive->Bind(*this, EnvelopeOf({.immediate = immediate, .tag = tag, .length = data.size()}));
-  Count(channel_.counters(), data.size());
-  receive->Complete();
-  return true;
-}
-
-Scatter Receiver::LandInArrival(const MessageHeader& header) {
-  if (header.out_of_turn()) [[unlikely]] {
-    if (lookahead_ == nullptr || !lookahead_->Expects(header)) {
-      channel_.Violation("a message out of turn that was not asked for");
-      return {};
-    }
-    channel_.window().Overdraw(CreditCost(header.payload_bytes()));
+void Receiver::OnUnexpected(MessageHeader header, const Frame& frame) {
+  const std::uint64_t cost = CreditCost(frame.payload_size);
+  if (!header.out_of_turn()) [[likely]] {
+    channel_.window().Hold(cost);
+  } else if (lookahead_ != nullptr && lookahead_->Expects(header)) {
+    channel_.window().Overdraw(cost);
     if (header.active()) ++active_out_of_turn_;
+  } else {
+    return channel_.Violation("a message out of turn that was not asked for");
   }
-  auto& arrival = context_.pool.New<Arrival>(*this, endpoint_, context_.pool, header);
-  arrival.tag = header.tag;
-  arrival.source = source_;
-  landing_ = {.arrival = &arrival};
-  return Scatter(arrival.payload.span());
+  UnexpectedMessage& message = MakeUnexpected(header);
+  if (channel_.session().Consume(frame, Scatter(message.payload.span()))) return OnArrived(message);
+  filling_.message = &message;
 }
 
-Arrival* Receiver::FindUnanswered(std::uint64_t id) const {
+inline UnexpectedMessage& Receiver::MakeUnexpected(const MessageHeader& header) {
+  auto& message = context_.pool.New<UnexpectedMessage>(*this, endpoint_, context_.pool, header);
+  message.tag = header.tag;
+  message.source = source_;
+  return message;
+}
+
+UnexpectedMessage* Receiver::FindUnanswered(std::uint64_t id) const {
   const auto found = unanswered_.find(id);
   return found == unanswered_.end() ? nullptr : found->second;
 }
 
 // Null if the message has been declined meanwhile.
 InboundTransfer* Receiver::FindTransfer(std::uint64_t id) const {
-  const Arrival* arrival = FindUnanswered(id);
-  return arrival == nullptr ? nullptr : arrival->transfer;
+  const UnexpectedMessage* message = FindUnanswered(id);
+  return message == nullptr ? nullptr : message->transfer;
 }
 
 Scatter Receiver::OnChunk(std::uint64_t id, std::uint64_t offset, std::size_t size) {
-  landing_.chunk = FindTransfer(id);
-  return landing_.chunk == nullptr ? Scatter() : landing_.chunk->OnChunk(offset, size);
+  filling_.transfer = FindTransfer(id);
+  return filling_.transfer == nullptr ? Scatter() : filling_.transfer->OnChunk(offset, size);
 }
 
-void Receiver::OnLoan(const Loan& loan) {
-  if (reads_ == Loan::kMaxOpen) return channel_.Violation("too many loans at once");
-  if (InboundTransfer* transfer = FindTransfer(loan.id)) transfer->OnLoan(loan);
+void Receiver::OnReadWindow(const ReadWindow& window) {
+  if (reads_ == ReadWindow::kMaxOpen) return channel_.Violation("too many read windows at once");
+  if (InboundTransfer* transfer = FindTransfer(window.id)) transfer->OnReadWindow(window);
 }
 
 void Receiver::StartRead(Access& read) {
   ++reads_;
-  endpoint_.one_sided().Pull(read);
+  endpoint_.one_sided().StartRead(read);
 }
 
 void Receiver::EndRead(Access& read) {
@@ -83,76 +64,84 @@ void Receiver::EndRead(Access& read) {
 }
 
 void Receiver::OnPayloadEnd() {
-  const auto [whole, chunk, arrival] = std::exchange(landing_, {});
-  if (whole != nullptr) {
-    channel_.window().Release(CreditCost(whole->length()));
-    Finish(*whole, {});
-  } else if (arrival != nullptr) {
-    OnArrived(*arrival);
-  } else if (chunk != nullptr) {
-    chunk->OnChunkEnd();
+  const auto [receive, transfer, message] = std::exchange(filling_, {});
+  if (receive != nullptr) {
+    channel_.window().Release(CreditCost(receive->length()));
+    CompletePlain(*receive);
+  } else if (message != nullptr) {
+    OnArrived(*message);
+  } else if (transfer != nullptr) {
+    transfer->OnChunkEnd();
   }
 }
 
-void Receiver::OnArrived(Arrival& arrival) {
-  MessageHeader& header = arrival.header;
+void Receiver::OnArrived(UnexpectedMessage& message) {
+  MessageHeader& header = message.header;
   const bool confirmed = header.answered_on_arrival();
   if (confirmed) header.flags &= MessageHeader::kActive | MessageHeader::kOutOfTurn;
-  arrivals_.PushBack(arrival);
-  if ((header.active() && !arrival.DecodeSizes()) ||
-      (header.awaits_answer() && !unanswered_.emplace(header.id, &arrival).second)) {
-    Destroy(arrival);
+  messages_.PushBack(message);
+  if ((header.active() && !message.DecodeSizes()) ||
+      (header.awaits_answer() && !unanswered_.emplace(header.id, &message).second)) {
+    Destroy(message);
     return channel_.Violation("a message with wrong segment sizes or a repeated id");
   }
   if (header.out_of_turn()) [[unlikely]] {
-    if (!header.active()) return lookahead_->OnOffer(arrival);
+    if (!header.active()) return lookahead_->OnRts(message);
     lookahead_->OnPermitUsed();
   }
 
-  arrival.age = context_.next_message_age++;
+  message.age = context_.next_message_age++;
   if (confirmed) {
-    OnConfirmed();
+    MarkConfirmed();
     channel_.SendControl({.type = FrameType::kReceived, .id = header.id});
   }
-  if (MatchOrRefuse(arrival)) return;
+  if (MatchOrRefuse(message)) return;
   if (header.active()) {
-    arrival.place = Place::kQueued;
-    context_.tasks.PushBack(arrival);
+    message.place = Place::kTaskQueue;
+    context_.tasks.PushBack(message);
   } else {
-    Hold(arrival);
+    Enqueue(message);
   }
 }
 
 // Returns false if the message has to wait.
-bool Receiver::MatchOrRefuse(Arrival& arrival) {
-  if (ReceiveOperation* receive = arrival.header.active() ? nullptr : FindPosted(arrival.tag)) {
+bool Receiver::MatchOrRefuse(UnexpectedMessage& message) {
+  if (ReceiveOperation* receive = message.header.active() ? nullptr : FindPosted(message.tag)) {
     receive->Unpost();
-    Deliver(arrival, *receive);
+    Deliver(message, *receive);
     return true;
   }
-  if (!refusing_ || !arrival.header.awaits_answer()) return false;
-  Refuse(arrival);
+  if (!refusing_ || !message.header.awaits_answer()) return false;
+  Refuse(message);
   return true;
 }
 
-void Receiver::Hold(Arrival& arrival) {
+void Receiver::Enqueue(UnexpectedMessage& message) {
   ++channel_.counters().unexpected_messages;
-  arrival.place = Place::kHeld;
-  context_.held.Add(arrival);
+  message.place = Place::kUnexpectedQueue;
+  context_.unexpected.Add(message);
 }
 
 bool Receiver::OnControl(const Control& control) {
   switch (control.type) {
+    case FrameType::kFlush:
+      MarkConfirmed();
+      channel_.SendControl({.type = FrameType::kFlushed, .id = control.id});
+      return true;
     case FrameType::kWithdraw:
-      if (Arrival* arrival = FindUnanswered(control.id)) {
-        Retire(*arrival,
+      if (control.detail != 0) channel_.OnGap();
+      if (UnexpectedMessage* message = FindUnanswered(control.id)) {
+        Retire(*message,
                channel_.Attribute({Code::kWithdrawn, "the sender cancelled the message"}));
       }
       return true;
     case FrameType::kPaused:
       if (InboundTransfer* transfer = FindTransfer(control.id)) transfer->OnPaused();
       return true;
-    case FrameType::kInTurn: OnInTurn(control.id); return true;
+    case FrameType::kInTurn:
+      if (!channel_.OnCreditSpent(kMessageOverhead)) return false;
+      OnInTurn(control.id);
+      return true;
     case FrameType::kNoMatch:
       return lookahead_ == nullptr ? exhausted() : lookahead_->OnNoMatch(control.detail);
     case FrameType::kForgotten: return lookahead_ != nullptr && lookahead_->OnForgotten();
@@ -160,24 +149,24 @@ bool Receiver::OnControl(const Control& control) {
   }
 }
 
-// The frame has been charged what an offer costs.
 void Receiver::OnInTurn(std::uint64_t id) {
-  Arrival* arrival = FindUnanswered(id);
-  if (arrival == nullptr || !arrival->header.out_of_turn() || arrival->header.active()) {
-    return channel_.window().Release(kMessageOverhead);
+  UnexpectedMessage* message = FindUnanswered(id);
+  if (message == nullptr || !message->header.out_of_turn() || message->header.active()) {
+    return channel_.window().RegrantIfDue();
   }
-  arrival->header.flags &= static_cast<std::uint8_t>(~MessageHeader::kOutOfTurn);
-  TakeTurn(*arrival);
+  channel_.window().Hold(kMessageOverhead);
+  message->header.flags &= static_cast<std::uint8_t>(~MessageHeader::kOutOfTurn);
+  TakeTurn(*message);
   channel_.window().Repay(kMessageOverhead);
 }
 
-// An offer that came out of turn becomes the youngest of the ordinary messages.
-void Receiver::TakeTurn(Arrival& arrival) {
-  const bool unmatched = arrival.place == Place::kAhead;
-  Unlist(arrival);
-  arrival.age = context_.next_message_age++;
-  arrivals_.PushBack(arrival);
-  if (unmatched && !MatchOrRefuse(arrival)) Hold(arrival);
+// An RTS that came out of turn becomes the youngest of the ordinary messages.
+void Receiver::TakeTurn(UnexpectedMessage& message) {
+  const bool unmatched = message.place == Place::kLookahead;
+  Unlist(message);
+  message.age = context_.next_message_age++;
+  messages_.PushBack(message);
+  if (unmatched && !MatchOrRefuse(message)) Enqueue(message);
 }
 
 Lookahead& Receiver::lookahead() {
@@ -188,105 +177,133 @@ Lookahead& Receiver::lookahead() {
 void Receiver::OnStarved() {
   lookahead().OnStarved();
   // A closing application will make no room, but its posted receives still get their messages.
-  if (refusing_ && lookahead_->settled()) channel_.window().Deny();
+  if (refusing_ && lookahead_->all_answered()) channel_.window().Deny();
 }
 
 void Receiver::OnLastMessage() {
   if (lookahead_ != nullptr) {
-    // Only a sender that has been denied leaves any, and it fails what they had passed.
-    for (HeldEntry* offer : lookahead_->FindAll(kAnyTag)) Refuse(static_cast<Arrival&>(*offer));
+    // Only a sender that has been denied credit leaves any. It has failed the messages that they
+    // had passed, so receiving them would hide a gap.
+    for (UnexpectedEntry* rts : lookahead_->FindAll(kAnyTag)) {
+      Refuse(static_cast<UnexpectedMessage&>(*rts));
+    }
     lookahead_.reset();
   }
+  FailDirected();
+  ConfirmEndIfAllAnswered();
+}
+
+void Receiver::FailDirected() {
   if (directed_.empty()) return;
   const Status cause = ExhaustedStatus();
   for (ReceiveOperation& receive : directed_) Fail(receive, cause);
 }
 
+void Receiver::FailUnmatched(ReceiveOperation& receive) const { Fail(receive, ExhaustedStatus()); }
+
+void Receiver::ConfirmEndIfAllAnswered() {
+  if (unanswered_.empty() && channel_.SendEndAck()) MarkConfirmed();
+}
+
 // Takes it out of wherever it waits for a receive or a handler.
-void Receiver::Unlist(Arrival& arrival) {
-  if (arrival.place == Place::kHeld) {
-    context_.held.Remove(arrival);
-  } else if (arrival.place == Place::kAhead) {
-    if (lookahead_ != nullptr) lookahead_->Remove(arrival);
-  } else if (arrival.place == Place::kUnhandled) {
-    context_.active_messages.Remove(arrival);
+void Receiver::Unlist(UnexpectedMessage& message) {
+  if (message.place == Place::kUnexpectedQueue) {
+    context_.unexpected.Remove(message);
+  } else if (message.place == Place::kLookahead) {
+    if (lookahead_ != nullptr) lookahead_->Remove(message);
+  } else if (message.place == Place::kUnhandled) {
+    context_.active_messages.Remove(message);
   } else {
     return;
   }
-  arrival.place = Place::kLanding;
+  message.place = Place::kNowhere;
 }
 
-void Receiver::Deliver(Arrival& arrival, ReceiveOperation& receive) {
-  receive.Bind(*this, EnvelopeOf(arrival.header));
-  Unlist(arrival);
-  if (receive.claimant) [[unlikely]] {
-    return HandOver(arrival, receive);
+void Receiver::Deliver(UnexpectedMessage& message, ReceiveOperation& receive) {
+  receive.Bind(*this, EnvelopeOf(message.header));
+  if (!receive.claims() && !message.header.rendezvous()) {
+    const Ref keep_alive(endpoint_);
+    CopyOut(message, receive.buffers.all());
+    return CompleteOrTruncate(receive);
   }
-  if (!arrival.header.offer()) {
-    Scatter destination = receive.buffers.all();
-    Fill(destination, arrival.data());
-    Finish(receive, arrival.header);
-    return Retire(arrival, Status(Code::kStaleHandle));
+  Unlist(message);
+  if (receive.claims()) return HandOver(message, receive);
+  if (!message.fate.ok()) {
+    Fail(receive, message.fate);
+    return Retire(message, message.fate);
   }
-  if (!arrival.fate.ok()) {
-    Fail(receive, arrival.fate);
-    return Retire(arrival, arrival.fate);
+  if (message.place != Place::kClaimed) message.place = Place::kMatched;
+  if (message.transfer == nullptr) {
+    message.transfer = &context_.pool.New<InboundTransfer>(message, channel_);
   }
-  if (arrival.place != Place::kClaimed) arrival.place = Place::kMatched;
-  if (arrival.transfer == nullptr) {
-    arrival.transfer = &context_.pool.New<InboundTransfer>(arrival, channel_);
-  }
-  arrival.transfer->Attach(receive);
-  if (arrival.transfer->complete()) OnTransferred(*arrival.transfer);
+  message.transfer->Attach(receive);
+  if (message.transfer->complete()) OnTransferred(*message.transfer);
 }
 
 void Receiver::OnTransferred(InboundTransfer& transfer) {
-  Arrival& arrival = transfer.arrival();
+  UnexpectedMessage& message = transfer.message();
   ReceiveOperation& receive = *transfer.receive();
   Scatter destination = receive.buffers.all();
   Fill(destination, transfer.spilled());
-  EndTransfer(arrival);
-  Finish(receive, arrival.header);
-  Retire(arrival, Status(Code::kStaleHandle));
+  EndTransfer(message);
+  const Ref keep_alive(endpoint_);
+  MarkReceived(message, receive.capacity());
+  CompleteOrTruncate(receive);
 }
 
-void Receiver::HandOver(Arrival& arrival, ReceiveOperation& claim) {
-  arrival.place = Place::kClaimed;
+Envelope Receiver::CopyOut(UnexpectedMessage& message, const Scatter& destination) {
+  const Envelope envelope = EnvelopeOf(message.header);
+  if (const Bytes data = message.data(); destination.HasRun(data.size())) [[likely]] {
+    CopySmall(destination.data(), data);
+  } else {
+    Scatter rest = destination;
+    Fill(rest, data);
+  }
+  MarkReceived(message, destination.size());
+  return envelope;
+}
+
+void Receiver::HandOver(UnexpectedMessage& message, ReceiveOperation& receive) {
+  message.place = Place::kClaimed;
   // The close must not wait for what the application makes of it.
-  if (refusing_ && arrival.header.awaits_answer()) Refuse(arrival);
-  std::exchange(claim.claimant, nullptr)(arrival);
-  claim.Complete();
+  if (refusing_ && message.header.awaits_answer()) Refuse(message);
+  receive.claim.hand_over(message, *receive.claim.handle);
+  receive.Complete();
 }
 
-void Receiver::Dispatch(Arrival& arrival) {
-  const bool out_of_turn = arrival.header.out_of_turn();
-  if (out_of_turn && arrival.place == Place::kUnhandled) ++active_out_of_turn_;
-  if (context_.active_messages.Dispatch(arrival)) return;
+void Receiver::Dispatch(UnexpectedMessage& message) {
+  const bool out_of_turn = message.header.out_of_turn();
+  if (out_of_turn && message.place == Place::kUnhandled) ++active_out_of_turn_;
+  if (context_.active_messages.Dispatch(message)) return;
   if (out_of_turn) {
     // Its handler was removed while it was on its way. It must not hold up those of the others.
     --active_out_of_turn_;
     if (lookahead_ != nullptr) lookahead_->RenewPermit();
   }
   if (std::exchange(warned_unhandled_, true)) return;
-  channel_.Log(LogLevel::kWarning, "op=message waits: no handler is set for id %d", arrival.tag);
+  channel_.Log(LogLevel::kWarning, "op=message waits: no handler is set for id %d", message.tag);
 }
 
-void Receiver::Finish(ReceiveOperation& receive, const MessageHeader& header) {
-  Count(channel_.counters(), receive.length());
-  if (channel_.ended()) Count(context_.ended_traffic, receive.length());
-  if (receive.truncates() && header.synchronous()) {
-    channel_.SendControl({.type = FrameType::kDecline,
-                          .detail = static_cast<std::uint32_t>(DeclineReason::kTruncated),
-                          .id = header.id});
+// Counts the message, tells its sender if that waits, and retires it.
+inline void Receiver::MarkReceived(UnexpectedMessage& message, std::size_t capacity) {
+  const MessageHeader& header = message.header;
+  Count(channel_.counters(), header.length);
+  if (channel_.ended()) Count(context_.ended_traffic, header.length);
+  if (header.synchronous() && header.length > capacity) {
+    Decline(message, DeclineReason::kTruncated);
   } else if (header.awaits_answer()) {
     channel_.SendControl({.type = FrameType::kReceived, .id = header.id});
   }
-  if (!receive.truncates()) [[likely]] {
+  Retire(message, Status(Code::kStaleHandle));
+}
+
+void Receiver::CompleteOrTruncate(ReceiveOperation& receive) {
+  if (receive.length() <= receive.capacity()) [[likely]] {
     return receive.Complete();
   }
-  Fail(receive, channel_.Attribute(
-                    {Code::kTruncated, Formatted("a message of %d bytes met a buffer of %d",
-                                                 receive.length(), receive.buffers.all().size())}));
+  Fail(receive,
+       channel_.Attribute({Code::kTruncated, Formatted("a message of %d bytes met a buffer of %d",
+                                                       receive.length(), receive.capacity())}));
 }
 
 void Receiver::Fail(ReceiveOperation& receive, const Status& cause) {
@@ -296,162 +313,163 @@ void Receiver::Fail(ReceiveOperation& receive, const Status& cause) {
 
 void Receiver::Interrupt(ReceiveOperation& receive, Code why) {
   const Status cause = receive.Interruption(why);
-  if (&receive == landing_.whole) {
+  if (&receive == filling_.receive) {
     // Nothing has come after this message, so it can still go to the next receive, in order.
-    const Envelope& message = receive.completion().envelope;
-    const Scatter refuge = LandInArrival(
-        {.immediate = message.immediate, .tag = message.tag, .length = message.length});
-    const std::size_t arrived = channel_.lane().Redirect(refuge);
-    Flatten(receive.buffers.all().First(arrived), landing_.arrival->payload.span().data());
+    const Envelope& envelope = receive.completion().envelope;
+    UnexpectedMessage& message = MakeUnexpected(
+        {.immediate = envelope.immediate, .tag = envelope.tag, .length = envelope.length});
+    filling_ = {.message = &message};
+    const std::size_t arrived = channel_.session().Redirect(Scatter(message.payload.span()));
+    Flatten(receive.buffers.all().First(arrived), message.payload.span().data());
     receive.Unbind();
     return Fail(receive, cause);
   }
 
-  Arrival& arrival = receive.transfer->arrival();
+  UnexpectedMessage& message = receive.transfer->message();
   // No later receive could have it if its Message is gone, if the close would have to wait for
   // that Message, or if the sender has ended without giving it a place in the order.
-  const bool stays = arrival.place == Place::kMatched
-                         ? !(arrival.header.out_of_turn() && exhausted())
-                         : arrival.place == Place::kClaimed && !refusing_;
-  stays ? arrival.transfer->Detach() : EndTransfer(arrival);
+  const bool stays = message.place == Place::kMatched
+                         ? !(message.header.out_of_turn() && exhausted())
+                         : message.place == Place::kClaimed && !refusing_;
+  stays ? message.transfer->Detach() : EndTransfer(message);
   receive.Unbind();
   Fail(receive, cause);
-  if (!stays) return refusing_ ? Refuse(arrival) : Discard(arrival);
-  if (arrival.place == Place::kMatched) Restore(arrival);
+  if (!stays) return refusing_ ? Refuse(message) : Discard(message);
+  if (message.place == Place::kMatched) Restore(message);
 }
 
 // Puts it back in its place in the order.
-void Receiver::Restore(Arrival& arrival) {
-  if (arrival.header.out_of_turn()) return lookahead().Restore(arrival);
-  if (MatchOrRefuse(arrival)) return;
-  arrival.place = Place::kHeld;
-  context_.held.Restore(arrival);
+void Receiver::Restore(UnexpectedMessage& message) {
+  if (message.header.out_of_turn()) return lookahead().Restore(message);
+  if (MatchOrRefuse(message)) return;
+  message.place = Place::kUnexpectedQueue;
+  context_.unexpected.Restore(message);
 }
 
-void Receiver::Decline(const Arrival& arrival, DeclineReason reason) {
+void Receiver::Decline(const UnexpectedMessage& message, DeclineReason reason) {
   channel_.SendControl({.type = FrameType::kDecline,
                         .detail = static_cast<std::uint32_t>(reason),
-                        .id = arrival.header.id});
+                        .id = message.header.id});
 }
 
-void Receiver::Refuse(Arrival& arrival) {
-  Decline(arrival, DeclineReason::kClosing);
-  Retire(arrival, channel_.status());
+void Receiver::Refuse(UnexpectedMessage& message) {
+  Decline(message, DeclineReason::kClosing);
+  Retire(message, channel_.status());
 }
 
 void Receiver::RefuseUnmatched() {
   refusing_ = true;
-  for (Arrival& arrival : arrivals_) {
+  for (UnexpectedMessage& message : messages_) {
     // One out of turn may be for a posted receive. If not, its turn or the peer's end will come.
-    const bool spared = arrival.place == Place::kAhead || arrival.being_received();
-    if (arrival.header.awaits_answer() && !spared) Refuse(arrival);
+    const bool spared = message.place == Place::kLookahead || message.being_received();
+    if (message.header.awaits_answer() && !spared) Refuse(message);
   }
 }
 
-void Receiver::Discard(Arrival& arrival) {
-  if (arrival.being_received()) {
-    arrival.place = Place::kReleased;
+void Receiver::Discard(UnexpectedMessage& message) {
+  if (message.being_received()) {
+    message.place = Place::kReleased;
     return;
   }
-  if (arrival.place == Place::kClaimed) arrival.place = Place::kLanding;
-  if (!arrivals_.Linked(arrival)) return Destroy(arrival);
-  if (arrival.header.awaits_answer()) Decline(arrival, DeclineReason::kDeclined);
-  Retire(arrival, {});
+  if (message.place == Place::kClaimed) message.place = Place::kNowhere;
+  if (!messages_.Linked(message)) return Destroy(message);
+  if (message.header.awaits_answer()) Decline(message, DeclineReason::kDeclined);
+  Retire(message, {});
 }
 
 std::uint64_t Receiver::DiscardFrom(std::uint64_t age) {
   const Ref keep_alive(endpoint_);
   std::uint64_t count = 0;
-  for (Arrival& arrival : arrivals_) {
-    if (arrival.age < age || arrival.place == Place::kClaimed || arrival.being_received()) continue;
-    Discard(arrival);
+  for (UnexpectedMessage& message : messages_) {
+    if (message.age < age || message.place == Place::kClaimed || message.being_received()) continue;
+    Discard(message);
     ++count;
   }
   return count;
 }
 
-void Receiver::EndTransfer(Arrival& arrival) {
-  if (landing_.chunk == arrival.transfer) landing_.chunk = nullptr;
-  context_.pool.Delete(*std::exchange(arrival.transfer, nullptr));
+void Receiver::EndTransfer(UnexpectedMessage& message) {
+  if (filling_.transfer == message.transfer) filling_.transfer = nullptr;
+  context_.pool.Delete(*std::exchange(message.transfer, nullptr));
 }
 
-// An offer's data will not come. A receive that waits for it fails.
-void Receiver::LoseData(Arrival& arrival, const Status& cause) {
-  if (arrival.transfer == nullptr) return;
-  ReceiveOperation* receive = arrival.transfer->receive();
-  EndTransfer(arrival);
+// The data of a rendezvous will not come. A receive that waits for it fails.
+void Receiver::LoseData(UnexpectedMessage& message, const Status& cause) {
+  if (message.transfer == nullptr) return;
+  ReceiveOperation* receive = message.transfer->receive();
+  EndTransfer(message);
   if (receive != nullptr) Fail(*receive, cause);
 }
 
 // The message can no longer be received. A handle that owns it will learn `fate`.
-void Receiver::Retire(Arrival& arrival, const Status& fate) {
-  LoseData(arrival, fate);
-  if (arrival.header.awaits_answer()) {
-    unanswered_.erase(arrival.header.id);
-    channel_.ConfirmEndIfSettled();
+void Receiver::Retire(UnexpectedMessage& message, const Status& fate) {
+  LoseData(message, fate);
+  if (message.header.awaits_answer()) {
+    unanswered_.erase(message.header.id);
+    ConfirmEndIfAllAnswered();
   }
-  if (arrival.place != Place::kClaimed) return Destroy(arrival);
-  arrivals_.Remove(arrival);
-  arrival.fate = fate;
+  if (message.place != Place::kClaimed) return Destroy(message);
+  messages_.Remove(message);
+  message.fate = fate;
 }
 
-void Receiver::Destroy(Arrival& arrival) {
+void Receiver::Destroy(UnexpectedMessage& message) {
   const Ref keep_alive(endpoint_);
-  const MessageHeader header = arrival.header;
-  const bool unhandled = arrival.place == Place::kUnhandled;
-  Unlist(arrival);
-  context_.pool.Delete(arrival);
+  const MessageHeader header = message.header;
+  const bool unhandled = message.place == Place::kUnhandled;
+  Unlist(message);
+  context_.pool.Delete(message);
   const std::uint64_t cost = CreditCost(header.payload_bytes());
   if (!header.out_of_turn()) return channel_.window().Release(cost);
   if (header.active() && !unhandled) --active_out_of_turn_;
   channel_.window().Repay(cost);
 }
 
-void Receiver::Abandon() {
+void Receiver::OnChannelEnded() {
   lookahead_.reset();
-  const Landing landing = std::exchange(landing_, {});
-  if (landing.arrival != nullptr) Destroy(*landing.arrival);
-  if (landing.whole != nullptr) {
-    channel_.window().Release(CreditCost(landing.whole->length()));
-    Fail(*landing.whole, channel_.cause());
+  const Filling filling = std::exchange(filling_, {});
+  if (filling.message != nullptr) Destroy(*filling.message);
+  if (filling.receive != nullptr) {
+    channel_.window().Release(CreditCost(filling.receive->length()));
+    Fail(*filling.receive, channel_.cause());
   }
   KeepWholeMessages();
   unanswered_.clear();
-  OnLastMessage();
+  FailDirected();
 
-  // What nobody was promised gives way before it takes the room of live peers (G7).
+  // Messages that we never confirmed are dropped before they take the room of live peers (G7).
   if (holds_messages()) context_.unconfirmed_leftovers.PushBack(*this);
   while (context_.budget.excess_leftover() != 0 && !context_.unconfirmed_leftovers.empty()) {
     context_.unconfirmed_leftovers.PopFront()->DiscardUnconfirmed();
   }
 }
 
-// Whole messages stay receivable (G1). An offer before one of them stays too, and fails the receive
+// Whole messages stay receivable (G1). An RTS before one of them stays too, and fails the receive
 // that matches it, so that no gap goes unnoticed (G3).
 void Receiver::KeepWholeMessages() {
-  const auto whole = [](const Arrival& arrival) {
-    const bool spilled = arrival.transfer != nullptr && arrival.transfer->complete();
-    return arrival.place != Place::kAhead && (!arrival.header.offer() || spilled);
+  const auto whole = [](const UnexpectedMessage& message) {
+    const bool spilled = message.transfer != nullptr && message.transfer->complete();
+    return message.place != Place::kLookahead && (!message.header.rendezvous() || spilled);
   };
-  const Arrival* last_whole = nullptr;
-  for (const Arrival& arrival : arrivals_) {
-    if (whole(arrival)) last_whole = &arrival;
+  const UnexpectedMessage* last_whole = nullptr;
+  for (const UnexpectedMessage& message : messages_) {
+    if (whole(message)) last_whole = &message;
   }
-  for (Arrival& arrival : arrivals_) {
-    if (&arrival == last_whole) last_whole = nullptr;
-    if (whole(arrival)) continue;
-    const bool waits = arrival.place == Place::kHeld || arrival.place == Place::kQueued ||
-                       arrival.place == Place::kUnhandled;
+  for (UnexpectedMessage& message : messages_) {
+    if (&message == last_whole) last_whole = nullptr;
+    if (whole(message)) continue;
+    const bool waits = message.place == Place::kUnexpectedQueue ||
+                       message.place == Place::kTaskQueue || message.place == Place::kUnhandled;
     if (waits && last_whole != nullptr) {
-      LoseData(arrival, channel_.cause());
-      arrival.fate = channel_.cause();
+      LoseData(message, channel_.cause());
+      message.fate = channel_.cause();
     } else {
-      Retire(arrival, channel_.cause());
+      Retire(message, channel_.cause());
     }
   }
 }
 
-bool Arrival::being_received() const {
+bool UnexpectedMessage::being_received() const {
   return transfer != nullptr && transfer->receive() != nullptr;
 }
 

@@ -5,19 +5,20 @@
 
 #include "core/base/hash_table.h"
 #include "core/endpoint/channel.h"
-#include "core/protocol/arrival.h"
 #include "core/protocol/inbound_transfer.h"
 #include "core/protocol/lookahead.h"
 #include "core/protocol/receive.h"
+#include "core/protocol/unexpected_message.h"
 
 namespace towline::core {
 
 class Access;
 class EndpointCore;
 
-// The receiving half of an endpoint. A plain message whose receive is posted lands straight in its
-// buffer. Any other becomes an Arrival; if that is an offer, delivering it starts a transfer.
-class Receiver final : public Channel::Inbound, public ListLink<Context> {
+// The receiving half of an endpoint. A plain message whose receive is posted goes straight into its
+// buffer. Any other becomes an UnexpectedMessage first. If that is the RTS of a rendezvous,
+// matching it with a receive starts an InboundTransfer.
+class Receiver : public ListLink<Context> {
  public:
   Receiver(Context& context, Channel& channel, EndpointCore& endpoint, EndpointId id)
       : context_(context), channel_(channel), endpoint_(endpoint), source_(id) {}
@@ -33,18 +34,50 @@ class Receiver final : public Channel::Inbound, public ListLink<Context> {
   }
 
   // Whether no further message can come, and why.
-  bool exhausted() const { return channel_.ended() || channel_.close_state().inbound.ended; }
+  bool exhausted() const { return channel_.ended() || channel_.close().inbound().ended; }
   Status ExhaustedStatus() const { return channel_.ExhaustedStatus(); }
-  bool holds_messages() const { return !arrivals_.empty(); }
+  bool holds_messages() const { return !messages_.empty(); }
 
   // A posted receive that names this source.
   void AddDirected(ReceiveOperation& receive) { directed_.PushBack(receive); }
 
-  // These three may release the last reference to the endpoint, and with it this object.
-  void Deliver(Arrival& arrival, ReceiveOperation& receive);
-  void Dispatch(Arrival& arrival);
+  // For one that has no message, once it is exhausted().
+  void FailUnmatched(ReceiveOperation& receive) const;
+
+  // These four may release the last reference to the endpoint, and with it this object.
+  void Deliver(UnexpectedMessage& message, ReceiveOperation& receive);
+  // Receives an eager message, as far as it fits.
+  Envelope CopyOut(UnexpectedMessage& message, const Scatter& destination);
+  void Dispatch(UnexpectedMessage& message);
   // Destroys it, unless a receive is taking it. A sender that waits for it is told.
-  void Discard(Arrival& arrival);
+  void Discard(UnexpectedMessage& message);
+
+  // The peer's frames. OnMessage consumes its own, whose credit has been spent unless it came out
+  // of turn. OnControl returns false if its frame breaks the protocol.
+  [[gnu::always_inline]] void OnMessage(const MessageHeader& header, const Frame& frame) {
+    ReceiveOperation* receive = header.flags == 0 ? FindPosted(header.tag) : nullptr;
+    // A message that would be truncated is kept whole first, so that Interrupt can always save it.
+    if (receive == nullptr || header.length > receive->capacity() || receive->claims())
+        [[unlikely]] {
+      return OnUnexpected(header, frame);
+    }
+    receive->Unpost();
+    receive->Bind(*this, EnvelopeOf(header));
+    if (channel_.session().Consume(frame, receive->buffers.all())) [[likely]] {
+      channel_.window().RegrantIfDue();
+      return CompletePlain(*receive);
+    }
+    channel_.window().Hold(CreditCost(header.length));
+    filling_.receive = receive;
+  }
+  Scatter OnChunk(std::uint64_t id, std::uint64_t offset, std::size_t size);
+  void OnPayloadEnd();
+  void OnReadWindow(const ReadWindow& window);
+  [[nodiscard]] bool OnControl(const Control& control);
+  // The peer has sent kEnd.
+  void OnLastMessage();
+  // As ReceiveWindow::Owner.
+  void OnStarved();
 
   // For a matched receive, whose message stays for the next.
   void Interrupt(ReceiveOperation& receive, Code why);
@@ -60,8 +93,7 @@ class Receiver final : public Channel::Inbound, public ListLink<Context> {
 
   // The application is closing: turns away what would keep the peer waiting for a receive.
   void RefuseUnmatched();
-  // The channel has ended.
-  void Abandon();
+  void OnChannelEnded();
   // Discards the messages that no handle or receive has, and returns how many.
   std::uint64_t DiscardUnclaimed() { return DiscardFrom(0); }
   // The same for those that the peer has not been told that we hold.
@@ -69,34 +101,29 @@ class Receiver final : public Channel::Inbound, public ListLink<Context> {
 
  private:
   // Where the payload of the frame in progress goes: at most one of these.
-  struct Landing {
-    ReceiveOperation* whole = nullptr;
-    InboundTransfer* chunk = nullptr;
-    Arrival* arrival = nullptr;
+  struct Filling {
+    ReceiveOperation* receive = nullptr;
+    InboundTransfer* transfer = nullptr;
+    UnexpectedMessage* message = nullptr;
   };
 
-  Scatter OnMessage(const MessageHeader& header) override;
-  Scatter OnChunk(std::uint64_t id, std::uint64_t offset, std::size_t size) override;
-  void OnPayloadEnd() override;
-  bool TryDeliver(Tag tag, std::uint32_t immediate, Bytes data) override;
-  void OnLoan(const Loan& loan) override;
-  bool OnControl(const Control& control) override;
-  void OnConfirmed() override { first_unconfirmed_age_ = context_.next_message_age; }
-  void OnStarved() override;
-  void OnLastMessage() override;
-  bool settled() const override { return unanswered_.empty(); }
-
-  Scatter LandInArrival(const MessageHeader& header);
-  void OnArrived(Arrival& arrival);
+  // By value, so that the caller's copy can stay in registers.
+  void OnUnexpected(MessageHeader header, const Frame& frame);
+  UnexpectedMessage& MakeUnexpected(const MessageHeader& header);
+  // The peer is being told that we hold all that has arrived.
+  void MarkConfirmed() { first_unconfirmed_age_ = context_.next_message_age; }
+  void ConfirmEndIfAllAnswered();
+  void FailDirected();
+  void OnArrived(UnexpectedMessage& message);
   void OnInTurn(std::uint64_t id);
-  void TakeTurn(Arrival& arrival);
-  bool MatchOrRefuse(Arrival& arrival);
-  void Hold(Arrival& arrival);
-  void Restore(Arrival& arrival);
-  void Unlist(Arrival& arrival);
-  void HandOver(Arrival& arrival, ReceiveOperation& claim);
+  void TakeTurn(UnexpectedMessage& message);
+  bool MatchOrRefuse(UnexpectedMessage& message);
+  void Enqueue(UnexpectedMessage& message);
+  void Restore(UnexpectedMessage& message);
+  void Unlist(UnexpectedMessage& message);
+  void HandOver(UnexpectedMessage& message, ReceiveOperation& claim);
 
-  Arrival* FindUnanswered(std::uint64_t id) const;
+  UnexpectedMessage* FindUnanswered(std::uint64_t id) const;
   InboundTransfer* FindTransfer(std::uint64_t id) const;
   Lookahead& lookahead();
   ReceiveOperation* FindPosted(Tag tag) {
@@ -107,14 +134,19 @@ class Receiver final : public Channel::Inbound, public ListLink<Context> {
     counters.bytes_received += length;
   }
 
-  void Finish(ReceiveOperation& receive, const MessageHeader& header);
+  void CompletePlain(ReceiveOperation& receive) {
+    Count(channel_.counters(), receive.length());
+    receive.Complete();
+  }
+  void MarkReceived(UnexpectedMessage& message, std::size_t capacity);
+  void CompleteOrTruncate(ReceiveOperation& receive);
   static void Fail(ReceiveOperation& receive, const Status& cause);
-  void Decline(const Arrival& arrival, DeclineReason reason);
-  void Refuse(Arrival& arrival);
-  void LoseData(Arrival& arrival, const Status& cause);
-  void Retire(Arrival& arrival, const Status& fate);
-  void EndTransfer(Arrival& arrival);
-  void Destroy(Arrival& arrival);
+  void Decline(const UnexpectedMessage& message, DeclineReason reason);
+  void Refuse(UnexpectedMessage& message);
+  void LoseData(UnexpectedMessage& message, const Status& cause);
+  void Retire(UnexpectedMessage& message, const Status& fate);
+  void EndTransfer(UnexpectedMessage& message);
+  void Destroy(UnexpectedMessage& message);
   void KeepWholeMessages();
   std::uint64_t DiscardFrom(std::uint64_t age);
 
@@ -122,11 +154,12 @@ class Receiver final : public Channel::Inbound, public ListLink<Context> {
   Channel& channel_;
   EndpointCore& endpoint_;
   EndpointId source_;
-  Landing landing_;
+  Filling filling_;
   IntrusiveList<ReceiveOperation, Receiver> directed_;
-  IntrusiveList<Arrival, Receiver> arrivals_;  // Those that can still be received, oldest first.
-  FlatMap<std::uint64_t, Arrival*> unanswered_;
-  std::unique_ptr<Lookahead> lookahead_;  // While the sender lacks room.
+  IntrusiveList<UnexpectedMessage, Receiver>
+      messages_;  // Those that can still be received, oldest first.
+  FlatMap<std::uint64_t, UnexpectedMessage*> unanswered_;  // Those that their sender waits for.
+  std::unique_ptr<Lookahead> lookahead_;                   // While the sender lacks room.
   std::uint64_t first_unconfirmed_age_ = 0;
   std::uint32_t reads_ = 0;
   std::uint32_t active_out_of_turn_ = 0;

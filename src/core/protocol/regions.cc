@@ -78,7 +78,7 @@ Status RegionCore::OpenToDevice(Registrar* registrar) {
 Result<std::unique_ptr<RegionCore>> RegionCore::Allocate(Owner owner, std::size_t size,
                                                          const RegionOptions& options) {
   if (size == 0) return Register(owner, {}, options);
-  for (Transport* transport : owner.carriers) {
+  for (Transport* transport : owner.transports) {
     std::unique_ptr<SharedPages> pages = transport->AllocateShared(size);
     if (pages == nullptr) continue;
     std::unique_ptr<RegionCore> region(new RegionCore(owner.context, pages->bytes()));

@@ -42,7 +42,7 @@ class RegionCore {
     Context& context;
     WorkerId worker;
     Registrar* registrar;  // Null if no transport has one.
-    std::span<Transport* const> carriers;
+    std::span<Transport* const> transports;
   };
 
   static Result<std::unique_ptr<RegionCore>> Register(Owner owner, MutableBytes memory,
@@ -77,8 +77,8 @@ class RegionCore {
 };
 
 // Whether the key covers the work. Both ends ask: the initiator before it posts, the target again.
-inline Verdict Judge(const RegionKey& key, const Work& work) {
-  return Judge(key.size, key.rights, key.device.address, work);
+inline AccessResult CheckAccess(const RegionKey& key, const Work& work) {
+  return CheckAccess(key.size, key.rights, key.device.address, work);
 }
 
 }  // namespace towline::core

@@ -7,7 +7,7 @@
 namespace towline::core {
 namespace {
 
-// The answers to a cancelled get still travel, and hold up what follows them.
+// The responses to a cancelled get still travel, and hold up what follows them.
 constexpr std::size_t kMaxOpenRequestBytes = std::size_t{64} << 20;
 
 }  // namespace
@@ -19,12 +19,12 @@ bool Requester::full() const {
 std::size_t Requester::Post(const Work& work, WorkToken& token) {
   if (full()) return 0;
   Work chunk = work;
-  chunk.size = std::min({work.size, channel_.lane().chunk_bytes(), kMaxAccessChunk});
+  chunk.size = std::min({work.size, channel_.session().lane().chunk_bytes(), kMaxAccessChunk});
   const Gather data =
       work.kind == Work::Kind::kPut ? Gather(Bytes(work.local, chunk.size)) : Gather();
   Open& open = pool_.New<Open>();
   open_.PushBack(open);  // First, so that Clear finds it if Send runs out of memory.
-  const Lane::SendResult result = channel_.Send(EncodeRequest(chunk), data, open);
+  const Lane::SendResult result = channel_.SendData(AccessRequest{chunk}, data, open);
   if (result == Lane::SendResult::kBusy) {
     pool_.Delete(open);
     return 0;
@@ -45,37 +45,37 @@ void Requester::Abandon(const WorkToken& token) {
   while (ListLink<WorkToken>* record = token.records.PopFront()) {
     auto& open = static_cast<Open&>(*record);
     open.token = nullptr;
-    if (std::exchange(open.in_lane, false)) channel_.lane().Abandon(open);
-    if (&open == open_.front() && landing_) channel_.lane().Redirect({});
+    if (std::exchange(open.in_lane, false)) channel_.session().Reclaim(open);
+    if (&open == open_.front() && incoming_) channel_.session().Redirect({});
   }
 }
 
-Scatter Requester::OnAnswer(const Control& answer, std::size_t payload_size) {
+Scatter Requester::OnResponse(const Control& response, std::size_t payload_size) {
   const Open* open = open_.front();
-  const bool done = answer.detail == static_cast<std::uint32_t>(Verdict::kDone);
-  if (open == nullptr || answer.detail > static_cast<std::uint32_t>(Verdict::kCutShort) ||
+  const bool done = response.detail == static_cast<std::uint32_t>(AccessResult::kDone);
+  if (open == nullptr || response.detail > static_cast<std::uint32_t>(AccessResult::kCutShort) ||
       payload_size != (open->is_get && done ? open->size : 0)) {
-    channel_.Violation("an answer that fits no request");
+    channel_.Violation("a response that fits no request");
     return {};
   }
-  landing_ = answer;
+  incoming_ = response;
   if (open->token == nullptr) return {};
   return Scatter(MutableBytes(open->destination, payload_size));
 }
 
-bool Requester::OnAnswerEnd() {
+bool Requester::OnResponseEnd() {
   const bool was_full = full();
-  const Control answer = *std::exchange(landing_, std::nullopt);
+  const Control response = *std::exchange(incoming_, std::nullopt);
   Open& open = *open_.front();
-  // The answer can overtake the lane's report that the request has left.
-  if (open.in_lane) channel_.lane().Abandon(open);
+  // The response can overtake the lane's report that the request has left.
+  if (open.in_lane) channel_.session().Reclaim(open);
   WorkToken* const token = open.token;
   const std::size_t size = open.size;
   pool_.Delete(open);
   --open_count_;
   open_bytes_ -= size;
   if (token != nullptr) {
-    token->OnWorkDone(Explain(static_cast<Verdict>(answer.detail)), size, answer.value);
+    token->OnWorkDone(ToStatus(static_cast<AccessResult>(response.detail)), size, response.value);
   }
   return was_full;
 }

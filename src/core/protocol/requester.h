@@ -18,13 +18,14 @@ class Requester final : public RemoteAccess {
   void Commit() override {}
   void Abandon(const WorkToken& token) override;
 
-  Scatter OnAnswer(const Control& answer, std::size_t payload_size);
+  Scatter OnResponse(const Control& response, std::size_t payload_size);
   // Returns whether a Post that found no room would now find some.
-  bool OnAnswerEnd();
+  bool OnResponseEnd();
   // The lane is gone. It must be, before this is destroyed.
   void Clear();
 
  private:
+  // A request that awaits its response.
   struct Open final : SendToken, ListLink<Open>, ListLink<WorkToken> {
     void OnSent() override { in_lane = false; }
 
@@ -42,7 +43,7 @@ class Requester final : public RemoteAccess {
   IntrusiveList<Open, Open> open_;
   std::size_t open_count_ = 0;
   std::size_t open_bytes_ = 0;
-  std::optional<Control> landing_;  // The answer to the oldest request.
+  std::optional<Control> incoming_;  // The response to the oldest request.
 };
 
 }  // namespace towline::core

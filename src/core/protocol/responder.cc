@@ -3,13 +3,13 @@
 namespace towline::core {
 namespace {
 
-Verdict JudgeRequest(const RegionCore* region, const Work& work) {
-  if (region == nullptr) return Verdict::kNoRegion;
+AccessResult CheckRequest(const RegionCore* region, const Work& work) {
+  if (region == nullptr) return AccessResult::kNoRegion;
   // Ours would not be atomic with the NIC's.
   if (work.kind == Work::Kind::kAtomic && region->key().atomics_by != AtomicsBy::kCpu) {
-    return Verdict::kForbidden;
+    return AccessResult::kForbidden;
   }
-  return Judge(region->key(), work);
+  return CheckAccess(region->key(), work);
 }
 
 }  // namespace
@@ -21,77 +21,77 @@ Scatter Responder::OnRequest(const Work& work) {
   }
   ++unanswered_;
   context_.regions.users.PushBack(*this);
-  auto& answer = context_.pool.New<Answer>(*this);
-  landing_ = &answer;
+  auto& response = context_.pool.New<Response>(*this);
+  incoming_ = &response;
   const RegionCore* region = context_.regions.Find(work.region);
-  answer.verdict = JudgeRequest(region, work);
-  if (answer.verdict != Verdict::kDone) return {};
+  response.result = CheckRequest(region, work);
+  if (response.result != AccessResult::kDone) return {};
 
   const MutableBytes place = region->bytes().subspan(work.offset, work.size);
   if (work.kind == Work::Kind::kAtomic) {
-    answer.fetched = ExecuteAtomic(work, place.data());
+    response.fetched = ExecuteAtomic(work, place.data());
     return {};
   }
-  answer.region = region;
+  response.region = region;
   if (work.kind == Work::Kind::kPut) return Scatter(place);
-  answer.data = place.data();
-  answer.size = static_cast<std::uint32_t>(place.size());
+  response.data = place.data();
+  response.size = static_cast<std::uint32_t>(place.size());
   return {};
 }
 
 void Responder::OnRequestEnd() {
-  Answer& answer = *std::exchange(landing_, nullptr);
-  if (answer.size == 0) answer.region = nullptr;
+  Response& response = *std::exchange(incoming_, nullptr);
+  if (response.size == 0) response.region = nullptr;
   const bool first = unsent_.empty();
-  unsent_.PushBack(answer);
+  unsent_.PushBack(response);
   if (first) Pump();
 }
 
 void Responder::Pump() {
-  while (Answer* answer = unsent_.front()) {
-    const Control header{.type = FrameType::kAnswer,
-                         .detail = static_cast<std::uint32_t>(answer->verdict),
-                         .value = answer->fetched};
+  while (Response* response = unsent_.front()) {
+    const Control header{.type = FrameType::kAccessResponse,
+                         .detail = static_cast<std::uint32_t>(response->result),
+                         .value = response->fetched};
     const Lane::SendResult result =
-        channel_.Send(header.Encode(), Gather(Bytes(answer->data, answer->size)), *answer);
+        channel_.SendData(header, Gather(Bytes(response->data, response->size)), *response);
     if (result == Lane::SendResult::kBusy) return;
     --unanswered_;
     if (result == Lane::SendResult::kDone) {
-      Retire(*answer);
+      Retire(*response);
     } else {
-      in_lane_.PushBack(*answer);
+      in_lane_.PushBack(*response);
     }
   }
 }
 
 void Responder::OnRevoked(const RegionCore& region) {
-  if (landing_ != nullptr && landing_->region == &region) {
-    channel_.lane().Redirect({});
-    landing_->verdict = Verdict::kCutShort;
-    landing_->region = nullptr;
+  if (incoming_ != nullptr && incoming_->region == &region) {
+    channel_.session().Redirect({});
+    incoming_->result = AccessResult::kCutShort;
+    incoming_->region = nullptr;
   }
-  for (Answer& answer : unsent_) {
-    if (answer.region != &region) continue;
-    answer.verdict = Verdict::kNoRegion;
-    answer.region = nullptr;
-    answer.size = 0;
+  for (Response& response : unsent_) {
+    if (response.region != &region) continue;
+    response.result = AccessResult::kNoRegion;
+    response.region = nullptr;
+    response.size = 0;
   }
-  for (Answer& answer : in_lane_) {
-    if (answer.region != &region) continue;
-    channel_.lane().Abandon(answer);
-    Retire(answer);
+  for (Response& response : in_lane_) {
+    if (response.region != &region) continue;
+    channel_.session().Reclaim(response);
+    Retire(response);
   }
 }
 
-void Responder::Retire(Answer& answer) {
-  context_.pool.Delete(answer);
-  if (landing_ == nullptr && unsent_.empty() && in_lane_.empty()) Unlink();
+void Responder::Retire(Response& response) {
+  context_.pool.Delete(response);
+  if (incoming_ == nullptr && unsent_.empty() && in_lane_.empty()) Unlink();
 }
 
 void Responder::Clear() {
-  if (landing_ != nullptr) unsent_.PushBack(*std::exchange(landing_, nullptr));
+  if (incoming_ != nullptr) unsent_.PushBack(*std::exchange(incoming_, nullptr));
   unsent_.Prepend(in_lane_);
-  while (Answer* answer = unsent_.front()) Retire(*answer);
+  while (Response* response = unsent_.front()) Retire(*response);
 }
 
 }  // namespace towline::core

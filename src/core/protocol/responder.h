@@ -19,14 +19,14 @@ class Responder final : private RegionUser {
 
   Scatter OnRequest(const Work& work);
   void OnRequestEnd();
-  // Sends the answers that wait.
+  // Sends the responses that wait.
   void Pump();
   // The lane is gone.
   void Clear();
 
  private:
-  struct Answer final : SendToken, ListLink<Responder> {
-    explicit Answer(Responder& responder) : responder(responder) {}
+  struct Response final : SendToken, ListLink<Responder> {
+    explicit Response(Responder& responder) : responder(responder) {}
 
     void OnSent() override { responder.Retire(*this); }
 
@@ -35,17 +35,17 @@ class Responder final : private RegionUser {
     const RegionCore* region = nullptr;  // While its memory is still to be touched.
     const std::byte* data = nullptr;     // A get's. Not a span, to fit the pool's blocks of 64.
     std::uint32_t size = 0;
-    Verdict verdict = Verdict::kDone;
+    AccessResult result = AccessResult::kDone;
   };
 
   void OnRevoked(const RegionCore& region) override;
-  void Retire(Answer& answer);
+  void Retire(Response& response);
 
   Context& context_;
   Channel& channel_;
-  Answer* landing_ = nullptr;  // For the request whose frame is coming in.
-  IntrusiveList<Answer, Responder> unsent_;
-  IntrusiveList<Answer, Responder> in_lane_;
+  Response* incoming_ = nullptr;  // For the request whose frame is coming in.
+  IntrusiveList<Response, Responder> unsent_;
+  IntrusiveList<Response, Responder> in_lane_;
   std::size_t unanswered_ = 0;
 };
 

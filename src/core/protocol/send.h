@@ -1,50 +1,109 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 #include <utility>
 
 #include "core/base/cursor.h"
-#include "core/endpoint/frames.h"
+#include "core/endpoint/channel.h"
 #include "core/protocol/operation.h"
+#include "towline/endpoint.h"
 
 namespace towline::core {
 
 class Sender;
 struct BacklogEntry;
-struct Hold;
+struct PendingAccess;
 // The roles of a send's links.
 struct AwaitingTurn;
 struct AwaitingLane;
 
-// Memory of a send's that the receiver's device may read.
-struct OpenLoan : ListLink<OpenLoan> {
-  OpenLoan(Registration registration, std::uint64_t offset)
+// A tagged or active message, as the application has passed it. It lasts only for that call.
+struct OutgoingMessage {
+  static OutgoingMessage Tagged(Tag tag, std::span<const Bytes> data, const SendOptions& options) {
+    OutgoingMessage message{.header = {.immediate = options.immediate, .tag = tag}, .data = data};
+    for (const Bytes piece : data) message.header.length += piece.size();
+    if (options.mode != SendMode::kStandard) [[unlikely]] {
+      message.header.flags = options.mode == SendMode::kSynchronous
+                                 ? MessageHeader::kSynchronous
+                                 : MessageHeader::kSynchronous | MessageHeader::kHoldingSuffices;
+    }
+    return message;
+  }
+  // The header and the segments must be within their limits.
+  static OutgoingMessage Active(HandlerId handler, Bytes user_header,
+                                std::span<const Bytes> segments, const SendOptions& options) {
+    OutgoingMessage message = Tagged(handler, segments, options);
+    message.header.flags |= MessageHeader::kActive;
+    message.header.segments = static_cast<std::uint32_t>(segments.size());
+    message.header.header_bytes = static_cast<std::uint32_t>(user_header.size());
+    message.user_header = user_header.data();
+    return message;
+  }
+
+  // As MessageHeader describes them. The first returns where it ends.
+  [[gnu::always_inline]] std::byte* WriteDescriptor(std::byte* to) const {
+    for (const Bytes segment : data.first(header.segments)) {
+      Store<std::uint64_t>(to, segment.size());
+      to += sizeof(std::uint64_t);
+    }
+    if (header.header_bytes != 0) CopySmall(to, {user_header, header.header_bytes});
+    return to + header.header_bytes;
+  }
+  [[gnu::always_inline]] void WriteEagerPayload(std::byte* to) const {
+    to = WriteDescriptor(to);
+    for (const Bytes piece : data) {
+      CopySmall(to, piece);
+      to += piece.size();
+    }
+  }
+
+  MessageHeader header;
+  std::span<const Bytes> data;
+  const std::byte* user_header = nullptr;
+};
+
+// Registered memory of a send's, which the receiver's device may read.
+struct OpenWindow : ListLink<OpenWindow> {
+  OpenWindow(Registration registration, std::uint64_t offset)
       : registration(std::move(registration)), offset(offset) {}
 
   const Registration registration;
   const std::uint64_t offset;
 };
 
-// One message on its way out.
+// A message that could not leave within the application's call, or that waits for an answer.
 //
-//   kWaiting --eager----------------------------------> kSent --left the lane, and if an offer or
-//      \--offer--> kOffered --accept--> kStreaming --/         synchronous, received--> complete
-//                     \------ kPausing <--pause--/
+//   kWaiting --eager-----------------------------------> kSent --> complete, once it has left the
+//      \--RTS--> kAwaitingCts --CTS--> kStreaming --/              lane and, if it is a rendezvous
+//                     \------- kPausing <--pause--/                or synchronous, been received
 struct SendOperation final : Operation,
                              SendToken,
                              ListLink<Sender>,
                              ListLink<AwaitingTurn>,
                              ListLink<AwaitingLane> {
-  enum class Stage : std::uint8_t { kWaiting, kOffered, kStreaming, kPausing, kSent };
+  enum class Stage : std::uint8_t { kWaiting, kAwaitingCts, kStreaming, kPausing, kSent };
 
-  SendOperation(Context& context, Sender& sender, Tag tag, BufferList<Bytes> pieces)
-      : Operation(context), sender(sender), header{.tag = tag}, pieces(std::move(pieces)) {}
+  // Copies what the application may change after its call: the list, and the descriptor.
+  SendOperation(Context& context, Sender& sender, Channel& channel, const OutgoingMessage& message);
 
-  // Until its last byte is in the lane or lent, no receive can complete with it.
+  // Until its last byte is in the lane or open to reads, no receive can complete with it.
   Delivery delivery() const {
     return stage == Stage::kSent ? Delivery::kUnknown : Delivery::kNotDelivered;
   }
   bool has_begun() const override { return stage != Stage::kWaiting; }
+
+  // Sends one of its frames. Returns false if the lane is busy.
+  template <FrameHeader Header>
+  bool Transmit(const Header& frame, Gather payload = {}) {
+    const Lane::SendResult result = channel.SendData(frame, payload, *this);
+    if (result == Lane::SendResult::kPending) ++frames_in_lane;
+    return result != Lane::SendResult::kBusy;
+  }
+  // Takes its buffers back from the lane. Returns whether its frames had all left.
+  bool Reclaim() {
+    return std::exchange(frames_in_lane, 0) == 0 || channel.session().Reclaim(*this);
+  }
 
   OperationInfo Describe() const override;
   void OnSent() override;
@@ -52,16 +111,17 @@ struct SendOperation final : Operation,
   void Recycle() override { context().pool.Delete(*this); }
 
   Sender& sender;
+  Channel& channel;
   Stage stage = Stage::kWaiting;
-  bool may_lend = true;
+  bool may_register = true;
   std::uint32_t frames_in_lane = 0;
   MessageHeader header;
-  BufferList<Bytes> pieces;  // The descriptor, then the data.
   PooledArray<std::byte> descriptor;
+  BufferList<Bytes> pieces;  // The descriptor, then the data.
   Gather unsent;             // While streaming.
   std::uint64_t offset = 0;  // Of `unsent`, in the data.
-  IntrusiveList<OpenLoan, OpenLoan> loans;
-  Hold* notifies = nullptr;
+  IntrusiveList<OpenWindow, OpenWindow> windows;
+  PendingAccess* notifies = nullptr;  // The one-sided operation whose notification this is.
   BacklogEntry* backlog_entry = nullptr;
 };
 

@@ -2,138 +2,147 @@
 
 #include <cstdint>
 #include <memory>
-#include <span>
 
 #include "core/base/hash_table.h"
 #include "core/endpoint/channel.h"
 #include "core/protocol/backlog.h"
 #include "core/protocol/confirmations.h"
+#include "core/protocol/outbound_transfers.h"
 #include "core/protocol/send.h"
-#include "towline/endpoint.h"
 
 namespace towline::core {
 
-// A one-sided operation, which flushes and the close wait for until it unlinks itself and calls
-// Sender::Settle.
-struct Hold : ListLink<Hold> {
+// A one-sided operation, as the Sender sees it. Flushes and the close wait for it, until it unlinks
+// itself and calls Sender::SendDueBarriers.
+struct PendingAccess : ListLink<PendingAccess> {
   virtual void OnNotified(const Status& status) = 0;
 
   std::uint64_t id = 0;
-  Operation* notice = nullptr;  // From Notify until OnNotified.
+  Operation* notification = nullptr;  // From Sender::Notify until OnNotified.
 
  protected:
-  ~Hold() = default;
+  ~PendingAccess() = default;
 };
 
 // The sending half of an endpoint.
 //
-// Messages take their turns in order (G3), as credit allows. The peer may have one offered out of
-// turn (see Backlog), which keeps its place in the queue until it has been received. Accepted
-// offers stream in chunks, or, if the lane has a device, as loans of memory that the receiver reads
-// by itself.
-class Sender final : public Channel::Outbound {
+// Messages are announced in order (G3), as credit allows: a short one eagerly, with its data, and a
+// long one by an RTS, whose data OutboundTransfers moves later. A peer that has no credit to give
+// may ask for an RTS out of turn (see Backlog). That message keeps its place in the queue until it
+// has been received.
+class Sender {
  public:
-  using Hold = core::Hold;
-
   Sender(Context& context, Channel& channel)
-      : context_(context), channel_(channel), confirmations_(context, channel) {}
+      : context_(context),
+        channel_(channel),
+        transfers_(context.pool, channel),
+        confirmations_(context, channel) {}
 
-  // A short cut, for a plain message that the lane takes at once and that so needs no operation.
-  // Returns false if it has done nothing.
-  bool SendNow(Tag tag, Bytes data, std::uint32_t immediate) {
-    const std::uint64_t cost = CreditCost(data.size());
-    if (!refusal_.ok() || !waiting_.empty() || data.size() > context_.settings.eager_limit ||
-        !channel_.credit().Covers(kEagerShare * cost) ||
-        !channel_.SendNow(MessageHeader{.immediate = immediate, .tag = tag}.Encode(), data)) {
-      return false;
+  // Returns null if the message has left already, and there is nothing to wait for.
+  [[gnu::always_inline]] Operation* Send(const OutgoingMessage& message) {
+    const Lane::SendResult result = WriteNow(message);
+    if (result != Lane::SendResult::kDone) [[unlikely]] {
+      return &MakeOperation(message, /*in_lane=*/result == Lane::SendResult::kPending);
     }
-    channel_.credit().Spend(cost);
-    confirmations_.OnActivity();
-    Count(data.size());
-    return true;
+    Count(message.header.length);
+    return nullptr;
   }
-
-  Operation& SendTagged(Tag tag, std::span<const Bytes> data, const SendOptions& options);
-  Operation& SendActive(HandlerId handler, Bytes header, std::span<const Bytes> segments,
-                        const SendOptions& options);
   Operation& Flush();
   // Completes when the channel ends; interrupting it aborts the channel.
   Operation& AwaitClose() { return confirmations_.AddClose(next_id_++); }
 
   // Fails if no more may be sent.
-  Status Admit(Hold& hold);
+  Status Admit(PendingAccess& access);
   // Sends an empty message, even if sending has been shut down since Admit.
-  void Notify(Hold& hold, Tag tag, std::uint32_t immediate);
-  // A send or hold has failed with nobody to see it, so later flushes and closes must fail (G4).
+  void Notify(PendingAccess& access, Tag tag, std::uint32_t immediate);
+  // An operation has failed with nobody to see it, so later flushes and closes must fail (G4).
   void OnDropped(std::uint64_t id) { confirmations_.OnDropped(id); }
 
+  // What the peer says as a receiver of messages.
+  void OnControl(const Control& control);
   // The channel has opened, or has gained room or credit.
   void OnSendable();
+  void OnChannelEnded();
   // Takes no more sends, failing them with `refusal`, and tells the peer after the last.
   void Shutdown(const Status& refusal);
-  // Sends the flushes, and the steps of the close, that no longer wait for any operation.
-  void Settle();
-  // The channel has ended.
-  void Abandon();
+  // Sends the flushes, and the steps of the close, that no longer wait for any earlier operation.
+  void SendDueBarriers();
 
   bool close_awaited() const { return confirmations_.has_close(); }
 
  private:
   friend SendOperation;
-  using Send = SendOperation;
 
-  // Eager data takes at most this fraction of the credit that is left, so that offers and smaller
-  // messages can still follow it.
-  static constexpr std::uint64_t kEagerShare = 2;
+  // The balance at which a message of this cost goes eagerly. A dear one leaves as much credit as
+  // it takes, so that RTSs and small messages can still follow it. For a cheap one, a rendezvous
+  // would save too little.
+  static constexpr std::uint64_t EagerBalance(std::uint64_t cost) {
+    return cost > 2 * kMessageOverhead ? 2 * cost : cost;
+  }
 
-  void OnAnswer(const Control& answer) override;
-  void OnMessageAnswer(Send& send, const Control& answer);
-  void OnLookahead(const Control& control);
-
+  // Builds a small eager message in the lane, if nothing makes it wait and it needs no answer.
+  [[gnu::always_inline]] Lane::SendResult WriteNow(const OutgoingMessage& message) {
+    const MessageHeader& header = message.header;
+    const std::size_t size = header.descriptor_bytes() + header.length;
+    if (header.awaits_answer() || size >= write_now_below_ || !waiting_.empty() ||
+        channel_.congested()) {
+      return Lane::SendResult::kBusy;
+    }
+    const std::uint64_t cost = CreditCost(size);
+    if (!channel_.credit().Covers(EagerBalance(cost)) || !channel_.open()) {
+      return Lane::SendResult::kBusy;
+    }
+    const Lane::SendResult result = channel_.session().Write(
+        FrameClass::kData, header, size, [&](std::byte* to) { message.WriteEagerPayload(to); });
+    if (result != Lane::SendResult::kBusy) SpendCredit(cost);
+    return result;
+  }
+  void SpendCredit(std::uint64_t cost) {
+    channel_.credit().Spend(cost);
+    confirmations_.OnActivity();
+  }
   void Count(std::uint64_t length) {
     ++channel_.counters().messages_sent;
     channel_.counters().bytes_sent += length;
   }
-  void Start(Send& send, const SendOptions& options);
-  bool TakeTurn(Send& send);
-  bool AnnounceOutOfTurn(Send& send, std::uint32_t query);
-  bool Announce(Send& send, const MessageHeader& header);
+
+  // By value, so that the caller's copy can stay in registers.
+  Operation& MakeOperation(OutgoingMessage message, bool in_lane);
+  void Start(SendOperation& send);
+  bool TakeTurn(SendOperation& send);
+  bool AnnounceOutOfTurn(SendOperation& send, std::uint32_t query);
+  bool Announce(SendOperation& send, const MessageHeader& header);
   void AnnounceWaiting();
   Backlog& backlog();
-  void Dequeue(Send& send);
-  void Recall(Send& send);
+  void Dequeue(SendOperation& send);
+  void Recall(SendOperation& send);
 
-  void StreamChunks();
-  bool SendChunk(Send& send);
-  bool Lend(Send& send, Registrar& device, Bytes run);
-  void OnPulled(Send& send, const Control& answer);
-  void EndLoan(OpenLoan& loan);
-  void StopStreaming(Send& send);
-  bool Transmit(Send& send, const EncodedHeader& header, Gather payload);
-
-  void OnDecline(Send& send, DeclineReason reason);
-  void OnDenied();
-  void Withdraw(Send& send, Code why);
-  void FinishIfSent(Send& send);
-  bool Reclaim(Send& send);
-  void Finish(Send& send);
-  void Fail(Send& send, const Status& cause, Delivery delivery);
-  void Complete(Send& send, const Status& status);
+  void OnAnswer(SendOperation& send, const Control& answer);
+  void OnLookahead(const Control& control);
+  void OnDecline(SendOperation& send, DeclineReason reason);
+  void OnCreditDenied();
+  void Refuse(const Status& refusal);
+  void Withdraw(SendOperation& send, Code why);
+  void FinishIfSent(SendOperation& send);
+  void Finish(SendOperation& send);
+  void Fail(SendOperation& send, const Status& cause, Delivery delivery);
+  void Complete(SendOperation& send, const Status& status);
 
   Context& context_;
   Channel& channel_;
-  std::uint64_t next_id_ = 1;
-  IntrusiveList<Send, Sender> unsettled_;  // Every pending send, by id.
-  IntrusiveList<Send, AwaitingTurn> waiting_;
-  IntrusiveList<Send, AwaitingLane> streaming_;
-  FlatMap<std::uint64_t, Send*> awaiting_answer_;
-  IntrusiveList<Hold, Hold> holds_;   // By id.
+  // Of payloads. It is 0 before the channel opens, and once sends are refused.
+  std::size_t write_now_below_ = 0;
+  std::uint64_t next_id_ = 1;  // For sends, one-sided operations, flushes and closes alike.
+  IntrusiveList<SendOperation, Sender> sends_;            // All that are pending, by id.
+  IntrusiveList<PendingAccess, PendingAccess> accesses_;  // By id.
+  IntrusiveList<SendOperation, AwaitingTurn> waiting_;
+  FlatMap<std::uint64_t, SendOperation*> awaiting_answer_;
   std::unique_ptr<Backlog> backlog_;  // Once the peer has run out of room.
+  OutboundTransfers transfers_;
   Confirmations confirmations_;
-  std::uint32_t open_loans_ = 0;
-  bool denied_ = false;
-  bool chunks_first_ = false;
-  Status refusal_;
+  bool credit_denied_ = false;
+  bool transfers_first_ = false;
+  Status refusal_;  // Why new sends fail, if they do.
 };
 
 }  // namespace towline::core

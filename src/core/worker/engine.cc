@@ -12,15 +12,14 @@ namespace {
 
 // While busy lanes are read directly, the quiet ones are looked at this often.
 constexpr Duration kLoopInterval = std::chrono::microseconds(30);
-// If there are none, the loop has only callers, hang-ups and devices' events to tell of.
+// If there are none, the loop has only new connections, hang-ups and devices' events to tell of.
 constexpr Duration kIdleLoopInterval = std::chrono::milliseconds(1);
 
-// Other transports wait for these, well under a microsecond.
-constexpr int kGlancesBesideOthers = 64;
-// With none busy, only timers and callers wait, for some microseconds.
-constexpr int kGlancesAlone = 2048;
-// One that finds work counts for this many.
-constexpr int kWeightOfWork = 64;
+// How often a wait polls one transport between two rounds of Progress. If others are busy they wait
+// for these, well under a microsecond.
+constexpr int kSpinsBesideOthers = 64;
+// If not, only timers and new connections wait, for some microseconds.
+constexpr int kSpinsAlone = 2048;
 
 Status CannotUse(std::string_view transport, const Status& why) {
   return {why.code(), Formatted("cannot use %s: %s", transport, why.message()), why.system_error()};
@@ -49,7 +48,7 @@ Status Engine::Start(std::span<const TransportDriver> drivers) {
       context_.log(failure.system_error() == ENODEV ? LogLevel::kInfo : LogLevel::kWarning,
                    "op=start goes on without %s: %s", driver.name, failure.ToString());
     }
-    if (excluded.ok() && opened.ok()) carriers_.push_back(*opened);
+    if (excluded.ok() && opened.ok()) data_transports_.push_back(*opened);
     candidates_.push_back({driver.name, excluded.ok() ? opened : excluded});
   }
   return {};
@@ -61,7 +60,7 @@ Status Engine::WhyExcluded(const TransportDriver& driver) const {
     return {Code::kUnavailable, "it is not in TOWLINE_TRANSPORTS"};
   }
   if (context_.settings.transports.empty() &&
-      std::ranges::count(carriers_, driver.stands_in_for, &Transport::name) != 0) {
+      std::ranges::count(data_transports_, driver.stands_in_for, &Transport::name) != 0) {
     return {Code::kUnavailable, Formatted("%s takes its place", driver.stands_in_for)};
   }
   return {};
@@ -71,39 +70,29 @@ Result<Transport*> Engine::Open(const TransportDriver& driver) {
   Result<std::unique_ptr<Transport>> opened = driver.open(context_, *loop_);
   if (!opened.ok()) return opened.status();
   Transport* transport = transports_.emplace_back(*std::move(opened)).get();
-  if (driver.meets) meeting_ = transport;
+  if (driver.meets) bootstrap_ = transport;
   return transport;
 }
 
-Result<const Candidate*> Engine::FindCarrier(std::string_view name) const {
+Result<const Candidate*> Engine::FindDataTransport(std::string_view name) const {
   const auto found = std::ranges::find(candidates_, name, &Candidate::name);
   if (found == candidates_.end()) {
     return Status(Code::kInvalidArgument,
                   Formatted("the address has an unknown scheme, %s; write host:port", Quote(name)));
   }
-  if (!found->carrier.ok()) return CannotUse(name, found->carrier.status());
+  if (!found->transport.ok()) return CannotUse(name, found->transport.status());
   return &*found;
 }
 
 void Engine::Stop() {
   mailbox_.Attach(nullptr);
+  spins_left_ = 0;
   candidates_.clear();
-  carriers_.clear();
+  data_transports_.clear();
   transports_.clear();
   loop_.reset();
   context_.tasks.PushBack(mailbox_);
   while (Task* task = context_.tasks.PopFront()) task->Discard();
-}
-
-template <typename Step>
-bool Engine::Guard(bool if_out_of_memory, Step step) {
-  try {
-    return step();
-  } catch (const std::bad_alloc&) {
-    if (std::exchange(context_.callback_threw, false)) throw;
-    context_.OnOutOfMemory();
-    return if_out_of_memory;
-  }
 }
 
 bool Engine::Progress() {
@@ -134,15 +123,19 @@ bool Engine::PollTransports() {
   bool bypass_loop = false;
   Duration interval = kIdleLoopInterval;
   int busy_transports = 0;
+  Transport* spun_on = nullptr;
   for (const auto& transport : transports_) {
-    const Transport::Polled polled = transport->Poll(now_);
-    progressed |= polled.progressed;
-    bypass_loop |= polled.bypasses_loop;
-    if (polled.has_lanes_in_loop) interval = kLoopInterval;
-    loop_is_ready_ |= polled.loop_is_ready;
-    busy_transports += polled.bypasses_loop || polled.has_lanes_in_loop ? 1 : 0;
+    progressed |= transport->Poll(now_);
+    const Transport::Activity activity = transport->TakeActivity();
+    bypass_loop |= activity.bypasses_loop;
+    if (activity.has_lanes_in_loop) interval = kLoopInterval;
+    loop_is_ready_ |= activity.loop_is_ready;
+    busy_transports += activity.bypasses_loop || activity.has_lanes_in_loop ? 1 : 0;
+    if (activity.worth_spinning_on && spun_on == nullptr) spun_on = transport.get();
   }
-  glances_left_ = busy_transports > 1 || spin_.backing_off() ? kGlancesBesideOthers : kGlancesAlone;
+  spun_on_ = spun_on;
+  spins_left_ = busy_transports > 1 || spin_.backing_off() ? kSpinsBesideOthers : kSpinsAlone;
+  if (spun_on == nullptr) spins_left_ = 0;
   // The loop prefers an idle round, to stay out of a message's way. But no timeout may fire while
   // the answer that it waits for lies unread.
   const Instant due = loop_polled_ + (progressed ? 2 * interval : interval);
@@ -218,32 +211,10 @@ bool Engine::Wait(Duration timeout) {
                        [this](bool progressed) { return mailbox_.TakeWake() || progressed; });
 }
 
-// Returns whether the operation is done, with no callback waiting.
-bool Engine::GlanceUntil(const Operation& operation) {
-  Transport& best = *carriers_.front();
-  while (glances_left_ > 0) {
-    auto found = Transport::Glanced::kProgressed;
-    Guard(false, [&] {
-      found = best.Glance();
-      return true;
-    });
-    if (found == Transport::Glanced::kQuiet) break;
-    --glances_left_;
-    if (found == Transport::Glanced::kExpecting) continue;
-    glances_left_ -= kWeightOfWork;
-    if (context_.tasks.empty() && operation.done()) return true;
-    unreported_progress_ = true;
-    if (!context_.tasks.empty()) break;
-  }
-  return false;
-}
-
-void Engine::WaitFor(const Operation& operation) {
-  // After a pause, hang-ups, timers and other transports are due, however few the glances were.
-  if (context_.clock->Lately() > now_) glances_left_ = 0;
-  if (stopped() || GlanceUntil(operation)) return;
+void Engine::ProgressUntilDone(const Operation& operation) {
+  if (stopped()) return;
   ProgressUntil(kForever,
-                [&](bool) { return operation.done() || stopped() || GlanceUntil(operation); });
+                [&](bool) { return operation.done() || stopped() || SpinUntil(operation); });
 }
 
 }  // namespace towline::core

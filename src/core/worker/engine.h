@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/base/event_loop.h"
-#include "core/endpoint/choice.h"
+#include "core/endpoint/transport_selector.h"
 #include "core/lane/transport.h"
 #include "core/protocol/operation.h"
 #include "core/worker/mailbox.h"
@@ -28,31 +28,68 @@ class Engine {
   bool stopped() const { return loop_ == nullptr; }
 
   // Those that may carry data, best first. Never empty while running.
-  const std::vector<Transport*>& carriers() const { return carriers_; }
-  // The one over which a plain "host:port" meets. It need not be a carrier.
-  Transport& meeting() const { return *meeting_; }
+  const std::vector<Transport*>& data_transports() const { return data_transports_; }
+  // The one that a plain "host:port" names. It need not be one that may carry data.
+  Transport& bootstrap() const { return *bootstrap_; }
   // One for each driver.
   std::span<const Candidate> candidates() const { return candidates_; }
-  // Fails unless it is a carrier, with the reason.
-  Result<const Candidate*> FindCarrier(std::string_view name) const;
+  // Fails unless it may carry data, with the reason.
+  Result<const Candidate*> FindDataTransport(std::string_view name) const;
   Mailbox& mailbox() { return mailbox_; }
   int fd() const { return loop_->fd(); }
 
   // A callback may call Stop, after which these return.
   bool Progress();
   bool Wait(Duration timeout);
-  void WaitFor(const Operation& operation);
+  [[gnu::always_inline]] void WaitFor(const Operation& operation) {
+    // After a pause, hang-ups, timers and other transports are due, however little was spun.
+    if (context_.clock->CoarseNow() > now_) spins_left_ = 0;
+    if (!SpinUntil(operation)) ProgressUntilDone(operation);
+  }
   bool Arm();
 
  private:
+  // A poll that finds work counts for this many.
+  static constexpr int kWeightOfWork = 64;
+
+  // Runs `step`. If memory runs out there, it fails the worker and returns `if_out_of_memory`.
+  template <typename Step>
+  [[gnu::always_inline]] bool Guard(bool if_out_of_memory, Step step) {
+    try {
+      return step();
+    } catch (const std::bad_alloc&) {
+      context_.awaited_done = nullptr;
+      if (std::exchange(context_.callback_threw, false)) throw;
+      context_.OnOutOfMemory();
+      return if_out_of_memory;
+    }
+  }
+
+  // Between two rounds of Progress, a wait polls only the best transport that is busy, and leaves
+  // out the clock. Returns whether the operation is done, with no callback waiting.
+  [[gnu::always_inline]] bool SpinUntil(const Operation& operation) {
+    return Guard(false, [&] {
+      while (spins_left_ > 0) {
+        --spins_left_;
+        context_.awaited_done = &operation.done();
+        const bool progressed = spun_on_->Poll(now_);
+        context_.awaited_done = nullptr;
+        if (!progressed) continue;
+        spun_on_->Flush();
+        spins_left_ -= kWeightOfWork;
+        if (context_.tasks.empty() && operation.done()) return true;
+        unreported_progress_ = true;
+        if (!context_.tasks.empty()) break;
+      }
+      return false;
+    });
+  }
+  void ProgressUntilDone(const Operation& operation);
   template <typename Done>
   bool ProgressUntil(Duration timeout, Done done);
   Status WhyExcluded(const TransportDriver& driver) const;
   Result<Transport*> Open(const TransportDriver& driver);
-  template <typename Step>
-  bool Guard(bool if_out_of_memory, Step step);
   bool ProgressOnce();
-  bool GlanceUntil(const Operation& operation);
   bool PollTransports();
   void FlushTransports();
   bool RunTasks();
@@ -61,15 +98,16 @@ class Engine {
   Context& context_;
   std::unique_ptr<EventLoop> loop_;
   std::vector<std::unique_ptr<Transport>> transports_;
-  std::vector<Transport*> carriers_;
-  Transport* meeting_ = nullptr;
+  std::vector<Transport*> data_transports_;
+  Transport* bootstrap_ = nullptr;
   std::vector<Candidate> candidates_;
   Mailbox mailbox_{context_};
   SpinPolicy spin_;
   Instant now_{};  // When the latest Progress began.
   Instant loop_polled_{};
   bool loop_is_ready_ = false;
-  int glances_left_ = 0;
+  Transport* spun_on_ = nullptr;
+  int spins_left_ = 0;  // Until the next Progress.
   bool unreported_progress_ = false;
   bool in_callback_ = false;
 };

@@ -4,21 +4,26 @@
 
 namespace towline::core {
 
-ListenerCore::ListenerCore(Lobby& lobby, SharedHandler<std::unique_ptr<Caller>> handler)
-    : lobby_(lobby), context_(lobby.context), handler_(std::move(handler)) {
-  doorway_.emplace(lobby, [this](std::unique_ptr<Caller> caller) { OnHello(std::move(caller)); });
+ListenerCore::ListenerCore(AcceptContext& accept_context,
+                           SharedHandler<std::unique_ptr<IncomingConnection>> handler)
+    : accept_context_(accept_context),
+      context_(accept_context.context),
+      handler_(std::move(handler)) {
+  accept_queue_.emplace(accept_context, [this](std::unique_ptr<IncomingConnection> incoming) {
+    OnHello(std::move(incoming));
+  });
 }
 
-Status ListenerCore::Listen(Transport& meeting, std::string_view host_port, std::string_view scheme,
-                            std::span<Transport* const> better) {
+Status ListenerCore::Listen(Transport& bootstrap, std::string_view host_port,
+                            std::string_view scheme, std::span<Transport* const> better) {
   Result<std::unique_ptr<Acceptor>> acceptor =
-      meeting.Listen(host_port, doorway_->HandlerFor(meeting));
+      bootstrap.Listen(host_port, accept_queue_->HandlerFor(bootstrap));
   if (!acceptor.ok()) return acceptor.status();
   if (Status status = better.empty() ? Status() : DrawSecret(referral_); !status.ok())
     return status;
   for (Transport* transport : better) {
     Result<std::unique_ptr<Acceptor>> other =
-        transport->Advertise(doorway_->HandlerFor(*transport));
+        transport->Advertise(accept_queue_->HandlerFor(*transport));
     if (other.ok()) {
       better_.push_back(*std::move(other));
     } else if (context_.settings.transports.empty()) {
@@ -28,7 +33,7 @@ Status ListenerCore::Listen(Transport& meeting, std::string_view host_port, std:
       return other.status();
     }
   }
-  meeting_ = &meeting;
+  bootstrap_ = &bootstrap;
   acceptor_ = *std::move(acceptor);
   address_ = std::string(scheme) + acceptor_->address();
   port_ = acceptor_->port();
@@ -41,53 +46,51 @@ void ListenerCore::Stop() {
   ListLink<ListenerCore>::Unlink();
   acceptor_.reset();
   better_.clear();
-  doorway_.reset();
+  accept_queue_.reset();
   unseen_.clear();
   // Last: the handler may own this listener's handle.
   const auto handler = std::move(handler_);
 }
 
-void ListenerCore::OnHello(std::unique_ptr<Caller> caller) {
-  if (caller->hello().ticket) return caller->Refuse(Refusal::kWrongWorker);
-  if (&caller->transport() == meeting_) {
-    if (!MayStay(*caller)) return;
-  } else if (caller->hello().referral != referral_) {
-    ++lobby_.strangers_dropped;
-    context_.log(LogLevel::kInfo, "op=accept dropped %s: it has not come by way of %s",
-                 caller->peer_name(), address_);
-    return caller->Refuse(Refusal::kWrongWorker);
+void ListenerCore::OnHello(std::unique_ptr<IncomingConnection> incoming) {
+  if (incoming->hello().ticket) return incoming->Refuse(Refusal::kWrongWorker);
+  if (&incoming->transport() == bootstrap_) {
+    if (!MayStay(*incoming)) return;
+  } else if (incoming->hello().referral != referral_) {
+    accept_context_.CountStranger(incoming->peer_name(), "it has not come by way of " + address_);
+    return incoming->Refuse(Refusal::kWrongWorker);
   }
-  unseen_.push_back(std::move(caller));
+  unseen_.push_back(std::move(incoming));
   if (!TaskQueue::Linked(*this)) context_.tasks.PushBack(*this);
 }
 
-// If not, the caller has been told. The application sees it only on the lane that it will keep.
-bool ListenerCore::MayStay(Caller& caller) const {
-  const std::vector<TransportId>& theirs = caller.hello().transports;
-  if (std::vector<Contact> contacts = caller.UsableContacts(better_); !contacts.empty()) {
-    caller.Move(std::move(contacts), referral_);
+// If not, the dialer has been told. The application sees it only on the lane that it will keep.
+bool ListenerCore::MayStay(IncomingConnection& incoming) const {
+  const std::vector<TransportId>& theirs = incoming.hello().transports;
+  if (std::vector<Contact> contacts = incoming.UsableContacts(better_); !contacts.empty()) {
+    incoming.Move(std::move(contacts), referral_);
     return false;
   }
-  if (context_.settings.Enables(meeting_->name()) &&
-      (theirs.empty() || std::ranges::count(theirs, meeting_->id()) != 0)) {
+  if (context_.settings.Enables(bootstrap_->name()) &&
+      (theirs.empty() || std::ranges::count(theirs, bootstrap_->id()) != 0)) {
     return true;
   }
-  caller.Refuse(Refusal::kNoTransport);
+  incoming.Refuse(Refusal::kNoTransport);
   return false;
 }
 
 void ListenerCore::Run() {
-  std::unique_ptr<Caller> caller = std::move(unseen_.front());
+  std::unique_ptr<IncomingConnection> incoming = std::move(unseen_.front());
   unseen_.pop_front();
   if (!unseen_.empty()) {
-    // In this round still, or a busy worker would accept just one caller in each.
+    // In this round still, or a busy worker would accept just one dialer in each.
     TaskQueue next;
     next.PushBack(*this);
     context_.tasks.Prepend(next);
   }
-  if (!caller->failure().ok()) return;
+  if (!incoming->failure().ok()) return;
   const auto handler = handler_;
-  (*handler)(std::move(caller));
+  (*handler)(std::move(incoming));
 }
 
 }  // namespace towline::core

@@ -9,19 +9,20 @@
 #include <vector>
 
 #include "core/base/task.h"
-#include "core/worker/caller.h"
+#include "core/worker/accept_queue.h"
 
 namespace towline::core {
 
-// What a Listener handle owns. As a task, it shows the application its callers.
+// What a Listener handle owns. As a task, it shows the application its dialers.
 class ListenerCore final : public Task, public ListLink<ListenerCore> {
  public:
-  ListenerCore(Lobby& lobby, SharedHandler<std::unique_ptr<Caller>> handler);
+  ListenerCore(AcceptContext& accept_context,
+               SharedHandler<std::unique_ptr<IncomingConnection>> handler);
 
-  // Callers meet it over `meeting`, and move to the best of `better` that they can use.
-  Status Listen(Transport& meeting, std::string_view host_port, std::string_view scheme,
+  // Dialers first reach it over `bootstrap`, and move to the best of `better` that they can use.
+  Status Listen(Transport& bootstrap, std::string_view host_port, std::string_view scheme,
                 std::span<Transport* const> better);
-  // Frees the port, and drops the callers that the application has not seen.
+  // Frees the port, and drops the dialers that the application has not seen.
   void Stop();
 
   Context& context() const { return context_; }
@@ -29,20 +30,20 @@ class ListenerCore final : public Task, public ListLink<ListenerCore> {
   std::uint16_t port() const { return port_; }
 
  private:
-  void OnHello(std::unique_ptr<Caller> caller);
-  [[nodiscard]] bool MayStay(Caller& caller) const;
+  void OnHello(std::unique_ptr<IncomingConnection> incoming);
+  [[nodiscard]] bool MayStay(IncomingConnection& incoming) const;
   void Run() override;
   void Discard() override {}
 
-  Lobby& lobby_;
+  AcceptContext& accept_context_;
   Context& context_;
-  SharedHandler<std::unique_ptr<Caller>> handler_;
-  std::deque<std::unique_ptr<Caller>> unseen_;
-  std::optional<Doorway> doorway_;
-  Transport* meeting_ = nullptr;
+  SharedHandler<std::unique_ptr<IncomingConnection>> handler_;
+  std::deque<std::unique_ptr<IncomingConnection>> unseen_;
+  std::optional<AcceptQueue> accept_queue_;
+  Transport* bootstrap_ = nullptr;
   std::unique_ptr<Acceptor> acceptor_;
   std::vector<std::unique_ptr<Acceptor>> better_;
-  Referral referral_;  // Which a caller must bring to any of better_.
+  Referral referral_;  // Which a dialer must bring to any of better_.
   std::string address_;
   std::uint16_t port_ = 0;
 };

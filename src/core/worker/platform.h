@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "core/base/settings.h"
-#include "core/endpoint/greeting.h"
+#include "core/endpoint/hello.h"
 #include "core/lane/transport.h"
 #include "towline/options.h"
 

@@ -68,7 +68,7 @@ SnapshotRecord DescribeOperation(const OperationInfo& info) {
   return record;
 }
 
-SnapshotRecord DescribeMessage(const Arrival& message) {
+SnapshotRecord DescribeMessage(const UnexpectedMessage& message) {
   SnapshotRecord record{{"kind", message.header.active() ? "active" : "tagged"}};
   AddEndpoint(record, message.receiver.channel());
   record.emplace_back("tag", HexTag(message.tag));
@@ -79,7 +79,7 @@ SnapshotRecord DescribeMessage(const Arrival& message) {
 
 std::vector<SnapshotSection> Collect(WorkerCore& worker) {
   SnapshotSection endpoints{"endpoint", "endpoints", {}};
-  worker.directory().ForEach(
+  worker.endpoints().ForEach(
       [&](EndpointCore& endpoint) { endpoints.records.push_back(DescribeEndpoint(endpoint)); });
 
   SnapshotSection operations{"pending", "oldest_operations", {}};
@@ -88,13 +88,14 @@ std::vector<SnapshotSection> Collect(WorkerCore& worker) {
     operations.records.push_back(DescribeOperation(static_cast<const Operation&>(task).Describe()));
   }
 
-  std::vector<Arrival*> oldest = worker.active_messages.Unhandled();
-  for (HeldEntry* entry : worker.held.Oldest(kOldestShown))
-    oldest.push_back(static_cast<Arrival*>(entry));
-  std::ranges::sort(oldest, {}, &Arrival::age);
+  std::vector<UnexpectedMessage*> oldest = worker.active_messages.Unhandled();
+  for (UnexpectedEntry* entry : worker.unexpected.Oldest(kOldestShown))
+    oldest.push_back(static_cast<UnexpectedMessage*>(entry));
+  std::ranges::sort(oldest, {}, &UnexpectedMessage::age);
   oldest.resize(std::min(oldest.size(), kOldestShown));
   SnapshotSection messages{"unreceived", "oldest_messages", {}};
-  for (const Arrival* message : oldest) messages.records.push_back(DescribeMessage(*message));
+  for (const UnexpectedMessage* message : oldest)
+    messages.records.push_back(DescribeMessage(*message));
   return {std::move(endpoints), std::move(operations), std::move(messages)};
 }
 

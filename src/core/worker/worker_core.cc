@@ -41,43 +41,45 @@ WorkerCore::WorkerCore(Settings settings, Log log, const Platform& platform, con
       ticket_(ticket),
       fork_marker_(std::move(fork_marker)) {
   snapshots_.Start(this->settings.snapshot_interval);
-  doorway_.emplace(lobby_, [this](std::unique_ptr<Caller> caller) { Admit(std::move(caller)); });
+  accept_queue_.emplace(accept_context_, [this](std::unique_ptr<IncomingConnection> incoming) {
+    Admit(std::move(incoming));
+  });
 }
 
 WorkerCounters WorkerCore::counters() const {
-  return {.traffic = directory_.traffic(),
-          .strangers_dropped = lobby_.strangers_dropped,
+  return {.traffic = endpoints_.traffic(),
+          .strangers_dropped = accept_context_.strangers_dropped,
           .packets_resent = packets.resent,
           .packets_dropped = packets.dropped,
-          .endpoints = directory_.size(),
+          .endpoints = endpoints_.size(),
           .pending_operations = pending_operations,
           .held_bytes = budget.held};
 }
 
-Result<WorkerCore::Meeting> WorkerCore::FindMeeting(std::string_view address) const {
+Result<WorkerCore::Bootstrap> WorkerCore::FindBootstrap(std::string_view address) const {
   const std::size_t end = address.find("://");
   if (end == std::string_view::npos) {
-    return Meeting{&engine_.meeting(), "", address, engine_.candidates()};
+    return Bootstrap{&engine_.bootstrap(), "", address, engine_.candidates()};
   }
   const std::string name =
       absl::AsciiStrToLower(absl::StripAsciiWhitespace(View(address.substr(0, end))));
   address.remove_prefix(end + 3);
-  const Result<const Candidate*> named = engine_.FindCarrier(name);
+  const Result<const Candidate*> named = engine_.FindDataTransport(name);
   if (!named.ok()) return named.status();
-  return Meeting{*(*named)->carrier, name + "://", address, {*named, 1}};
+  return Bootstrap{*(*named)->transport, name + "://", address, {*named, 1}};
 }
 
 Result<std::unique_ptr<ListenerCore>> WorkerCore::Listen(
-    std::string_view host_port, SharedHandler<std::unique_ptr<Caller>> handler) {
-  const Result<Meeting> meeting = FindMeeting(host_port);
-  if (!meeting.ok()) return meeting.status();
+    std::string_view host_port, SharedHandler<std::unique_ptr<IncomingConnection>> handler) {
+  const Result<Bootstrap> bootstrap = FindBootstrap(host_port);
+  if (!bootstrap.ok()) return bootstrap.status();
   std::vector<Transport*> better;
-  for (const auto& [name, carrier] : meeting->candidates) {
-    if (carrier.ok() && *carrier != meeting->transport) better.push_back(*carrier);
+  for (const auto& [name, transport] : bootstrap->candidates) {
+    if (transport.ok() && *transport != bootstrap->transport) better.push_back(*transport);
   }
-  auto listener = std::make_unique<ListenerCore>(lobby_, std::move(handler));
+  auto listener = std::make_unique<ListenerCore>(accept_context_, std::move(handler));
   const Status status =
-      listener->Listen(*meeting->transport, meeting->host_port, meeting->scheme, better);
+      listener->Listen(*bootstrap->transport, bootstrap->host_port, bootstrap->scheme, better);
   if (!status.ok()) return status;
   listeners_.PushBack(*listener);
   return listener;
@@ -87,9 +89,9 @@ Result<WorkerAddress> WorkerCore::Advertise() {
   if (acceptors_.empty()) {
     std::vector<std::unique_ptr<Acceptor>> acceptors;
     Status failure;
-    for (Transport* transport : engine_.carriers()) {
+    for (Transport* transport : engine_.data_transports()) {
       Result<std::unique_ptr<Acceptor>> acceptor =
-          transport->Advertise(doorway_->HandlerFor(*transport));
+          transport->Advertise(accept_queue_->HandlerFor(*transport));
       if (acceptor.ok()) {
         acceptors.push_back(*std::move(acceptor));
         continue;
@@ -110,11 +112,12 @@ Result<WorkerAddress> WorkerCore::Advertise() {
   if (address.contacts.empty())
     return Status(Code::kDevice, "every device of this worker has failed");
   address.contacts.resize(std::min(address.contacts.size(), kMaxContacts));
-  // The compact form keeps the first. A meeting there costs no queue pair, and leaves both sides
-  // their say about crowding.
+  // The compact form keeps the first. A handshake on a transport for many peers costs no queue
+  // pair, and both sides can still choose a better transport, knowing their own load.
   std::ranges::stable_partition(address.contacts, [this](const Contact& contact) {
-    const auto carrier = std::ranges::find(engine_.carriers(), contact.transport, &Transport::id);
-    return (*carrier)->scope() == Transport::Scope::kCrowds;
+    const auto found =
+        std::ranges::find(engine_.data_transports(), contact.transport, &Transport::id);
+    return (*found)->scope() == Transport::Scope::kCrowds;
   });
   return address;
 }
@@ -125,14 +128,14 @@ Result<Ref<EndpointCore>> WorkerCore::Connect(std::string_view host_port,
     return Status(Code::kLimit, Formatted("private data takes up to %d bytes, not %d",
                                           kMaxPrivateDataBytes, options.private_data.size()));
   }
-  Result<Meeting> meeting = FindMeeting(host_port);
-  if (!meeting.ok()) return meeting.status();
-  Result<std::vector<Contact>> contacts = meeting->transport->Resolve(meeting->host_port);
+  Result<Bootstrap> bootstrap = FindBootstrap(host_port);
+  if (!bootstrap.ok()) return bootstrap.status();
+  Result<std::vector<Contact>> contacts = bootstrap->transport->Resolve(bootstrap->host_port);
   if (!contacts.ok()) return contacts.status();
-  Dialer::Plan plan{.choice = {meeting->candidates, host}, .routes = {}, .may_move = true};
+  Dialer::Plan plan{.selector = {bootstrap->candidates, host}, .routes = {}, .may_move = true};
   for (Contact& contact : *contacts)
-    plan.routes.push_back({meeting->transport, std::move(contact)});
-  return directory_.ConnectToListener(std::move(plan), absl::StrJoin(SplitList(host_port), ""),
+    plan.routes.push_back({bootstrap->transport, std::move(contact)});
+  return endpoints_.ConnectToListener(std::move(plan), absl::StrJoin(SplitList(host_port), ""),
                                       options.private_data,
                                       options.timeout.value_or(settings.connect_timeout));
 }
@@ -142,8 +145,8 @@ Result<Ref<EndpointCore>> WorkerCore::Connect(const WorkerAddress& address,
   if (!options.private_data.empty()) {
     return Status(Code::kInvalidArgument, "private data is for listeners, not worker addresses");
   }
-  Choice choice(engine_.candidates(), host);
-  std::vector<Route> routes = choice.RoutesTo(address.host, address.contacts);
+  TransportSelector selector(engine_.candidates(), host);
+  std::vector<Route> routes = selector.RoutesTo(address.host, address.contacts);
   if (routes.empty()) {
     return Status(Code::kUnavailable,
                   Formatted("worker %s offers only another host's loopback, or transports "
@@ -151,32 +154,32 @@ Result<Ref<EndpointCore>> WorkerCore::Connect(const WorkerAddress& address,
                             FormatWorkerId(address.ticket.worker)));
   }
   const bool compact = address.contacts.size() == 1;
-  return directory_.ConnectToWorker(address.ticket, {std::move(choice), std::move(routes), compact},
+  return endpoints_.ConnectToWorker(address.ticket,
+                                    {std::move(selector), std::move(routes), compact},
                                     options.timeout.value_or(settings.connect_timeout));
 }
 
 RegionCore::Owner WorkerCore::AsRegionOwner() {
-  const auto& carriers = engine_.carriers();
-  const auto device = std::ranges::find_if(carriers, &Transport::registrar);
-  return {*this, id(), device == carriers.end() ? nullptr : (*device)->registrar(), carriers};
+  const auto& transports = engine_.data_transports();
+  const auto device = std::ranges::find_if(transports, &Transport::registrar);
+  return {*this, id(), device == transports.end() ? nullptr : (*device)->registrar(), transports};
 }
 
-void WorkerCore::Admit(std::unique_ptr<Caller> caller) {
-  if (caller->hello().ticket != ticket_) {
-    ++lobby_.strangers_dropped;
-    log(LogLevel::kInfo, "op=accept dropped %s: it lacks this worker's token", caller->peer_name());
-    return caller->Refuse(Refusal::kWrongWorker);
+void WorkerCore::Admit(std::unique_ptr<IncomingConnection> incoming) {
+  if (incoming->hello().ticket != ticket_) {
+    accept_context_.CountStranger(incoming->peer_name(), "it lacks this worker's token");
+    return incoming->Refuse(Refusal::kWrongWorker);
   }
-  // One that came by a compact address has not had the choice yet.
-  std::vector<Contact> contacts = caller->UsableContacts(acceptors_);
-  const Transport& used = caller->transport();
+  // One that came by a compact address has seen only one of our contacts so far.
+  std::vector<Contact> contacts = incoming->UsableContacts(acceptors_);
+  const Transport& used = incoming->transport();
   if (!contacts.empty() && (contacts.front().transport != used.id() || used.vacancies() < 0)) {
-    return caller->Move(std::move(contacts));
+    return incoming->Move(std::move(contacts));
   }
-  directory_.Admit(std::move(caller));
+  endpoints_.Admit(std::move(incoming));
 }
 
-void WorkerCore::SetMessageHandler(HandlerId id, SharedHandler<Arrival&> handler) {
+void WorkerCore::SetMessageHandler(HandlerId id, SharedHandler<UnexpectedMessage&> handler) {
   // The old handler dies last: it may own handles.
   const bool set = handler != nullptr;
   const auto old = active_messages.SetHandler(id, std::move(handler));
@@ -198,19 +201,20 @@ void WorkerCore::Stop(const Status& cause, bool tell_peers) noexcept {
   if (status_.ok()) status_ = cause;
   snapshots_.Stop();
   acceptors_.clear();
-  doorway_.reset();
-  directory_.AbortAll(status_, tell_peers);
+  accept_queue_.reset();
+  endpoints_.AbortAll(status_, tell_peers);
   regions.RevokeAll();
-  for (Caller& caller : lobby_.callers) caller.HangUp(status_);
+  for (IncomingConnection& incoming : accept_context_.connections) incoming.HangUp(status_);
   while (auto* receive = static_cast<ReceiveOperation*>(posted.oldest())) {
     receive->Unpost();
     receive->Complete(status_);
   }
   // Any other was between two queues when memory ran out.
   while (auto* lost = static_cast<Operation*>(pending.front())) {
-    lost->Abandon(status_.WithDelivery(Delivery::kUnknown));
+    lost->CompleteQuietly(status_.WithDelivery(Delivery::kUnknown));
   }
-  while (auto* arrival = static_cast<Arrival*>(held.Find({}))) arrival->receiver.Discard(*arrival);
+  while (auto* message = static_cast<UnexpectedMessage*>(unexpected.Find({})))
+    message->receiver.Discard(*message);
   active_messages.DiscardUnhandled();
   while (ListenerCore* listener = listeners_.front()) listener->Stop();
 }
@@ -230,7 +234,7 @@ void WorkerCore::Retire() {
   log.Silence();
   // Handlers may own handles, which would keep this object alive for ever.
   const auto handlers = active_messages.TakeHandlers();
-  directory_.SetNewcomerHandler(nullptr);
+  endpoints_.SetEndpointHandler(nullptr);
 }
 
 }  // namespace towline::core

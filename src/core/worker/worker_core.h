@@ -10,7 +10,7 @@
 #include "core/base/system_failure.h"
 #include "core/endpoint/address_format.h"
 #include "core/protocol/context.h"
-#include "core/worker/directory.h"
+#include "core/worker/endpoint_table.h"
 #include "core/worker/engine.h"
 #include "core/worker/listener_core.h"
 #include "core/worker/platform.h"
@@ -28,34 +28,24 @@ class WorkerCore final : public RefCounted, public Context {
   static WorkerCore& Of(Context& context) { return static_cast<WorkerCore&>(context); }
 
   Engine& engine() { return engine_; }
-  Directory& directory() { return directory_; }
+  EndpointTable& endpoints() { return endpoints_; }
   WorkerId id() const { return ticket_.worker; }
   WorkerCounters counters() const;
 
-  // One operation stands for all that succeed as they begin. This adds a handle to it.
-  Operation& ShareSuccess() {
-    success_.AddHandle();
-    return success_;
-  }
-  // Likewise for those that could not be made for lack of memory.
-  Operation& ShareOutOfMemory() {
-    out_of_memory_.AddHandle();
-    return out_of_memory_;
-  }
-  bool IsShared(const Operation& operation) const {
-    return &operation == &success_ || &operation == &out_of_memory_;
-  }
+  // Stands for every operation that could not be made for lack of memory. The worker keeps a
+  // handle.
+  Operation& out_of_memory() { return out_of_memory_; }
 
   // Not OK after Shutdown. Check it before calling any of the six below.
   const Status& status() const { return status_; }
 
-  Result<std::unique_ptr<ListenerCore>> Listen(std::string_view host_port,
-                                               SharedHandler<std::unique_ptr<Caller>> handler);
+  Result<std::unique_ptr<ListenerCore>> Listen(
+      std::string_view host_port, SharedHandler<std::unique_ptr<IncomingConnection>> handler);
   Result<WorkerAddress> Advertise();
   Result<Ref<EndpointCore>> Connect(std::string_view host_port, const ConnectOptions& options);
   Result<Ref<EndpointCore>> Connect(const WorkerAddress& address, const ConnectOptions& options);
   RegionCore::Owner AsRegionOwner();
-  void SetMessageHandler(HandlerId id, SharedHandler<Arrival&> handler);
+  void SetMessageHandler(HandlerId id, SharedHandler<UnexpectedMessage&> handler);
 
   void Shutdown() noexcept;
   void OnOutOfMemory() noexcept override;
@@ -67,8 +57,8 @@ class WorkerCore final : public RefCounted, public Context {
   bool inherited() const { return fork_marker_.forked(); }
 
  private:
-  // What "host:port" or "scheme://host:port" asks for.
-  struct Meeting {
+  // The transport that "host:port" or "scheme://host:port" asks for.
+  struct Bootstrap {
     Transport* transport = nullptr;
     std::string scheme;  // With its "://". Empty for the usual one.
     std::string_view host_port;
@@ -77,10 +67,10 @@ class WorkerCore final : public RefCounted, public Context {
 
   WorkerCore(Settings settings, Log log, const Platform& platform, const Ticket& ticket,
              ForkMarker fork_marker);
-  ~WorkerCore() override { ReceiveOperation::FreeSpares(*this); }
+  ~WorkerCore() override = default;
 
-  Result<Meeting> FindMeeting(std::string_view address) const;
-  void Admit(std::unique_ptr<Caller> caller);
+  Result<Bootstrap> FindBootstrap(std::string_view address) const;
+  void Admit(std::unique_ptr<IncomingConnection> incoming);
   void Stop(const Status& cause, bool tell_peers) noexcept;
   void LogSnapshot();
 
@@ -88,14 +78,13 @@ class WorkerCore final : public RefCounted, public Context {
   const ForkMarker fork_marker_;
   Status status_;
   const Status shut_down_{Code::kAborted, "the worker was shut down"};
-  SharedOperation success_{*this, {}};
-  SharedOperation out_of_memory_{*this, OutOfMemory().WithDelivery(Delivery::kUnknown)};
+  CompletedOperation out_of_memory_{*this, {OutOfMemory().WithDelivery(Delivery::kUnknown)}};
   Timer snapshots_{timers, [this] { LogSnapshot(); }};
   Engine engine_{*this};
-  Lobby lobby_{*this};
-  Directory directory_{*this, ticket_.worker};
+  AcceptContext accept_context_{*this};
+  EndpointTable endpoints_{*this, ticket_.worker};
   IntrusiveList<ListenerCore, ListenerCore> listeners_;
-  std::optional<Doorway> doorway_;  // For callers by address.
+  std::optional<AcceptQueue> accept_queue_;  // For dialers by address.
   std::vector<std::unique_ptr<Acceptor>> acceptors_;
 };
 

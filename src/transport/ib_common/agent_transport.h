@@ -33,9 +33,10 @@ class AgentTransport : public core::Transport {
     return hub_->Dial(*to);
   }
 
-  Polled Poll(core::Instant now) final {
-    return hub_->adapter().MayPoll() ? hub_->Poll(now) : Polled();
+  Activity TakeActivity() override {
+    return {.bypasses_loop = hub_->adapter().MayPoll() && hub_->has_lanes()};
   }
+  bool Poll(core::Instant now) final { return hub_->adapter().MayPoll() && hub_->Poll(now); }
   void Flush() final {
     if (!hub_->adapter().halted()) hub_->ServiceDue();
   }

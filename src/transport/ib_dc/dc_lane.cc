@@ -211,7 +211,7 @@ void DcLane::Linger() {
     return DropOutput();
   }
   Resume();
-  if (up() && unwritten_bytes() > Connector::kMaxLastWords) Write();
+  if (up() && unwritten_bytes() > Connector::kMaxLastWords) WriteBatch();
   if (up() && unwritten_bytes() <= Connector::kMaxLastWords) {
     SayFarewell(allowance_.next(), TakeUnwritten());
   }

@@ -52,6 +52,7 @@ class DcLane final : public stream::PacketLane<DcLane>,
 
  private:
   friend PacketLane;
+  friend StreamLane;
 
   enum class Stage : std::uint8_t { kCalling, kOpen, kSayingFarewell, kOver };
 

@@ -80,7 +80,7 @@ void Hub::SayFarewell() {
   for (const auto deadline = runtime_.clock->Now() + ib::kLongestFarewell;
        !lanes_.empty() && runtime_.clock->Now() < deadline;) {
     runtime_.timers.Fire(runtime_.clock->Now());  // They make up for lost notes.
-    if (!Poll(runtime_.clock->Now()).progressed) pause_(std::chrono::microseconds(100));
+    if (!Poll(runtime_.clock->Now())) pause_(std::chrono::microseconds(100));
   }
 }
 
@@ -117,7 +117,7 @@ void Hub::SendNote(const Peer& peer, const Note& note) const {
   notes.Post();
 }
 
-core::Transport::Polled Hub::Poll(core::Instant now) {
+bool Hub::Poll(core::Instant now) {
   ++packet_lanes_.round;
   bool progressed = TakeNews();
   resources_.completions->Locked(std::mem_fn(&ib::CompletionQueue::Gather));
@@ -125,7 +125,7 @@ core::Transport::Polled Hub::Poll(core::Instant now) {
   if (!busy || packet_lanes_.round % kRoundsBetweenNotes == 0) progressed |= TakeNotes(now);
   progressed |= ServiceDue() || busy;
   adapter_->AfterPoll(progressed);
-  return {.progressed = progressed, .bypasses_loop = !lanes_.empty()};
+  return progressed;
 }
 
 bool Hub::TakeCompletions() {

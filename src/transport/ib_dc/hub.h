@@ -51,7 +51,8 @@ class Hub final : private ib::Adapter::User {
   void SendNote(const Peer& peer, const Note& note) const;
 
   // As Transport's.
-  core::Transport::Polled Poll(core::Instant now);
+  bool Poll(core::Instant now);
+  bool has_lanes() const { return !lanes_.empty(); }
   bool ServiceDue();
   bool Arm();
 

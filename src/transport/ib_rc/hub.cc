@@ -48,7 +48,7 @@ void Hub::SayFarewell() {
   const auto lingers = [](const auto& entry) { return entry.second->lingering(); };
   for (const auto deadline = runtime_.clock->Now() + patience;
        std::ranges::any_of(lanes_, lingers) && runtime_.clock->Now() < deadline;) {
-    if (!Poll().progressed) pause_(std::chrono::microseconds(100));
+    if (!Poll()) pause_(std::chrono::microseconds(100));
   }
 }
 
@@ -76,7 +76,7 @@ void Hub::FreeBuried() {
   if (lanes_.empty()) probe_timer_.Stop();
 }
 
-core::Transport::Polled Hub::Poll() {
+bool Hub::Poll() {
   ++packet_lanes_.round;
   bool progressed = TakeNews();
   ib::CompletionQueue& cq = *resources_->cq;
@@ -86,7 +86,7 @@ core::Transport::Polled Hub::Poll() {
   for (; !cq.backlog().empty(); progressed = true) Dispatch(cq.Pop());
   progressed |= ServiceDue();
   adapter_->AfterPoll(progressed);
-  return {.progressed = progressed, .bypasses_loop = !lanes_.empty()};
+  return progressed;
 }
 
 void Hub::Dispatch(const ibv_wc& completion) {

@@ -47,7 +47,8 @@ class Hub final : private ib::Adapter::User {
 
   // As Transport's.
   std::ptrdiff_t vacancies() const { return runtime_.settings.rc_peers - std::ssize(lanes_); }
-  core::Transport::Polled Poll();
+  bool Poll();
+  bool has_lanes() const { return !lanes_.empty(); }
   bool ServiceDue();
   bool Arm();
 

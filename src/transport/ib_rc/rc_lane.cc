@@ -237,7 +237,7 @@ void RcLane::StartLingering() {
 // up would tell that peer that we were lost.
 void RcLane::ServiceClosed() {
   if (stage_ == Stage::kLingering) {
-    Write();
+    WriteBatch();
     // The peer may be lingering too, and waiting for our credit.
     if (!broken_ && has_unwritten()) WriteSignals();
     if (!broken_ && !hung_up_ && !has_unwritten() && messages_->has_room()) {

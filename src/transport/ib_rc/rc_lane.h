@@ -61,6 +61,7 @@ class RcLane final : public stream::PacketLane<RcLane>,
 
  private:
   friend PacketLane;
+  friend StreamLane;
 
   enum class Stage : std::uint8_t {
     kDialing,

@@ -102,9 +102,10 @@ class RcTransport final : public core::Transport {
     return owner;
   }
 
-  Polled Poll(core::Instant) override {
-    return hub_->adapter().MayPoll() ? hub_->Poll() : Polled();
+  Activity TakeActivity() override {
+    return {.bypasses_loop = hub_->adapter().MayPoll() && hub_->has_lanes()};
   }
+  bool Poll(core::Instant) override { return hub_->adapter().MayPoll() && hub_->Poll(); }
   void Flush() override {
     if (!hub_->adapter().halted()) hub_->ServiceDue();
   }

@@ -78,7 +78,7 @@ void Hub::SayFarewell() {
     return !queue_->settled();
   };
   while (waits() && Now() < deadline) {
-    if (!Poll(Now()).progressed) pause_(std::chrono::microseconds(100));
+    if (!Poll(Now())) pause_(std::chrono::microseconds(100));
   }
 }
 
@@ -106,7 +106,7 @@ void Hub::Transmit(const ib::Path& path, std::uint32_t qp, const Packet& packet)
   std::ranges::copy(packet.payload, out.begin() + Header::kBytes);
 }
 
-core::Transport::Polled Hub::Poll(core::Instant now) {
+bool Hub::Poll(core::Instant now) {
   ++packet_lanes_.round;
   bool progressed = sentry_->has_news();
   if (progressed) TakeNews(now);
@@ -114,7 +114,7 @@ core::Transport::Polled Hub::Poll(core::Instant now) {
   progressed |= TakeCompletions(now);
   progressed |= ServiceDue();
   adapter_->AfterPoll(progressed);
-  return {.progressed = progressed, .bypasses_loop = !lanes_.empty()};
+  return progressed;
 }
 
 bool Hub::TakeCompletions(core::Instant now) {

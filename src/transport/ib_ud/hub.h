@@ -54,7 +54,8 @@ class Hub final : private ib::Adapter::User {
   }
 
   // As Transport's.
-  core::Transport::Polled Poll(core::Instant now);
+  bool Poll(core::Instant now);
+  bool has_lanes() const { return !lanes_.empty(); }
   bool ServiceDue();
   bool Arm();
 

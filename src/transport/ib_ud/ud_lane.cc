@@ -138,7 +138,7 @@ void UdLane::StartLingering() {
 }
 
 void UdLane::Linger() {
-  Write();
+  WriteBatch();
   if (!has_unwritten() || !up()) DropOutput();
   if (has_output() || !has_room() || !HasRoomInQueue()) return;
   HangUp();

@@ -51,6 +51,7 @@ class UdLane final : public stream::PacketLane<UdLane>,
 
  private:
   friend PacketLane;
+  friend StreamLane;
 
   void Close() override;
 

@@ -17,7 +17,7 @@ inline constexpr std::uint64_t kWindowBytes = std::uint64_t{8} << 20;
 
 // The first page of an arena.
 struct ArenaHeader {
-  // Set by whoever has rung a bell, so that an owner that is awake need not ask the kernel.
+  // Set by whoever has rung a doorbell, so that an owner that is awake need not ask the kernel.
   std::atomic<std::uint32_t> rung;
   // How many mapped regions have been revoked, and a ring of the latest places, for peers to unmap.
   alignas(128) std::atomic<std::uint64_t> revocations;

@@ -55,8 +55,8 @@ Status MappedAccess::Execute(const core::Work& work, std::uint64_t& fetched) {
   const Result<const PeerArena::Region*> found = arena_.Find(work.shared_at, work.region);
   if (!found.ok()) return found.status();
   const PeerArena::Region& region = **found;
-  const core::Verdict verdict = core::Judge(region.bytes.size(), region.rights, 0, work);
-  if (verdict != core::Verdict::kDone) return core::Explain(verdict);
+  const core::AccessResult check = core::CheckAccess(region.bytes.size(), region.rights, 0, work);
+  if (check != core::AccessResult::kDone) return core::ToStatus(check);
 
   // The owner shuts the guard and then reads this, so it either waits for us or is seen by us.
   ours_.accessing = work.shared_at;
@@ -64,8 +64,8 @@ Status MappedAccess::Execute(const core::Work& work, std::uint64_t& fetched) {
                                &region.bytes[work.offset], fetched);
   ours_.accessing.store(0, std::memory_order_release);
   if (result == Guarded::kDone) return {};
-  return core::Explain(result == Guarded::kRefused ? core::Verdict::kNoRegion
-                                                   : core::Verdict::kCutShort);
+  return core::ToStatus(result == Guarded::kRefused ? core::AccessResult::kNoRegion
+                                                    : core::AccessResult::kCutShort);
 }
 
 void MappedAccess::Abandon(const core::WorkToken& token) {
@@ -75,7 +75,7 @@ void MappedAccess::Abandon(const core::WorkToken& token) {
 }
 
 bool MappedAccess::Report() {
-  // By index, because a call up may post more.
+  // By index, because an upcall may post more.
   for (std::size_t i = 0; i < outcomes_.size(); ++i) {  // NOLINT(*-loop-convert)
     const Outcome outcome = std::move(outcomes_[i]);
     if (outcome.token != nullptr)

@@ -11,7 +11,7 @@ namespace towline::shm {
 // Executes puts, gets and atomics on a peer's arena, with our own CPU and none of the peer's.
 class MappedAccess final : public core::RemoteAccess {
  public:
-  // Its lane. Neither method calls up.
+  // Its lane. Neither method makes an upcall.
   class Owner {
    public:
     // If it is not, the lane fails.
@@ -30,7 +30,7 @@ class MappedAccess final : public core::RemoteAccess {
   void Commit() override { owner_.OnPosted(); }
   void Abandon(const core::WorkToken& token) override;
 
-  // Calls up. Returns whether work was turned away since the last call.
+  // Makes upcalls. Returns whether work was turned away since the last call.
   bool Report();
   // For good, even from within Report.
   void Close() { outcomes_.clear(); }

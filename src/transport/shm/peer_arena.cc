@@ -10,7 +10,7 @@ namespace {
 
 constexpr std::size_t kMaxMappedWindows = 8192;
 
-Status NoRegion() { return core::Explain(core::Verdict::kNoRegion); }
+Status NoRegion() { return core::ToStatus(core::AccessResult::kNoRegion); }
 
 }  // namespace
 

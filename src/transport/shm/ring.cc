@@ -1,49 +1,64 @@
 #include "transport/shm/ring.h"
 
+#include <algorithm>
+
 namespace towline::shm {
 namespace {
 
-// So that one busy peer starves nobody.
-constexpr int kCellsPerRead = 32;
 // Between two trims. That pays for touching the wide ring's pages, and bounds their sum over all
 // lanes by an eighth of what has just been sent.
 constexpr std::uint64_t kBytesThatWiden = 8 * std::uint64_t{kDataBytes};
 
 }  // namespace
 
+core::FrameSpace RingWriter::ReserveWithCare(std::size_t header_size, std::size_t payload_size) {
+  const bool fits_cell = header_size + payload_size <= sizeof(Cell::bytes);
+  if (!HasRoom(fits_cell ? 0 : static_cast<std::uint32_t>(payload_size))) return {};
+  if (fits_cell) return ReserveCell(header_size, payload_size);
+  piece_prefix_ = stream::MakePrefix(header_size, payload_size);
+  return {.header = cell().bytes.data(), .payload = piece()};
+}
+
+void RingWriter::CommitPiece() {
+  const stream::Prefix prefix = std::exchange(piece_prefix_, 0);
+  PublishPiece(prefix, static_cast<std::uint32_t>(stream::PayloadSize(prefix)));
+}
+
+void RingWriter::PublishPiece(stream::Prefix prefix, std::uint32_t size) {
+  cell().prefix = prefix;
+  // It wraps early enough for the next piece to fit, whatever its size.
+  const std::uint32_t end = (next_.data % kDataBytes) + size;
+  const bool wraps = end > (wide_ ? kDataBytes : kNarrowDataBytes) - kMaxPiece;
+  const std::uint32_t stamp = (size << 8) | (wraps ? kDataWraps : 0);
+  Publish(stamp);
+  next_.data = PlaceAfter(next_.data, stamp);
+  holds_pages_ = true;
+  data_since_trim_ += size;
+  wide_ = wide_ || data_since_trim_ >= kBytesThatWiden;
+}
+
 bool RingWriter::Write(Bytes header, core::Gather& payload) {
-  if (!header.empty() && FitsCell(header, payload.size())) {
-    if (!HasRoom(0)) return false;
-    core::Flatten(payload, Begin(cell(), header, payload.size()));
-    payload = {};
-    Publish(cell(), 0);
+  if (!header.empty() && payload.size() < kMaxPiece) {
+    const core::FrameSpace space = Reserve(header.size(), payload.size());
+    if (!space) return false;
+    core::Flatten(std::exchange(payload, {}), space.payload);
+    core::CopySmall(space.header, header);
+    Commit();
     return true;
   }
   bool wrote = false;
   for (; !payload.empty(); wrote = true) {
-    const std::uint32_t start = next_.data % kDataBytes;
-    const auto piece = static_cast<std::uint32_t>(std::min(payload.size(), std::size_t{kMaxPiece}));
-    if (!HasRoom(piece)) break;
-    const std::size_t frame_size = payload.size();
-    if (wide_ && core::Gather(payload).Next(piece).size() == kMaxPiece) {
-      copier_.Copy(&ours_->data[start], payload.Next(piece).data());
+    const auto size = static_cast<std::uint32_t>(std::min(payload.size(), std::size_t{kMaxPiece}));
+    if (!HasRoom(size)) break;
+    const auto prefix = header.empty() ? 0 : stream::MakePrefix(header.size(), payload.size());
+    if (wide_ && core::Gather(payload).Next(size).size() == kMaxPiece) {
+      copier_.Copy(piece(), payload.Next(size).data());
     } else {
-      core::Flatten(payload.Take(piece), &ours_->data[start]);
+      core::Flatten(payload.Take(size), piece());
     }
     // Last, since the reader's polling takes the cell's line away between our stores.
-    if (header.empty()) {
-      cell().prefix = 0;
-    } else {
-      Begin(cell(), std::exchange(header, {}), frame_size);
-    }
-    // It wraps early enough for the next piece to fit, whatever its size.
-    const bool wraps = start + piece > (wide_ ? kDataBytes : kNarrowDataBytes) - kMaxPiece;
-    const std::uint32_t stamp = (piece << 8) | (wraps ? kDataWraps : 0);
-    Publish(cell(), stamp);
-    next_.data = PlaceAfter(next_.data, stamp);
-    holds_pages_ = true;
-    data_since_trim_ += piece;
-    wide_ = wide_ || data_since_trim_ >= kBytesThatWiden;
+    core::CopySmall(cell().bytes.data(), std::exchange(header, {}));
+    PublishPiece(prefix, size);
   }
   return wrote;
 }
@@ -63,97 +78,64 @@ bool RingWriter::LooksForRoom(std::uint32_t piece) {
   return KnowsOfRoom(piece);
 }
 
-bool RingWriter::WriteInOnePiece(Bytes header, Bytes payload) {
-  core::Gather rest(payload);
-  return payload.size() <= kMaxPiece && Write(header, rest);
-}
-
-bool RingReader::Read(core::LaneEvents* const& events, Extent extent) {
-  Outcome last = Outcome::kTaken;
-  int cells = 0;
-  do {
-    last =
-        ReadCell(events, /*may_leave=*/last == Outcome::kDelivered && extent == Extent::kAwaited);
-    if (last == Outcome::kNonsense) [[unlikely]] {
-      return false;
-    }
-    if (last == Outcome::kLeft) {
-      // A writer that waits for room polls this count, so each store of it is a cache miss.
-      if (next_.cell - reported_ < kCellsPerRead) return true;
-      break;
-    }
-    ++next_.cell;
-  } while (++cells != kCellsPerRead && ready());
-  ours_->cells_read.store(reported_ = next_.cell, std::memory_order_release);
-  return true;
-}
-
-inline RingReader::Outcome RingReader::ReadCell(core::LaneEvents* const& events, bool may_leave) {
-  const Cell& shared = cell();
-  const std::uint32_t stamp = shared.stamp.load(std::memory_order_acquire);
-  // Copies, because the peer could change the original between a check and its use.
-  const stream::Prefix prefix = shared.prefix;
-  const auto bytes = shared.bytes;
-  std::atomic_signal_fence(std::memory_order_seq_cst);
-
-  if (const std::uint8_t lap = LapOf(next_.cell); stamp != lap) {
-    return static_cast<std::uint8_t>(stamp) == lap && ReadPiece(prefix, bytes, stamp, events)
-               ? Outcome::kTaken
-               : Outcome::kNonsense;
-  }
-  const std::size_t header_size = stream::HeaderSize(prefix);
-  const std::size_t size = stream::PayloadSize(prefix);
-  if (payload_missing_ != 0 || header_size == 0 || header_size + size > bytes.size()) {
-    return Outcome::kNonsense;
-  }
-  const Bytes header(bytes.data(), header_size);
-  const Bytes payload(bytes.data() + header_size, size);
-  if (events != nullptr && events->OnWholeFrame(header, payload)) return Outcome::kDelivered;
-  if (may_leave) return Outcome::kLeft;
-  Begin(header, size, payload, events);
-  return Outcome::kTaken;
-}
-
-bool RingReader::ReadPiece(stream::Prefix prefix, Bytes bytes, std::uint32_t stamp,
-                           core::LaneEvents* const& events) {
-  const std::uint32_t piece = PieceOf(stamp);
+// Of the next cell, which has a new stamp. Returns false if that is nonsense.
+bool RingReader::FindPiece(std::uint32_t stamp, Bytes& piece) {
   const std::uint32_t start = next_.data % kDataBytes;
-  if (piece > kDataBytes - start) return false;
-  const Bytes part = Bytes(theirs_->data).subspan(start, piece);
-  if (payload_missing_ != 0) {
-    if (prefix != 0 || piece > payload_missing_) return false;
-    Land(part, events);
-  } else {
-    const std::size_t size = stream::PayloadSize(prefix);
-    if (!stream::IsValid(prefix) || piece > size) return false;
-    const Bytes header = bytes.first(stream::HeaderSize(prefix));
-    if (piece != size || events == nullptr || !events->OnWholeFrame(header, part)) {
-      Begin(header, size, part, events);
-    }
+  if (static_cast<std::uint8_t>(stamp) != LapOf(next_.cell) || PieceOf(stamp) == 0 ||
+      PieceOf(stamp) > kDataBytes - start) {
+    return false;
   }
-  ours_->data_read.store(next_.data = PlaceAfter(next_.data, stamp), std::memory_order_release);
+  piece = Bytes(theirs_->data).subspan(start, PieceOf(stamp));
   return true;
 }
 
-void RingReader::Begin(Bytes header, std::size_t size, Bytes part,
-                       core::LaneEvents* const& events) {
-  payload_size_ = payload_missing_ = size;
-  if (events != nullptr) destination_ = events->OnFrame(header, size).First(size);
-  Land(part, events);
+bool RingReader::PeekPiece(core::Frame& frame, std::uint32_t stamp) {
+  const stream::Prefix prefix = CopyOut(cell());
+  const std::size_t size = stream::PayloadSize(prefix);
+  Bytes piece;
+  if (!FindPiece(stamp, piece) || !stream::IsValid(prefix) || piece.size() > size) {
+    return RejectCell();
+  }
+  piece_stamp_ = stamp;
+  payload_size_ = static_cast<std::uint32_t>(size);
+  frame = {
+      .header = {copy_.data(), stream::HeaderSize(prefix)}, .data = piece, .payload_size = size};
+  return true;
 }
 
-void RingReader::Land(Bytes part, core::LaneEvents* const& events) {
-  payload_missing_ -= part.size();
-  if (events == nullptr) return;
-  core::Fill(destination_, part);
-  if (payload_missing_ == 0) events->OnFrameEnd();
+// Tells the writer of the cell that has just been consumed.
+void RingReader::FreeRoom() {
+  outcome_ = Outcome::kMadeRoom;
+  if (next_.cell % kCellsPerReport == 0) {
+    ours_->cells_read.store(next_.cell, std::memory_order_release);
+  }
+  const std::uint32_t stamp = std::exchange(piece_stamp_, 0);
+  if (stamp == 0) return;
+  ours_->data_read.store(next_.data = PlaceAfter(next_.data, stamp), std::memory_order_release);
+  if (const std::uint32_t size = std::exchange(payload_size_, 0); size > PieceOf(stamp)) {
+    payload_.Begin(size, size - PieceOf(stamp));
+    read_limit_ = next_.cell;  // The next cells are not frames, so Peek must not show them.
+  }
 }
 
-std::size_t RingReader::Redirect(core::Scatter replacement) {
-  const std::size_t arrived = payload_size_ - payload_missing_;
-  destination_ = replacement.First(payload_size_);
-  destination_.Skip(arrived);
-  return arrived;
+// Reads the cells that continue a payload, and the frames after it for as long as they have such.
+void RingReader::ReadLargeFrames(core::LaneEvents* const& events) {
+  for (std::uint32_t cells = 0; cells < kCellsPerRead; ++cells) {
+    const std::uint32_t stamp = cell().stamp.load(std::memory_order_acquire);
+    if (events == nullptr || payload_.missing() == 0 || !IsNew(stamp)) return;
+    Bytes piece;
+    if (!FindPiece(stamp, piece) || cell().prefix != 0 || piece.size() > payload_.missing()) {
+      RejectCell();
+      return;
+    }
+    payload_.Append(piece);
+    piece_stamp_ = stamp;
+    Consume();
+    if (payload_.missing() != 0) continue;
+    events->OnPayloadEnd();
+    read_limit_ = next_.cell + (kCellsPerRead - cells);
+    if (events != nullptr) events->OnReadable();
+  }
 }
 
 }  // namespace towline::shm

@@ -1,23 +1,22 @@
 // The two ends of a ring of frames. Neither makes a system call, or trusts what it reads.
 #pragma once
 
-#include <algorithm>
-#include <cstring>
+#include <cstddef>
+#include <cstdint>
+#include <utility>
 
 #include "transport/shm/piece_copier.h"
 #include "transport/shm/segment.h"
 #include "transport/stream/framing.h"
+#include "transport/stream/partial_payload.h"
 
 namespace towline::shm {
 
+// Writes frames into our segment, which the peer reads.
 class RingWriter {
  public:
   RingWriter() = default;
   RingWriter(Segment& ours, const Segment& theirs) : ours_(&ours), theirs_(&theirs) {}
-
-  static bool FitsCell(Bytes header, std::size_t payload_size) {
-    return header.size() + payload_size <= sizeof(Cell::bytes);
-  }
 
   // For a cell, and a piece of this size. A reader that lies about its place harms only itself.
   bool HasRoom(std::uint32_t piece) { return KnowsOfRoom(piece) || LooksForRoom(piece); }
@@ -27,95 +26,138 @@ class RingWriter {
   bool holds_pages() const { return holds_pages_; }
   MutableBytes Trim();
 
-  // Returns false, having done nothing, unless the frame goes with one cell.
-  bool WriteWhole(Bytes header, Bytes payload) {
-    if (!FitsCell(header, payload.size())) return WriteInOnePiece(header, payload);
-    if (!HasRoom(0)) return false;
-    Cell& next = cell();
-    core::CopySmall(Begin(next, header, payload.size()), payload);
-    Publish(next, 0);
-    return true;
+  // As those of Lane, for a payload of at most kMaxPiece bytes.
+  core::FrameSpace Reserve(std::size_t header_size, std::size_t payload_size) {
+    if (header_size + payload_size > sizeof(Cell::bytes) || !KnowsOfCell()) [[unlikely]] {
+      return ReserveWithCare(header_size, payload_size);
+    }
+    return ReserveCell(header_size, payload_size);
   }
+  void Commit() { piece_prefix_ == 0 ? Publish(0) : CommitPiece(); }
 
-  // Writes what there is room for, and steps `payload` over it. `header` is empty if the frame has
-  // begun. Returns whether it wrote anything.
+  // Writes what there is room for of a frame of any size, and steps `payload` over it. `header` is
+  // empty if the frame has begun. Returns whether it wrote anything.
   bool Write(Bytes header, core::Gather& payload);
 
  private:
-  [[gnu::noinline]] bool WriteInOnePiece(Bytes header, Bytes payload);
+  [[gnu::noinline]] core::FrameSpace ReserveWithCare(std::size_t header_size,
+                                                     std::size_t payload_size);
+  [[gnu::noinline]] void CommitPiece();
   [[gnu::noinline]] bool LooksForRoom(std::uint32_t piece);
+  bool KnowsOfCell() const { return next_.cell - read_.cell < kCells; }
   bool KnowsOfRoom(std::uint32_t piece) const {
-    return next_.cell - read_.cell < kCells && next_.data - read_.data <= kDataBytes - piece;
+    return KnowsOfCell() && next_.data - read_.data <= kDataBytes - piece;
   }
   Cell& cell() const { return ours_->cells[next_.cell % kCells]; }
+  std::byte* piece() const { return &ours_->data[next_.data % kDataBytes]; }
 
-  // Returns where a payload that fits the cell goes.
-  static std::byte* Begin(Cell& cell, Bytes header, std::size_t payload_size) {
-    cell.prefix = stream::MakePrefix(header.size(), payload_size);
-    core::CopySmall(cell.bytes.data(), header);
-    return cell.bytes.data() + header.size();
+  core::FrameSpace ReserveCell(std::size_t header_size, std::size_t payload_size) {
+    Cell& next = cell();
+    next.prefix = stream::MakePrefix(header_size, payload_size);
+    return {.header = next.bytes.data(), .payload = next.bytes.data() + header_size};
   }
-  void Publish(Cell& cell, std::uint32_t stamp) {
-    cell.stamp.store(LapOf(next_.cell) | stamp, std::memory_order_release);
-    ++next_.cell;
+  void PublishPiece(stream::Prefix prefix, std::uint32_t size);
+  void Publish(std::uint32_t stamp) {
+    Cell& next = cell();
+    next.stamp.store(LapOf(next_.cell++) | stamp, std::memory_order_release);
   }
 
   Segment* ours_ = nullptr;
   const Segment* theirs_ = nullptr;
   Position next_;
-  Position read_;  // As last seen.
+  Position read_;                    // As last seen.
+  stream::Prefix piece_prefix_ = 0;  // Of a reserved frame whose payload is in the data ring.
   std::uint64_t data_since_trim_ = 0;
   bool holds_pages_ = false;
   bool wide_ = false;  // Whether it uses all of the data ring.
   PieceCopier copier_;
 };
 
+// Reads frames from the peer's segment, and says in ours how far it has come.
 class RingReader {
  public:
-  enum class Extent : std::uint8_t {
-    kAll,
-    // Straight after a delivery, stop at a frame that no receive waits for. The application is
-    // likely to post that next, which saves holding the message meanwhile. Not before timers fire:
-    // the answer that one waits for could lie behind.
-    kAwaited,
-  };
+  enum class Outcome : std::uint8_t { kNothingToTell, kMadeRoom, kNonsense };
 
   RingReader() = default;
   RingReader(Segment& ours, const Segment& theirs) : ours_(&ours), theirs_(&theirs) {}
 
   // Whether the next cell has changed.
-  bool ready() const {
-    return static_cast<std::uint8_t>(cell().stamp.load(std::memory_order_relaxed)) !=
-           LapOf(next_.cell - kCells);
+  bool ready() const { return IsNew(cell().stamp.load(std::memory_order_relaxed)); }
+
+  // Lets `events` read a bounded number of cells. That pointer is read afresh after each upcall,
+  // and may become null. With kMadeRoom, a writer that waits may be able to go on.
+  [[gnu::always_inline]] Outcome Read(core::LaneEvents* const& events) {
+    read_limit_ = next_.cell + kCellsPerRead;
+    if (payload_.missing() == 0) [[likely]] {
+      events->OnReadable();
+    }
+    if (payload_.missing() != 0) [[unlikely]] {
+      ReadLargeFrames(events);
+    }
+    return std::exchange(outcome_, Outcome::kNothingToTell);
   }
 
-  // Reads a bounded number of cells, and calls `events`, which is read afresh each time. If that is
-  // null they are dropped. Returns false if the ring holds nonsense.
-  [[nodiscard]] bool Read(core::LaneEvents* const& events, Extent extent = Extent::kAll);
-  // Whether the writer can see all the room that has been made.
-  bool has_reported() const { return reported_ == next_.cell; }
-
-  // As Lane::Redirect.
-  std::size_t Redirect(core::Scatter replacement);
+  // As those of Lane.
+  bool Peek(core::Frame& frame) {
+    const Cell& shared = cell();
+    const std::uint32_t stamp = shared.stamp.load(std::memory_order_acquire);
+    if (next_.cell == read_limit_) return false;
+    if (stamp != LapOf(next_.cell)) return IsNew(stamp) && PeekPiece(frame, stamp);
+    const stream::Prefix prefix = CopyOut(shared);
+    const std::size_t header_size = stream::HeaderSize(prefix);
+    const std::size_t size = stream::PayloadSize(prefix);
+    if (header_size == 0 || header_size + size > copy_.size()) [[unlikely]] {
+      return RejectCell();
+    }
+    frame = {.header = {copy_.data(), header_size},
+             .data = {copy_.data() + header_size, size},
+             .payload_size = size};
+    return true;
+  }
+  void Consume() {
+    if (++next_.cell % kCellsPerReport == 0 || piece_stamp_ != 0) [[unlikely]] {
+      FreeRoom();
+    }
+  }
+  std::size_t Redirect(core::Scatter destination) { return payload_.Redirect(destination); }
 
  private:
-  enum class Outcome : std::uint8_t { kDelivered, kTaken, kLeft, kNonsense };
+  // So that one busy peer starves nobody.
+  static constexpr std::uint32_t kCellsPerRead = 32;
+  // A writer that waits for room polls our count of cells, so each store of it is a cache miss.
+  static constexpr std::uint32_t kCellsPerReport = 32;
 
   const Cell& cell() const { return theirs_->cells[next_.cell % kCells]; }
-  Outcome ReadCell(core::LaneEvents* const& events, bool may_leave);
-  [[gnu::noinline]] bool ReadPiece(stream::Prefix prefix, Bytes bytes, std::uint32_t stamp,
-                                   core::LaneEvents* const& events);
-  [[gnu::noinline]] void Begin(Bytes header, std::size_t size, Bytes part,
-                               core::LaneEvents* const& events);
-  void Land(Bytes part, core::LaneEvents* const& events);
+  bool IsNew(std::uint32_t stamp) const {
+    return static_cast<std::uint8_t>(stamp) != LapOf(next_.cell - kCells);
+  }
+  // The peer could change the original between a check and its use.
+  stream::Prefix CopyOut(const Cell& shared) {
+    const stream::Prefix prefix = shared.prefix;
+    copy_ = shared.bytes;
+    std::atomic_signal_fence(std::memory_order_seq_cst);
+    return prefix;
+  }
+
+  [[gnu::noinline]] bool PeekPiece(core::Frame& frame, std::uint32_t stamp);
+  [[gnu::noinline]] void FreeRoom();
+  [[gnu::noinline]] void ReadLargeFrames(core::LaneEvents* const& events);
+  bool FindPiece(std::uint32_t stamp, Bytes& piece);
+  bool RejectCell() {
+    outcome_ = Outcome::kNonsense;
+    return false;
+  }
 
   Segment* ours_ = nullptr;
   const Segment* theirs_ = nullptr;
   Position next_;
-  std::uint32_t reported_ = 0;  // Of cells.
-  core::Scatter destination_;
-  std::size_t payload_size_ = 0;
-  std::size_t payload_missing_ = 0;
+  std::uint32_t read_limit_ = 0;  // The first cell that Peek must not show.
+  // If the cell in hand has a piece: its stamp, and the size of a payload that begins there.
+  std::uint32_t piece_stamp_ = 0;
+  std::uint32_t payload_size_ = 0;
+  Outcome outcome_ = Outcome::kNothingToTell;
+  decltype(Cell::bytes) copy_{};
+  stream::PartialPayload payload_;
 };
 
 }  // namespace towline::shm

@@ -57,7 +57,7 @@ struct Segment {
   std::atomic<std::uint32_t> wake_for_room;
   // Once this is set, the other side may no longer touch our regions.
   std::atomic<std::uint32_t> ended;
-  // With which the other side marks the regions that it maps. Set before the greeting.
+  // With which the other side marks the regions that it maps. Set before the descriptors go.
   std::uint64_t visitor_bit;
   // How far this side has read the other's ring.
   alignas(2 * kCacheLine) std::atomic<std::uint32_t> cells_read;

@@ -5,142 +5,153 @@
 #include <cerrno>
 #include <chrono>
 
-#include "transport/shm/hub.h"
+#include "transport/shm/lane_set.h"
 
 namespace towline::shm {
 namespace {
 
-// Frames that need no credit are taken even when the ring is full, but not without end.
+// Control frames are taken even when the ring is full, but not without end.
 constexpr std::size_t kMaxUnsentFrames = 64;
-// A reader that keeps up would otherwise let one message hold up the whole worker.
-constexpr std::size_t kBytesPerRound = std::size_t{512} << 10;
+// Bulk data is larger, and counts against kBytesPerPoll.
+constexpr std::size_t kMaxInlinePayload = std::size_t{8} << 10;
 // The first may come at once.
 constexpr std::uint8_t kSweepsAfterAsking = 2;
-constexpr Duration kBetweenGreetings = std::chrono::milliseconds(10);
+constexpr Duration kBetweenDescriptorRetries = std::chrono::milliseconds(10);
 constexpr Duration kBetweenTrims = std::chrono::seconds(1);
 // Asking the kernel costs several small accesses. An answer this old is as fresh as a network's.
 constexpr Duration kBetweenLifeChecks = std::chrono::microseconds(10);
 
 }  // namespace
 
-ShmLane::ShmLane(Hub& hub, Bell bell)
-    : hub_(hub), bell_(std::move(bell)), timer_(hub.runtime().timers, [this] { OnTimer(); }) {}
+ShmLane::ShmLane(LaneSet& lanes, Doorbell doorbell)
+    : Lane(kMaxInlinePayload),
+      lanes_(lanes),
+      doorbell_(std::move(doorbell)),
+      timer_(lanes.runtime().timers, [this] { OnTimer(); }) {}
 
-Status ShmLane::Start(bool greet) {
+Status ShmLane::Start(bool accepted) {
   Result<core::UniqueFd> segment = CreateMemory("towline-ring", sizeof(Segment));
   if (!segment.ok()) return segment.status();
   Result<Mapping> ours =
       Mapping::Create(segment->get(), 0, sizeof(Segment), Mapping::Mode::kReadWrite);
   if (!ours.ok()) return ours.status();
-  auto watcher = core::FdWatcher::Create(hub_.loop(), bell_.fd(), [this](auto) { OnBell(); });
+  auto watcher =
+      core::FdWatcher::Create(lanes_.loop(), doorbell_.fd(), [this](auto) { OnDoorbell(); });
   if (!watcher.ok()) return watcher.status();
   segment_ = *std::move(segment);
   ours_ = *std::move(ours);
-  ours_.As<Segment>().visitor_bit = hub_.arena().AddVisitor(*this);
+  ours_.As<Segment>().visitor_bit = lanes_.arena().AddVisitor(*this);
   watcher_ = *std::move(watcher);
   watcher_.Watch({.readable = true, .writable = false});
-  if (greet) Greet();
+  if (accepted) SendDescriptors();
   return {};
 }
 
-void ShmLane::Greet() {
-  const int error = bell_.Greet(segment_.get(), hub_.arena().fd());
+void ShmLane::SendDescriptors() {
+  const int error = doorbell_.SendDescriptors(segment_.get(), lanes_.arena().fd());
   // The user's descriptors in flight are limited, across all processes.
-  if (error == ETOOMANYREFS) return timer_.Start(kBetweenGreetings);
+  if (error == ETOOMANYREFS) return timer_.Start(kBetweenDescriptorRetries);
   if (error != 0) return Fail(core::HungUp());
   segment_ = {};
-  greeted_ = true;
-  OpenIfGreeted();
+  sent_descriptors_ = true;
+  OpenIfExchanged();
 }
 
-Status ShmLane::Meet(Bell::Memories memories) {
-  auto theirs = Mapping::Create(memories.segment.get(), 0, sizeof(Segment), Mapping::Mode::kRead);
+Status ShmLane::MapPeer(Doorbell::Descriptors descriptors) {
+  auto theirs =
+      Mapping::Create(descriptors.segment.get(), 0, sizeof(Segment), Mapping::Mode::kRead);
   if (!theirs.ok()) return theirs.status();
-  auto arena = Mapping::Create(memories.arena.get(), 0, PageSize(), Mapping::Mode::kReadWrite);
+  auto arena = Mapping::Create(descriptors.arena.get(), 0, PageSize(), Mapping::Mode::kReadWrite);
   if (!arena.ok()) return arena.status();
   theirs_ = *std::move(theirs);
   their_header_ = *std::move(arena);
-  their_arena_.emplace(std::move(memories.arena), their_header_.As<ArenaHeader>(),
-                       theirs_.As<Segment>().visitor_bit, hub_.mappings());
+  their_arena_.emplace(std::move(descriptors.arena), their_header_.As<ArenaHeader>(),
+                       theirs_.As<Segment>().visitor_bit, lanes_.mappings());
   access_.emplace(static_cast<Owner&>(*this), *their_arena_, ours_.As<Segment>(),
                   theirs_.As<Segment>());
-  greeted_ ? OpenIfGreeted() : Greet();
+  sent_descriptors_ ? OpenIfExchanged() : SendDescriptors();
   return {};
 }
 
-void ShmLane::OpenIfGreeted() {
+void ShmLane::OpenIfExchanged() {
   if (!theirs_) return;
   stage_ = Stage::kOpen;
   out_ = RingWriter(ours_.As<Segment>(), theirs_.As<Segment>());
   in_ = RingReader(ours_.As<Segment>(), theirs_.As<Segment>());
-  owes_writable_ = true;
-  Warm();
+  writes_directly_ = failure_.ok();
+  Block();  // So that OnWritable says that it is up.
 }
 
-void ShmLane::OnBell() {
+void ShmLane::OnDoorbell() {
   if (theirs_) {
-    if (!bell_.Silence()) Fail(core::HungUp());
-    Warm();
-  } else if (std::optional<Result<Bell::Memories>> greeting = bell_.ReadGreeting()) {
-    const Status status = greeting->ok() ? Meet(**std::move(greeting)) : greeting->status();
+    if (!doorbell_.Drain()) Fail(core::HungUp());
+    KeepHot();
+  } else if (std::optional<Result<Doorbell::Descriptors>> theirs = doorbell_.ReceiveDescriptors()) {
+    const Status status = theirs->ok() ? MapPeer(**std::move(theirs)) : theirs->status();
     if (!status.ok()) Fail(status);
   }
-  if (has_work()) Service(RingReader::Extent::kAll);
+  Poll();
+  if (!failure_.ok()) Service();
 }
 
 void ShmLane::Fail(const Status& cause) {
   if (failure_.ok()) failure_ = cause;
+  writes_directly_ = false;
   watcher_ = {};
-  due_ = true;
-  Warm();
+  lanes_.Schedule(*this);
+  KeepHot();
 }
 
-inline void ShmLane::Warm() {
-  if (!busy_) [[unlikely]] {
-    busy_ = true;
-    hub_.MarkHot(*this);
-  }
+void ShmLane::BecomeHot() {
+  busy_ = true;
+  lanes_.MarkHot(*this);
 }
 
-void ShmLane::Ring() {
-  if (!bell_.Ring()) Fail(core::HungUp());
+void ShmLane::RingDoorbell() {
+  if (!doorbell_.Ring()) Fail(core::HungUp());
   their_header_.As<ArenaHeader>().rung = 1;
 }
 
 inline void ShmLane::OnWritten() {
-  Warm();
+  KeepHot();
   std::atomic_signal_fence(std::memory_order_seq_cst);
   const auto request = theirs_.As<Segment>().wake_for_data.load(std::memory_order_relaxed);
   if (request == rung_for_data_) [[likely]] {
     return;
   }
   rung_for_data_ = request;
-  Ring();
+  RingDoorbell();
 }
 
-inline void ShmLane::OnRead() {
+void ShmLane::OnRead(RingReader::Outcome outcome) {
+  if (stage_ != Stage::kOpen) return;
+  if (outcome == RingReader::Outcome::kNonsense) {
+    failure_ = {Code::kProtocol, "the peer's ring holds nonsense"};
+    End();
+    return lanes_.Schedule(*this);
+  }
   std::atomic_signal_fence(std::memory_order_seq_cst);
   const auto request = theirs_.As<Segment>().wake_for_room.load(std::memory_order_relaxed);
   if (request == rung_for_room_) [[likely]] {
     return;
   }
   rung_for_room_ = request;
-  Ring();
+  RingDoorbell();
 }
 
 void ShmLane::OnPosted() {
-  due_ = true;
-  Warm();
+  lanes_.Schedule(*this);
+  KeepHot();
 }
 
 // A dead owner's pages stay mapped here, so an access to them would seem to succeed.
 bool ShmLane::CheckPeerIsThere() {
   if (!failure_.ok()) return false;
   if (theirs_.As<Segment>().ended == 0) {
-    const core::Instant now = hub_.runtime().clock->Now();
+    const core::Instant now = lanes_.runtime().clock->Now();
     if (now < known_alive_until_) return true;
     known_alive_until_ = now + kBetweenLifeChecks;
-    if (!bell_.HasHungUp()) return true;
+    if (!doorbell_.HasHungUp()) return true;
   }
   Fail(core::HungUp());
   return false;
@@ -156,97 +167,115 @@ void ShmLane::OnRevoked(std::uint64_t place) {
 void ShmLane::ShutOutPeer() {
   ours_.As<Segment>().ended = 1;
   const auto& accessing = theirs_.As<Segment>().accessing;
-  if (const std::uint64_t place = accessing; place != 0 && !bell_.HasHungUp()) {
+  if (const std::uint64_t place = accessing; place != 0 && !doorbell_.HasHungUp()) {
     AwaitGuardedAccess(accessing, place);
   }
 }
 
-bool ShmLane::SendNow(Bytes header, Bytes payload) {
-  if (!failure_.ok() || !unsent_.empty() || !out_.WriteWhole(header, payload)) return false;
-  OnWritten();
+core::FrameSpace ShmLane::ReserveFrame(std::size_t header_size, std::size_t payload_size,
+                                       core::FrameClass frame_class) {
+  if (writes_directly_ && payload_size <= kMaxInlinePayload) [[likely]] {
+    if (const core::FrameSpace space = out_.Reserve(header_size, payload_size)) return space;
+  }
+  return ReserveUnsent(header_size, payload_size, frame_class);
+}
+
+core::FrameSpace ShmLane::ReserveUnsent(std::size_t header_size, std::size_t payload_size,
+                                        core::FrameClass frame_class) {
+  if (stage_ != Stage::kOpen) return {};
+  Block();
+  if (frame_class == core::FrameClass::kData || unsent_.size() == kMaxUnsentFrames) return {};
+  std::vector<std::byte> payload(payload_size);
+  UnsentFrame& frame = AddUnsent();
+  frame.header_size = header_size;
+  frame.copy = std::move(payload);
+  frame.payload = core::Gather(frame.copy);
+  return {.header = frame.header.data(), .payload = frame.copy.data()};
+}
+
+bool ShmLane::CommitFrame() {
+  if (writes_directly_) [[likely]] {
+    out_.Commit();
+    OnWritten();
+  } else if (unsent_.front().token == nullptr) {  // Writing one with a token makes an upcall.
+    WriteUnsent();
+  }
   return true;
 }
 
-core::Lane::SendResult ShmLane::Send(Bytes header, core::Gather payload, core::SendToken* token) {
-  if (stage_ != Stage::kOpen || (token != nullptr && !failure_.ok())) return SendResult::kBusy;
+core::Lane::SendResult ShmLane::SendByReference(Bytes header, core::Gather payload,
+                                                core::SendToken& token) {
   const std::size_t size = payload.size();
-  const bool begun = unsent_.empty() && allowance_ != 0 && out_.Write(header, payload);
-  if (begun) {
-    allowance_ -= std::min(allowance_, size);
-    OnWritten();
-    if (payload.empty()) return SendResult::kDone;
-  } else if (token != nullptr || unsent_.size() == kMaxUnsentFrames) {
-    owes_writable_ = true;
-    Warm();
+  if (!writes_directly_ || allowance_ == 0 || !out_.Write(header, payload)) {
+    Block();
     return SendResult::kBusy;
   }
-  Warm();
-  Frame& frame = unsent_.emplace_back(Frame{.payload = payload, .token = token});
-  if (!begun) {
-    frame.header_size = header.size();
-    std::ranges::copy(header, frame.header.begin());
-  }
-  if (token != nullptr) return SendResult::kPending;
-  KeepCopy(frame);
-  return SendResult::kDone;
+  allowance_ -= std::min(allowance_, size);
+  OnWritten();
+  if (payload.empty()) return SendResult::kDone;
+  Block();
+  AddUnsent() = {.payload = payload, .token = &token};
+  return SendResult::kPending;
 }
 
-void ShmLane::KeepCopy(Frame& frame) {
+void ShmLane::Block() {
+  blocked_ = true;
+  KeepHot();
+}
+
+ShmLane::UnsentFrame& ShmLane::AddUnsent() {
+  UnsentFrame& frame = unsent_.emplace_back();
+  writes_directly_ = false;
+  return frame;
+}
+
+// Only a frame that has begun is kept with its token, so that is the first.
+bool ShmLane::Reclaim(const core::SendToken& token) {
+  if (unsent_.empty() || unsent_.front().token != &token) return true;
+  UnsentFrame& frame = unsent_.front();
   frame.token = nullptr;
   frame.copy.resize(frame.payload.size());
   core::Flatten(frame.payload, frame.copy.data());
   frame.payload = core::Gather(frame.copy);
-}
-
-// Only a frame that has begun is kept with its token, so that is the first.
-bool ShmLane::Abandon(const core::SendToken& token) {
-  if (unsent_.empty() || unsent_.front().token != &token) return true;
-  KeepCopy(unsent_.front());
   return false;
 }
 
-void ShmLane::Service(RingReader::Extent extent) {
-  Warm();
-  allowance_ = kBytesPerRound;
-  if (stage_ == Stage::kOpen && in_.ready()) {
-    if (!in_.Read(events_, extent)) [[unlikely]] {
-      failure_ = {Code::kProtocol, "the peer's ring holds nonsense"};
-      End();
+bool ShmLane::Service() {
+  if (events_ == nullptr) return false;
+  KeepHot();
+  allowance_ = kBytesPerPoll;
+  // Mapped accesses need no room in the ring, so they do not wait for the peer.
+  if (access_ && access_->Report() && events_ != nullptr) events_->OnWritable();
+  if (!failure_.ok()) {
+    ReportFailure();
+  } else if (blocked_) {
+    WriteUnsent();
+    if (writes_directly_ && can_go_on()) {
+      blocked_ = false;
+      events_->OnWritable();
     }
-    if (in_.has_reported()) OnRead();
   }
-  if (due_ || blocked()) ServiceOutput();
   allowance_ = SIZE_MAX;
+  return true;
 }
 
-void ShmLane::ServiceOutput() {
-  // Room for those is not the ring's, so they do not wait for the peer.
-  if (std::exchange(due_, false) && access_ && access_->Report() && !closed_) events_->OnWritable();
-  if (!failure_.ok()) [[unlikely]] {
-    // What the peer wrote before it went comes first.
-    due_ = stage_ == Stage::kOpen && in_.ready();
-    if (due_) return;
-    End();
-    due_ = false;
-    if (events_ != nullptr) events_->OnLaneFailed(failure_);
-    return;
-  }
-  if (stage_ != Stage::kOpen) return;
-  WriteUnsent();
-  if (!owes_writable_ || !unsent_.empty() || !can_go_on()) return;
-  owes_writable_ = false;
-  events_->OnWritable();
+void ShmLane::ReportFailure() {
+  // What the peer wrote before it went comes first.
+  if (stage_ == Stage::kOpen && in_.ready()) return lanes_.Schedule(*this);
+  End();
+  if (events_ != nullptr) std::exchange(events_, nullptr)->OnLaneFailed(failure_);
 }
 
 void ShmLane::WriteUnsent() {
   while (!unsent_.empty()) {
-    Frame& frame = unsent_.front();
+    UnsentFrame& frame = unsent_.front();
     if (!out_.Write(Bytes(frame.header).first(frame.header_size), frame.payload)) return;
     frame.header_size = 0;
     OnWritten();
     if (!frame.payload.empty()) return;
     core::SendToken* const token = frame.token;
     unsent_.erase(unsent_.begin());
+    writes_directly_ = unsent_.empty() && failure_.ok();
     if (token != nullptr) token->OnSent();
   }
 }
@@ -255,7 +284,7 @@ void ShmLane::AskToBeWoken() {
   if (stage_ != Stage::kOpen || (asked_ && !busy_)) return;
   auto& ours = ours_.As<Segment>();
   ours.wake_for_data.fetch_add(1);
-  if (blocked()) ours.wake_for_room.fetch_add(1);
+  if (blocked_) ours.wake_for_room.fetch_add(1);
   busy_ = false;
   asked_ = true;
   quiet_sweeps_ = 0;
@@ -275,7 +304,7 @@ bool ShmLane::StaysHot() {
 }
 
 void ShmLane::OnTimer() {
-  if (!greeted_) return Greet();
+  if (!sent_descriptors_) return SendDescriptors();
   if (const MutableBytes idle = out_.Trim(); !idle.empty()) {
     madvise(idle.data(), idle.size(), MADV_REMOVE);
   }
@@ -296,18 +325,17 @@ void ShmLane::Close() {
   End();
 }
 
-// The mappings stay until the hub frees the lane, when none of its methods can be on the stack.
+// The mappings stay until the LaneSet frees the lane, when none of its methods can be on the stack.
 void ShmLane::End() {
   if (stage_ == Stage::kOpen) ShutOutPeer();
   stage_ = Stage::kOver;
   unsent_.clear();
-  owes_writable_ = false;
-  due_ = !closed_;
+  writes_directly_ = blocked_ = false;
   timer_.Stop();
   watcher_ = {};
   segment_ = {};
-  bell_.HangUp();
-  Warm();
+  doorbell_.HangUp();
+  KeepHot();
 }
 
 }  // namespace towline::shm

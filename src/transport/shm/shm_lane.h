@@ -6,17 +6,18 @@
 #include "core/base/event_loop.h"
 #include "core/base/intrusive_list.h"
 #include "core/base/timer.h"
-#include "transport/shm/bell.h"
+#include "core/lane/scheduler.h"
+#include "transport/shm/doorbell.h"
 #include "transport/shm/mapped_access.h"
 #include "transport/shm/ring.h"
 
 namespace towline::shm {
 
-class Hub;
+class LaneSet;
 struct Hot;
 
-// A ring each way, and a bell. While a lane is busy it is hot: the hub polls it, and neither side
-// makes a system call. A quiet one asks the peer to ring, and then costs nothing.
+// A ring each way, and a doorbell. While a lane is busy it is hot: the LaneSet polls it, and
+// neither side makes a system call. A quiet one asks the peer to ring, and then costs nothing.
 //
 // The writer reads that request after its write, with no fence between, which would cost more than
 // the message. So a write and a request may pass each other, by the nanoseconds that a store takes
@@ -24,41 +25,53 @@ struct Hot;
 class ShmLane final : public core::Lane,
                       public core::ListLink<ShmLane>,
                       public core::ListLink<Hot>,
+                      public core::Scheduled,
                       private Arena::Visitor,
                       private MappedAccess::Owner {
  public:
-  ShmLane(Hub& hub, Bell bell);
+  ShmLane(LaneSet& lanes, Doorbell doorbell);
   ~ShmLane() override = default;
 
-  // The side that has accepted greets first, so descriptors are in flight only between two workers
-  // that are polling.
-  Status Start(bool greet);
+  // The side that has accepted sends its descriptors first, so that descriptors are in flight only
+  // between two workers that are polling.
+  Status Start(bool accepted);
 
-  SendResult Send(Bytes header, core::Gather payload, core::SendToken* token) override;
-  bool SendNow(Bytes header, Bytes payload) override;
-  bool Abandon(const core::SendToken& token) override;
-  std::size_t Redirect(core::Scatter replacement) override { return in_.Redirect(replacement); }
+  core::FrameSpace ReserveFrame(std::size_t header_size, std::size_t payload_size,
+                                core::FrameClass frame_class) override;
+  bool CommitFrame() override;
+  SendResult SendByReference(Bytes header, core::Gather payload, core::SendToken& token) override;
+  bool Reclaim(const core::SendToken& token) override;
+  bool PeekFrame(core::Frame& frame) override { return in_.Peek(frame); }
+  void ConsumeFrame() override { in_.Consume(); }
+  std::size_t Redirect(core::Scatter destination) override { return in_.Redirect(destination); }
   core::RemoteAccess* mapped_access() override { return CanGuardAccesses() ? &*access_ : nullptr; }
   std::size_t chunk_bytes() const override { return std::size_t{64} << 10; }
   std::string_view transport() const override { return "shm"; }
-  std::string peer_name() const override { return bell_.peer_name(); }
+  std::string peer_name() const override { return doorbell_.peer_name(); }
 
-  // For the Hub, while it is hot.
-  bool has_work() {
-    return due_ || (stage_ == Stage::kOpen && (in_.ready() || (blocked() && can_go_on())));
+  // For the LaneSet. Poll looks at the rings, and Service does what was scheduled. Both may make
+  // upcalls, and return whether anything happened.
+  [[gnu::always_inline]] bool Poll() {
+    if (stage_ != Stage::kOpen) return false;
+    const bool readable = in_.ready();
+    if (readable) Read();
+    return (blocked_ && can_go_on() && Service()) || readable;
   }
-  // May call up.
-  void Service(RingReader::Extent extent);
+  bool Service();
+  bool has_work() { return stage_ == Stage::kOpen && (in_.ready() || (blocked_ && can_go_on())); }
   void AskToBeWoken();
   // Returns false once it need not be polled any more.
   bool StaysHot();
   bool dead() const { return closed_; }
 
  private:
-  enum class Stage : std::uint8_t { kGreeting, kOpen, kOver };
+  enum class Stage : std::uint8_t { kExchangingDescriptors, kOpen, kOver };
 
-  // One that the ring has not taken all of.
-  struct Frame {
+  // A reader that keeps up would otherwise let one message hold up the whole worker.
+  static constexpr std::size_t kBytesPerPoll = std::size_t{512} << 10;
+
+  // A frame that the ring has not taken all of.
+  struct UnsentFrame {
     std::array<std::byte, core::kMaxFrameHeader> header{};
     std::size_t header_size = 0;  // 0 once it has begun.
     core::Gather payload;         // What is left.
@@ -73,31 +86,50 @@ class ShmLane final : public core::Lane,
   void OnPosted() override;
   void ShutOutPeer();
 
-  bool blocked() const { return owes_writable_ || !unsent_.empty(); }
-  bool can_go_on() { return out_.HasRoom(kMaxPiece); }
-  void Warm();
-  void Ring();
+  [[gnu::always_inline]] void Read() {
+    KeepHot();
+    allowance_ = kBytesPerPoll;
+    const RingReader::Outcome outcome = in_.Read(events_);
+    allowance_ = SIZE_MAX;
+    if (outcome != RingReader::Outcome::kNothingToTell) [[unlikely]] {
+      OnRead(outcome);
+    }
+  }
+  void OnRead(RingReader::Outcome outcome);
   void OnWritten();
-  void OnRead();
-  void WriteUnsent();
-  void ServiceOutput();
-  static void KeepCopy(Frame& frame);
+  void RingDoorbell();
+  void KeepHot() {
+    if (!busy_) [[unlikely]] {
+      BecomeHot();
+    }
+  }
+  void BecomeHot();
 
-  void OnBell();
+  bool can_go_on() { return out_.HasRoom(kMaxPiece); }
+  [[gnu::noinline]] core::FrameSpace ReserveUnsent(std::size_t header_size,
+                                                   std::size_t payload_size,
+                                                   core::FrameClass frame_class);
+  void Block();
+  UnsentFrame& AddUnsent();
+  void WriteUnsent();
+  void ReportFailure();
+
+  void OnDoorbell();
   void OnTimer();
-  void Greet();
-  Status Meet(Bell::Memories memories);
-  void OpenIfGreeted();
+  void SendDescriptors();
+  Status MapPeer(Doorbell::Descriptors descriptors);
+  void OpenIfExchanged();
   void Fail(const Status& cause);
   void End();
 
-  Hub& hub_;
-  Stage stage_ = Stage::kGreeting;
-  bool due_ = false;
-  bool busy_ = false;  // Since it last asked to be woken, or was swept.
-  bool owes_writable_ = false;
+  LaneSet& lanes_;
+  Stage stage_ = Stage::kExchangingDescriptors;
+  // Frames go straight into the ring: it is open, has not failed, and none are unsent.
+  bool writes_directly_ = false;
+  bool blocked_ = false;  // It has refused a frame or has unsent ones, and so waits for room.
+  bool busy_ = false;     // Since it last asked to be woken, or was swept.
   bool closed_ = false;
-  bool greeted_ = false;
+  bool sent_descriptors_ = false;
   bool asked_ = false;
   std::uint8_t quiet_sweeps_ = 0;
   RingWriter out_;
@@ -105,10 +137,10 @@ class ShmLane final : public core::Lane,
   // The peer's requests that we have answered.
   std::uint32_t rung_for_data_ = 0;
   std::uint32_t rung_for_room_ = 0;
-  std::size_t allowance_ = SIZE_MAX;  // Of bytes, while we call up.
-  std::vector<Frame> unsent_;
+  std::size_t allowance_ = SIZE_MAX;  // Of bytes to write, during upcalls.
+  std::vector<UnsentFrame> unsent_;
 
-  Bell bell_;
+  Doorbell doorbell_;
   core::FdWatcher watcher_;
   core::UniqueFd segment_;  // Until it has been sent.
   Mapping ours_;
@@ -117,7 +149,7 @@ class ShmLane final : public core::Lane,
   std::optional<PeerArena> their_arena_;
   std::optional<MappedAccess> access_;
   core::Instant known_alive_until_{};
-  core::Timer timer_;  // For another try at greeting, and later for giving pages back.
+  core::Timer timer_;  // For another try at sending descriptors, and later for giving pages back.
   Status failure_;
 };
 

@@ -1,7 +1,7 @@
 #include "transport/shm/shm_transport.h"
 
 #include "core/base/random.h"
-#include "transport/shm/hub.h"
+#include "transport/shm/lane_set.h"
 #include "transport/sockets/accept_loop.h"
 
 namespace towline::shm {
@@ -9,14 +9,14 @@ namespace {
 
 class ShmAcceptor final : public core::Acceptor {
  public:
-  ShmAcceptor(Hub& hub, const SocketName& name, core::UniqueFd listening, Handler handler)
-      : hub_(hub),
+  ShmAcceptor(LaneSet& lanes, const SocketName& name, core::UniqueFd listening, Handler handler)
+      : lanes_(lanes),
         name_(name),
         handler_(std::move(handler)),
-        loop_(hub.runtime(), std::move(listening), "shared memory",
+        loop_(lanes.runtime(), std::move(listening), "shared memory",
               [this](core::UniqueFd socket, const sockaddr*) { Adopt(std::move(socket)); }) {}
 
-  Status Start() { return loop_.Start(hub_.loop()); }
+  Status Start() { return loop_.Start(lanes_.loop()); }
 
   std::vector<core::Contact> contacts() const override {
     return {{core::TransportId::kShm, /*host_only=*/true, {name_.begin(), name_.end()}}};
@@ -26,12 +26,10 @@ class ShmAcceptor final : public core::Acceptor {
 
  private:
   void Adopt(core::UniqueFd socket) {
-    Result<core::LanePtr> lane = hub_.AddLane(Bell::Adopt(std::move(socket)), /*accepted=*/true);
-    if (lane.ok()) return handler_(*std::move(lane));
-    hub_.runtime().LogDroppedCaller("a caller", lane.status());
+    handler_(lanes_.AddLane(Doorbell::Adopt(std::move(socket)), /*accepted=*/true));
   }
 
-  Hub& hub_;
+  LaneSet& lanes_;
   const SocketName name_;
   Handler handler_;
   sockets::AcceptLoop loop_;
@@ -40,13 +38,13 @@ class ShmAcceptor final : public core::Acceptor {
 class ShmTransport final : public core::Transport {
  public:
   ShmTransport(core::Runtime& runtime, core::EventLoop& loop, std::shared_ptr<Arena> arena)
-      : hub_(runtime, loop, std::move(arena)) {}
+      : lanes_(runtime, loop, std::move(arena)) {}
 
   core::TransportId id() const override { return core::TransportId::kShm; }
   std::string_view name() const override { return "shm"; }
   Scope scope() const override { return Scope::kThisHost; }
   std::unique_ptr<core::SharedPages> AllocateShared(std::size_t size) override {
-    return hub_.arena().Allocate(size);
+    return lanes_.arena().Allocate(size);
   }
 
   Result<std::unique_ptr<core::Acceptor>> Advertise(core::Acceptor::Handler handler) override {
@@ -55,7 +53,7 @@ class ShmTransport final : public core::Transport {
     Result<core::UniqueFd> listening = ListenAt(name);
     if (!listening.ok()) return listening.status();
     auto acceptor =
-        std::make_unique<ShmAcceptor>(hub_, name, *std::move(listening), std::move(handler));
+        std::make_unique<ShmAcceptor>(lanes_, name, *std::move(listening), std::move(handler));
     if (Status status = acceptor->Start(); !status.ok()) return status;
     return std::unique_ptr<core::Acceptor>(std::move(acceptor));
   }
@@ -66,25 +64,18 @@ class ShmTransport final : public core::Transport {
       return MalformedContact();
     }
     std::ranges::copy(contact.bytes, name.begin());
-    Result<core::LanePtr> lane = hub_.AddLane(Bell::Connect(name), /*accepted=*/false);
+    Result<core::LanePtr> lane = lanes_.AddLane(Doorbell::Connect(name), /*accepted=*/false);
     if (!lane.ok()) return lane.status().WithPeer("this host", "shm");
     return lane;
   }
 
-  Polled Poll(core::Instant) override {
-    return {.progressed = hub_.Poll(RingReader::Extent::kAll),
-            .bypasses_loop = hub_.any(),
-            .loop_is_ready = hub_.TakeRung()};
-  }
-  Glanced Glance() override {
-    if (hub_.Poll(RingReader::Extent::kAwaited)) return Glanced::kProgressed;
-    return hub_.any_hot() ? Glanced::kExpecting : Glanced::kQuiet;
-  }
+  bool Poll(core::Instant) override { return lanes_.Poll(); }
+  Activity TakeActivity() override { return lanes_.TakeActivity(); }
   void Flush() override {}
-  bool Arm() override { return hub_.Arm(); }
+  bool Arm() override { return lanes_.Arm(); }
 
  private:
-  Hub hub_;
+  LaneSet lanes_;
 };
 
 }  // namespace

@@ -2,12 +2,15 @@
 
 #include <sys/uio.h>
 
+#include <algorithm>
 #include <array>
 #include <cstddef>
 #include <span>
+#include <utility>
 
 #include "core/lane/lane.h"
 #include "transport/stream/framing.h"
+#include "transport/stream/partial_payload.h"
 
 namespace towline::stream {
 
@@ -18,7 +21,7 @@ struct ReadSpace {
   std::array<std::byte, std::size_t{64} << 10> bytes;
 };
 
-// Turns a byte stream into frames. It does no I/O: Plan says where to read to, and Consume is told
+// Turns a byte stream into frames. It does no I/O: Plan says where to read to, and OnRead is told
 // how much came. The rest of a payload that has begun goes straight to its destination.
 class FrameReader {
  public:
@@ -30,25 +33,59 @@ class FrameReader {
 
   ReadPlan Plan(ReadSpace& space) const;
 
-  // Calls `events`, which is read afresh each time, and stops if it becomes null. Returns false if
-  // the stream is not made of frames.
-  [[nodiscard]] bool Consume(const ReadPlan& plan, std::size_t size, ReadSpace& space,
-                             core::LaneEvents* const& events);
+  // Calls `events` until all is consumed. That pointer is read afresh each time, and the rest is
+  // dropped if it becomes null. Returns false if the stream is not made of frames.
+  [[nodiscard]] bool OnRead(const ReadPlan& plan, std::size_t size, ReadSpace& space,
+                            core::LaneEvents* const& events);
 
-  // Like Consume, for bytes that arrived in memory of the transport's own. It may overwrite the
+  // Like OnRead, for bytes that arrived in memory of the transport's own. It may overwrite the
   // kMaxPreamble bytes in front of them.
-  [[nodiscard]] bool Feed(MutableBytes input, core::LaneEvents* const& events);
+  [[nodiscard]] bool Feed(MutableBytes input, core::LaneEvents* const& events) {
+    if (stashed_ != 0 || payload_.missing() != 0) [[unlikely]] {
+      input = Resume(input, events);
+    }
+    for (input_ = input; !input_.empty();) {
+      const std::size_t before = input_.size();
+      if (events == nullptr) break;
+      events->OnReadable();
+      if (input_.size() == before) return Stash();
+    }
+    return true;
+  }
 
-  // As Lane::Redirect.
-  std::size_t Redirect(core::Scatter replacement);
+  // As those of Lane.
+  bool Peek(core::Frame& frame) {
+    if (input_.size() < sizeof(Prefix)) return false;
+    const auto prefix = core::Load<Prefix>(input_.data());
+    if (!IsValid(prefix) || input_.size() < PreambleSize(prefix)) return false;
+    const Bytes rest = input_.subspan(PreambleSize(prefix));
+    const std::size_t size = PayloadSize(prefix);
+    frame = {.header = input_.subspan(sizeof(Prefix), HeaderSize(prefix)),
+             .data = rest.first(std::min(size, rest.size())),
+             .payload_size = size};
+    previous_payload_size_ = std::exchange(payload_size_, size);
+    frame_size_ = PreambleSize(prefix) + size;
+    return true;
+  }
+  void Consume() {
+    if (frame_size_ <= input_.size()) [[likely]] {
+      input_ = input_.subspan(frame_size_);
+    } else {
+      payload_.Begin(payload_size_, frame_size_ - std::exchange(input_, {}).size());
+    }
+  }
+  std::size_t Redirect(core::Scatter destination) { return payload_.Redirect(destination); }
 
  private:
-  bool Parse(Bytes input, core::LaneEvents* const& events);
+  MutableBytes Resume(MutableBytes input, core::LaneEvents* const& events);
+  bool Stash();
 
-  core::Scatter destination_;
+  Bytes input_;  // What Feed has been given, and is not consumed yet.
+  // Of the latest frame to be shown.
+  std::size_t frame_size_ = 0;
   std::size_t payload_size_ = 0;
-  std::size_t payload_missing_ = 0;
   std::size_t previous_payload_size_ = 0;
+  PartialPayload payload_;
   // A preamble that a read has cut in two.
   std::array<std::byte, kMaxPreamble> stash_{};
   std::size_t stashed_ = 0;

@@ -7,31 +7,31 @@
 
 namespace towline::stream {
 
-void FrameWriter::Append(Bytes header, core::Gather payload, core::SendToken* token) {
-  std::byte* preamble = &staging_[staged_];
-  const auto preamble_size =
-      static_cast<std::size_t>(WritePreamble(preamble, header, payload.size()) - preamble);
-  staged_ += preamble_size;
-  Push(preamble, preamble_size);
+core::FrameSpace FrameWriter::Reserve(std::size_t header_size, std::size_t payload_size) {
+  const Prefix prefix = MakePrefix(header_size, payload_size);
+  return LayOutFrame(Stage(PreambleSize(prefix) + payload_size), prefix);
+}
 
-  bool borrowed = false;
+void FrameWriter::AppendByReference(Bytes header, core::Gather payload) {
+  const Prefix prefix = MakePrefix(header.size(), payload.size());
+  std::ranges::copy(header, LayOutFrame(Stage(PreambleSize(prefix)), prefix).header);
   while (!payload.empty()) {
     const Bytes piece = payload.Next();
     if (piece.size() <= kMaxCopiedPiece && piece.size() <= staging_.size() - staged_) {
-      std::memcpy(&staging_[staged_], piece.data(), piece.size());
-      Push(&staging_[staged_], piece.size());
-      staged_ += piece.size();
+      std::memcpy(Stage(piece.size()), piece.data(), piece.size());
     } else {
       Push(piece.data(), piece.size());
-      borrowed = borrows_ = true;
+      borrows_ = true;
     }
   }
+}
 
-  if (token != nullptr) {
-    receipts_.push_back({token, appended_});
-  } else if (borrowed) {
-    CopyBorrowed();
-  }
+// Makes the next `size` bytes of the staging buffer part of the batch.
+std::byte* FrameWriter::Stage(std::size_t size) {
+  std::byte* place = staging_.data() + staged_;
+  Push(place, size);
+  staged_ += size;
+  return place;
 }
 
 void FrameWriter::Push(const std::byte* data, std::size_t size) {
@@ -74,13 +74,7 @@ core::SendToken* FrameWriter::PopSent() {
   return nullptr;
 }
 
-bool FrameWriter::TakeSoleReceipt() {
-  if (has_unwritten() || next_receipt_ + 1 != receipts_.size()) return false;
-  receipts_.pop_back();
-  return true;
-}
-
-bool FrameWriter::Abandon(const core::SendToken& token) {
+bool FrameWriter::Reclaim(const core::SendToken& token) {
   bool all_written = true;
   for (Receipt& receipt : std::span(receipts_).subspan(next_receipt_)) {
     if (receipt.token != &token) continue;
@@ -91,7 +85,7 @@ bool FrameWriter::Abandon(const core::SendToken& token) {
   return all_written;
 }
 
-void FrameWriter::AbandonAll() {
+void FrameWriter::ReclaimAll() {
   receipts_.clear();
   next_receipt_ = 0;
   if (borrows_) CopyBorrowed();
@@ -122,7 +116,7 @@ void FrameWriter::Restart() {
 
 void FrameWriter::Clear() {
   Restart();
-  AbandonAll();
+  ReclaimAll();
 }
 
 std::unique_ptr<FrameWriter> WriterPool::Borrow() {

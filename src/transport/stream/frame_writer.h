@@ -18,23 +18,31 @@ namespace towline::stream {
 // copied side by side, so that many frames leave in one write; large pieces are borrowed.
 class FrameWriter {
  public:
-  // Writes of 256 KiB measure a quarter slower than these. It also bounds what Abandon copies.
+  // Writes of 256 KiB measure a quarter slower than these. It also bounds what Reclaim copies.
   static constexpr std::size_t kMaxBatchBytes = std::size_t{2} << 20;
+  // Below this, a copy costs less than the kernel's walk over another vector.
+  static constexpr std::size_t kMaxCopiedPiece = 1024;
+  // What a batch that is not full has room for. An empty one has room for a lane's first frame.
+  static constexpr std::size_t kMaxInlinePayload = 4096;
 
   // A full batch takes nothing more until it has been written.
   bool full() const {
     return appended_ - batch_start_ >= kMaxBatchBytes ||
-           staged_ + kMaxPreamble + kMaxCopiedPiece > staging_.size();
+           staged_ + kMaxPreamble + kMaxInlinePayload > staging_.size();
   }
-  // Abandon searches the receipts, so a lane takes no more data until it has reported them.
+  // Reclaim searches the receipts, so a lane takes no more data until it has reported them.
   bool owes_many_receipts() const { return receipts_.size() >= kMaxReceipts; }
   bool has_unwritten() const { return written_ < appended_; }
   std::size_t unwritten_bytes() const { return appended_ - written_; }
   // Nothing to write and nothing to report.
   bool idle() const { return !has_unwritten() && next_receipt_ == receipts_.size(); }
 
-  // As Lane::Send. The batch must not be full.
-  void Append(Bytes header, core::Gather payload, core::SendToken* token);
+  // Each adds a frame to a batch that is not full: one for the caller to fill in, or one whose
+  // payload may be borrowed until it is written.
+  core::FrameSpace Reserve(std::size_t header_size, std::size_t payload_size);
+  void AppendByReference(Bytes header, core::Gather payload);
+  // PopSent returns the token once the last frame is written.
+  void TrackLastFrame(core::SendToken& token) { receipts_.push_back({&token, appended_}); }
 
   std::span<const iovec> unwritten() const { return std::span(vectors_).subspan(next_vector_); }
   void MarkWritten(std::size_t bytes);
@@ -43,28 +51,23 @@ class FrameWriter {
 
   // The token of the oldest frame that has been written and not yet reported, or null.
   core::SendToken* PopSent();
-  // If the only frame to report is the newest, and written, forgets it and returns true.
-  bool TakeSoleReceipt();
 
-  // As Lane::Abandon.
-  bool Abandon(const core::SendToken& token);
-
-  // Abandons every token.
-  void AbandonAll();
+  // As Lane::Reclaim.
+  bool Reclaim(const core::SendToken& token);
+  void ReclaimAll();
 
   // Forgets everything, for another lane's use.
   void Clear();
 
  private:
-  // Below this, a copy costs less than the kernel's walk over another vector.
-  static constexpr std::size_t kMaxCopiedPiece = 1024;
   static constexpr std::size_t kMaxReceipts = 1024;
 
   struct Receipt {
-    core::SendToken* token;  // Null once abandoned.
+    core::SendToken* token;  // Null once reclaimed.
     std::uint64_t end;       // Offset in the stream.
   };
 
+  std::byte* Stage(std::size_t size);
   void Push(const std::byte* data, std::size_t size);
   void CopyBorrowed();
   void Restart();

@@ -33,13 +33,13 @@ constexpr std::size_t PreambleSize(Prefix prefix) {
   return PayloadSize(prefix) < kMinAlignedPayload ? size : (size + 15) & ~std::size_t{15};
 }
 
-// Returns where the payload goes.
-inline std::byte* WritePreamble(std::byte* to, Bytes header, std::size_t payload_size) {
-  const Prefix prefix = MakePrefix(header.size(), payload_size);
-  if (payload_size >= kMinAlignedPayload) std::memset(to, 0, PreambleSize(prefix));
+// Writes the prefix and the padding of a frame that starts at `to`.
+inline core::FrameSpace LayOutFrame(std::byte* to, Prefix prefix) {
+  if (PayloadSize(prefix) >= kMinAlignedPayload) [[unlikely]] {
+    std::memset(to, 0, PreambleSize(prefix));
+  }
   core::Store(to, prefix);
-  std::memcpy(to + sizeof(Prefix), header.data(), header.size());
-  return to + PreambleSize(prefix);
+  return {.header = to + sizeof(Prefix), .payload = to + PreambleSize(prefix)};
 }
 
 static_assert(PreambleSize(MakePrefix(core::kMaxFrameHeader, kMinAlignedPayload)) == kMaxPreamble);

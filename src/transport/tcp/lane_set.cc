@@ -14,9 +14,10 @@ constexpr std::uint64_t kReadsBeforeUnwatching = 64;
 
 }  // namespace
 
-void LaneSet::Schedule(TcpLane& lane) {
-  if (!due_.Linked(lane)) due_.PushBack(lane);
-}
+LaneSet::LaneSet(core::Runtime& runtime, core::EventLoop& loop) : runtime_(runtime), loop_(loop) {}
+LaneSet::~LaneSet() = default;
+
+void LaneSet::Schedule(TcpLane& lane) { scheduler_.Schedule(lane); }
 
 void LaneSet::MarkHot(TcpLane& lane) {
   auto* slot = std::ranges::find(hot_, &lane, &HotLane::lane);
@@ -31,45 +32,38 @@ void LaneSet::Cool(HotLane& hot) {
   hot = {};
 }
 
-void LaneSet::Bury(TcpLane& lane) {
+void LaneSet::DeferDelete(TcpLane& lane) {
   for (HotLane& hot : hot_) {
     if (hot.lane == &lane) hot = {};
   }
-  closed_.PushBack(lane);
+  scheduler_.DeferDelete(lane);
   --size_;
 }
 
-core::Transport::Polled LaneSet::Poll(core::Instant now) {
+bool LaneSet::Poll(core::Instant now) {
+  ++batching_.round;
+  scheduler_.DeleteDeferred();
+  if (size_ == 0) return false;
   now_ = now;
-  if (!closed_.empty()) FreeClosed();
-  core::Transport::Polled polled{.progressed = !due_.empty() && ServiceDue(),
-                                 .has_lanes_in_loop = size_ != 0};
+  bool progressed = scheduler_.ServiceDue();
   for (HotLane& hot : hot_) {
     if (hot.lane != nullptr && now - hot.last_data > kCoolingTime) Cool(hot);
-    if (hot.lane == nullptr) continue;
-    polled.progressed |= hot.lane->Read();
-    polled.bypasses_loop = true;
+    if (hot.lane != nullptr) progressed |= hot.lane->Read();
   }
-  return polled;
-}
-
-bool LaneSet::ServiceDue() {
-  if (due_.empty()) return false;
-  // Lanes that schedule themselves again wait for the next round.
-  core::IntrusiveList<TcpLane, Due> round(std::move(due_));
-  bool progressed = false;
-  while (TcpLane* lane = round.PopFront()) progressed |= lane->Service();
   return progressed;
 }
 
-bool LaneSet::Arm() {
-  FreeClosed();
-  for (HotLane& hot : hot_) Cool(hot);
-  return due_.empty();
+core::Transport::Activity LaneSet::activity() const {
+  if (size_ == 0) return {};
+  return {.bypasses_loop = std::ranges::any_of(hot_, &HotLane::lane), .has_lanes_in_loop = true};
 }
 
-void LaneSet::FreeClosed() {
-  while (const TcpLane* lane = closed_.PopFront()) delete lane;
+void LaneSet::Flush() { scheduler_.ServiceDue(); }
+
+bool LaneSet::Arm() {
+  scheduler_.DeleteDeferred();
+  for (HotLane& hot : hot_) Cool(hot);
+  return !scheduler_.has_due();
 }
 
 }  // namespace towline::tcp

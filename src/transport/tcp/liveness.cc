@@ -37,9 +37,9 @@ void LivenessMonitor::Start(const ConnectionInfo& info, core::Instant now) {
   last_segment_ = info.state == ConnectionInfo::State::kConnecting ? now : now - info.since_answer;
 }
 
-LivenessMonitor::Verdict LivenessMonitor::Check(const ConnectionInfo& info, core::Instant now,
+LivenessMonitor::Finding LivenessMonitor::Check(const ConnectionInfo& info, core::Instant now,
                                                 Duration peer_timeout) {
-  if (info.state == ConnectionInfo::State::kIdle) return Verdict::kIdle;
+  if (info.state == ConnectionInfo::State::kIdle) return Finding::kIdle;
   if (std::exchange(segments_in_, info.segments_in) != info.segments_in) last_segment_ = now;
 
   const ProbeSchedule probes(peer_timeout);
@@ -53,11 +53,11 @@ LivenessMonitor::Verdict LivenessMonitor::Check(const ConnectionInfo& info, core
   } else if (info.state == ConnectionInfo::State::kConnecting
                  ? now - last_segment_ >= peer_timeout
                  : info.since_answer >= probes.keepalive_idle + peer_timeout + slack) {
-    return LastRetransmissionFailed(info.retransmissions) ? Verdict::kSilent : Verdict::kWatching;
+    return LastRetransmissionFailed(info.retransmissions) ? Finding::kSilent : Finding::kWatching;
   }
   retransmissions_at_timeout_.reset();
   retransmitted_since_ = false;
-  return silent ? Verdict::kSilent : Verdict::kWatching;
+  return silent ? Finding::kSilent : Finding::kWatching;
 }
 
 // The link may be back while the kernel still backs off, so one more retransmission must go out,

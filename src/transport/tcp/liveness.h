@@ -38,10 +38,10 @@ struct ConnectionInfo {
   Duration since_answer{};            // Since data or an acknowledgement came.
 };
 
-// Judges one connection while it connects or has data queued. It does no I/O.
+// Watches one connection while it connects or has data queued. It does no I/O.
 class LivenessMonitor {
  public:
-  enum class Verdict : std::uint8_t {
+  enum class Finding : std::uint8_t {
     kIdle,      // Keepalive has taken over.
     kWatching,  // Check again after CheckInterval.
     kSilent,
@@ -51,7 +51,7 @@ class LivenessMonitor {
 
   // For a connection that has been idle until now, or has just been dialled.
   void Start(const ConnectionInfo& info, core::Instant now);
-  Verdict Check(const ConnectionInfo& info, core::Instant now, Duration peer_timeout);
+  Finding Check(const ConnectionInfo& info, core::Instant now, Duration peer_timeout);
 
  private:
   bool LastRetransmissionFailed(std::uint32_t retransmissions);

@@ -21,9 +21,6 @@ constexpr std::size_t kWriteQuota = stream::FrameWriter::kMaxBatchBytes;
 constexpr std::size_t kReadQuota = std::size_t{1} << 20;
 constexpr int kReadsPerTurn = 16;
 
-// A frame that comes this long after the last write is not part of a burst.
-constexpr Duration kBurstGap = std::chrono::microseconds(20);
-
 msghdr MessageOf(std::span<const iovec> vectors) {
   msghdr message{};
   message.msg_iov = const_cast<iovec*>(vectors.data());
@@ -71,7 +68,8 @@ Result<core::LanePtr> TcpLane::Adopt(LaneSet& lanes, core::UniqueFd socket,
 
 TcpLane::TcpLane(LaneSet& lanes, core::UniqueFd socket, const ip::SocketAddress& peer,
                  Output output)
-    : lanes_(lanes),
+    : StreamLane(lanes.batching()),
+      lanes_(lanes),
       peer_(peer),
       socket_(std::move(socket)),
       liveness_(lanes.runtime().timers, [this] { OnLivenessCheck(); }),
@@ -94,38 +92,16 @@ Result<core::LanePtr> TcpLane::Start(LaneSet& lanes, core::UniqueFd socket,
 
 std::size_t TcpLane::chunk_bytes() const { return kChunkBytes; }
 
-core::Lane::SendResult TcpLane::Send(Bytes header, core::Gather payload, core::SendToken* token) {
-  // Control frames may join a blocked batch, as an abort must; data would only lose its chance to
-  // be withdrawn cleanly.
-  const bool takes = token == nullptr ? output_ == Output::kReady || output_ == Output::kBlocked
-                                      : output_ == Output::kReady && bytes_written_ < kWriteQuota &&
-                                            !(writer_ && writer_->owes_many_receipts());
-  if (!takes || (writer_ && writer_->full())) {
-    owes_writable_ = true;
-    return SendResult::kBusy;
-  }
-  const bool gather = token == nullptr ? reading_ || refilling_ : ShouldGather();
-  if (!writer_) writer_ = lanes_.writers().Borrow();
-  writer_->Append(header, payload, token);
-  if (!gather || writer_->full()) {
-    Write();
-    last_write_ = lanes_.runtime().clock->Now();
-  }
-  lanes_.Schedule(*this);
-  return token == nullptr || writer_->TakeSoleReceipt() ? SendResult::kDone : SendResult::kPending;
+bool TcpLane::congested() const {
+  return output_ != Output::kReady || bytes_written_ >= kWriteQuota;
 }
 
-bool TcpLane::ShouldGather() {
-  if (reading_ || (writer_ && writer_->has_unwritten())) return true;
-  return bytes_written_ != 0 && lanes_.runtime().clock->Now() - last_write_ < kBurstGap;
-}
-
-bool TcpLane::Write() {
+bool TcpLane::WriteBatch() {
   bool wrote = false;
-  while (output_ == Output::kReady && writer_ && writer_->has_unwritten()) {
-    const ssize_t size = SendVectors(socket_.get(), writer_->unwritten());
+  while (output_ == Output::kReady && has_unwritten()) {
+    const ssize_t size = SendVectors(socket_.get(), writer().unwritten());
     if (size >= 0) {
-      writer_->MarkWritten(static_cast<std::size_t>(size));
+      writer().MarkWritten(static_cast<std::size_t>(size));
       bytes_written_ += static_cast<std::size_t>(size);
       wrote = true;
     } else if (errno == EAGAIN) {
@@ -141,44 +117,23 @@ bool TcpLane::Write() {
 
 bool TcpLane::Service() {
   bytes_written_ = 0;
-  bool progressed = Write();
-  progressed |= ReportSent();
-  if (!closed() && owes_writable_ && output_ == Output::kReady) {
-    owes_writable_ = false;
-    refilling_ = true;
-    events_->OnWritable();
-    refilling_ = false;
-    Write();
-    ReportSent();
-    progressed = true;
-  }
+  const bool progressed = ServiceOutput();
+  bytes_written_ = 0;
   if (closed()) return true;
   if (output_ == Output::kBroken) {
     // Whatever broke the socket need not make it readable.
     if (!Read() && !closed()) FailRead(0);
-    if (!closed()) lanes_.Schedule(*this);
+    if (!closed()) Schedule();
     return true;
   }
-  if (writer_ && writer_->idle()) lanes_.writers().Return(std::move(writer_));
-  if (owes_writable_ && output_ == Output::kReady) lanes_.Schedule(*this);
-  bytes_written_ = 0;
   return progressed;
-}
-
-bool TcpLane::ReportSent() {
-  bool reported = false;
-  while (core::SendToken* token = writer_ ? writer_->PopSent() : nullptr) {
-    token->OnSent();
-    reported = true;
-  }
-  return reported;
 }
 
 bool TcpLane::Read() {
   stream::ReadSpace& space = lanes_.read_space();
   std::size_t total = 0;
   for (int turn = 0; turn < kReadsPerTurn && total < kReadQuota; ++turn) {
-    const stream::FrameReader::ReadPlan plan = reader_.Plan(space);
+    const stream::FrameReader::ReadPlan plan = reader().Plan(space);
     const ssize_t result = ReceiveVectors(socket_.get(), plan.vectors);
     if (result < 0 && (errno == EAGAIN || errno == EINTR)) break;
     if (result <= 0) {
@@ -186,10 +141,8 @@ bool TcpLane::Read() {
       return true;
     }
     const auto size = static_cast<std::size_t>(result);
-    reading_ = true;
-    const bool framed = reader_.Consume(plan, size, space, events_);
-    reading_ = false;
-    if (!framed) Fail({Code::kProtocol, "the other side does not speak Towline"});
+    const Status framed = ReadWith([&] { return reader().OnRead(plan, size, space, events_); });
+    if (!framed.ok()) Fail(framed);
     if (closed()) return true;
     total += size;
     // After a bufferful of small frames the application must get its turn to post receives.
@@ -203,7 +156,7 @@ void TcpLane::OnReady(core::FdWatcher::Ready ready) {
   if (output_ == Output::kConnecting) return OnConnectOutcome();
   if (ready.writable && output_ == Output::kBlocked) {
     SetOutput(Output::kReady);
-    lanes_.Schedule(*this);
+    Schedule();
   }
   if (ready.readable) Read();
 }
@@ -225,7 +178,7 @@ void TcpLane::WatchLiveness() {
 }
 
 void TcpLane::OnLivenessCheck() {
-  using enum LivenessMonitor::Verdict;
+  using enum LivenessMonitor::Finding;
   const Duration timeout = lanes_.runtime().settings.peer_timeout;
   switch (monitor_.Check(QueryConnection(socket_.get()), lanes_.runtime().clock->Now(), timeout)) {
     case kIdle: return;
@@ -262,16 +215,15 @@ void TcpLane::Fail(const Status& cause) {
 }
 
 void TcpLane::Close() {
-  events_ = nullptr;
   if (output_ == Output::kBlocked) output_ = Output::kReady;
-  Write();
-  if (writer_) lanes_.writers().Return(std::move(writer_));
+  WriteBatch();
+  QuiesceAndDrop();
   liveness_.Stop();
   watcher_ = {};
   // A child on its way to exec may hold a copy of the descriptor, and then close would tell nobody.
   shutdown(socket_.get(), SHUT_WR);
   socket_ = {};
-  lanes_.Bury(*this);
+  lanes_.DeferDelete(*this);
 }
 
 }  // namespace towline::tcp

@@ -1,11 +1,9 @@
 #pragma once
 
 #include <cstdint>
-#include <memory>
 
 #include "core/base/event_loop.h"
 #include "core/base/timer.h"
-#include "core/lane/lane.h"
 #include "transport/ip/socket_address.h"
 #include "transport/tcp/lane_set.h"
 #include "transport/tcp/liveness.h"
@@ -13,10 +11,7 @@
 namespace towline::tcp {
 
 // One TCP connection.
-//
-// A frame that finds the lane idle is written at once, for latency. Data frames that follow it
-// closely are gathered until the worker polls or the batch is full, for rate.
-class TcpLane final : public core::Lane, public core::ListLink<Due> {
+class TcpLane final : public stream::StreamLane<TcpLane>, public core::Scheduled {
  public:
   static Result<core::LanePtr> Dial(LaneSet& lanes, const ip::SocketAddress& peer);
   static Result<core::LanePtr> Adopt(LaneSet& lanes, core::UniqueFd socket,
@@ -24,9 +19,6 @@ class TcpLane final : public core::Lane, public core::ListLink<Due> {
 
   ~TcpLane() override = default;
 
-  SendResult Send(Bytes header, core::Gather payload, core::SendToken* token) override;
-  bool Abandon(const core::SendToken& token) override { return writer_->Abandon(token); }
-  std::size_t Redirect(core::Scatter replacement) override { return reader_.Redirect(replacement); }
   std::size_t chunk_bytes() const override;
   std::string_view transport() const override { return "tcp"; }
   std::string peer_name() const override { return peer_.ToString(); }
@@ -38,11 +30,18 @@ class TcpLane final : public core::Lane, public core::ListLink<Due> {
   void WatchInput(bool watched);
 
  private:
+  friend StreamLane;
+
+  static constexpr stream::BatchPolicy kPolicy{
+      .max_inline_payload = stream::FrameWriter::kMaxCopiedPiece,
+      .batch_bytes = stream::FrameWriter::kMaxBatchBytes,
+      .frames_before_burst = 1};
+
   enum class Output : std::uint8_t {
     kConnecting,
     kReady,
     kBlocked,  // The socket is full.
-    kBroken,   // A write failed. Reading goes on: the peer's last words may say why.
+    kBroken,   // A write failed. Reading goes on: the peer's last frames may say why.
   };
 
   TcpLane(LaneSet& lanes, core::UniqueFd socket, const ip::SocketAddress& peer, Output output);
@@ -50,15 +49,19 @@ class TcpLane final : public core::Lane, public core::ListLink<Due> {
                                      const ip::SocketAddress& peer, Output output);
 
   void Close() override;
-  bool closed() const { return !socket_.valid(); }
+
+  // For StreamLane. A socket has no memory to build a frame in.
+  bool up() const { return output_ == Output::kReady || output_ == Output::kBlocked; }
+  bool congested() const;
+  bool WriteBatch();
+  void Schedule() { lanes_.Schedule(*this); }
+  static std::byte* ReserveUnbatched(std::size_t) { return nullptr; }
+  static void CommitUnbatched() {}
 
   void OnReady(core::FdWatcher::Ready ready);
   void OnConnectOutcome();
   void WatchLiveness();
   void OnLivenessCheck();
-  bool ShouldGather();
-  bool Write();
-  bool ReportSent();
   void SetOutput(Output output);
   void FailRead(int error);
   void Fail(const Status& cause);
@@ -69,19 +72,10 @@ class TcpLane final : public core::Lane, public core::ListLink<Due> {
   core::FdWatcher watcher_;
   core::Timer liveness_;
   LivenessMonitor monitor_;
-  stream::FrameReader reader_;
-  std::unique_ptr<stream::FrameWriter>
-      writer_;  // Only while there is something to write or report.
   Output output_;
   int write_error_ = 0;
-  bool owes_writable_ = false;
   bool input_watched_ = true;
-  // Since the last Service.
-  std::size_t bytes_written_ = 0;
-  core::Instant last_write_{};
-  // Calling up, with a write to follow before the application runs.
-  bool reading_ = false;
-  bool refilling_ = false;
+  std::size_t bytes_written_ = 0;  // Since the last Service.
 };
 
 }  // namespace towline::tcp

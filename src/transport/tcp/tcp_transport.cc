@@ -55,8 +55,9 @@ class TcpTransport final : public core::Transport {
     return TcpLane::Dial(lanes_, *peer);
   }
 
-  Polled Poll(core::Instant now) override { return lanes_.Poll(now); }
-  void Flush() override { lanes_.ServiceDue(); }
+  bool Poll(core::Instant now) override { return lanes_.Poll(now); }
+  Activity TakeActivity() override { return lanes_.activity(); }
+  void Flush() override { lanes_.Flush(); }
   bool Arm() override { return lanes_.Arm(); }
 
  private:

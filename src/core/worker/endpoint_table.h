@@ -11,35 +11,35 @@
 #include "core/base/hash_table.h"
 #include "core/endpoint/dialer.h"
 #include "core/protocol/endpoint_core.h"
-#include "core/worker/caller.h"
+#include "core/worker/accept_queue.h"
 
 namespace towline::core {
 
-// Makes a worker's endpoints and knows those that have not ended.
+// Makes a worker's endpoints, and holds those that have not ended.
 //
-// By worker address, two workers share one endpoint pair. If both dial at once, the lower id's lane
-// wins: the higher id takes it and drops its own, and the lower id leaves the other's hello
-// unanswered until its own dial has an outcome. So neither is ever refused, and if only one
-// direction can connect, that one is used. An endpoint that is closed while it dials goes on beside
-// its successor, since it has messages to deliver.
+// By worker address, two workers share one pair of endpoints. If both dial at once, the lane that
+// the lower worker id dialled wins: the higher id takes it and drops its own, and the lower id
+// leaves the other's hello unanswered until its own dial has an outcome. So neither is ever
+// refused, and if only one direction can connect, that one is used. An endpoint that is closed
+// while it dials goes on beside its successor, since it has messages to deliver.
 //
 // A peer may connect, send and close before the application has asked for its endpoint. The next
 // endpoint to that peer then matches those messages as its own.
 //
 // An endpoint is returned with one handle counted and a reference to go with it.
-class Directory final : private EndpointCore::Registry {
+class EndpointTable final : private EndpointCore::Registry {
  public:
-  Directory(Context& context, WorkerId self) : context_(context), self_(self) {}
+  EndpointTable(Context& context, WorkerId self) : context_(context), self_(self) {}
 
   Ref<EndpointCore> ConnectToListener(Dialer::Plan plan, std::string name, Bytes private_data,
                                       Duration timeout);
   Ref<EndpointCore> ConnectToWorker(const Ticket& ticket, Dialer::Plan plan, Duration timeout);
-  Ref<EndpointCore> Accept(Caller& caller);
+  Ref<EndpointCore> Accept(IncomingConnection& incoming);
 
-  // For a caller who has shown this worker's ticket.
-  void Admit(std::unique_ptr<Caller> caller);
+  // For a dialer who has shown this worker's ticket.
+  void Admit(std::unique_ptr<IncomingConnection> incoming);
   // The handler takes over a counted handle.
-  void SetNewcomerHandler(SharedHandler<EndpointCore&> handler);
+  void SetEndpointHandler(SharedHandler<EndpointCore&> handler);
 
   EndpointCore* Find(EndpointId id);
   // This copes with a lack of memory.
@@ -53,19 +53,20 @@ class Directory final : private EndpointCore::Registry {
   struct Entry {
     Ref<EndpointCore> endpoint;
     std::unique_ptr<Dialer> dialer{};
-    std::unique_ptr<Caller> rival{};  // The peer's own dial, while ours may still win.
-    std::uint64_t answered = 0;       // As in our hello.
+    std::unique_ptr<IncomingConnection>
+        crossed{};               // The peer's own dial, while ours may still win.
+    std::uint64_t answered = 0;  // As in our hello.
   };
 
   // An endpoint that a peer opened and the application has not taken yet. It holds a handle count.
-  struct Newcomer final : Task {
-    Newcomer(Directory& directory, Ref<EndpointCore> endpoint)
-        : directory(directory), endpoint(std::move(endpoint)) {}
+  struct Unclaimed final : Task {
+    Unclaimed(EndpointTable& table, Ref<EndpointCore> endpoint)
+        : table(table), endpoint(std::move(endpoint)) {}
 
-    void Run() override { directory.Announce(*this); }
-    void Discard() override { directory.newcomers_.erase(endpoint->channel().id()); }
+    void Run() override { table.Announce(*this); }
+    void Discard() override { table.unclaimed_.erase(endpoint->channel().id()); }
 
-    Directory& directory;
+    EndpointTable& table;
     Ref<EndpointCore> endpoint;
     bool parked = false;
   };
@@ -78,12 +79,12 @@ class Directory final : private EndpointCore::Registry {
   bool IsUnseen(const Entry& entry) const;
   void RememberUnseen(EndpointCore& endpoint);
   void RememberPast(const Channel& channel);
-  bool IsRepeated(const Greeting& hello, const Entry* paired) const;
+  bool IsRepeated(const Hello& hello, const Entry* paired) const;
   Entry* FindDialing(WorkerId peer, Entry* paired);
-  void Dial(Entry& entry, Dialer::Plan plan, Greeting hello, Duration timeout);
+  void Dial(Entry& entry, Dialer::Plan plan, Hello hello, Duration timeout);
   void OnDialed(Entry& entry, Result<Dialer::Connected> result);
-  void Open(Entry& entry, Caller& caller);
-  void Announce(Newcomer& newcomer);
+  void Open(Entry& entry, IncomingConnection& incoming);
+  void Announce(Unclaimed& unclaimed);
   SharedText Share(std::string reason);
 
   Context& context_;
@@ -98,9 +99,9 @@ class Directory final : private EndpointCore::Registry {
   // The sources of messages that came on a pair which ended before the application had seen it.
   FlatMap<WorkerId, EndpointId> unseen_sources_;
   std::size_t sweep_unseen_at_ = 0;
-  NodeMap<EndpointId, Newcomer> newcomers_;
-  TaskQueue parked_newcomers_;  // For want of a handler.
-  SharedHandler<EndpointCore&> newcomer_handler_;
+  NodeMap<EndpointId, Unclaimed> unclaimed_;
+  TaskQueue parked_;  // For want of a handler.
+  SharedHandler<EndpointCore&> endpoint_handler_;
   SharedText last_reason_;
   const SharedText chosen_by_peer_ = std::make_shared<std::string>("the peer chose it");
 };

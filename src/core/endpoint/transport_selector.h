@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "core/base/hash_table.h"
-#include "core/endpoint/greeting.h"
+#include "core/endpoint/hello.h"
 #include "core/lane/transport.h"
 
 namespace towline::core {
@@ -15,7 +15,7 @@ namespace towline::core {
 // A transport of this build.
 struct Candidate {
   std::string_view name;
-  Result<Transport*> carrier;  // Or why it may not carry this worker's data.
+  Result<Transport*> transport;  // Or why it may not carry this worker's data.
 };
 
 struct Route {
@@ -23,14 +23,14 @@ struct Route {
   Contact contact;
 };
 
-// For one connect.
-class Choice {
+// Orders the routes of one connect, and remembers why the better transports were passed over.
+class TransportSelector {
  public:
   // `candidates` are best first, and must outlive this.
-  Choice(std::span<const Candidate> candidates, HostId here)
+  TransportSelector(std::span<const Candidate> candidates, HostId here)
       : candidates_(candidates), here_(here) {}
 
-  std::vector<TransportId> carriers() const;
+  std::vector<TransportId> data_transports() const;
   // Best first.
   std::vector<Route> RoutesTo(HostId host, std::span<const Contact> contacts) const;
 

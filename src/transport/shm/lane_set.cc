@@ -1,4 +1,4 @@
-#include "transport/shm/hub.h"
+#include "transport/shm/lane_set.h"
 
 #include <chrono>
 
@@ -9,31 +9,31 @@ constexpr Duration kBetweenSweeps = std::chrono::milliseconds(2);
 
 }  // namespace
 
-Hub::Hub(core::Runtime& runtime, core::EventLoop& loop, std::shared_ptr<Arena> arena)
+LaneSet::LaneSet(core::Runtime& runtime, core::EventLoop& loop, std::shared_ptr<Arena> arena)
     : runtime_(runtime),
       loop_(loop),
       arena_(std::move(arena)),
       sweep_(runtime.timers, [this] { Sweep(); }) {}
 
-Hub::~Hub() {
+LaneSet::~LaneSet() {
   while (const ShmLane* lane = lanes_.front()) delete lane;
 }
 
-Result<core::LanePtr> Hub::AddLane(Result<Bell> bell, bool accepted) {
-  if (!bell.ok()) return bell.status();
-  auto* lane = new ShmLane(*this, *std::move(bell));
+Result<core::LanePtr> LaneSet::AddLane(Result<Doorbell> doorbell, bool accepted) {
+  if (!doorbell.ok()) return doorbell.status();
+  auto* lane = new ShmLane(*this, *std::move(doorbell));
   lanes_.PushBack(*lane);
   core::LanePtr owner(lane);
   if (Status status = lane->Start(accepted); !status.ok()) return status;
   return owner;
 }
 
-void Hub::MarkHot(ShmLane& lane) {
+void LaneSet::MarkHot(ShmLane& lane) {
   if (!hot_.Linked(lane)) hot_.PushBack(lane);
   if (!sweep_.running()) sweep_.Start(kBetweenSweeps);
 }
 
-void Hub::Sweep() {
+void LaneSet::Sweep() {
   for (ShmLane& lane : hot_) {
     if (lane.dead()) {
       delete &lane;
@@ -41,15 +41,15 @@ void Hub::Sweep() {
       hot_.Remove(lane);
     }
   }
-  if (any_hot()) sweep_.Start(kBetweenSweeps);
+  if (!hot_.empty()) sweep_.Start(kBetweenSweeps);
 }
 
-bool Hub::Arm() {
+bool LaneSet::Arm() {
   for (ShmLane& lane : hot_) {
     lane.AskToBeWoken();
     if (lane.has_work()) return false;
   }
-  return true;
+  return !scheduler_.has_due();
 }
 
 }  // namespace towline::shm

@@ -1,4 +1,4 @@
-#include "core/endpoint/greeting.h"
+#include "core/endpoint/hello.h"
 
 #include "core/base/format.h"
 #include "core/base/wire.h"
@@ -31,28 +31,33 @@ void PutField(WireWriter& out, Field field, Bytes value) {
   out.PutBytes(value);
 }
 
-bool DecodeField(Field field, WireReader value, Greeting& greeting) {
+template <WireScalar... Values>
+void PutScalars(WireWriter& out, Field field, Values... values) {
+  std::array<std::byte, (sizeof(Values) + ...)> bytes;
+  StoreAll(bytes.data(), values...);
+  PutField(out, field, bytes);
+}
+
+bool DecodeField(Field field, WireReader value, Hello& hello) {
   switch (field) {
     case Field::kTicket:
-      greeting.ticket =
+      hello.ticket =
           Ticket{value.Get<WorkerId>(), {value.Get<std::uint64_t>(), value.Get<std::uint64_t>()}};
       return value.ok();
     case Field::kData:
-      greeting.data.assign(value.rest().begin(), value.rest().end());
-      return greeting.data.size() <= kMaxPrivateDataBytes;
-    case Field::kRefusal: greeting.refusal = value.Get<Refusal>(); return value.ok();
+      hello.data.assign(value.rest().begin(), value.rest().end());
+      return hello.data.size() <= kMaxPrivateDataBytes;
+    case Field::kRefusal: hello.refusal = value.Get<Refusal>(); return value.ok();
     case Field::kTransports:
-      while (!value.rest().empty()) greeting.transports.push_back(value.Get<TransportId>());
+      while (!value.rest().empty()) hello.transports.push_back(value.Get<TransportId>());
       return true;
-    case Field::kContacts:
-      greeting.contacts = GetContacts(value);
-      return !greeting.contacts.empty();
-    case Field::kHost: greeting.host = value.Get<HostId>(); return value.ok();
-    case Field::kAnswered: greeting.answered = value.Get<std::uint64_t>(); return value.ok();
+    case Field::kContacts: hello.contacts = GetContacts(value); return !hello.contacts.empty();
+    case Field::kHost: hello.host = value.Get<HostId>(); return value.ok();
+    case Field::kAnswered: hello.answered = value.Get<std::uint64_t>(); return value.ok();
     case Field::kReferral:
-      greeting.referral = Referral{{value.Get<std::uint64_t>(), value.Get<std::uint64_t>()}};
+      hello.referral = Referral{{value.Get<std::uint64_t>(), value.Get<std::uint64_t>()}};
       return value.ok();
-    case Field::kDivertible: greeting.divertible = true; return true;
+    case Field::kDivertible: hello.divertible = true; return true;
   }
   return (static_cast<std::uint16_t>(field) & kRequired) == 0;
 }
@@ -88,28 +93,27 @@ std::vector<Contact> GetContacts(WireReader& in) {
   return contacts;
 }
 
-EncodedHeader Greeting::EncodeHeader() const {
-  return EncodedHeader(type, kMagicFirst, kMagicRest, version.major, version.minor);
+void Hello::EncodeTo(std::byte* to) const {
+  StoreAll(to, type, kMagicFirst, kMagicRest, version.major, version.minor);
 }
 
-std::vector<std::byte> Greeting::EncodePayload() const {
+std::vector<std::byte> Hello::EncodePayload() const {
   WireWriter out;
   out.Put(features);
   out.Put(worker);
   out.Put(incarnation);
   out.Put(credit);
   if (ticket) {
-    PutField(out, Field::kTicket,
-             EncodedHeader(ticket->worker, ticket->token[0], ticket->token[1]).bytes());
+    PutScalars(out, Field::kTicket, ticket->worker, ticket->token[0], ticket->token[1]);
   }
-  if (host != HostId{}) PutField(out, Field::kHost, EncodedHeader(host).bytes());
+  if (host != HostId{}) PutScalars(out, Field::kHost, host);
   if (divertible) PutField(out, Field::kDivertible, {});
-  if (answered != 0) PutField(out, Field::kAnswered, EncodedHeader(answered).bytes());
+  if (answered != 0) PutScalars(out, Field::kAnswered, answered);
   if (referral) {
-    PutField(out, Field::kReferral, EncodedHeader(referral->token[0], referral->token[1]).bytes());
+    PutScalars(out, Field::kReferral, referral->token[0], referral->token[1]);
   }
   if (!data.empty()) PutField(out, Field::kData, data);
-  if (type == FrameType::kRefusal) PutField(out, Field::kRefusal, EncodedHeader(refusal).bytes());
+  if (type == FrameType::kRefusal) PutScalars(out, Field::kRefusal, refusal);
   if (!transports.empty()) PutField(out, Field::kTransports, std::as_bytes(std::span(transports)));
   if (!contacts.empty()) {
     WireWriter list;
@@ -119,16 +123,16 @@ std::vector<std::byte> Greeting::EncodePayload() const {
   return std::move(out).Finish();
 }
 
-std::optional<Greeting> Greeting::DecodeHeader(Bytes header) {
+std::optional<Hello> Hello::DecodeHeader(Bytes header) {
   WireReader in(header);
-  Greeting greeting{.type = in.Get<FrameType>()};
+  Hello hello{.type = in.Get<FrameType>()};
   const bool magic = in.Get<std::uint8_t>() == kMagicFirst && in.Get<std::uint16_t>() == kMagicRest;
-  greeting.version = {in.Get<std::uint16_t>(), in.Get<std::uint16_t>()};
-  const bool handshake = greeting.type >= FrameType::kHello && greeting.type <= FrameType::kRefusal;
-  return in.ok() && magic && handshake ? std::optional(greeting) : std::nullopt;
+  hello.version = {in.Get<std::uint16_t>(), in.Get<std::uint16_t>()};
+  const bool handshake = hello.type >= FrameType::kHello && hello.type <= FrameType::kRefusal;
+  return in.ok() && magic && handshake ? std::optional(hello) : std::nullopt;
 }
 
-bool Greeting::DecodePayload(Bytes payload) {
+bool Hello::DecodePayload(Bytes payload) {
   WireReader in(payload);
   features = in.Get<std::uint64_t>();
   worker = in.Get<WorkerId>();

@@ -30,9 +30,9 @@ struct ProtocolVersion {
 };
 inline constexpr ProtocolVersion kProtocolVersion{2, 0};
 
-// What a worker address admits its bearer with (G9).
+// The part of a worker address that a dialer must show to be let in (G9).
 struct Ticket {
-  // In constant time, so that a caller cannot learn the token piece by piece.
+  // In constant time, so that a dialer cannot learn the token piece by piece.
   bool operator==(const Ticket& other) const {
     return worker == other.worker &&
            ((token[0] ^ other.token[0]) | (token[1] ^ other.token[1])) == 0;
@@ -42,8 +42,9 @@ struct Ticket {
   std::array<std::uint64_t, 2> token{};
 };
 
-// What a listener gives the callers that it moves. Its other transports take callers from anywhere,
-// so this shows that one has been where the listener was told to listen (G9).
+// A secret that a listener gives to the dialers that it moves to a better transport. Those
+// transports can be reached from anywhere, so only this shows that a dialer first came to the
+// address where the listener was told to listen (G9).
 struct Referral {
   // In constant time, as for a ticket.
   bool operator==(const Referral& other) const {
@@ -56,23 +57,25 @@ struct Referral {
 enum class Refusal : std::uint8_t {
   kRejected = 0,     // By the application.
   kWrongWorker = 1,  // The ticket or referral is missing, unexpected or not ours.
-  kTryAgain = 2,     // Too many callers wait, or this pair has a connection already.
+  kTryAgain = 2,     // Too many connections wait, or this pair has a connection already.
   kVersion = 3,
   kMove = 4,         // Dial these contacts instead.
   kNoTransport = 5,  // We may use none of the same transports.
-  kCrowded = 6,      // Take the transport for crowds, as you offered to.
+  kPeerLimit = 6,    // This transport has its fill of peers: take one that scales, as you can.
 };
 
-struct Greeting {
+// Any of the three frames of the handshake. They share one layout.
+struct Hello {
   static constexpr std::size_t kMaxPayload = 2 * kMaxPrivateDataBytes;
 
   bool compatible() const { return version.major == kProtocolVersion.major; }
 
-  EncodedHeader EncodeHeader() const;
+  static constexpr std::size_t encoded_size() { return 8; }  // Of the header.
+  void EncodeTo(std::byte* to) const;
   std::vector<std::byte> EncodePayload() const;
 
   // The header is the same in every version; only a compatible one's payload can be read.
-  static std::optional<Greeting> DecodeHeader(Bytes header);
+  static std::optional<Hello> DecodeHeader(Bytes header);
   [[nodiscard]] bool DecodePayload(Bytes payload);
 
   FrameType type{};
@@ -88,7 +91,7 @@ struct Greeting {
   // A hello: those that its sender could move to.
   std::vector<TransportId> transports{};
   std::vector<Contact> contacts{};  // Where to move, best first.
-  bool divertible = false;          // A hello whose sender could take a transport for crowds.
+  bool divertible = false;          // A hello whose sender could take one for many peers instead.
   // A hello: an incarnation of the receiver that an earlier endpoint has been opened with.
   std::uint64_t answered = 0;
   std::optional<Referral> referral{};  // A listener's order to move, and the hellos that follow it.

@@ -1,4 +1,4 @@
-#include "transport/shm/bell.h"
+#include "transport/shm/doorbell.h"
 
 #include <poll.h>
 #include <sys/socket.h>
@@ -18,7 +18,7 @@
 namespace towline::shm {
 namespace {
 
-constexpr std::array<char, 4> kGreeting{'T', 'W', 'H', 1};
+constexpr std::array<char, 4> kMagic{'T', 'W', 'H', 1};
 // What a user namespace shows for every user that it does not map.
 constexpr uid_t kOverflowUser = 65534;
 
@@ -34,17 +34,17 @@ struct UnixAddress {
   socklen_t size;
 };
 
-// A greeting, with room for its two descriptors.
-struct Envelope {
-  Envelope() {
+// The magic bytes, with room for two descriptors.
+struct DescriptorMessage {
+  DescriptorMessage() {
     header.msg_iov = &vector;
     header.msg_iovlen = 1;
     header.msg_control = control.data();
     header.msg_controllen = control.size();
   }
-  Envelope(const Envelope&) = delete;
+  DescriptorMessage(const DescriptorMessage&) = delete;
 
-  std::array<char, kGreeting.size()> text{};
+  std::array<char, kMagic.size()> text{};
   iovec vector{text.data(), text.size()};
   alignas(cmsghdr) std::array<std::byte, CMSG_SPACE(2 * sizeof(int))> control{};
   msghdr header{};
@@ -62,7 +62,7 @@ Result<core::UniqueFd> ListenAt(const SocketName& name) {
   return socket;
 }
 
-Result<Bell> Bell::Connect(const SocketName& name) {
+Result<Doorbell> Doorbell::Connect(const SocketName& name) {
   Result<core::UniqueFd> socket = sockets::OpenStream(AF_UNIX);
   if (!socket.ok()) return socket.status();
   const UnixAddress address(name);
@@ -72,7 +72,7 @@ Result<Bell> Bell::Connect(const SocketName& name) {
   return Adopt(*std::move(socket));
 }
 
-Result<Bell> Bell::Adopt(core::UniqueFd socket) {
+Result<Doorbell> Doorbell::Adopt(core::UniqueFd socket) {
   ucred peer{};
   socklen_t size = sizeof peer;
   if (getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0 ||
@@ -83,57 +83,57 @@ Result<Bell> Bell::Adopt(core::UniqueFd socket) {
   if (peer.uid == kOverflowUser) {
     return Status(Code::kRefused, "user 65534 may stand for any, and so gets no shared memory");
   }
-  Bell bell;
-  bell.socket_ = std::move(socket);
-  bell.process_ = peer.pid;
-  return bell;
+  Doorbell doorbell;
+  doorbell.socket_ = std::move(socket);
+  doorbell.process_ = peer.pid;
+  return doorbell;
 }
 
-int Bell::Greet(int segment, int arena) const {
-  Envelope envelope;
-  envelope.text = kGreeting;
+int Doorbell::SendDescriptors(int segment, int arena) const {
+  DescriptorMessage message;
+  message.text = kMagic;
   const std::array descriptors{segment, arena};
-  cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header);
+  cmsghdr* rights = CMSG_FIRSTHDR(&message.header);
   rights->cmsg_len = CMSG_LEN(sizeof descriptors);
   rights->cmsg_level = SOL_SOCKET;
   rights->cmsg_type = SCM_RIGHTS;
   std::memcpy(CMSG_DATA(rights), descriptors.data(), sizeof descriptors);
-  return sendmsg(fd(), &envelope.header, MSG_NOSIGNAL) < 0 ? errno : 0;
+  return sendmsg(fd(), &message.header, MSG_NOSIGNAL) < 0 ? errno : 0;
 }
 
-std::optional<Result<Bell::Memories>> Bell::ReadGreeting() const {
-  Envelope envelope;
-  const ssize_t size = recvmsg(fd(), &envelope.header, MSG_CMSG_CLOEXEC);
+std::optional<Result<Doorbell::Descriptors>> Doorbell::ReceiveDescriptors() const {
+  DescriptorMessage message;
+  const ssize_t size = recvmsg(fd(), &message.header, MSG_CMSG_CLOEXEC);
   if (size < 0 && errno == EAGAIN) return std::nullopt;
   if (size <= 0) return core::HungUp();
   std::array descriptors{-1, -1};
-  if (const cmsghdr* rights = CMSG_FIRSTHDR(&envelope.header)) {
+  if (const cmsghdr* rights = CMSG_FIRSTHDR(&message.header)) {
     std::memcpy(descriptors.data(), CMSG_DATA(rights), rights->cmsg_len - CMSG_LEN(0));
   }
-  Memories memories{core::UniqueFd::Open([&] { return descriptors[0]; }),
+  Descriptors taken{core::UniqueFd::Open([&] { return descriptors[0]; }),
                     core::UniqueFd::Open([&] { return descriptors[1]; })};
-  if (envelope.text == kGreeting && memories.arena.valid()) return Result(std::move(memories));
-  if ((envelope.header.msg_flags & MSG_CTRUNC) != 0) {
+  if (message.text == kMagic && taken.arena.valid()) return Result(std::move(taken));
+  if ((message.header.msg_flags & MSG_CTRUNC) != 0) {
     return sockets::SystemFailure("cannot take the peer's shared memory", EMFILE);
   }
   return Status(Code::kProtocol, "the other side does not speak Towline");
 }
 
 // If the socket is full, the peer has wake-ups enough.
-bool Bell::Ring() const { return send(fd(), "", 1, MSG_NOSIGNAL) == 1 || errno != EPIPE; }
+bool Doorbell::Ring() const { return send(fd(), "", 1, MSG_NOSIGNAL) == 1 || errno != EPIPE; }
 
-bool Bell::Silence() const {
+bool Doorbell::Drain() const {
   std::array<char, 64> rings;
   const ssize_t size = recv(fd(), rings.data(), rings.size(), 0);
   return size > 0 || (size < 0 && errno == EAGAIN);
 }
 
-bool Bell::HasHungUp() const {
+bool Doorbell::HasHungUp() const {
   pollfd socket{.fd = fd(), .events = POLLRDHUP, .revents = 0};
   return poll(&socket, 1, 0) > 0;
 }
 
-void Bell::HangUp() {
+void Doorbell::HangUp() {
   if (socket_.valid()) shutdown(fd(), SHUT_RDWR);
   socket_ = {};
 }

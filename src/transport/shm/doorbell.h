@@ -19,28 +19,28 @@ using SocketName = std::array<std::byte, 16>;
 
 Result<core::UniqueFd> ListenAt(const SocketName& name);
 
-class Bell {
+class Doorbell {
  public:
-  struct Memories {
+  struct Descriptors {
     core::UniqueFd segment;
     core::UniqueFd arena;
   };
 
   // Both fail unless the other end belongs to our user (G9).
-  static Result<Bell> Connect(const SocketName& name);
-  static Result<Bell> Adopt(core::UniqueFd socket);
+  static Result<Doorbell> Connect(const SocketName& name);
+  static Result<Doorbell> Adopt(core::UniqueFd socket);
 
   int fd() const { return socket_.get(); }
   std::string peer_name() const { return "process " + std::to_string(process_); }
 
-  // Each side's first words. Greet returns 0 or an errno, and ReadGreeting nothing if they have not
-  // come yet.
-  int Greet(int segment, int arena) const;
-  std::optional<Result<Memories>> ReadGreeting() const;
+  // Each side begins with these. SendDescriptors returns 0 or an errno, and ReceiveDescriptors
+  // nothing if they have not come yet.
+  int SendDescriptors(int segment, int arena) const;
+  std::optional<Result<Descriptors>> ReceiveDescriptors() const;
 
   // Both return false if the other end has hung up.
   bool Ring() const;
-  bool Silence() const;
+  bool Drain() const;
   // Takes no wake-up.
   bool HasHungUp() const;
   // Even if a forked child still has the descriptor.

@@ -13,22 +13,24 @@ namespace towline::core {
 class InboundTransfer;
 class Receiver;
 
-// A message that has been announced and not yet received. It occupies its credit until it is
-// destroyed. As a task, it is an active message on the way to its handler.
-class Arrival final : public Task, public HeldEntry, public ListLink<Receiver> {
+// A message that could not go straight into a posted receive: none matched, it is an active
+// message, or it needs an answer. It occupies its credit until it is destroyed. A Message handle
+// owns one. As a task, it is an active message on the way to its handler.
+class UnexpectedMessage final : public Task, public UnexpectedEntry, public ListLink<Receiver> {
  public:
   enum class Place : std::uint8_t {
-    kLanding,    // Its frame is still coming in, or it is between two of the others.
-    kHeld,       // Among the worker's unexpected messages.
-    kAhead,      // In its endpoint's Lookahead.
-    kMatched,    // Its data is on the way to a receive, whose cancelling would put it back.
-    kQueued,     // For its handler.
-    kUnhandled,  // Waiting for a handler to be set.
-    kClaimed,    // Owned by a Message handle.
-    kReleased,   // Its data is on the way to a receive, and its handle is gone.
+    kNowhere,          // Its frame is still coming in, or it is between two of the others.
+    kUnexpectedQueue,  // In the worker's, where receives find it.
+    kLookahead,        // It came out of turn, and is in its endpoint's.
+    kMatched,          // Its data is on the way to a receive, whose cancelling would put it back.
+    kTaskQueue,        // On the way to its handler.
+    kUnhandled,        // Waiting for a handler to be set.
+    kClaimed,          // Owned by a Message handle.
+    kReleased,         // Its data is on the way to a receive, and its handle is gone.
   };
 
-  Arrival(Receiver& receiver, RefCounted& endpoint, BlockPool& pool, const MessageHeader& header)
+  UnexpectedMessage(Receiver& receiver, RefCounted& endpoint, BlockPool& pool,
+                    const MessageHeader& header)
       : receiver(receiver),
         header(header),
         payload(pool, header.payload_bytes()),
@@ -45,6 +47,10 @@ class Arrival final : public Task, public HeldEntry, public ListLink<Receiver> {
     return missing == 0;
   }
 
+  // Whether all its data is here, and fits a buffer of that size.
+  bool IsReadyFor(std::size_t capacity) const {
+    return !header.rendezvous() && header.length <= capacity;
+  }
   // Whether its data is on the way to a receive.
   bool being_received() const;
 
@@ -59,8 +65,8 @@ class Arrival final : public Task, public HeldEntry, public ListLink<Receiver> {
   Receiver& receiver;
   MessageHeader header;
   const PooledArray<std::byte> payload;
-  Place place = Place::kLanding;
-  InboundTransfer* transfer = nullptr;  // Of an offer, once a receive has matched it.
+  Place place = Place::kNowhere;
+  InboundTransfer* transfer = nullptr;  // Of a rendezvous, once a receive has matched it.
   Status fate;                          // Why it can no longer be received.
 
  private:
@@ -70,6 +76,7 @@ class Arrival final : public Task, public HeldEntry, public ListLink<Receiver> {
   Ref<RefCounted> endpoint_;  // Messages can be received after their endpoint has ended.
 };
 
-static_assert(sizeof(Arrival) <= kMessageOverhead, "a credit must cover the memory it stands for");
+static_assert(sizeof(UnexpectedMessage) <= kMessageOverhead,
+              "a credit must cover the memory it stands for");
 
 }  // namespace towline::core

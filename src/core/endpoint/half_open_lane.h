@@ -1,0 +1,74 @@
+#pragma once
+
+#include <chrono>
+
+#include "core/endpoint/handshake.h"
+#include "core/session/session.h"
+
+namespace towline::core {
+
+// A dialer that has not sent its hello after this long may be dropped to make room for others.
+inline constexpr Duration kHelloGrace = std::chrono::seconds(2);
+
+// Owns a new lane until an endpoint takes it over, and runs a Handshake on it.
+class HalfOpenLane final : private LaneEvents {
+ public:
+  // Each call may destroy the HalfOpenLane.
+  class Observer {
+   public:
+    // Only for a dialer, which now sends its hello.
+    virtual void OnLaneUp() {}
+    // As Handshake::OnPayloadEnd returns it.
+    virtual void OnHello(Hello hello) = 0;
+    // May follow OnHello. Destroy the HalfOpenLane.
+    virtual void OnHandshakeFailed(const Status& cause) = 0;
+
+   protected:
+    ~Observer() = default;
+  };
+
+  HalfOpenLane(LanePtr lane, Handshake::Role role, Observer& observer)
+      : observer_(observer), handshake_(role) {
+    session_.Open(std::move(lane), *this);
+  }
+  HalfOpenLane(const HalfOpenLane&) = delete;
+  HalfOpenLane& operator=(const HalfOpenLane&) = delete;
+  ~HalfOpenLane() = default;
+
+  // Once. A lane's first frame can find it busy only if it is about to fail.
+  void Send(const Hello& hello) {
+    handshake_.OnSent();
+    session_.SendControl(hello, hello.EncodePayload());
+  }
+
+  const Lane& lane() const { return session_.lane(); }
+  LanePtr TakeLane() { return session_.Close(); }
+
+ private:
+  // Only one frame is read: those after it are for the endpoint.
+  void OnReadable() override {
+    Frame frame;
+    if (!session_.Peek(frame)) return;
+    const std::optional<MutableBytes> room = handshake_.OnFrame(frame.header, frame.payload_size);
+    if (!room) return FailMalformed();
+    if (session_.Consume(frame, Scatter(*room))) OnPayloadEnd();
+  }
+  void OnPayloadEnd() override {
+    std::optional<Hello> hello = handshake_.OnPayloadEnd();
+    hello ? observer_.OnHello(*std::move(hello)) : FailMalformed();
+  }
+  void OnWritable() override {
+    if (handshake_.state() == Handshake::State::kConnecting) observer_.OnLaneUp();
+  }
+  void OnLaneFailed(const Status& cause) override { observer_.OnHandshakeFailed(cause); }
+
+  void FailMalformed() {
+    observer_.OnHandshakeFailed({Code::kProtocol, "the other side does not speak Towline"});
+  }
+
+  Observer& observer_;
+  Handshake handshake_;
+  Session session_;
+};
+
+}  // namespace towline::core

@@ -1,0 +1,140 @@
+#include "core/protocol/frame_dispatcher.h"
+
+#include <algorithm>
+#include <utility>
+
+#include "core/base/text.h"
+#include "core/protocol/endpoint_core.h"
+
+namespace towline::core {
+
+[[gnu::always_inline]] inline void FrameDispatcher::OnMessage(const MessageHeader& header,
+                                                              const Frame& frame) {
+  Channel& channel = endpoint_.channel();
+  // After its kEnd the peer has no credit, so this refuses late messages too.
+  if (!header.out_of_turn() && !channel.OnCreditSpent(CreditCost(frame.payload_size)))
+      [[unlikely]] {
+    return channel.Violation("a message without credit");
+  }
+  endpoint_.receiver().OnMessage(header, frame);
+}
+
+void FrameDispatcher::OnReadable() {
+  for (Frame frame; endpoint_.channel().session().Peek(frame);) {
+    // Both branches lead to OnMessage. In the first, the compiler knows that there are no flags.
+    if (MessageHeader::IsPlain(frame.header)) [[likely]] {
+      OnMessage(MessageHeader::DecodePlain(frame.header, frame.payload_size), frame);
+    } else {
+      Dispatch(frame);
+    }
+    if (endpoint_.context().IsWaitOver()) return;
+  }
+}
+
+[[gnu::noinline]] void FrameDispatcher::Dispatch(const Frame& frame) {
+  Channel& channel = endpoint_.channel();
+  const auto type = Load<FrameType>(frame.header.data());
+  if (type == FrameType::kMessage) {
+    const std::optional header = MessageHeader::Decode(frame.header, frame.payload_size);
+    return header ? OnMessage(*header, frame) : channel.Violation("a malformed message header");
+  }
+  const std::optional<Scatter> destination = Route(type, frame);
+  if (!destination) {
+    return channel.Violation(
+        Formatted("a malformed or untimely frame of type %d", static_cast<std::uint8_t>(type)));
+  }
+  if (channel.open() && channel.session().Consume(frame, *destination)) OnPayloadEnd();
+}
+
+std::optional<Scatter> FrameDispatcher::Route(FrameType type, const Frame& frame) {
+  const std::size_t size = frame.payload_size;
+  if (type == FrameType::kAccessRequest) {
+    const std::optional request = AccessRequest::Decode(frame.header, size);
+    if (!request) return std::nullopt;
+    recipient_ = Recipient::kResponder;
+    return endpoint_.one_sided().responder().OnRequest(request->work);
+  }
+  if (type == FrameType::kReadWindow) {
+    const std::optional window = ReadWindow::Decode(frame.header);
+    const bool can_read = endpoint_.channel().session().lane().device().access != nullptr;
+    if (!window || size != 0 || !can_read) return std::nullopt;
+    endpoint_.receiver().OnReadWindow(*window);
+    return Scatter();
+  }
+  const std::optional control = Control::Decode(frame.header);
+  if (!control) return std::nullopt;
+  switch (type) {
+    case FrameType::kChunk: return endpoint_.receiver().OnChunk(control->id, control->value, size);
+    case FrameType::kAccessResponse:
+      recipient_ = Recipient::kRequester;
+      return endpoint_.one_sided().OnResponse(*control, size);
+    case FrameType::kAbort:
+      recipient_ = Recipient::kAbort;
+      abort_reason_.resize(std::min(size, Channel::kMaxAbortReason));
+      return Scatter(abort_reason_);
+    default: return size == 0 && OnControl(*control) ? std::optional(Scatter()) : std::nullopt;
+  }
+}
+
+bool FrameDispatcher::OnControl(const Control& control) {
+  switch (control.type) {
+    case FrameType::kWithdraw:
+    case FrameType::kFlush:
+    case FrameType::kPaused:
+    case FrameType::kNoMatch:
+    case FrameType::kInTurn:
+    case FrameType::kForgotten: return endpoint_.receiver().OnControl(control);
+    case FrameType::kClearToSend:
+    case FrameType::kDecline:
+    case FrameType::kReceived:
+    case FrameType::kFlushed:
+    case FrameType::kCreditDenied:
+    case FrameType::kReadDone:
+    case FrameType::kPause:
+    case FrameType::kQuery:
+    case FrameType::kHandler:
+    case FrameType::kPermit:
+    case FrameType::kRecall:
+    case FrameType::kForget: endpoint_.sender().OnControl(control); return true;
+    case FrameType::kCreditGrant:
+    case FrameType::kCreditRequest:
+    case FrameType::kCreditReturn:
+    case FrameType::kEndAck:
+    case FrameType::kFin: return endpoint_.channel().OnControl(control);
+    case FrameType::kEnd:
+      if (!endpoint_.channel().OnControl(control)) return false;
+      endpoint_.receiver().OnLastMessage();
+      return true;
+    case FrameType::kHello:
+    case FrameType::kWelcome:
+    case FrameType::kRefusal:
+    case FrameType::kMessage:
+    case FrameType::kChunk:
+    case FrameType::kAbort:
+    case FrameType::kReadWindow:
+    case FrameType::kAccessRequest:
+    case FrameType::kAccessResponse: break;
+  }
+  return false;
+}
+
+void FrameDispatcher::OnPayloadEnd() {
+  switch (std::exchange(recipient_, Recipient::kReceiver)) {
+    case Recipient::kReceiver: return endpoint_.receiver().OnPayloadEnd();
+    case Recipient::kResponder: return endpoint_.one_sided().responder().OnRequestEnd();
+    case Recipient::kRequester: return endpoint_.one_sided().OnResponseEnd();
+    case Recipient::kAbort: return OnAborted();
+  }
+}
+
+void FrameDispatcher::OnAborted() {
+  OnLaneFailed({Code::kPeerAborted,
+                abort_reason_.empty()
+                    ? "it aborted, dropped the endpoint, or gave up its close"
+                    : "it reports " + Quote(AsText(abort_reason_), Channel::kMaxAbortReason)});
+}
+
+void FrameDispatcher::OnWritable() { endpoint_.channel().OnWritable(); }
+void FrameDispatcher::OnLaneFailed(const Status& cause) { endpoint_.channel().OnLaneFailed(cause); }
+
+}  // namespace towline::core

@@ -1,0 +1,149 @@
+#include "core/worker/accept_queue.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <utility>
+
+namespace towline::core {
+
+void AcceptContext::CountStranger(std::string_view peer_name, std::string_view why) {
+  ++strangers_dropped;
+  context.log(LogLevel::kInfo, "op=accept dropped %s: %s", peer_name, why);
+}
+
+// The dialer cannot learn that we lack descriptors, so the first time is worth a warning.
+void AcceptContext::LogFailure(std::string_view peer_name, const Status& cause) {
+  const bool shortage = cause.system_error() == EMFILE || cause.system_error() == ENFILE;
+  const bool warn = shortage && !std::exchange(warned_of_descriptors, true);
+  context.log(warn ? LogLevel::kWarning : LogLevel::kInfo, "op=accept dropped %s: %s", peer_name,
+              cause.ToString());
+}
+
+IncomingConnection::IncomingConnection(AcceptContext& shared, AcceptQueue& queue,
+                                       std::uint64_t serial, const Transport& transport,
+                                       LanePtr lane)
+    : shared_(shared),
+      queue_(&queue),
+      serial_(serial),
+      transport_(transport),
+      peer_name_(lane->peer_name()),
+      silence_(shared.context.timers, *shared.context.clock, [this] { OnSilence(); }) {
+  half_open_.emplace(std::move(lane), Handshake::Role::kAcceptor, static_cast<Observer&>(*this));
+  silence_.Start(std::min(kHelloGrace, shared.context.settings.connect_timeout));
+  shared.connections.PushBack(*this);
+}
+
+IncomingConnection::~IncomingConnection() {
+  if (queue_ == nullptr) --shared_.unanswered;
+}
+
+std::vector<Contact> IncomingConnection::UsableContacts(
+    std::span<const std::unique_ptr<Acceptor>> acceptors) const {
+  std::vector<Contact> contacts;
+  for (const auto& acceptor : acceptors) {
+    for (Contact& contact : acceptor->contacts()) {
+      if (contacts.size() == kMaxContacts || (contact.host_only && hello_.host != context().host) ||
+          std::ranges::count(hello_.transports, contact.transport) == 0) {
+        continue;
+      }
+      contacts.push_back(std::move(contact));
+    }
+  }
+  return contacts;
+}
+
+LanePtr IncomingConnection::Welcome(const Hello& welcome) {
+  half_open_->Send(welcome);
+  LanePtr lane = half_open_->TakeLane();
+  HangUp(Status(Code::kStaleHandle));
+  return lane;
+}
+
+void IncomingConnection::Refuse(Refusal refusal, std::string_view reason) {
+  constexpr std::size_t kMaxReasonBytes = 1024;
+  if (!half_open_) return;
+  const Bytes text = AsBytes(reason.substr(0, kMaxReasonBytes));
+  half_open_->Send(
+      {.type = FrameType::kRefusal, .refusal = refusal, .data = {text.begin(), text.end()}});
+  HangUp(Status(Code::kRejected));
+}
+
+void IncomingConnection::Move(std::vector<Contact> contacts, std::optional<Referral> referral) {
+  half_open_->Send({.type = FrameType::kRefusal,
+                    .host = context().host,
+                    .refusal = Refusal::kMove,
+                    .contacts = std::move(contacts),
+                    .referral = referral});
+  HangUp(Status(Code::kRejected));
+}
+
+void IncomingConnection::HangUp(const Status& cause) {
+  if (failure_.ok()) failure_ = cause;
+  half_open_.reset();
+}
+
+void IncomingConnection::OnSilence() {
+  const Duration left = context().settings.connect_timeout - kHelloGrace;
+  if (std::exchange(overdue_, true) || left <= Duration::zero()) {
+    return queue_->Drop(serial_, "it sent no hello in time");
+  }
+  silence_.Start(left);
+  queue_->MarkOverdue(serial_);
+}
+
+void IncomingConnection::OnHello(Hello hello) {
+  if (hello.type != FrameType::kHello) return queue_->Drop(serial_, "it sent no hello");
+  if (!hello.compatible()) {
+    Refuse(Refusal::kVersion);
+    return queue_->Drop(
+        serial_, Formatted("it speaks protocol %d.%d, and this library %d.%d", hello.version.major,
+                           hello.version.minor, kProtocolVersion.major, kProtocolVersion.minor));
+  }
+  hello_ = std::move(hello);
+  silence_.Stop();
+  ++shared_.unanswered;
+  std::exchange(queue_, nullptr)->PassOn(serial_);
+}
+
+void IncomingConnection::OnHandshakeFailed(const Status& cause) {
+  if (queue_ == nullptr) return HangUp(cause);
+  ++shared_.strangers_dropped;
+  shared_.LogFailure(peer_name_, cause);
+  queue_->Take(serial_).reset();
+}
+
+void AcceptQueue::Add(const Transport& transport, Result<LanePtr> lane) {
+  if (!lane.ok()) return shared_.LogFailure("a caller", lane.status());
+  if (silent_.size() == kMaxSilent) Drop(silent_.begin()->first, "too many callers are silent");
+  const std::uint64_t serial = next_serial_++;
+  silent_.emplace(serial, std::make_unique<IncomingConnection>(shared_, *this, serial, transport,
+                                                               *std::move(lane)));
+}
+
+void AcceptQueue::MarkOverdue(std::uint64_t serial) {
+  overdue_.insert(serial);
+  if (overdue_.size() > kMaxOverdue) Drop(*overdue_.begin(), "too many callers are silent");
+}
+
+std::unique_ptr<IncomingConnection> AcceptQueue::Take(std::uint64_t serial) {
+  overdue_.erase(serial);
+  return std::move(silent_.extract(serial).mapped());
+}
+
+void AcceptQueue::PassOn(std::uint64_t serial) {
+  std::unique_ptr<IncomingConnection> incoming = Take(serial);
+  // The limit is for listeners: a hello with a ticket is answered without the application.
+  if (!incoming->hello().ticket && shared_.unanswered > AcceptContext::kMaxUnanswered) {
+    return incoming->Refuse(Refusal::kTryAgain);
+  }
+  if (incoming->hello().divertible && incoming->transport().vacancies() < 0) {
+    return incoming->Refuse(Refusal::kPeerLimit);
+  }
+  on_hello_(std::move(incoming));
+}
+
+void AcceptQueue::Drop(std::uint64_t serial, std::string_view why) {
+  shared_.CountStranger(Take(serial)->peer_name(), why);
+}
+
+}  // namespace towline::core

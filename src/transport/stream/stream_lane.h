@@ -1,0 +1,207 @@
+#pragma once
+
+#include <chrono>
+#include <cstdint>
+#include <memory>
+
+#include "core/base/clock.h"
+#include "core/lane/lane.h"
+#include "transport/stream/frame_reader.h"
+#include "transport/stream/frame_writer.h"
+
+namespace towline::stream {
+
+// What a worker's stream lanes of one transport share.
+struct Batching {
+  const core::Clock& clock;
+  WriterPool writers{};
+  std::uint64_t round = 0;  // The transport counts its polls here.
+};
+
+// What suits one kind of stream.
+struct BatchPolicy {
+  std::size_t max_inline_payload;
+  // A batch is written once it has this much. While that cannot be done the lane refuses data,
+  // which is better off in the core's queue, where a cancel can still withdraw it.
+  std::size_t batch_bytes;
+  // This many data frames between two polls are never held back.
+  std::uint32_t frames_before_burst;
+};
+
+// A lane whose frames form a byte stream. A frame that finds the lane idle leaves at once, for
+// latency. Data frames in a burst are batched until the next poll, for rate.
+//
+// Derived provides:
+//   static constexpr BatchPolicy kPolicy;
+//   bool up();          Whether the stream can reach the peer. If not, it fails or says when.
+//   bool congested();   Whether it has a reason of its own to refuse data for now.
+//   bool WriteBatch();  Writes what it can of writer(), if any. Returns whether that was anything.
+//   void Schedule();    Has ServiceOutput called before the worker next sleeps.
+//   std::byte* ReserveUnbatched(size_t size);   Room in the stream itself, or null.
+//   void CommitUnbatched();
+template <typename Derived>
+class StreamLane : public core::Lane {
+ public:
+  core::FrameSpace ReserveFrame(std::size_t header_size, std::size_t payload_size,
+                                core::FrameClass frame_class) final {
+    if (!self().up()) [[unlikely]] {
+      return {};
+    }
+    batches_frame_ = frame_class == core::FrameClass::kData ? IsInBurst() : in_upcall_ != kNone;
+    if (!writer_ && !batches_frame_) [[likely]] {
+      const Prefix prefix = MakePrefix(header_size, payload_size);
+      if (std::byte* room = self().ReserveUnbatched(PreambleSize(prefix) + payload_size)) {
+        return LayOutFrame(room, prefix);
+      }
+    }
+    return AdmitToBatch(frame_class) ? writer_->Reserve(header_size, payload_size)
+                                     : core::FrameSpace();
+  }
+  bool CommitFrame() final {
+    if (writer_) return CommitToBatch();
+    self().CommitUnbatched();
+    NoteWrite();
+    return true;
+  }
+  void TrackLastFrame(core::SendToken& token) final { writer_->TrackLastFrame(token); }
+  SendResult SendByReference(Bytes header, core::Gather payload, core::SendToken& token) final {
+    if (!self().up()) return SendResult::kBusy;
+    batches_frame_ = IsInBurst();
+    if (!AdmitToBatch(core::FrameClass::kData)) return SendResult::kBusy;
+    writer_->AppendByReference(header, payload);
+    if (CommitToBatch()) return SendResult::kDone;
+    TrackLastFrame(token);
+    return SendResult::kPending;
+  }
+  bool Reclaim(const core::SendToken& token) final { return writer_->Reclaim(token); }
+
+  bool PeekFrame(core::Frame& frame) final { return reader_.Peek(frame); }
+  void ConsumeFrame() final { reader_.Consume(); }
+  std::size_t Redirect(core::Scatter destination) final { return reader_.Redirect(destination); }
+
+ protected:
+  explicit StreamLane(Batching& batching)
+      : Lane(Derived::kPolicy.max_inline_payload), batching_(batching) {}
+
+  bool closed() const { return closed_; }
+  FrameReader& reader() { return reader_; }
+  // There is one only while there is something to write or report.
+  FrameWriter& writer() { return *writer_; }
+  bool has_output() const { return writer_ != nullptr; }
+  bool has_unwritten() const { return writer_ && writer_->has_unwritten(); }
+  std::size_t unwritten_bytes() const { return writer_ ? writer_->unwritten_bytes() : 0; }
+
+  // `feed` gives reader() its input and returns what that does. Frames that the core sends
+  // meanwhile are batched, so service the lane before the application runs again.
+  template <typename Feed>
+  Status ReadWith(Feed feed) {
+    in_upcall_ = kReading;
+    const bool framed = feed();
+    in_upcall_ = kNone;
+    if (framed) [[likely]] {
+      return {};
+    }
+    return {Code::kProtocol, "the other side does not speak Towline"};
+  }
+
+  // The next two return whether anything happened. They make upcalls, which may close the lane.
+  bool ReportSent() {
+    bool reported = false;
+    while (core::SendToken* token = writer_ ? writer_->PopSent() : nullptr) {
+      token->OnSent();
+      reported = true;
+    }
+    return reported;
+  }
+  // Writes, reports, and asks the core for more if it was refused and there is room, or `anyway`.
+  bool ServiceOutput(bool anyway = false) {
+    if (!writer_ && !owes_writable_ && !anyway) return false;
+    bool progressed = self().WriteBatch();
+    progressed |= ReportSent();
+    const bool has_room = owes_writable_ && !RefusesData();
+    if (!closed_ && (has_room || anyway)) {
+      owes_writable_ = false;
+      in_upcall_ = kRefilling;
+      events_->OnWritable();
+      in_upcall_ = kNone;
+      progressed |= self().WriteBatch() || has_room;
+      progressed |= ReportSent();
+    }
+    if (writer_ && writer_->idle()) DropOutput();
+    if (!closed_ && owes_writable_ && !has_unwritten()) self().Schedule();
+    return progressed;
+  }
+
+  // No more upcalls, and no more use of the core's buffers. What it has taken can still be written.
+  void Quiesce() {
+    events_ = nullptr;
+    closed_ = true;
+    if (writer_) writer_->ReclaimAll();
+  }
+  // The same but for the last, which needs no memory.
+  void QuiesceAndDrop() {
+    DropOutput();
+    Quiesce();
+  }
+  void DropOutput() {
+    if (writer_) batching_.writers.Return(std::move(writer_));
+  }
+
+ private:
+  enum Upcall : std::uint8_t { kNone, kReading, kRefilling };
+
+  // A data frame that comes this long after the last write is not part of a burst.
+  static constexpr Duration kBurstGap = std::chrono::microseconds(20);
+
+  Derived& self() { return static_cast<Derived&>(*this); }
+  bool IsBatchReady() const {
+    return writer_ && (writer_->full() || unwritten_bytes() >= Derived::kPolicy.batch_bytes);
+  }
+  bool RefusesData() {
+    return IsBatchReady() || (writer_ && writer_->owes_many_receipts()) || self().congested();
+  }
+
+  // Counts one more data frame.
+  bool IsInBurst() {
+    if (in_upcall_ == kReading) return true;
+    if (round_ != batching_.round) {
+      round_ = batching_.round;
+      frames_in_round_ = 0;
+    }
+    if (++frames_in_round_ <= Derived::kPolicy.frames_before_burst) return false;
+    return has_unwritten() || batching_.clock.Now() - last_write_ < kBurstGap;
+  }
+  void NoteWrite() {
+    if (frames_in_round_ < Derived::kPolicy.frames_before_burst) return;
+    last_write_ = batching_.clock.Now();
+  }
+
+  [[gnu::noinline]] bool AdmitToBatch(core::FrameClass frame_class) {
+    if (!writer_) writer_ = batching_.writers.Borrow();
+    self().Schedule();
+    const bool refused = frame_class == core::FrameClass::kData ? RefusesData() : writer_->full();
+    owes_writable_ |= refused;
+    return !refused;
+  }
+  // Returns whether the frame has left, with no earlier one still to be reported.
+  [[gnu::noinline]] bool CommitToBatch() {
+    if (!batches_frame_ || IsBatchReady()) {
+      self().WriteBatch();
+      NoteWrite();
+    }
+    return writer_->idle();
+  }
+
+  Batching& batching_;
+  std::unique_ptr<FrameWriter> writer_;
+  std::uint64_t round_ = 0;  // In which frames_in_round_ was counted.
+  core::Instant last_write_{};
+  std::uint32_t frames_in_round_ = 0;
+  Upcall in_upcall_ = kNone;
+  bool batches_frame_ = false;  // The one that is being added.
+  bool owes_writable_ = false;
+  bool closed_ = false;
+  FrameReader reader_;
+};
+
+}  // namespace towline::stream
