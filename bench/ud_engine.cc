@@ -4,7 +4,7 @@
 #include <array>
 #include <chrono>
 
-#include "transport/ib_ud/engine/dispatch.h"
+#include "transport/ib_ud/engine/connection.h"
 
 namespace towline::ud {
 namespace {
@@ -13,47 +13,40 @@ constexpr int kBuffers = 256;
 constexpr std::size_t kPayloadBytes = 16;
 
 struct Side {
-  explicit Side(Incarnation id) : connection(commons, id, 0) {
-    for (Slot& slot : slots) commons.spent.PushBack(slot);
-  }
+  Side(std::uint64_t id, std::uint64_t peer) : connection(context, id) { connection.Open(peer); }
 
   void Receive(const Packet& packet, core::Instant now) {
-    auto& slot = static_cast<Slot&>(*commons.spent.PopFront());
-    packet.header.Encode(slot.storage.data());
-    std::ranges::copy(packet.payload, slot.storage.begin() + Header::kBytes);
-    slot.bytes = std::span(slot.storage).first(Header::kBytes + packet.payload.size());
-    Dispatch(commons, slot, now, [this](const Call&) { return &connection; });
-    for (; !commons.in_order.empty(); ++delivered)
-      commons.spent.PushBack(*commons.in_order.front());
+    packet.header.Encode(buffer.data());
+    std::ranges::copy(packet.payload, buffer.begin() + Header::kBytes);
+    const MutableBytes datagram = std::span(buffer).first(Header::kBytes + packet.payload.size());
+    Header header;
+    if (!Header::Parse(datagram, header)) return;
+    connection.Receive(header, datagram.subspan(Header::kBytes), now,
+                       [this](Bytes) { ++delivered; });
   }
-
-  struct Slot : Datagram {
-    std::array<std::byte, Header::kBytes + kPayloadBytes> storage{};
-  };
 
   core::BlockPool pool;
   core::PacketCounters counters;
-  Commons commons{pool, counters, kBuffers, std::chrono::hours(1)};
-  std::array<Slot, kBuffers> slots;
+  Context context{pool, counters, kBuffers, std::chrono::hours(1)};
+  std::array<std::byte, Header::kBytes + kPayloadBytes> buffer{};
   Connection connection;
   std::int64_t delivered = 0;
 };
 
 // The argument: one packet in so many is lost, or none.
 void UdEngineStream(benchmark::State& state) {
-  Side from(Incarnation{1});
-  Side to(Incarnation{2});
+  Side from(1, 2);
+  Side to(2, 1);
+  Outbound& outbound = from.connection.outbound();
   core::Instant now{};
-  from.connection.Dial({.packet_bytes = 4096});
-  to.Receive(from.connection.TakePacket(now), now);
-  from.Receive(to.connection.TakePacket(now), now);
 
   std::int64_t until_loss = state.range(0);
   for ([[maybe_unused]] auto round : state) {
     now += std::chrono::microseconds(1);
-    if (from.connection.has_room()) from.connection.Append(kPayloadBytes);
-    if (!from.connection.has_packet()) from.connection.OnTimeout(now = from.connection.deadline());
-    while (from.connection.has_packet()) {
+    if (!outbound.has_packet() && outbound.window_is_open()) outbound.Append(kPayloadBytes);
+    if (!outbound.has_packet())
+      std::ignore = from.connection.OnTimeout(now = from.connection.deadline());
+    while (outbound.has_packet()) {
       const Packet packet = from.connection.TakePacket(now);
       if (--until_loss != 0) {
         to.Receive(packet, now);

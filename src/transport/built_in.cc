@@ -15,9 +15,10 @@ std::vector<TransportDriver> BuiltInTransports() {
   std::vector<TransportDriver> drivers;
   drivers.push_back(shm::Driver());
 #ifdef TOWLINE_WITH_RDMA
-  drivers.push_back(rc::Driver());
-  drivers.push_back(dc::Driver());
-  drivers.push_back(ud::Driver());
+  const auto adapters = std::make_shared<ib::AdapterSource>();
+  drivers.push_back(rc::Driver(adapters));
+  drivers.push_back(dc::Driver(adapters));
+  drivers.push_back(ud::Driver(adapters));
 #endif
   drivers.push_back(tcp::Driver());
   return drivers;

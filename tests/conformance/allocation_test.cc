@@ -9,7 +9,7 @@
 
 namespace {
 
-// A sideline allocates for its questions, every few seconds whatever the traffic.
+// The control thread allocates for its keepalives, every few seconds whatever the traffic.
 thread_local std::size_t allocations = 0;  // NOLINT(*-non-const-global-variables)
 
 }  // namespace

@@ -300,12 +300,6 @@ TEST_P(OneSided, OnceAnEndpointHasEndedItsPeerReachesNoRegionThroughIt) {
   Buffer buffer(8);
   ASSERT_OK(Await(to_bob.Put(region.key(), 0, buffer)));
   to_alice.Abort();
-  if (transport() == "dc" && (Has("mlx5") || !Has("model"))) {
-    // A hardware target serves all peers alike, so it is the peer's thread that has to hear of it.
-    Pause(alice);
-    RunFor(lossy() ? 5s : 500ms);
-    Resume(alice);
-  }
   FillWithPoison(region.bytes());
   Request get = to_bob.Get(region.key(), 0, buffer);
   Request put = to_bob.Put(region.key(), 0, BytesOf("evicted"));

@@ -112,7 +112,7 @@ TEST_P(DcAttach, StoppedPeersForfeitTheirTargetsAndLoseNoMessageWhenTheyResume) 
   RunUntilQuiet();
   const auto set_stopped = [&](bool stopped) {
     for (std::size_t i = 0; i < workers.size(); ++i) {
-      fabric().StopSideline(2 + i, stopped);
+      fabric().StopThread(2 + i, stopped);
       stopped ? Pause(*workers[i]) : Resume(*workers[i]);
     }
   };
@@ -121,7 +121,7 @@ TEST_P(DcAttach, StoppedPeersForfeitTheirTargetsAndLoseNoMessageWhenTheyResume) 
   EXPECT_GT(held_up, 1s);
   EXPECT_LT(held_up, 3s);
 
-  // They send before their agents have read the recall.
+  // They send before their control threads have read the recall.
   Burst first(links[0].client, links[0].server, 20);
   Burst second(links[1].client, links[1].server, 20);
   set_stopped(false);
@@ -182,13 +182,13 @@ TEST_P(DcAttach, WaitingForAPeerThatDoesNotAnswerHoldsNoInitiator) {
   Link silent = Connect(alice, Add());
   ExpectTraffic(to_bob, to_alice);
   RunUntilQuiet();
-  fabric().StopSideline(2, true);
+  fabric().StopThread(2, true);
   Burst waiting(silent.client, silent.server, 5);
   for (int round = 0; round < 50; ++round) {
     EXPECT_LT(TimeOf([this] { ExpectTraffic(to_bob, to_alice); }), 5ms);
     RunFor(100ms);
   }
-  fabric().StopSideline(2, false);
+  fabric().StopThread(2, false);
   waiting.ExpectIntact(*this);
 }
 

@@ -149,6 +149,32 @@ TEST_P(DcPool, MessagesOutliveTheRefusalsAndCancelsThatStopTheirInitiator) {
   EXPECT_EQ(fabric().tally().lost_receives, 0);
 }
 
+TEST_P(DcPool, APeerThatHasNotHeardOfItsEndpointsEndReachesNoRegionWhileOthersStillDo) {
+  const Region region = Must(bob.Allocate(16, {.atomics_by = AtomicsBy::kNic}));
+  Link other = Connect(Add("model0"), bob);
+  RunUntilQuiet();
+  const std::size_t queue_pairs = fabric().tally().queue_pairs;
+  for (const bool has_used_it : {true, false}) {
+    Link ending = Connect(alice, bob);
+    if (has_used_it) ASSERT_OK(Await(ending.client.Put(region.key(), 0, BytesOf("x"))));
+    FillWithPoison(region.bytes());
+    Pause(bob);
+    ending.server.Abort();
+    Buffer buffer(8);
+    std::array requests{ending.client.Put(region.key(), 0, BytesOf("evicted")),
+                        ending.client.Get(region.key(), 0, buffer),
+                        ending.client.Atomic64(region.key(), 0, AtomicOp::kAdd, 1)};
+    for (Request& request : requests) EXPECT_FALSE(Await(request).ok());
+    EXPECT_TRUE(SameBytes(region.bytes(), Poison(16)));
+    EXPECT_TRUE(SameBytes(buffer, Buffer(8)));
+    EXPECT_OK(Await(other.client.Put(region.key(), 8, BytesOf("allowed"))));
+    Resume(bob);
+  }
+  EXPECT_OK(Await(other.client.Close()));
+  RunUntilQuiet();
+  EXPECT_EQ(fabric().tally().queue_pairs, queue_pairs);
+}
+
 TEST_P(DcPool, LosingTheDeviceFailsEveryEndpointWithThatCause) {
   Request send = to_bob.Send(1, BytesOf("x"), {.mode = SendMode::kSynchronous});
   fabric().Unplug("model0");

@@ -74,7 +74,7 @@ void Converse(std::string_view transport, Choices choices) {
 
 void FuzzUd(Bytes bytes) { Converse("ud_model", Choices(bytes)); }
 
-// Set-up, attaches, credit notes and packet headers.
+// Set-up, attaches, credit updates and packet headers.
 void FuzzControl(Bytes bytes) {
   Choices choices(bytes);
   const char* transport = choices.OneOf({"dc_model", "dc_mlx5_model", "rc_model"});

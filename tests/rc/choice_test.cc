@@ -108,7 +108,7 @@ TEST_P(Choosing, IfRcCannotConnectTheNextTransportIsUsedAndTheListenerIsAskedOnc
   bed.fabric().faults().partitioned = false;
   bed.RunFor(1min);
   EXPECT_EQ(accepted.size(), 1);
-  EXPECT_EQ(bed.fabric().tally().queue_pairs, 6);  // Those for setting up, and for UD.
+  EXPECT_EQ(bed.fabric().tally().queue_pairs, 4);  // Those of the control threads, and for UD.
 }
 
 TEST_P(Choosing, NobodyIsSentToADeviceThatIsGone) {

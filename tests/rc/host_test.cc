@@ -1,4 +1,4 @@
-// What only real devices can show: rdma_cm, the limit on locked memory, and the sideline's thread.
+// What only real devices can show: rdma_cm, the limit on locked memory, and the control thread.
 #include <sys/resource.h>
 #include <unistd.h>
 

@@ -5,7 +5,7 @@
 
 #include "support/testbed.h"
 #include "transport/ib_common/completion_queue.h"
-#include "transport/ib_common/connected_pair.h"
+#include "transport/ib_common/rc_queue_pair.h"
 #include "transport/ib_common/work_chain.h"
 
 namespace towline::test {
@@ -19,8 +19,14 @@ constexpr std::size_t kMapping = 64 * kKiB;
 class RawVerbs : public TransportTest {
  protected:
   RawVerbs() {
-    Wire(*initiator, 0, *responder);
-    Wire(*responder, ib::FullAccess(*device), *initiator);
+    EXPECT_OK(cq.Open(*device, 64));
+    EXPECT_OK(initiator.Open(*device, {cq.get(), nullptr, 8}));
+    EXPECT_OK(responder.Open(*device, {cq.get(), nullptr, 0}));
+    const ib::Port& port = device->port();
+    const ib::Peer self{.address = {port.address},
+                        .terms = {static_cast<std::uint8_t>(port.mtu), 1}};
+    EXPECT_OK(initiator.Connect(self, {responder.number(), 5, 5, 0, true}));
+    EXPECT_OK(responder.Connect(self, {initiator.number(), 5, 5, ib::FullAccess(*device), true}));
   }
   ~RawVerbs() override {
     mr.reset();
@@ -44,16 +50,10 @@ class RawVerbs : public TransportTest {
 
   ib::QpPtr MakeQp() const {
     ibv_qp_init_attr attributes{};
-    attributes.send_cq = attributes.recv_cq = cq->get();
+    attributes.send_cq = attributes.recv_cq = cq.get();
     attributes.cap = {8, 8, 1, 1, 64};
     attributes.qp_type = IBV_QPT_RC;
     return ib::QpPtr(ib::Verbs().ibv_create_qp(device->domain(), &attributes));
-  }
-
-  void Wire(ibv_qp& qp, unsigned access, const ibv_qp& peer) const {
-    const ib::Port& port = device->port();
-    ASSERT_OK(ib::Wire(
-        qp, {port.PathTo(port.address), port.mtu, peer.qp_num, 5, 5, 1, 1, access, 3s, true}));
   }
 
   // From the first bytes of `memory`.
@@ -63,26 +63,26 @@ class RawVerbs : public TransportTest {
 
   ibv_wc NextCompletion() {
     RunUntil([this] {
-      cq->Gather();
-      return !cq->backlog().empty();
+      cq.Gather();
+      return !cq.backlog().empty();
     });
-    return cq->Pop();
+    return cq.Pop();
   }
 
   ibv_wc_status Run(ibv_wr_opcode opcode, std::uint32_t size, std::uint64_t address,
                     std::uint32_t key) {
     Add(opcode, size).wr.rdma = {address, key};
-    EXPECT_EQ(chain.Post(*initiator), 0);
+    EXPECT_EQ(chain.Post(initiator.qp()), 0);
     return NextCompletion().status;
   }
 
   std::unique_ptr<ib::Device> device = Must(ib::Device::Open(Must(core::Settings::Resolve(
-      {.devices = GetParam() == "rc" ? RdmaDevices().front() : "model0"}))));
-  std::unique_ptr<ib::CompletionQueue> cq = Must(ib::CompletionQueue::Create(*device, 64));
+      {.devices = GetParam() == "rc" ? RdmaDevices().front() : "model0", .peer_timeout = 3s}))));
+  ib::CompletionQueue cq;
   MutableBytes memory = Map();
   ib::MrPtr mr = Register(memory, kEverything);
-  ib::QpPtr initiator = MakeQp();
-  ib::QpPtr responder = MakeQp();
+  ib::RcQueuePair initiator;
+  ib::RcQueuePair responder;
   ib::WorkChain chain;
   std::uint64_t last_id = 0;
 };
@@ -107,17 +107,17 @@ TEST_P(RawVerbs, OnlySignalledWorkCompletesAndASendCarriesItsImmediateData) {
   ibv_sge place{AddressOf(memory) + 100, 8, mr->lkey};
   ibv_recv_wr receive{77, nullptr, &place, 1};
   ibv_recv_wr* refused = nullptr;
-  ASSERT_EQ(ibv_post_recv(responder.get(), &receive, &refused), 0);
+  ASSERT_EQ(ibv_post_recv(&responder.qp(), &receive, &refused), 0);
   memory[0] = std::byte{9};
   Add(IBV_WR_SEND_WITH_IMM, 3, IBV_SEND_INLINE).imm_data = 1234;
-  ASSERT_EQ(chain.Post(*initiator), 0);
+  ASSERT_EQ(chain.Post(initiator.qp()), 0);
 
   const ibv_wc received = NextCompletion();
   EXPECT_EQ(std::tuple(received.wr_id, received.byte_len, received.imm_data, received.qp_num),
-            std::tuple(77, 3, 1234, responder->qp_num));
+            std::tuple(77, 3, 1234, responder.number()));
   EXPECT_EQ(memory[100], std::byte{9});
   Add(IBV_WR_RDMA_WRITE, 0).wr.rdma = {};  // An empty write needs no key.
-  ASSERT_EQ(chain.Post(*initiator), 0);
+  ASSERT_EQ(chain.Post(initiator.qp()), 0);
   const ibv_wc sent = NextCompletion();
   EXPECT_EQ(std::pair(sent.wr_id, sent.status), std::pair(last_id, IBV_WC_SUCCESS));
 }
@@ -126,7 +126,7 @@ TEST_P(RawVerbs, AnAccessErrorFlushesWhatFollowsEvenIfItIsUnsignalled) {
   Add(IBV_WR_RDMA_WRITE, 8, 0).wr.rdma = {AddressOf(memory) + kMapping - 7, mr->rkey};
   Add(IBV_WR_RDMA_WRITE, 8, 0).wr.rdma = {AddressOf(memory) + 8, mr->rkey};
   memory[0] = std::byte{1};
-  ASSERT_EQ(chain.Post(*initiator), 0);
+  ASSERT_EQ(chain.Post(initiator.qp()), 0);
   EXPECT_EQ(NextCompletion().status, IBV_WC_REM_ACCESS_ERR);
   EXPECT_EQ(NextCompletion().status, IBV_WC_WR_FLUSH_ERR);
   EXPECT_EQ(memory[8], std::byte{0});
@@ -167,13 +167,13 @@ TEST_P(RawVerbs, AtomicsFetchTheOldWord) {
   };
   Add(IBV_WR_ATOMIC_FETCH_AND_ADD, 8, 0).wr.atomic = {AddressOf(memory) + 8, 3, 0, mr->rkey};
   Add(IBV_WR_ATOMIC_CMP_AND_SWP, 8).wr.atomic = {AddressOf(memory) + 8, 3, 40, mr->rkey};
-  ASSERT_EQ(chain.Post(*initiator), 0);
+  ASSERT_EQ(chain.Post(initiator.qp()), 0);
   EXPECT_EQ(NextCompletion().status, IBV_WC_SUCCESS);
   EXPECT_EQ(std::pair(word(0), word(8)), std::pair(3UL, 40UL));
 }
 
 TEST_P(RawVerbs, APeerThatIsGoneShowsOnlyAsRetriesThatRunOut) {
-  responder.reset();
+  responder = {};
   const Duration start = now();
   EXPECT_EQ(Run(IBV_WR_RDMA_WRITE, 0, 0, 0), IBV_WC_RETRY_EXC_ERR);
   EXPECT_GE(now() - start, 6 * ib::AckTimeout(3s));

@@ -1,7 +1,7 @@
 // Two ranks on one device connect to themselves and close, and then to each other. Nothing that
 // names a dead queue pair may be offered again, and a refusal that can be retried is not fatal.
 #include "support/testbed.h"
-#include "transport/ib_ud/engine/packet.h"
+#include "support/ud_packets.h"
 
 namespace towline::test {
 namespace {
@@ -31,9 +31,10 @@ class CrossedConnects : public TransportTest {
     };
     if (transport() != "ud") return;
     fabric().faults().tamper = [left = 2](std::vector<std::byte>& packet) mutable {
-      if (core::Load<ud::PacketType>(packet.data()) != ud::PacketType::kData || left-- <= 0) return;
-      core::Store(packet.data(), ud::PacketType::kReset);
-      packet.resize(ud::Header::kBytes);
+      const std::optional<ConnectPacket> connect = ConnectPacket::Parse(packet);
+      // The caller's packets then name no connection.
+      if (connect && connect->is_reply && left-- > 0)
+        packet[ConnectPacket::kIdOffset + 5] ^= std::byte{1};
     };
   }
 

@@ -59,6 +59,31 @@ TEST_P(ReadCutShort, DespiteTheFenceDoesNotSucceed) {
   EXPECT_FAILS(Await(to_bob.Get(source.key(), 0, copy)), Code::kDevice);
 }
 
+// A depth of one has each read complete before the next is posted, unless the two belong together.
+TEST_P(ReadCutShort, DoesNotSucceedEvenIfItsQueuePairIsReplacedAtAnyMoment) {
+  fabric().AddDevice({.name = "shallow", .responder_depth = 1, .soft = true});
+  Worker& shallow = AddWorker({.devices = "shallow", .log = LogLevel::kOff});
+  Worker& reader = AddWorker({.devices = "model0", .log = LogLevel::kOff});
+  const Region source = Must(shallow.Allocate(64 * kKiB));
+  std::ranges::copy(Bytes(data).first(64 * kKiB), source.bytes().begin());
+  for (int steps = 0; steps < 12; ++steps) {
+    SCOPED_TRACE(steps);
+    Link reading = Connect(reader, shallow);
+    RunUntilQuiet();
+    Region copy = Must(reader.Allocate(64 * kKiB));
+    fabric().faults().reorders_acknowledgements = true;
+    Request get = reading.client.Get(source.key(), 0, copy.bytes());
+    fabric().faults().reorders_acknowledgements = false;
+    RunUntil([left = steps]() mutable { return left-- == 0; });
+    copy.Revoke();  // It replaces the queue pair, if a read is in flight.
+    if (const Completion done = Await(get); done.ok()) {
+      EXPECT_TRUE(SameBytes(copy.bytes(), source.bytes()));
+    } else {
+      EXPECT_FAILS(done, Code::kDevice);
+    }
+  }
+}
+
 using FencedRead = MixedReads;
 TOWLINE_RUN_ON(Named("dc_model"), FencedRead);
 

@@ -9,8 +9,6 @@
 namespace towline::test {
 namespace {
 
-using ud::PacketType;
-
 class UdHandshake : public TransportTest {
  protected:
   void ConnectBothWays() {
@@ -46,16 +44,15 @@ TOWLINE_RUN_ON(Named("ud_model"), UdHandshake);
 
 TEST_P(UdHandshake, OneSidesRequestAndReplyAreLostUntilTheLinkHeals) {
   for (const std::size_t unlucky : {0U, 1U}) {
-    std::vector<ud::Incarnation> callers;
+    std::vector<ib::ConnectionId> callers;
     int lost = 0;
     fabric().faults().datagram = [&](Bytes datagram) -> model::Fate {
-      const std::optional<ud::Header> header = EngineHeader(datagram);
-      if (!header) return {};
-      if (header->type == PacketType::kCreq && std::ranges::count(callers, header->from) == 0)
-        callers.push_back(header->from);
-      const bool unluckys_request = header->type == PacketType::kCreq && callers.size() > unlucky &&
-                                    header->from == callers[unlucky];
-      const bool lose = unluckys_request || header->type == PacketType::kCrep;
+      const std::optional<ConnectPacket> packet = ConnectPacket::Parse(datagram);
+      if (!packet) return {};
+      if (!packet->is_reply && std::ranges::count(callers, packet->sender) == 0)
+        callers.push_back(packet->sender);
+      const bool lose =
+          packet->is_reply || (callers.size() > unlucky && packet->sender == callers[unlucky]);
       lost += lose ? 1 : 0;
       return {.copies = lose ? 0 : 1};
     };
@@ -97,8 +94,8 @@ TEST_P(UdHandshake, EveryWayOfDroppingDoublingAndDelayingTheFirstSixPackets) {
   for (std::size_t pattern = 0; pattern < 4096 && !HasFailure(); ++pattern) {
     SCOPED_TRACE(pattern);
     RunUntilQuiet();
-    fabric().faults().datagram = [rest = pattern](Bytes datagram) mutable {
-      return kFates.at(EngineHeader(datagram) ? std::exchange(rest, rest / 4) % 4 : 0);
+    fabric().faults().datagram = [rest = pattern](Bytes) mutable {
+      return kFates.at(std::exchange(rest, rest / 4) % 4);
     };
     ConnectBothWays();
     ExpectEachGreetingOnce();

@@ -41,16 +41,17 @@ Result<Worker> World::MakeWorker(Node node) {
   core::Platform platform = network_.platform(node);
   platform.host = core::HostId{(node / scenario_.nodes_per_host) + 1};
   ib::Threading threading = fabric_.threading();
-  threading.start = [this, node, start = threading.start](ib::Chore& chore) {
-    sideline_owners_.push_back(node);
-    return start(chore);
+  threading.start = [this, node, start = threading.start](ib::ControlThread& thread) {
+    thread_owners_.push_back(node);
+    return start(thread);
   };
   threading.pause = [this](Duration time) {
     network_.Advance(std::max<Duration>(time, std::chrono::milliseconds(10)));
   };
+  const auto adapters = std::make_shared<ib::AdapterSource>(threading);
   for (const auto driver : {ud::Driver, dc::Driver, rc::Driver}) {
     if (!scenario_.has_rdma()) break;
-    platform.drivers.insert(platform.drivers.begin(), driver(threading));
+    platform.drivers.insert(platform.drivers.begin(), driver(adapters));
   }
   if (scenario_.Has("shm")) platform.drivers.insert(platform.drivers.begin(), shm::Driver());
   WorkerOptions options = scenario_.workers[node];
@@ -71,8 +72,8 @@ void World::Isolate(Node node, bool isolated) {
 }
 
 void World::StopThreads(Node node, bool stopped) {
-  for (std::size_t index = 0; index < sideline_owners_.size(); ++index) {
-    if (sideline_owners_[index] == node) fabric_.StopSideline(index, stopped);
+  for (std::size_t index = 0; index < thread_owners_.size(); ++index) {
+    if (thread_owners_[index] == node) fabric_.StopThread(index, stopped);
   }
 }
 

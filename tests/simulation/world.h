@@ -56,7 +56,7 @@ class World {
   test::MemoryNetwork network_;
   model::Fabric fabric_;
   std::vector<int> isolations_;
-  std::vector<Node> sideline_owners_;  // In the order started.
+  std::vector<Node> thread_owners_;  // In the order started.
 };
 
 }  // namespace towline::simulation

@@ -7,6 +7,7 @@
 
 #include "support/buffers.h"
 #include "support/checks.h"
+#include "transport/ib_dc/dc_transport.h"
 
 namespace towline::test {
 namespace {
@@ -118,8 +119,10 @@ core::TransportDriver WithSleepingPeer(core::TransportDriver driver,
   driver.open = [open = std::move(driver.open), threading](
                     core::Runtime& runtime,
                     core::EventLoop& loop) -> Result<std::unique_ptr<core::Transport>> {
+    // With an adapter of its own, as another process would have.
+    const core::TransportDriver other = dc::Driver(std::make_shared<ib::AdapterSource>(threading));
     auto both =
-        std::make_unique<SleeperBeside>(Must(open(runtime, loop)), Must(open(runtime, loop)));
+        std::make_unique<SleeperBeside>(Must(open(runtime, loop)), Must(other.open(runtime, loop)));
     both->Meet(runtime, threading);
     return std::unique_ptr<core::Transport>(std::move(both));
   };

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "core/lane/transport.h"
-#include "transport/ib_common/sideline.h"
+#include "transport/ib_common/control_thread.h"
 
 namespace towline::test {
 

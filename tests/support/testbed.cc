@@ -125,8 +125,9 @@ Result<Worker> Testbed::TryWorker(WorkerOptions options, std::optional<core::Hos
   if (fabric_) {
     threading = fabric_->threading();
     threading.pause = [this](Duration time) { Stall(std::max<Duration>(time, 1ms)); };
+    const auto adapters = std::make_shared<ib::AdapterSource>(threading);
     for (const auto driver : {ud::Driver, dc::Driver, rc::Driver})
-      platform.drivers.insert(platform.drivers.begin(), driver(threading));
+      platform.drivers.insert(platform.drivers.begin(), driver(adapters));
     if (Has("mixed")) platform.drivers.insert(platform.drivers.begin(), shm::Driver());
   }
   for (core::TransportDriver& driver : platform.drivers) {

@@ -8,22 +8,18 @@ namespace towline::test {
 namespace {
 
 using ud::Header;
-using ud::Incarnation;
 using ud::PacketType;
 
 constexpr core::Instant kNow{};
-constexpr Incarnation kStranger{0xabcdef};
+constexpr std::uint64_t kStranger = 0xabcdef;
 constexpr std::array<std::byte, 1> kOneByte{};
 
-// A call is open, and the server waits for three segments that the test holds back.
+// The server waits for two segments that the test holds back.
 class Dispatching : public testing::Test {
  protected:
   Dispatching() {
-    client.Dial({.sends = 3}, kNow);
-    server.Receive(creq = client.TakeOutput().at(0), kNow);
-    client.Receive(server.TakeOutput().at(0), kNow);
+    Host::Connect(client, {.sends = 2}, server, {.expects = 2}, kNow);
     data = client.TakeOutput();
-    server.Receive(ToWire({With(PacketType::kAck)}), kNow);
   }
 
   Header With(PacketType type) const {
@@ -44,13 +40,11 @@ class Dispatching : public testing::Test {
 
   void TearDown() override {
     for (const Wire& wire : data) server.Receive(wire, kNow);
-    EXPECT_EQ(server.ends().front().state(), Host::End::State::kOpen);
-    EXPECT_EQ(server.ends().front().received, 3);
+    EXPECT_EQ(server.ends().front().received, 2);
   }
 
   Host server{{.number = 0, .first_psn = 500}};
   Host client{{.number = 1, .first_psn = 900}};
-  Wire creq;
   std::vector<Wire> data;
 };
 
@@ -64,43 +58,14 @@ TEST_F(Dispatching, DropsWhatIsTooShortOrOfNoKnownType) {
 }
 
 TEST_F(Dispatching, DropsAPayloadWhereNoneBelongs) {
-  for (const PacketType type :
-       {PacketType::kCrep, PacketType::kAck, PacketType::kFin, PacketType::kReset})
-    ExpectIgnored(ToWire({With(type), kOneByte}));
+  ExpectIgnored(ToWire({With(PacketType::kAck), kOneByte}));
 }
 
-TEST_F(Dispatching, TakesNoPacketWithoutADestinationForACall) {
-  for (const PacketType type : {PacketType::kCrep, PacketType::kAck, PacketType::kFin}) {
-    Header header = With(type);
-    header.to = Incarnation::kNone;
-    ExpectIgnored(ToWire({header}));
-  }
-  EXPECT_EQ(server.ends().size(), 1);
-}
-
-TEST_F(Dispatching, DropsACallOfAnotherProtocolOrWithTinyPackets) {
-  const Header header{.type = PacketType::kCreq, .from = kStranger};
-  ud::Call::Encoded call = ud::Call{.packet_bytes = 1024}.Encode();
-  call[3] = std::byte{2};
-  ExpectIgnored(ToWire({header, call}));
-  ExpectIgnored(ToWire({header, ud::Call{.packet_bytes = 255}.Encode()}));
-  ExpectIgnored(creq);
-  EXPECT_EQ(server.ends().size(), 1);
-}
-
-TEST_F(Dispatching, ResetsAStrangerButNeverAReset) {
-  for (Incarnation Header::* field : {&Header::to, &Header::from}) {
+TEST_F(Dispatching, DropsAPacketFromOrToAStranger) {
+  for (std::uint64_t Header::* field : {&Header::to, &Header::from}) {
     Header header = With(PacketType::kData);
     header.*field = kStranger;
-    const std::vector<Wire> answers = ExpectDropped(ToWire({header, kOneByte}));
-    ASSERT_EQ(answers.size(), 1);
-    const Header reset = HeaderOf(answers[0]);
-    EXPECT_EQ(reset.type, PacketType::kReset);
-    EXPECT_EQ(reset.to, header.from);
-    EXPECT_EQ(reset.from, header.to);
-
-    header.type = PacketType::kReset;
-    ExpectIgnored(ToWire({header}));
+    ExpectIgnored(ToWire({header, kOneByte}));
   }
 }
 
@@ -134,16 +99,6 @@ TEST_F(Dispatching, DropsRandomBytes) {
     noise[0] &= std::byte{7};
     ExpectDropped(noise);
   }
-}
-
-TEST_F(Dispatching, KeepsNoMoreThanSoManyCallsHalfOpen) {
-  const ud::Call::Encoded call = ud::Call{.packet_bytes = 1024}.Encode();
-  const auto call_from = [&call](std::uint64_t id) {
-    return ToWire({{.type = PacketType::kCreq, .from = Incarnation{id}}, call});
-  };
-  for (std::uint64_t id = 1; id <= ud::kMaxHalfOpen; ++id) server.Receive(call_from(id), kNow);
-  EXPECT_EQ(server.TakeOutput().size(), ud::kMaxHalfOpen);
-  ExpectIgnored(call_from(ud::kMaxHalfOpen + 1));
 }
 
 }  // namespace

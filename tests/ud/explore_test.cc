@@ -73,31 +73,18 @@ class Explore : public testing::TestWithParam<int> {};
 INSTANTIATE_TEST_SUITE_P(, Explore, testing::Values(1, 2, 3),
                          [](const auto& run) { return "faults_" + std::to_string(run.param); });
 
-constexpr Script kAsksAndHangsUp{.sends = 1, .expects = 1, .hangs_up = true};
-constexpr Script kAnswers{.sends = 1, .expects = 1};
+TEST_P(Explore, DataBothWays) { Explorer({.caller = {2, 1}, .callee = {1, 2}}, GetParam()).Run(); }
 
-TEST_P(Explore, ConnectDataAndClose) {
-  Explorer({.caller = {2, 1, true}, .callee = {1, 2}}, GetParam()).Run();
+TEST_P(Explore, MoreThanTheFirstWindow) {
+  Explorer({.caller = {4, 0}, .callee = {0, 4}}, GetParam()).Run();
 }
 
-TEST_P(Explore, TheCalleeSpeaksFirstAndHangsUp) {
-  Explorer({.caller = {0, 2}, .callee = {2, 0, true}}, GetParam()).Run();
+TEST_P(Explore, CrossedConnections) {
+  Explorer({.caller = {1, 0}, .callee = {0, 1}, .connections = 2}, GetParam()).Run();
 }
 
-TEST_P(Explore, BothHangUpAtOnce) {
-  Explorer({.caller = kAsksAndHangsUp, .callee = kAsksAndHangsUp}, GetParam()).Run();
-}
-
-TEST_P(Explore, CrossedConnects) {
-  Explorer({.caller = {1, 0, true}, .callee = {0, 1}, .calls = {1, 1}}, GetParam()).Run();
-}
-
-TEST_P(Explore, CloseAndConnectAgain) {
-  Explorer({.caller = kAsksAndHangsUp, .callee = kAnswers, .calls = {2, 0}}, GetParam()).Run();
-}
-
-TEST_P(Explore, EitherSideRestartsAtAnyMoment) {
-  Explorer({.caller = {1, 0, true}, .callee = {0, 1}, .restart = true}, GetParam()).Run();
+TEST_P(Explore, ReconnectAtAnyMoment) {
+  Explorer({.caller = {1, 1}, .callee = {1, 1}, .reconnects = true}, GetParam()).Run();
 }
 
 }  // namespace

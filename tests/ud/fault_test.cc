@@ -79,7 +79,7 @@ TEST_P(UdFaults, ASendThatBreaksTheQueuePairOnceCostsNoConnectionAndNoByte) {
 TEST_P(UdFaults, APeerWhoseEverySendBreaksTheQueuePairFailsAloneWithThatCause) {
   Link doomed = Connect(alice, AddWorker());
   const Buffer poison = Pattern(777, 99);
-  fabric().faults().datagram = [poison, victim = ud::Incarnation::kNone](Bytes datagram) mutable {
+  fabric().faults().datagram = [poison, victim = ib::ConnectionId()](Bytes datagram) mutable {
     const std::optional<ud::Header> header = EngineHeader(datagram);
     if (header && !std::ranges::search(datagram, poison).empty()) victim = header->from;
     const bool fails = header && header->from == victim;
@@ -147,7 +147,7 @@ TEST_P(UdFaults, AHostThatCallsButCannotBeAnsweredSeldomRestartsTheQueuePairs) {
   RunFor(1s);
   const Buffer poison = Pattern(777, 99);
   int faults = 0;
-  fabric().faults().datagram = [&, victim = ud::Incarnation::kNone](Bytes datagram) mutable {
+  fabric().faults().datagram = [&, victim = ib::ConnectionId()](Bytes datagram) mutable {
     const std::optional<ud::Header> header = EngineHeader(datagram);
     if (header && !std::ranges::search(datagram, poison).empty()) victim = header->to;
     const bool fails = header && header->from == victim;
@@ -164,7 +164,7 @@ TEST_P(UdFaults, AHostThatCallsButCannotBeAnsweredSeldomRestartsTheQueuePairs) {
     return model::Fate{.status = IBV_WC_LOC_QP_OP_ERR};
   };
   RunFor(kDefaultPeerTimeout);
-  EXPECT_LE(faults, 2 * 20);  // Each of the two sentries, once a second.
+  EXPECT_LE(faults, 2 * 20);  // Each of the two control threads, once a second.
   fabric().faults().datagram = nullptr;
 }
 

@@ -7,7 +7,7 @@
 #include <string>
 #include <vector>
 
-#include "transport/ib_ud/engine/dispatch.h"
+#include "transport/ib_ud/engine/connection.h"
 
 namespace towline::test {
 
@@ -26,7 +26,6 @@ inline void Require(bool holds, const char* broken) {
 struct Script {
   std::uint32_t sends = 0;  // Segments.
   std::uint32_t expects = 0;
-  bool hangs_up = false;  // Once it has done both.
 };
 
 // The connections of one queue pair. Each segment names its sender and its place in the stream, and
@@ -36,59 +35,52 @@ class Host {
   struct Spec {
     std::uint32_t number = 0;  // Unlike any other host's.
     ud::Psn first_psn = 0;
-    Script when_called{};
     int buffers = 512;
   };
 
   struct End : ud::Connection {
-    End(ud::Commons& commons, ud::Incarnation id, ud::Psn first, Script script, bool dialled)
-        : Connection(commons, id, first), script(script), dialled(dialled) {}
-    bool ended() const { return state() == State::kEnded; }
-    bool ended_as(Ending how) const { return ended() && ending() == how; }
+    End(ud::Context& context, std::uint64_t id, Script script)
+        : Connection(context, id), id(id), script(script) {}
+    // All has been sent, acknowledged and received.
+    bool finished() const {
+      return sent == script.sends && outbound().idle() && received == script.expects;
+    }
 
+    const std::uint64_t id;
     const Script script;
-    const bool dialled;
-    bool opened = false;
+    std::uint64_t peer = 0;
     std::uint32_t sent = 0;
     std::uint32_t received = 0;
   };
 
-  static std::uint32_t NumberOf(ud::Incarnation id) {
-    return static_cast<std::uint32_t>(static_cast<std::uint64_t>(id) >> 32);
-  }
+  static std::uint32_t NumberOf(std::uint64_t id) { return static_cast<std::uint32_t>(id >> 48); }
+  // As the control threads would. Both sides begin to send.
+  static void Connect(Host& one, Script ones, Host& other, Script others, core::Instant now);
 
   explicit Host(const Spec& spec);
   Host(const Host&) = delete;
   Host& operator=(const Host&) = delete;
 
-  void Dial(Script script, core::Instant now);
   void Receive(Wire wire, core::Instant now);
   core::Instant deadline() const;
   void OnTimeout(core::Instant now);
   std::vector<Wire> TakeOutput() { return std::exchange(output_, {}); }
+  void ForgetConnections() { ends_.clear(); }
 
   const std::deque<End>& ends() const { return ends_; }
   const core::PacketCounters& counters() const { return counters_; }
-  const ud::Commons& commons() const { return commons_; }
-  // Datagrams that the engine has not given back.
-  int held() const;
+  // Packets that wait for a gap to fill.
+  int held() const { return (spec_.buffers / 4) - context_.may_hold; }
 
  private:
-  struct Arrival : ud::Datagram {
-    Wire wire;
-    bool held = false;
-  };
-
-  End& AddEnd(Script script, bool dialled);
+  End& AddEnd(Script script);
   void Service(End& end, core::Instant now);
-  void ReleaseSpent();
 
   const Spec spec_;
   core::BlockPool pool_;
   core::PacketCounters counters_;
-  ud::Commons commons_;
-  std::deque<Arrival> arrivals_;
-  std::vector<Arrival*> free_;
+  ud::Context context_;
+  std::uint64_t ends_made_ = 0;
   std::deque<End> ends_;
   std::vector<Wire> output_;
 };

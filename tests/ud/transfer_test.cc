@@ -28,24 +28,25 @@ class Star {
 
   Star(Weather weather, Random& random) : weather_(weather), random_(random) {}
 
-  Host& AddHost(Script when_called = {}, int buffers = 512) {
+  Host& AddHost(int buffers = 512) {
     // So that the PSNs wrap within the first thousand segments.
     const auto first_psn = static_cast<ud::Psn>(UINT32_MAX - random_.Skewed(1000));
     link_free_.emplace_back();
     return hosts_.emplace_back(
-        Host::Spec{static_cast<std::uint32_t>(hosts_.size()), first_psn, when_called, buffers});
+        Host::Spec{static_cast<std::uint32_t>(hosts_.size()), first_psn, buffers});
   }
   void Call(Host& client, Script script) {
-    client.Dial(script, now_);
+    Host::Connect(client, script, hosts_.front(), {script.expects, script.sends}, now_);
     Send(client);
+    Send(hosts_.front());
   }
 
-  // Until all is quiet. Returns how long it took.
+  // Until all is quiet. Returns when the last data arrived.
   Duration Run() {
     while (true) {
       Host& due = *std::ranges::min_element(hosts_, {}, &Host::deadline);
       const core::Instant arrival = flying_.empty() ? core::kNever : flying_.begin()->first;
-      if (std::min(arrival, due.deadline()) == core::kNever) return now_ - core::Instant();
+      if (std::min(arrival, due.deadline()) == core::kNever) return last_data_ - core::Instant();
       Require(now_ < core::Instant() + 10min, "it does not come to rest");
       now_ = std::max(now_, std::min(arrival, due.deadline()));
       if (due.deadline() < arrival) {
@@ -55,19 +56,20 @@ class Star {
       }
       Wire wire = std::move(flying_.extract(flying_.begin()).mapped());
       Host& host = hosts_.at(Host::NumberOf(HeaderOf(wire).to));
+      if (HeaderOf(wire).type == ud::PacketType::kData) last_data_ = now_;
       host.Receive(std::move(wire), now_);
       most_held_ = std::max(most_held_, host.held());
       Send(host);
     }
   }
 
-  void ExpectAllDeliveredAndEnded() const {
+  void ExpectAllDelivered() const {
     for (const Host& host : hosts_) {
       EXPECT_EQ(host.held(), 0);
-      EXPECT_TRUE(std::ranges::any_of(host.ends(), &Host::End::opened));
+      EXPECT_FALSE(host.ends().empty());
       for (const Host::End& end : host.ends()) {
-        EXPECT_TRUE(end.ended());
-        EXPECT_EQ(end.received, end.opened ? end.script.expects : 0);
+        EXPECT_TRUE(end.finished());
+        EXPECT_EQ(end.received, end.script.expects);
       }
     }
   }
@@ -101,6 +103,7 @@ class Star {
   const Weather weather_;
   Random& random_;
   core::Instant now_{};
+  core::Instant last_data_{};
   std::deque<Host> hosts_;  // The server is the first.
   std::vector<core::Instant> link_free_;
   std::multimap<core::Instant, Wire> flying_;
@@ -115,11 +118,10 @@ struct Outcome {
 Outcome Upload(Weather weather, int clients, std::uint32_t segments) {
   Random random;
   Star star(weather, random);
-  star.AddHost({.expects = segments});
-  for (int i = 0; i < clients; ++i)
-    star.Call(star.AddHost(), {.sends = segments, .hangs_up = true});
+  star.AddHost();
+  for (int i = 0; i < clients; ++i) star.Call(star.AddHost(), {.sends = segments});
   const Duration time = star.Run();
-  star.ExpectAllDeliveredAndEnded();
+  star.ExpectAllDelivered();
   return {time, star.resent()};
 }
 
@@ -136,11 +138,11 @@ TEST(Transfers, InAnyWeatherDeliverOnceInOrderAcrossTheWrapOfPsns) {
     const auto up = static_cast<std::uint32_t>(random.Between(1001, 2000));
     const auto down = static_cast<std::uint32_t>(random.Skewed(2000));
     const int buffers = random.OneIn(2) ? 512 : 16;
-    star.AddHost({down, up, random.OneIn(2)}, buffers);
+    star.AddHost(buffers);
     for (std::uint64_t i = random.Between(1, 3); i != 0; --i)
-      star.Call(star.AddHost({}, buffers), {up, down, true});
+      star.Call(star.AddHost(buffers), {up, down});
     star.Run();
-    star.ExpectAllDeliveredAndEnded();
+    star.ExpectAllDelivered();
     EXPECT_LE(star.most_held(), buffers / 4);
   }
 }

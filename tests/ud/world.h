@@ -14,8 +14,8 @@ namespace towline::test {
 struct Scenario {
   Script caller;
   Script callee;
-  std::array<int, 2> calls{1, 0};  // By each side: the first at once, then each after the last.
-  bool restart = false;            // Either side may forget all, once, and then calls the other.
+  int connections = 1;      // Side by side. The two sides take turns at being the caller.
+  bool reconnects = false;  // Once, at any moment, both forget all and connect anew.
 };
 
 // A direction keeps its order until a fault takes a packet out of it. Such a stray may arrive at
@@ -30,7 +30,7 @@ class World {
       kDrop,
       kDuplicate,
       kDelay,
-      kRestart,
+      kReconnect,
     };
     Kind kind;
     std::uint8_t index;  // The side that it happens to, or the stray.
@@ -49,11 +49,10 @@ class World {
 
  private:
   struct Side {
-    Host* host = nullptr;
+    Host host;
     core::Instant now{};
     std::size_t history = 0;  // A hash of the host's inputs, which determine its state.
-    int calls_left = 0;
-    std::deque<Wire> inbox;
+    std::deque<Wire> inbox{};
   };
   struct Stray {
     std::size_t side;
@@ -61,16 +60,13 @@ class World {
   };
 
   bool quiet() const { return sides_[0].inbox.empty() && sides_[1].inbox.empty(); }
-  void Boot(std::size_t side);
+  void Connect();
   void Deliver(std::size_t side, Wire wire);
   void AfterInput(std::size_t side);
-  const Host::End* Find(ud::Incarnation id) const;
-  bool Survives(ud::Incarnation id) const;
-  void CheckEnd(const Host::End& end) const;
 
   const Scenario& scenario_;
   int faults_left_;
-  std::deque<Host> hosts_;  // Also one that has been replaced.
+  bool may_reconnect_;
   std::array<Side, 2> sides_;
   std::vector<Stray> strays_;
 };

@@ -6,8 +6,8 @@
 #include "core/endpoint/address_format.h"
 #include "core/endpoint/key_format.h"
 #include "support/testbed.h"
+#include "transport/ib_common/setup_format.h"
 #include "transport/ib_dc/formats.h"
-#include "transport/ib_rc/setup_format.h"
 #include "transport/ib_ud/engine/packet.h"
 #include "transport/shm/segment.h"
 #include "transport/stream/framing.h"
@@ -201,24 +201,22 @@ TEST(Golden, AddressesAndKeys) {
 }
 
 TEST(Golden, RdmaPackets) {
-  ExpectGoldenTerms(rc::Terms{1, 2, 3, 4, 0x10000, IBV_MTU_1024, 16},
-                    "01000000 02000000 03000000 04000000 00000100 03 10");
+  ExpectGoldenTerms(ib::Terms{IBV_MTU_1024, 16, DcBackEnd::kRc, 0x10000, 1, 2, 3, 4},
+                    "03 10 02 00000100 01000000 02000000 03000000 0400000000000000");
+  ExpectGoldenTerms(ib::AttachRequest{1, 2, 3}, "0100000000000000 02000000 03000000");
 
-  ExpectGolden(ud::Header{ud::PacketType::kData, ud::Header::kAckNow, 64, 1, ud::Incarnation{2},
-                          ud::Incarnation{3}, 4, 5, 6, 7},
-               "04 01 4000 01000000 0200000000000000 0300000000000000 04000000 05000000 "
+  ExpectGolden(ud::Header{ud::PacketType::kAck, ud::Header::kAckNow, 64, 1, 2, 3, 4, 5, 6, 7},
+               "01 01 4000 01000000 0200000000000000 0300000000000000 04000000 05000000 "
                "0600000000000000 07000000",
-               kEncodeFixed, [](Bytes bytes) { return ud::Header::Decode(bytes.data()); });
-  ExpectGolden(
-      ud::Call{1, 1024, 2}, "54575501 0100 0004 02000000",
-      [](const ud::Call& call) { return call.Encode(); }, ud::Call::Decode);
+               kEncodeFixed, [](Bytes bytes) {
+                 ud::Header header;
+                 return ud::Header::Parse(bytes, header) ? std::optional(header) : std::nullopt;
+               });
 
-  ExpectGoldenTerms(dc::Terms{DcBackEnd::kRc, IBV_MTU_1024, 16, 0x10000, 1, 2, 3},
-                    "02 03 10 00000100 01000000 02000000 0300000000000000");
-  ExpectGolden(dc::PacketHeader{1, dc::kFirstPacket, 2}, "0100000000000000 e0ffffff 02000000",
+  ExpectGolden(dc::PacketHeader{1, ib::kFirstPacket, 2}, "0100000000000000 e0ffffff 02000000",
                kEncodeFixed, [](Bytes bytes) { return dc::PacketHeader::Decode(bytes.data()); });
-  ExpectGolden(dc::Note{1, 2, 3, dc::Note::Kind::kGrant, 4},
-               "0100000000000000 02000000 03000000 02 04", kEncodeFixed, dc::Note::Decode);
+  ExpectGolden(dc::CreditUpdate{1, 2, 3, dc::CreditUpdate::Kind::kGrant, 4},
+               "0100000000000000 02000000 03000000 02 04", kEncodeFixed, dc::CreditUpdate::Decode);
 }
 
 TEST(Golden, SharedMemory) {

@@ -1,49 +1,58 @@
-#include "transport/ib_rc/packet_credit.h"
+#include "transport/ib_common/packet_credit.h"
 
 #include <gtest/gtest.h>
 
 #include <algorithm>
 #include <deque>
+#include <vector>
 
 #include "support/random.h"
 
-namespace towline::rc {
+namespace towline::ib {
 namespace {
 
 // One sender, and its end at a receiver that others share.
 struct CreditedLane {
-  explicit CreditedLane(std::ptrdiff_t& unpromised) : receiver(unpromised) {}
+  explicit CreditedLane(ReceiveBudget& budget) : receiver(budget) {
+    receiver.Resize(kMinWindow);
+    receiver.Grant(kMinWindow);
+    Update();
+  }
+
+  void Update() {
+    if (receiver.owes_update()) sender.Raise(receiver.Advertise());
+  }
 
   // Sends up to `limit` packets, and returns how many it could.
   int Burst(int limit) {
-    std::vector<std::uint32_t> packets;
-    while (std::ssize(packets) < limit && sender.available())
-      packets.push_back(sender.OnSend(true));
-    for (const std::uint32_t packet : packets) {
-      receiver.OnReceive(packet, true);
-      if (receiver.has_news()) sender.OnReceive(receiver.OnSend(false), false);
+    const int packets = std::min(limit, sender.available());
+    sender.next += static_cast<PacketNumber>(packets);
+    const bool ran_dry = sender.available() == 0;
+    for (int left = packets; left != 0; --left) {
+      receiver.OnPacket();
+      if (left == 1 && ran_dry) receiver.Grow();
+      receiver.Refill();
+      Update();
     }
-    return static_cast<int>(packets.size());
+    return packets;
   }
 
   void Rest() {
-    sender.ReturnIfIdle();
-    if (sender.has_news()) receiver.OnReceive(sender.OnSend(false), false);
-    if (receiver.has_news()) sender.OnReceive(receiver.OnSend(false), false);
+    receiver.OnGivenBack(sender.GiveBack());
+    Update();
   }
 
-  std::ptrdiff_t senders_own = 100;
-  PacketCredit sender{senders_own};
-  PacketCredit receiver;
+  SendCredit sender;
+  ReceiveWindow receiver;
 };
 
 TEST(PacketCredit, NoSenderEverStallsAndTogetherTheyNeverExceedTheReceives) {
-  constexpr std::ptrdiff_t kReceives = 200;
+  constexpr int kReceives = 200;
   test::Random random;
-  std::ptrdiff_t unpromised = kReceives;
+  ReceiveBudget budget{.ungranted = kReceives, .unassigned = kReceives};
   {
     std::deque<CreditedLane> lanes;
-    while (lanes.size() < 12) lanes.emplace_back(unpromised);
+    while (lanes.size() < 12) lanes.emplace_back(budget);
     for (int round = 0; round < 20'000; ++round) {
       CreditedLane& lane = lanes[random.Between(0, lanes.size() - 1)];
       if (random.OneIn(3)) {
@@ -51,23 +60,23 @@ TEST(PacketCredit, NoSenderEverStallsAndTogetherTheyNeverExceedTheReceives) {
       } else {
         ASSERT_GT(lane.Burst(1 + static_cast<int>(random.Skewed(100))), 0);
       }
-      ASSERT_GE(unpromised, 0);
+      ASSERT_GE(budget.unassigned, 0);
     }
-    std::ptrdiff_t credit = 0;
+    int credit = 0;
     for (CreditedLane& lane : lanes) {
-      for (; lane.sender.available(); ++credit) lane.sender.OnSend(true);
+      credit += lane.sender.available();
     }
-    EXPECT_LE(credit, kReceives - unpromised);
+    EXPECT_LE(credit, kReceives - budget.unassigned);
   }
-  EXPECT_EQ(unpromised, kReceives);
+  EXPECT_EQ(budget.unassigned, kReceives);
 }
 
 TEST(PacketCredit, ALateComerGetsItsShareFromThoseWhoAreBusy) {
-  std::ptrdiff_t unpromised = 100;
+  ReceiveBudget budget{.ungranted = 100, .unassigned = 100};
   std::deque<CreditedLane> lanes;
   std::vector<int> sent;
   while (lanes.size() < 5) {
-    lanes.emplace_back(unpromised);
+    lanes.emplace_back(budget);
     sent.assign(lanes.size(), 0);
     for (int round = 0; round < 100; ++round) {
       for (std::size_t i = 0; i < lanes.size(); ++i) sent[i] += lanes[i].Burst(100);
@@ -77,4 +86,4 @@ TEST(PacketCredit, ALateComerGetsItsShareFromThoseWhoAreBusy) {
 }
 
 }  // namespace
-}  // namespace towline::rc
+}  // namespace towline::ib

@@ -47,7 +47,7 @@ std::uint32_t LowestFree(const Map& used) {
   return number;
 }
 
-void ExpectOnSideline(const char* call) {
+void ExpectOnControlThread(const char* call) {
   EXPECT_TRUE(Current()->tasks.empty() || Current()->in_turn) << call << " may block a worker";
 }
 
@@ -284,7 +284,7 @@ int ModifyQp(ibv_qp* handle, const ibv_qp_attr* wanted, int mask) {
   Qp& qp = static_cast<Qp&>(*handle);
   if (qp.nic().unplugged) return EIO;
   if (qp.kind == Qp::Kind::kRc && (mask & IBV_QP_AV) != 0) {
-    ExpectOnSideline("connecting a queue pair");
+    ExpectOnControlThread("connecting a queue pair");
     ++Current()->tally.wirings;
   }
   if (const int error = SetAttributes(qp, *wanted, mask)) return error;
@@ -297,7 +297,7 @@ int ModifyQp(ibv_qp* handle, const ibv_qp_attr* wanted, int mask) {
 ibv_ah* CreateAh(ibv_pd* pd, const ibv_ah_attr* path) {
   const Nic& nic = Of(pd->context).nic();
   if (!IsValid(nic, *path)) return Refuse(EINVAL);
-  if (Route(nic, *path) != &nic) ExpectOnSideline("making an address handle");
+  if (Route(nic, *path) != &nic) ExpectOnControlThread("making an address handle");
   auto* ah = Allocate<Ah>();
   if (ah == nullptr) return nullptr;
   ah->context = pd->context;

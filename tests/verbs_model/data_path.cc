@@ -272,7 +272,7 @@ void StepTasks(Fabric::State& fabric, core::Instant now, bool may_fail) {
     Task& task = fabric.tasks.at(index);
     task.due = core::kNever;
     if (task.stopped) continue;
-    const auto step = [&task] { return task.chore->Step(); };
+    const auto step = [&task] { return task.thread->Step(); };
     ScheduleTask(index, may_fail ? test::Failably(step) : step());
   }
 }
@@ -361,14 +361,14 @@ int PollCq(ibv_cq* handle, int capacity, ibv_wc* out) {
 void Fabric::TakeTurn() {
   Fabric::State& fabric = *Current();
   if (std::exchange(fabric.in_turn, true)) return;
-  const bool agents_may_fail = test::allocations_may_fail;
+  const bool threads_may_fail = test::allocations_may_fail;
   const test::SpareAllocations model;
   const core::Instant now = fabric.clock->Now();
   while (!fabric.delayed.empty() && fabric.delayed.begin()->first <= now) {
     Deliver(fabric.delayed.extract(fabric.delayed.begin()).mapped());
     fabric.active = true;
   }
-  StepTasks(fabric, now, agents_may_fail);
+  StepTasks(fabric, now, threads_may_fail);
   if (std::exchange(fabric.silent_at, now) != now) {
     std::ranges::copy(std::exchange(fabric.silent, {}), std::back_inserter(fabric.busy));
   }

@@ -10,18 +10,18 @@
 namespace towline::model {
 namespace {
 
-class ModelSideline final : public ib::Sideline {
+class ModelRunner final : public ib::ControlThread::Runner {
  public:
-  ModelSideline(Fabric::State& fabric, ib::Chore& chore)
+  ModelRunner(Fabric::State& fabric, ib::ControlThread& thread)
       : fabric_(fabric), task_(fabric.tasks_started++) {
-    fabric.tasks.emplace(task_, &chore);
-    fabric.task_by_fd[chore.fd()] = task_;
+    fabric.tasks.emplace(task_, &thread);
+    fabric.task_by_fd[thread.fd()] = task_;
     ScheduleTask(task_, {});
   }
-  ~ModelSideline() override {
+  ~ModelRunner() override {
     const Task task = fabric_.tasks.extract(task_).mapped();
     fabric_.agenda.erase({task.due, task_});
-    fabric_.task_by_fd.erase(task.chore->fd());
+    fabric_.task_by_fd.erase(task.thread->fd());
   }
 
   void Wake() override { ScheduleTask(task_, {}); }
@@ -158,9 +158,10 @@ void Fabric::Unplug(const std::string& device) {
 void Fabric::ChangeMac(const std::string& device) { ++Named(state_->nics, device).mac; }
 
 ib::Threading Fabric::threading() {
-  const auto start = [&fabric = *state_](ib::Chore& chore) {
+  const auto start = [&fabric = *state_](ib::ControlThread& thread) {
     const test::SpareAllocations model;
-    return Result<std::unique_ptr<ib::Sideline>>(std::make_unique<ModelSideline>(fabric, chore));
+    return Result<std::unique_ptr<ib::ControlThread::Runner>>(
+        std::make_unique<ModelRunner>(fabric, thread));
   };
   return {.start = start, .launch = std::launch::deferred};
 }
@@ -171,7 +172,7 @@ core::Instant Fabric::next_arrival() const {
   return state_->delayed.empty() ? core::kNever : state_->delayed.begin()->first;
 }
 
-void Fabric::StopSideline(std::size_t index, bool stopped) {
+void Fabric::StopThread(std::size_t index, bool stopped) {
   if (!state_->tasks.contains(index)) return;
   state_->tasks.at(index).stopped = stopped;
   ScheduleTask(index, {});

@@ -16,7 +16,7 @@
 #include <vector>
 
 #include "core/base/clock.h"
-#include "transport/ib_common/sideline.h"
+#include "transport/ib_common/control_thread.h"
 
 namespace towline::model {
 
@@ -125,7 +125,8 @@ class Fabric {
   // Datagrams along the address handles that were made before no longer reach it.
   void ChangeMac(const std::string& device);
 
-  // Sidelines run within the fabric's turns. Calls that may block are a failure anywhere else.
+  // Control threads run within the fabric's turns. Calls that may block are a failure anywhere
+  // else.
   ib::Threading threading();
 
   // The devices also take one in each poll of a completion queue.
@@ -134,8 +135,8 @@ class Fabric {
   bool TakeActivity();
   // When the next delayed datagram arrives.
   core::Instant next_arrival() const;
-  // As SIGSTOP does to the sideline that was started as the `index`th, unless it has ended.
-  void StopSideline(std::size_t index, bool stopped);
+  // As SIGSTOP does to the control thread that was started as the `index`th, unless it has ended.
+  void StopThread(std::size_t index, bool stopped);
   // Delivers each of the first thousand datagrams once more.
   void ReplayDatagrams();
 

@@ -157,7 +157,7 @@ struct Datagram {
 };
 
 struct Task {
-  ib::Chore* chore;
+  ib::ControlThread* thread;
   core::Instant due = core::kNever;
   bool stopped = false;
 };

@@ -28,7 +28,6 @@ struct Runtime {
   TimerQueue timers{*clock};
   BlockPool pool;
   PacketCounters packets;
-  std::weak_ptr<void> adapter;  // What the RDMA transports share. Only they know its type.
 };
 
 }  // namespace towline::core

@@ -55,7 +55,7 @@ struct Work {
 
   Kind kind{};
   Update op{};
-  RegionToken region{};
+  RegionToken region{};  // Zero for the read of a rendezvous, whose key lasts for one operation.
   DeviceKey device{};
   std::uint64_t shared_at = 0;  // As SharedPages::place.
   std::uint64_t offset = 0;

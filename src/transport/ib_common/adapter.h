@@ -9,52 +9,49 @@
 #include "core/base/event_loop.h"
 #include "core/base/intrusive_list.h"
 #include "core/base/runtime.h"
+#include "transport/ib_common/connector.h"
 #include "transport/ib_common/memory.h"
 
 namespace towline::ib {
 
-// The port of all of a worker's RDMA transports, so that a region is registered once for them all.
+// What a worker's RDMA transports share: the port and its events, the registered memory, and the
+// control thread. They also end together.
 //
 // A lack of memory can interrupt any change, on either thread, and nothing is repaired afterwards.
-// The adapter halts: the device lets go of the application's buffers, the agents fall silent, so
-// that peers see a loss, and no transport is polled again (G8).
+// The adapter halts: the device lets go of the application's buffers, the control thread falls
+// silent, so that peers see a loss, and no transport is polled again (G8).
 class Adapter {
  public:
-  class User : public core::ListLink<User> {
-   public:
-    virtual void OnDeviceFailed(const Status& cause) = 0;
-    // As Adapter::Halt. It needs no memory, does not call up, and may be repeated.
-    virtual void OnHalt() noexcept = 0;
-    // The queue pair may be another user's.
-    virtual void OnQueueDrained(std::uint32_t /*queue_pair*/) {}
-    // As Memory::OnLetGo.
-    virtual void OnLetGo(Bytes /*memory*/) {}
+  Adapter(core::Runtime& runtime, core::EventLoop& loop, Threading threading,
+          std::unique_ptr<Device> device);
+  Status Start();
 
-   protected:
-    ~User() = default;
-  };
-
-  // Opens it, unless another transport has. It calls `user` for as long as both exist.
-  static Result<std::shared_ptr<Adapter>> Share(core::Runtime& runtime, core::EventLoop& loop,
-                                                User& user);
-  Adapter(core::Log& log, core::EventLoop& loop, std::unique_ptr<Device> device);
-
+  core::Runtime& runtime() const { return runtime_; }
+  core::EventLoop& loop() const { return loop_; }
+  const Threading& threading() const { return threading_; }
   const Device& device() const { return *device_; }
   Memory& memory() { return memory_; }
+  Connector& connector() { return connector_; }
+
+  // From now on, the transport must call Shutdown before it is destroyed.
+  void Add(Transport& transport);
+  // Waits a moment for all closed lanes to deliver their last bytes, which nobody could repeat once
+  // we are gone. Then stops the control thread.
+  void Shutdown();
 
   // Not OK once the device has failed, or it has halted.
   const Status& status() const { return status_; }
   // Adds what is known here of a lane's failure.
   Status Explain(const Status& failure) const;
 
-  // For Transport::Halt.
+  // For core::Transport::Halt.
   void Halt() noexcept;
   bool halted() const { return halted_; }
   // For any thread. The worker fails when it next polls.
   void ReportOutOfMemory() noexcept;
   // Before a poll or a sleep. It throws what was reported, as if that had happened just now.
   bool MayPoll() const {
-    if (unheard_shortage_.load(std::memory_order_relaxed)) [[unlikely]] {
+    if (shortage_reported_.load(std::memory_order_relaxed)) [[unlikely]] {
       throw std::bad_alloc();
     }
     return !halted_;
@@ -72,7 +69,7 @@ class Adapter {
   }
 
   // A completion can overtake the event that explains it, so these three take the device's events
-  // first, which may call any user.
+  // first, which may fail any lane.
   //
   // For a queue pair that flushes its work although none of it has failed. Ask before destroying
   // it, which discards its events.
@@ -98,21 +95,37 @@ class Adapter {
   // A peer can cause such events at will, with a wrong key.
   static constexpr std::size_t kRememberedFailures = 256;
 
-  void OnEvents();
+  void TakeDeviceEvents();
+  void Linger();
 
-  core::Log& log_;
+  core::Runtime& runtime_;
   core::EventLoop& loop_;
+  const Threading threading_;
   const std::unique_ptr<Device> device_;
-  Memory memory_;
-  core::IntrusiveList<User, User> users_;
+  Memory memory_{*device_};
+  core::IntrusiveList<Transport, Adapter> transports_;
   core::FdWatcher watcher_;
   std::deque<Device::Event> queue_failures_;  // Newest first.
   std::uint32_t outages_ = 0;
   bool port_down_ = false;
   bool halted_ = false;
-  std::atomic<bool> unheard_shortage_ = false;  // By the core.
+  std::atomic<bool> shortage_reported_ = false;  // And not yet thrown at the core.
   unsigned yielding_polls_ = 0;
   Status status_;
+  Connector connector_{*this};
+};
+
+// Gives the RDMA drivers of one worker the same Adapter.
+class AdapterSource {
+ public:
+  explicit AdapterSource(Threading threading = {}) : threading_(std::move(threading)) {}
+
+  // Opens it, unless another transport of that worker has.
+  Result<std::shared_ptr<Adapter>> Get(core::Runtime& runtime, core::EventLoop& loop);
+
+ private:
+  const Threading threading_;
+  std::weak_ptr<Adapter> adapter_;
 };
 
 }  // namespace towline::ib

@@ -6,14 +6,16 @@
 
 namespace towline::ib {
 
-Result<std::unique_ptr<CompletionQueue>> CompletionQueue::Create(const Device& device, int size) {
-  auto queue = std::make_unique<CompletionQueue>();
-  queue->channel_ = CreateChannel(device.context());
-  if (queue->channel_ == nullptr) return VerbsFailure("make a completion channel", errno);
-  queue->cq_.reset(Verbs().ibv_create_cq(device.context(), std::min(size, device.limits().max_cqe),
-                                         nullptr, queue->channel_.get(), 0));
-  if (queue->cq_ == nullptr) return VerbsFailure("make a completion queue", errno);
-  return queue;
+Status CompletionQueue::Open(const Device& device, std::size_t size) {
+  channel_ = CreateChannel(device.context());
+  if (channel_ == nullptr) return VerbsFailure("make a completion channel", errno);
+  const int entries = std::min(static_cast<int>(size), device.limits().max_cqe);
+  cq_.reset(Verbs().ibv_create_cq(device.context(), entries, nullptr, channel_.get(), 0));
+  return cq_ == nullptr ? VerbsFailure("make a completion queue", errno) : Status();
+}
+
+void CompletionQueue::MakeRoom() {
+  if (entries_.size() < end_ + kBatch) entries_.resize(end_ + kBatch);
 }
 
 // By the real clock, whatever the worker's is: it bounds how long the caller is held up.
@@ -33,15 +35,11 @@ bool CompletionQueue::Await(std::uint64_t id, absl::FunctionRef<bool(const ibv_w
 bool CompletionQueue::Arm() {
   if (!std::exchange(armed_, true)) ibv_req_notify_cq(cq_.get(), 0);
   Gather();  // The request does not cover what came before it.
-  return backlog().empty();
+  return !has_backlog();
 }
 
 Status CompletionQueue::WakeUp(core::EventLoop& loop) {
-  auto watcher = core::FdWatcher::Create(loop, fd(), [this](auto) { TakeEvents(); });
-  if (!watcher.ok()) return watcher.status();
-  watcher_ = *std::move(watcher);
-  watcher_.Watch({.readable = true, .writable = false});
-  return {};
+  return WatchInput(watcher_, loop, fd(), [this](auto) { TakeEvents(); });
 }
 
 void CompletionQueue::TakeEvents() {

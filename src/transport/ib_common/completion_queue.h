@@ -1,6 +1,5 @@
 #pragma once
 
-#include <memory>
 #include <span>
 #include <vector>
 
@@ -14,14 +13,15 @@ namespace towline::ib {
 // be taken off the device at moments when they must not be acted on.
 class CompletionQueue {
  public:
-  static Result<std::unique_ptr<CompletionQueue>> Create(const Device& device, int size);
+  // It has that size, or the largest that the device allows.
+  Status Open(const Device& device, std::size_t size);
 
   ibv_cq* get() const { return cq_.get(); }
   std::size_t size() const { return static_cast<std::size_t>(cq_->cqe); }
 
   // Moves one batch to the backlog. Returns whether the device may have more.
   bool Gather() {
-    if (entries_.size() < end_ + kBatch) entries_.resize(end_ + kBatch);
+    if (end_ != 0) MakeRoom();
     const int count = ibv_poll_cq(cq_.get(), kBatch, &entries_[end_]);
     if (count > 0) end_ += static_cast<std::size_t>(count);
     return count == kBatch;
@@ -32,10 +32,12 @@ class CompletionQueue {
   }
   // For those that somebody else has taken off the device.
   void Append(std::span<const ibv_wc> completions) {
-    entries_.resize(end_);
-    entries_.insert(entries_.end(), completions.begin(), completions.end());
-    end_ = entries_.size();
+    for (const ibv_wc& completion : completions) {
+      MakeRoom();
+      entries_[end_++] = completion;
+    }
   }
+  bool has_backlog() const { return end_ != 0; }
   std::span<const ibv_wc> backlog() const {
     return std::span(entries_).subspan(next_, end_ - next_);
   }
@@ -62,11 +64,13 @@ class CompletionQueue {
  private:
   static constexpr int kBatch = 32;
 
+  void MakeRoom();
+
   ChannelPtr channel_;
   CqPtr cq_;
   core::FdWatcher watcher_;
   bool armed_ = false;
-  std::vector<ibv_wc> entries_;
+  std::vector<ibv_wc> entries_ = std::vector<ibv_wc>(kBatch);
   std::size_t next_ = 0;
   std::size_t end_ = 0;
 };

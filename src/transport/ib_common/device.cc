@@ -32,6 +32,7 @@ std::optional<Device::Event> Interpret(const ibv_async_event& event, int port) {
 Result<std::unique_ptr<Device>> Device::Open(const core::Settings& settings) {
   auto device = std::make_unique<Device>();
   device->port_ = ListPorts(settings).front();
+  device->peer_timeout_ = settings.peer_timeout;
   const Port& port = device->port_;
   if (!port.problem.ok() && !settings.RankOfDevice(port.name()) && !port.device.empty()) {
     return Status(Code::kUnavailable, "TOWLINE_DEVICES names no RDMA port", ENODEV);

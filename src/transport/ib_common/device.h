@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 #include <optional>
 
@@ -32,17 +33,22 @@ class Device {
   const ibv_device_attr& limits() const { return limits_; }
   ibv_context* context() const { return context_.get(); }
   ibv_pd* domain() const { return domain_.get(); }
+  // The setting, from which all timeouts on this port derive.
+  Duration peer_timeout() const { return peer_timeout_; }
+  // The reads and atomics that a queue pair of ours has outstanding at most, and that it answers.
+  std::uint8_t initiator_depth() const { return Depth(limits_.max_qp_init_rd_atom); }
+  std::uint8_t responder_depth() const { return Depth(limits_.max_qp_rd_atom); }
+
   // Soft-RoCE never says kQueueDrained.
   bool reports_drained_queues() const { return !is_soft_roce(); }
   // Soft-RoCE keeps an RC queue pair's first IP route, even through a reset.
-  bool rewires_to_other_ports() const { return !is_soft_roce(); }
+  bool reconnects_to_other_ports() const { return !is_soft_roce(); }
   // Soft-RoCE also goes on expecting the rest of a read, and fails on the next acknowledgement.
-  bool rewires_after_interruption() const { return !is_soft_roce(); }
+  bool reconnects_after_interruption() const { return !is_soft_roce(); }
   // Soft-RoCE takes a repeated acknowledgement of an earlier send or write for the end of the read
   // that it is receiving. It then reports that read as successful with part of its data, and stops
-  // the queue pair. Any loss can cause such a repeat, unless the read is posted only once all sends
-  // and writes before it have completed.
-  bool needs_fence_before_reads() const { return is_soft_roce(); }
+  // the queue pair. RdmaQueue deals with that.
+  bool cuts_reads_short() const { return is_soft_roce(); }
   // Soft-RoCE moves packets in kernel threads.
   bool runs_on_our_cpus() const { return is_soft_roce(); }
 
@@ -51,9 +57,13 @@ class Device {
   std::optional<Event> NextEvent() const;
 
  private:
+  static std::uint8_t Depth(int limit) {
+    return static_cast<std::uint8_t>(std::clamp(limit, 1, 16));
+  }
   bool is_soft_roce() const { return limits_.vendor_id == 0xffffff; }
 
   Port port_;
+  Duration peer_timeout_{};
   ibv_device_attr limits_{};
   ContextPtr context_;
   DomainPtr domain_;

@@ -12,9 +12,6 @@ std::uintptr_t AddressOf(const void* pointer) { return reinterpret_cast<std::uin
 
 }  // namespace
 
-Memory::Memory(const Device& device, OnLetGo on_let_go)
-    : device_(device), on_let_go_(std::move(on_let_go)) {}
-
 Result<core::Registration> Memory::Register(MutableBytes memory, Rights rights, Term term) {
   if (rights.atomic && device_.limits().atomic_cap == IBV_ATOMIC_NONE) {
     return Status(Code::kUnavailable, device_.port().device + " cannot execute atomics");
@@ -46,15 +43,15 @@ void Memory::Revoke(void* handle) {
   for (auto [entry, end] = regions_.equal_range(AddressOf(registration->addr)); entry != end;
        ++entry) {
     if (entry->second.registration != registration.get()) continue;
-    if (entry->second.found)
-      on_let_go_({static_cast<std::byte*>(registration->addr), registration->length});
+    for (User& user : users_)
+      user.Release({static_cast<std::byte*>(registration->addr), registration->length});
     regions_.erase(entry);
     break;
   }
 }
 
 // Of overlapping regions it tries only the one that starts last; a miss costs time, not safety.
-Memory::Found Memory::Find(Bytes memory, bool for_writing) {
+Memory::Found Memory::Find(Bytes memory, bool for_writing, User& user) {
   auto entry = regions_.upper_bound(AddressOf(memory.data()));
   if (entry == regions_.begin()) return {};
   auto& [start, region] = *--entry;
@@ -62,7 +59,7 @@ Memory::Found Memory::Find(Bytes memory, bool for_writing) {
   if (offset + memory.size() > region.registration->length || (for_writing && !region.writable)) {
     return {};
   }
-  region.found = true;
+  if (!user.linked()) users_.PushBack(user);
   return {region.registration,
           {region.address + offset, static_cast<std::uint32_t>(memory.size()),
            region.registration->lkey}};

@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <map>
 
-#include "absl/functional/any_invocable.h"
 #include "core/lane/remote_access.h"
 #include "transport/ib_common/device.h"
 
@@ -13,22 +12,30 @@ namespace towline::ib {
 // only while a region vouches for the mapping. Nothing else is cached.
 class Memory final : public core::Registrar {
  public:
-  // Has local work stop using a region that Find has returned, which is about to be deregistered.
-  using OnLetGo = absl::AnyInvocable<void(Bytes)>;
+  // Local work that uses regions in place.
+  class User : public core::ListLink<User> {
+   public:
+    // Stop using that memory now: its region is about to be deregistered.
+    virtual void Release(Bytes memory) = 0;
+
+   protected:
+    ~User() = default;
+  };
 
   struct Found {
     const ibv_mr* region = nullptr;  // Null if there is none.
     ibv_sge description{};
   };
 
-  Memory(const Device& device, OnLetGo on_let_go);
+  explicit Memory(const Device& device) : device_(device) {}
 
-  // DC shares it.
+  // A region's key says this, for DC too.
   core::TransportId id() const override { return core::TransportId::kRc; }
   Result<core::Registration> Register(MutableBytes memory, Rights rights, Term term) override;
 
-  // A region that covers `memory`.
-  Found Find(Bytes memory, bool for_writing);
+  // A region that covers `memory`. If there is one, `user` hears of revokes until it unlinks
+  // itself.
+  Found Find(Bytes memory, bool for_writing, User& user);
   // For one local piece of work. Null if it cannot be registered.
   MrPtr Pin(MutableBytes memory, bool for_writing) const;
 
@@ -37,13 +44,12 @@ class Memory final : public core::Registrar {
     ibv_mr* registration;
     std::uint64_t address;
     bool writable;
-    bool found = false;
   };
 
   void Revoke(void* handle) override;
 
   const Device& device_;
-  OnLetGo on_let_go_;
+  core::IntrusiveList<User, User> users_;
   std::multimap<std::uintptr_t, Region> regions_;  // By their start.
 };
 

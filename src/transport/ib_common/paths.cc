@@ -13,16 +13,10 @@ constexpr Duration kUsualResolution = std::chrono::milliseconds(20);
 
 }  // namespace
 
-Path Paths::Find(const PortAddress& port) const {
-  const std::lock_guard lock(mutex_);
-  const auto found = resolved_.find(device_.port().RoutedPart(port));
-  return found == resolved_.end() ? nullptr : found->second;
-}
-
 // Making an address handle asks the neighbour, and a silent one takes a second to time out. So each
 // is made on a thread of its own, and we wait only as long as a live neighbour takes.
 Result<Path> Paths::Resolve(const PortAddress& port) {
-  if (Path path = Find(port)) return path;
+  if (const auto known = resolved_.find(port); known != resolved_.end()) return known->second;
   auto entry = pending_.find(port);
   Duration patience{};
   if (entry == pending_.end()) {
@@ -42,7 +36,7 @@ Result<Path> Paths::Resolve(const PortAddress& port) {
 }
 
 void Paths::Refresh(const PortAddress& port) {
-  if (Find(port) == nullptr) return;
+  if (!resolved_.contains(port)) return;
   const auto entry = pending_.find(port);
   if (entry == pending_.end()) {
     Begin(port, kMaxPendingPaths / 2);  // Dead hosts must leave room for new ones.
@@ -53,7 +47,7 @@ void Paths::Refresh(const PortAddress& port) {
 }
 
 Paths::Pending::iterator Paths::Begin(const PortAddress& port, std::size_t most) {
-  if (pending_.size() >= most) DropAbandoned();
+  if (pending_.size() >= most) DropFinished();
   if (pending_.size() >= most) return pending_.end();
   const auto resolve = [&device = device_, port]() -> Result<AddressHandlePtr> {
     ibv_ah_attr route = device.port().PathTo(port);
@@ -63,19 +57,19 @@ Paths::Pending::iterator Paths::Begin(const PortAddress& port, std::size_t most)
   return pending_.emplace(port, std::async(launch_, resolve)).first;
 }
 
-void Paths::DropAbandoned() {
+// Nobody has come back for these.
+void Paths::DropFinished() {
   std::erase_if(pending_, [](const auto& entry) {
     return entry.second.wait_for(Duration()) != std::future_status::timeout;
   });
 }
 
 void Paths::Remember(const PortAddress& port, Path path) {
-  const std::lock_guard lock(mutex_);
   if (resolved_.size() >= std::max(sweep_at_, kCachedPaths)) {
     std::erase_if(resolved_, [](const auto& entry) { return entry.second.use_count() == 1; });
     sweep_at_ = 2 * resolved_.size();
   }
-  resolved_[device_.port().RoutedPart(port)] = std::move(path);
+  resolved_[port] = std::move(path);
 }
 
 }  // namespace towline::ib

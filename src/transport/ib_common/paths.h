@@ -3,7 +3,6 @@
 #include <future>
 #include <map>
 #include <memory>
-#include <mutex>
 
 #include "transport/ib_common/device.h"
 
@@ -12,32 +11,30 @@ namespace towline::ib {
 // An address handle. Whoever sends along it holds it until the send completes.
 using Path = std::shared_ptr<ibv_ah>;
 
-// The paths from one port to others.
+// The paths from our port to others. It may block for a moment, so it belongs on the control
+// thread.
 class Paths {
  public:
   Paths(const Device& device, std::launch launch) : device_(device), launch_(launch) {}
 
-  // For the sideline, since it may block for a moment. Null means not yet, and a failure never.
+  // Null means not yet, and a failure never.
   Result<Path> Resolve(const PortAddress& port);
-  // For the sideline. A path keeps the MAC address that it was made with, so one that has gone
+  // A path keeps the MAC address that it was made with, so one that has gone
   // silent is made anew. It serves until a later call finds its successor ready.
   void Refresh(const PortAddress& port);
-  // For any thread. Null unless it has been resolved.
-  Path Find(const PortAddress& port) const;
 
  private:
   using Pending = std::map<PortAddress, std::future<Result<AddressHandlePtr>>>;
 
   // Fails with pending_.end() if `most` are under way.
   Pending::iterator Begin(const PortAddress& port, std::size_t most);
-  void DropAbandoned();
+  void DropFinished();
   void Remember(const PortAddress& port, Path path);
 
   const Device& device_;
   const std::launch launch_;
   Pending pending_;
   std::size_t sweep_at_ = 0;
-  mutable std::mutex mutex_;
   std::map<PortAddress, Path> resolved_;
 };
 

@@ -210,10 +210,6 @@ Status Port::CheckReach(const PortAddress& peer) const {
                           name(), address.ToString(), peer.ToString())};
 }
 
-PortAddress Port::RoutedPart(const PortAddress& peer) const {
-  return RoutesByLid(address, peer) ? PortAddress{peer.link, peer.lid} : peer;
-}
-
 ibv_ah_attr Port::PathTo(const PortAddress& peer) const {
   ibv_ah_attr path{};
   path.port_num = number;

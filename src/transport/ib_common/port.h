@@ -48,8 +48,6 @@ struct Port {
   // Fails, with the remedy, unless the two addresses are of a kind.
   Status CheckReach(const PortAddress& peer) const;
   ibv_ah_attr PathTo(const PortAddress& peer) const;
-  // Without what PathTo ignores, which a packet from there does not tell either.
-  PortAddress RoutedPart(const PortAddress& peer) const;
 
   std::string device;
   std::uint8_t number = 0;

@@ -2,40 +2,59 @@
 
 #include <cerrno>
 
+#include "transport/stream/framing.h"
+
 namespace towline::ib {
 
-Result<std::unique_ptr<ReceiveQueue>> ReceiveQueue::Create(const Device& device,
-                                                           const Shape& shape) {
-  Result<SlotArray> slots =
-      SlotArray::Create(device, shape.buffers, shape.headroom + shape.buffer_bytes);
-  if (!slots.ok()) return slots.status();
-  auto queue = std::make_unique<ReceiveQueue>();
-  queue->slots_ = *std::move(slots);
-  queue->headroom_ = shape.headroom;
-
-  ibv_srq_init_attr attributes{};
-  attributes.attr.max_wr = static_cast<std::uint32_t>(shape.buffers);
-  attributes.attr.max_sge = 1;
-  queue->srq_.reset(Verbs().ibv_create_srq(device.domain(), &attributes));
-  if (queue->srq_ == nullptr) return VerbsFailure("make a shared receive queue", errno);
-
-  for (std::size_t i = 0; i < kRepostBatch; ++i) {
-    queue->requests_[i].next = i + 1 < kRepostBatch ? &queue->requests_[i + 1] : nullptr;
-    queue->requests_[i].sg_list = &queue->places_[i];
-    queue->requests_[i].num_sge = 1;
+Status ReceiveQueue::Open(const Device& device, std::size_t buffers, std::size_t buffer_bytes,
+                          std::size_t headroom) {
+  if (Status status = slots_.Open(device, buffers, headroom + buffer_bytes); !status.ok()) {
+    return status;
   }
-  for (std::uint64_t index = 0; index < shape.buffers; ++index) queue->Release(kIdBit | index);
-  return queue;
+  buffers_.resize(buffers);
+  for (std::size_t i = 0; i < buffers; ++i) {
+    buffers_[i] = {{0, nullptr, &buffers_[i].place, 1},
+                   slots_.Describe(slots_[i].subspan(headroom))};
+  }
+  return {};
 }
 
-void ReceiveQueue::Release(std::uint64_t id) {
-  requests_[released_].wr_id = id;
-  places_[released_] = slots_.Describe(slots_[id & ~kIdBit].subspan(headroom_));
-  if (++released_ < kRepostBatch) return;
-  released_ = 0;
-  // There is room for every buffer, so this fails only with the device, which then says so itself.
-  ibv_recv_wr* refused = nullptr;
-  ibv_post_srq_recv(srq_.get(), requests_.data(), &refused);
+void ReceiveQueue::PostAll(ibv_qp* qp, ibv_srq* shared, std::uint64_t id_bits) {
+  qp_ = qp;
+  shared_ = shared;
+  released_ = nullptr;
+  released_count_ = 0;
+  refused_ = false;
+  for (std::size_t i = 0; i < buffers_.size(); ++i) {
+    buffers_[i].request.wr_id = kIdBit | id_bits | i;
+    Release(i);
+  }
+}
+
+void ReceiveQueue::PostReleased() {
+  ibv_recv_wr* const first = std::exchange(released_, nullptr);
+  ibv_recv_wr* bad = nullptr;
+  released_count_ = 0;
+  refused_ |= (qp_ != nullptr ? ibv_post_recv(qp_, first, &bad)
+                              : ibv_post_srq_recv(shared_, first, &bad)) != 0;
+}
+
+Status SharedQueues::Open(const Device& device, core::EventLoop& loop, std::size_t sends,
+                          std::size_t packet_bytes) {
+  Status status = cq.Open(device, kReceives + sends);
+  if (status.ok()) status = cq.WakeUp(loop);
+  if (status.ok()) status = receives.Open(device, kReceives, packet_bytes, stream::kMaxPreamble);
+  if (status.ok()) status = slots.Open(device, kSendSlots, kSlotBytes);
+  if (!status.ok()) return status;
+
+  ibv_srq_init_attr attributes{};
+  attributes.attr.max_wr = kReceives;
+  attributes.attr.max_sge = 1;
+  srq.reset(Verbs().ibv_create_srq(device.domain(), &attributes));
+  if (srq == nullptr) return VerbsFailure("make a shared receive queue", errno);
+  // It has room for every buffer, so it refuses one only if the device fails, which says so itself.
+  receives.PostAll(nullptr, srq.get(), 0);
+  return {};
 }
 
 }  // namespace towline::ib

@@ -3,11 +3,10 @@
 #include <algorithm>
 #include <cerrno>
 #include <chrono>
+#include <functional>
 
-#include "absl/cleanup/cleanup.h"
 #include "core/base/random.h"
 #include "core/base/text.h"
-#include "transport/ib_common/memory.h"
 
 namespace towline::ib {
 namespace {
@@ -26,17 +25,20 @@ static_assert(kTimeToRecover > kMuteAfterFault + kLongestInterval);
 
 }  // namespace
 
-Status SetupChannel::Open() {
-  Result<std::unique_ptr<DatagramQueue>> queue = DatagramQueue::Create(device_, kSetupQueue);
-  const Status status = queue.status();
-  queue_ = *std::move(queue);
-  return status;
-}
+Status SetupChannel::Unknown() { return {Code::kRefused, "cannot connect", ECONNREFUSED}; }
 
-SetupChannel::Id SetupChannel::Ask(const DatagramAddress& peer, Body request, OnOutcome on_outcome,
-                                   Duration delay) {
+SetupChannel::SetupChannel(const Device& device, std::launch launch, const core::Clock& clock,
+                           OnRequest on_request)
+    : device_(device),
+      clock_(clock),
+      on_request_(std::move(on_request)),
+      paths_(device, launch),
+      queue_(device, kSetupQueue) {}
+
+SetupChannel::Id SetupChannel::Ask(const DatagramAddress& peer, Body request,
+                                   OnOutcome on_outcome) {
   const Id id = core::DrawRandom() | (Id{1} << 63);
-  const core::Instant due = clock_.Now() + delay;
+  const core::Instant due = clock_.Now();
   asking_[id] = {
       .peer = peer, .request = std::move(request), .on_outcome = std::move(on_outcome), .due = due};
   schedule_.emplace(due, id);
@@ -47,14 +49,28 @@ void SetupChannel::Cancel(Id id) {
   if (const auto exchange = asking_.extract(id)) schedule_.erase({exchange.mapped().due, id});
 }
 
-void SetupChannel::Conclude(Id id, const Result<Reply>& outcome) {
+void SetupChannel::Conclude(Id id, const Outcome& outcome) {
   OnOutcome on_outcome = std::move(asking_.at(id).on_outcome);
   Cancel(id);
   on_outcome(outcome);
 }
 
-void SetupChannel::Answer(const Request& request, Bytes reply) {
+void SetupChannel::Respond(const Request& request, const Result<Body>& answer) {
+  Body reply = Compose(ReplyCode::kDone, *answer);
+  if (!answer.ok()) {
+    reply = answer.status().system_error() == ECONNREFUSED
+                ? Compose(ReplyCode::kUnknown)
+                : Compose(ReplyCode::kFailed, core::AsBytes(answer.status().ToString()));
+  }
   Transmit(request.path, request.from, Type::kReply, request.id, reply);
+}
+
+SetupChannel::Outcome SetupChannel::ParseReply(core::WireReader in, const Path& path) {
+  const auto code = in.Get<ReplyCode>();
+  if (in.ok() && code == ReplyCode::kDone) return Reply{in.rest(), path};
+  if (code == ReplyCode::kUnknown) return Unknown();
+  return Status(Code::kRefused,
+                "the peer reports " + core::Quote(core::AsText(in.rest()), in.rest().size()));
 }
 
 core::Instant SetupChannel::Send() {
@@ -63,7 +79,7 @@ core::Instant SetupChannel::Send() {
     const auto [due, id] = *schedule_.begin();
     if (due > now) return due;
     // The rest is for replies. A completion will wake us.
-    if (queue_->room() <= kSetupQueue.sends / 2) return now + kFirstInterval;
+    if (queue_.room() <= kSetupQueue.sends / 2) return now + kFirstInterval;
     if (const Status status = Repeat(id, asking_.at(id)); !status.ok()) {
       Conclude(id, status);
       return now;  // That may have given our owner work.
@@ -77,8 +93,8 @@ Status SetupChannel::Repeat(Id id, Exchange& exchange) {
   // A little apart for each exchange, so that those that lost together do not try again together.
   const Duration doubled = std::clamp(2 * exchange.interval, kFirstInterval, kLongestInterval);
   exchange.interval = doubled - (doubled * static_cast<int>(id % 16) / 64);
-  if (exchange.silence >= patience_ + kTimeToRecover) {
-    return {Code::kRefused, "no answer for " + FormatDuration(patience_), ETIMEDOUT};
+  if (exchange.silence >= device_.peer_timeout() + kTimeToRecover) {
+    return {Code::kRefused, "no answer for " + FormatDuration(device_.peer_timeout()), ETIMEDOUT};
   }
   const bool doubts = exchange.silence >= kSilenceBeforeDoubt;
   if (doubts) paths_.Refresh(exchange.peer.port);
@@ -93,16 +109,14 @@ Status SetupChannel::Repeat(Id id, Exchange& exchange) {
 }
 
 void SetupChannel::Receive() {
-  const auto on_arrival = [this](const DatagramQueue::Arrival& arrival) {
-    const absl::Cleanup release = [&] { queue_->Release(arrival.slot); };
-    OnPacket(arrival.bytes, arrival.completion.src_qp);
-  };
-  queue_->cq().TakeEvents();
-  // Bounded, so that a flood cannot keep the sideline from ending. With more to come the event is
+  queue_.cq().TakeEvents();
+  // Bounded, so that a flood cannot keep the thread from ending. With more to come the event is
   // on its way, since the queue was armed before it.
   for (std::uint32_t turn = 0; turn < kSetupQueue.receives; ++turn) {
-    std::ignore = queue_->cq().Arm();
-    if (!queue_->Dispatch(on_arrival, [this](const auto& fault) { OnFault(fault); })) break;
+    std::ignore = queue_.cq().Arm();
+    if (!queue_.Dispatch(std::bind_front(&SetupChannel::OnPacket, this),
+                         [this](const auto& fault) { OnFault(fault); }))
+      break;
   }
 }
 
@@ -118,19 +132,14 @@ void SetupChannel::OnPacket(Bytes packet, std::uint32_t sender_qp) {
   if (type == Type::kRequest || type == Type::kUnheard) {
     const Request request{from, *paths_.Resolve(from.port), id, in.rest()};
     if (request.path == nullptr) return;
-    const std::optional<Body> reply = on_request_(request);
-    return reply ? Answer(request, *reply) : Transmit(request.path, from, Type::kWait, id, {});
+    const Answer answer = on_request_(request);
+    if (id == 0) return;  // It came from Tell.
+    return answer ? Respond(request, *answer) : Transmit(request.path, from, Type::kWait, id, {});
   }
   const auto exchange = asking_.find(id);
-  if (exchange == asking_.end() || !IsSame(exchange->second.peer, from)) return;
+  if (exchange == asking_.end() || exchange->second.peer != from) return;
   if (type == Type::kWait) exchange->second.silence = {};
-  if (type == Type::kReply) Conclude(id, Reply{in.rest(), exchange->second.path});
-}
-
-// An address that came from a packet's route has no more than routing needs.
-bool SetupChannel::IsSame(const DatagramAddress& one, const DatagramAddress& other) const {
-  const Port& port = device_.port();
-  return one.qp == other.qp && port.RoutedPart(one.port) == port.RoutedPart(other.port);
+  if (type == Type::kReply) Conclude(id, ParseReply(in, exchange->second.path));
 }
 
 // Each refused send restarts the queue pair, which costs all exchanges their packets in flight.
@@ -143,21 +152,15 @@ void SetupChannel::OnFault(const DatagramQueue::Fault& fault) {
 // With no path or no room it is lost, like any datagram.
 void SetupChannel::Transmit(const Path& path, const DatagramAddress& to, Type type, Id id,
                             Bytes body) {
-  if (path == nullptr || queue_->room() == 0) return;
-  core::WireWriter port;
-  device_.port().RoutedPart(to.port).Encode(port);
-  const std::uint64_t name = core::Digest(port.bytes());
+  if (path == nullptr || queue_.room() == 0) return;
+  const std::uint64_t name = core::Digest(Compose(to.port));
   const auto muted = muted_until_.find(name);
   if (muted != muted_until_.end() && clock_.Now() < muted->second) return;
-  core::WireWriter out;
-  out.Put(kSetupMagic);
-  out.Put(type);
-  address().port.Encode(out);
-  out.Put(id);
-  out.PutBytes(body.first(std::min(body.size(), kMaxBody)));
-  std::ranges::copy(out.bytes(), queue_->Add(path, to.qp, out.bytes().size(), name).begin());
-  queue_->Signal();
-  queue_->Post();
+  const Body packet =
+      Compose(kSetupMagic, type, address().port, id, body.first(std::min(body.size(), kMaxBody)));
+  std::ranges::copy(packet, queue_.Add(path, to.qp, packet.size(), name).begin());
+  queue_.Signal();
+  queue_.Post();
 }
 
 }  // namespace towline::ib

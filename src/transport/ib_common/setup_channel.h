@@ -9,11 +9,11 @@
 #include "absl/functional/any_invocable.h"
 #include "core/base/clock.h"
 #include "transport/ib_common/datagram_queue.h"
+#include "transport/ib_common/setup_format.h"
 
 namespace towline::ib {
 
-// Requests and replies over a small UD queue pair, for setting up connections with no TCP. It may
-// block for a moment, so it belongs on a sideline.
+// Requests and replies over a small UD queue pair, between control threads.
 //
 // Each packet has an explicit type, and the random id of its exchange. A request is repeated until
 // its own reply arrives, and nothing else counts as one. The answering side keeps no state here:
@@ -38,42 +38,49 @@ class SetupChannel {
     Path path;
   };
 
-  // With no reply for now, the asker learns that we live, and asks again.
-  using OnRequest = absl::AnyInvocable<std::optional<Body>(const Request&)>;
-  // Silence fails it with Code::kRefused and ETIMEDOUT, but no outage shorter than `patience` does.
-  using OnOutcome = absl::AnyInvocable<void(const Result<Reply>&)>;
+  // Silence fails it with Code::kRefused and ETIMEDOUT, but no outage shorter than the peer timeout
+  // does. A failure that the peer answers with has that code too.
+  using Outcome = Result<Reply>;
+  using OnOutcome = absl::AnyInvocable<void(const Outcome&)>;
+  // A reply's body or a failure. With neither for now, the asker learns that we live, and asks
+  // again.
+  using Answer = std::optional<Result<Body>>;
+  using OnRequest = absl::AnyInvocable<Answer(const Request&)>;
+
+  // The failure for a request that names nothing here. The asker sees ECONNREFUSED.
+  static Status Unknown();
 
   SetupChannel(const Device& device, std::launch launch, const core::Clock& clock,
-               Duration patience, OnRequest on_request)
-      : device_(device),
-        clock_(clock),
-        patience_(patience),
-        on_request_(std::move(on_request)),
-        paths_(device, launch) {}
+               OnRequest on_request);
 
   // Must succeed before any other call.
-  Status Open();
-  // These two are for any thread.
-  DatagramAddress address() const { return queue_->address(); }
-  Paths& paths() { return paths_; }
+  Status Open() { return queue_.Open(); }
+  // For any thread.
+  DatagramAddress address() const { return queue_.address(); }
 
   // `on_outcome` is called once, unless the exchange is cancelled. Its id is never 0.
-  Id Ask(const DatagramAddress& peer, Body request, OnOutcome on_outcome, Duration delay = {});
+  Id Ask(const DatagramAddress& peer, Body request, OnOutcome on_outcome);
   void Cancel(Id id);
-  // For a request that had no reply at first, so that its asker need not wait until it repeats it.
-  void Answer(const Request& request, Bytes reply);
+  // Sends a request once, and ignores what becomes of it.
+  void Tell(const Peer& peer, Bytes request) {
+    Transmit(peer.path, peer.address, Type::kRequest, 0, request);
+  }
+  // For a request that had no answer at first, so that its asker need not wait until it repeats it.
+  void Respond(const Request& request, const Result<Body>& answer);
 
   void Receive();
   // Makes fd() quiet, and leaves what has come unread.
-  void Quieten() { queue_->cq().TakeEvents(); }
+  void Ignore() { queue_.cq().TakeEvents(); }
   // Sends the requests that are due. Returns when it is next due.
   core::Instant Send();
   // Readable when it is due earlier.
-  int fd() const { return queue_->cq().fd(); }
+  int fd() { return queue_.cq().fd(); }
 
  private:
   // kUnheard is a request that has long met silence, so that both sides doubt their paths.
   enum class Type : std::uint8_t { kRequest = 1, kReply = 2, kWait = 3, kUnheard = 4 };
+  // The first byte of a reply. Text follows kFailed.
+  enum class ReplyCode : std::uint8_t { kDone = 0, kUnknown = 1, kFailed = 2 };
 
   struct Exchange {
     DatagramAddress peer;
@@ -86,18 +93,17 @@ class SetupChannel {
   };
 
   void OnPacket(Bytes packet, std::uint32_t sender_qp);
-  bool IsSame(const DatagramAddress& one, const DatagramAddress& other) const;
+  static Outcome ParseReply(core::WireReader in, const Path& path);
   void OnFault(const DatagramQueue::Fault& fault);
   Status Repeat(Id id, Exchange& exchange);
-  void Conclude(Id id, const Result<Reply>& outcome);
+  void Conclude(Id id, const Outcome& outcome);
   void Transmit(const Path& path, const DatagramAddress& to, Type type, Id id, Bytes body);
 
   const Device& device_;
   const core::Clock& clock_;
-  const Duration patience_;
   OnRequest on_request_;
   Paths paths_;
-  std::unique_ptr<DatagramQueue> queue_;
+  DatagramQueue queue_;
   std::map<Id, Exchange> asking_;
   std::set<std::pair<core::Instant, Id>> schedule_;
   std::map<std::uint64_t, core::Instant> muted_until_;  // By a digest of the port.

@@ -6,24 +6,29 @@
 
 namespace towline::ib {
 
-Result<SlotArray> SlotArray::Create(const Device& device, std::size_t count,
-                                    std::size_t slot_bytes) {
+Status SlotArray::Open(const Device& device, std::size_t count, std::size_t slot_bytes) {
   // Pages of its own, so that pinning them pins nothing of the application's.
   const std::size_t size = count * slot_bytes;
   void* memory = mmap(nullptr, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  if (memory == MAP_FAILED) return Status(Code::kUnavailable, "cannot map buffers", errno);
-
-  SlotArray array;
-  array.memory_ = {static_cast<std::byte*>(memory), Unmapper{size}};
-  array.count_ = count;
-  array.slot_bytes_ = slot_bytes;
-  array.registration_.reset(Verbs().ibv_reg_mr_iova2(device.domain(), memory, size,
-                                                     reinterpret_cast<std::uintptr_t>(memory),
-                                                     IBV_ACCESS_LOCAL_WRITE));
-  if (array.registration_ == nullptr) return VerbsFailure("register buffers", errno);
-  return array;
+  if (memory == MAP_FAILED) return {Code::kUnavailable, "cannot map buffers", errno};
+  memory_ = {static_cast<std::byte*>(memory), Unmapper{size}};
+  slot_bytes_ = slot_bytes;
+  registration_.reset(Verbs().ibv_reg_mr_iova2(device.domain(), memory, size,
+                                               reinterpret_cast<std::uintptr_t>(memory),
+                                               IBV_ACCESS_LOCAL_WRITE));
+  return registration_ == nullptr ? VerbsFailure("register buffers", errno) : Status();
 }
 
 void SlotArray::Unmapper::operator()(std::byte* memory) const { munmap(memory, size); }
+
+Status SlotPool::Open(const Device& device, std::size_t count, std::size_t slot_bytes) {
+  if (Status status = array_.Open(device, count, slot_bytes); !status.ok()) return status;
+  slots_ = std::vector<Slot>(count);
+  for (Slot& slot : slots_) {
+    slot.bytes = array_[free_.size()];
+    free_.push_back(&slot);
+  }
+  return {};
+}
 
 }  // namespace towline::ib

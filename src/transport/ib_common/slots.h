@@ -13,9 +13,8 @@ namespace towline::ib {
 // Equal buffers in one registration, for copies that the device reads or fills.
 class SlotArray {
  public:
-  static Result<SlotArray> Create(const Device& device, std::size_t count, std::size_t slot_bytes);
+  Status Open(const Device& device, std::size_t count, std::size_t slot_bytes);
 
-  std::size_t count() const { return count_; }
   MutableBytes operator[](std::size_t index) const {
     return {memory_.get() + (index * slot_bytes_), slot_bytes_};
   }
@@ -33,27 +32,20 @@ class SlotArray {
 
   std::unique_ptr<std::byte, Unmapper> memory_;
   MrPtr registration_;
-  std::size_t count_ = 0;
   std::size_t slot_bytes_ = 0;
 };
 
-// A SlotArray that many queues draw on.
+// A SlotArray that many send queues draw on.
 class SlotPool {
  public:
   struct Slot : core::ListLink<Slot> {
     MutableBytes bytes;
-    // The borrower's.
+    // Of the packet in it.
     std::uint64_t work = 0;
     std::size_t used = 0;
   };
 
-  explicit SlotPool(SlotArray array) : array_(std::move(array)), slots_(array_.count()) {
-    free_.reserve(slots_.size());
-    for (std::size_t i = 0; i < slots_.size(); ++i) {
-      slots_[i].bytes = array_[i];
-      free_.push_back(&slots_[i]);
-    }
-  }
+  Status Open(const Device& device, std::size_t count, std::size_t slot_bytes);
 
   bool exhausted() const { return free_.empty(); }
 
@@ -65,10 +57,7 @@ class SlotPool {
     free_.pop_back();
     return slot;
   }
-  void Return(Slot& slot) {
-    slot.Unlink();
-    free_.push_back(&slot);
-  }
+  void Return(Slot& slot) { free_.push_back(&slot); }
 
   ibv_sge Describe(Bytes bytes) const { return array_.Describe(bytes); }
 
@@ -76,6 +65,30 @@ class SlotPool {
   SlotArray array_;
   std::vector<Slot> slots_;
   std::vector<Slot*> free_;  // The last one used is the likeliest to be in the cache.
+};
+
+// The slots of one send queue's packets that have not completed, oldest first.
+class PostedSlots : public core::IntrusiveList<SlotPool::Slot, SlotPool::Slot> {
+ public:
+  explicit PostedSlots(SlotPool& pool) : pool_(pool) {}
+
+  std::size_t size() const { return size_; }
+
+  // As SlotPool::Take. The caller sets its `work`.
+  SlotPool::Slot* Take() {
+    SlotPool::Slot* slot = pool_.Take(size_);
+    if (slot == nullptr) return nullptr;
+    PushBack(*slot);
+    ++size_;
+    return slot;
+  }
+  void ReturnUpTo(std::uint64_t work) {
+    for (; size_ != 0 && front()->work <= work; --size_) pool_.Return(*PopFront());
+  }
+
+ private:
+  SlotPool& pool_;
+  std::size_t size_ = 0;
 };
 
 }  // namespace towline::ib

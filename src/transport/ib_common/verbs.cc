@@ -57,7 +57,8 @@ QpPtr CreateWithInlineData(ibv_pd* domain, ibv_qp_init_attr& attributes) {
   }
 }
 
-int Walk(ibv_qp& qp, ibv_qp_attr attributes, std::initializer_list<Transition> transitions) {
+int ModifyQueuePair(ibv_qp& qp, ibv_qp_attr attributes,
+                    std::initializer_list<Transition> transitions) {
   for (const auto& [state, fields] : transitions) {
     if (state == IBV_QPS_RESET && qp.state == IBV_QPS_RESET) continue;
     attributes.qp_state = state;
@@ -95,6 +96,15 @@ Status WorkFailure(std::string_view what, ibv_wc_status status) {
 bool AdoptEventDescriptor(const core::ForkLock& lock, int fd) {
   fcntl(fd, F_SETFL, O_NONBLOCK);
   return lock.CloseInChildren(fd);
+}
+
+Status WatchInput(core::FdWatcher& watcher, core::EventLoop& loop, int fd,
+                  core::FdWatcher::Handler handler) {
+  Result<core::FdWatcher> created = core::FdWatcher::Create(loop, fd, std::move(handler));
+  if (!created.ok()) return created.status();
+  watcher = *std::move(created);
+  watcher.Watch({.readable = true, .writable = false});
+  return {};
 }
 
 }  // namespace towline::ib

@@ -7,6 +7,7 @@
 #include <memory>
 #include <string_view>
 
+#include "core/base/event_loop.h"
 #include "towline/status.h"
 #include "transport/ib_common/shared_library.h"
 
@@ -87,7 +88,8 @@ struct Transition {
   int fields = 0;  // Beside the state.
 };
 // Returns 0, or the errno of the first that fails.
-int Walk(ibv_qp& qp, ibv_qp_attr attributes, std::initializer_list<Transition> transitions);
+int ModifyQueuePair(ibv_qp& qp, ibv_qp_attr attributes,
+                    std::initializer_list<Transition> transitions);
 
 // "cannot ACTION". If the limit on locked memory may be the cause, it is named, with the remedy.
 Status VerbsFailure(std::string_view action, int error);
@@ -99,5 +101,8 @@ Status WorkFailure(std::string_view what, ibv_wc_status status);
 // Makes it non-blocking, and has forked children close it. False, with errno, if memory has run
 // out.
 [[nodiscard]] bool AdoptEventDescriptor(const core::ForkLock& lock, int fd);
+// Has the loop call `handler` whenever `fd` is readable, for as long as `watcher` lasts.
+Status WatchInput(core::FdWatcher& watcher, core::EventLoop& loop, int fd,
+                  core::FdWatcher::Handler handler);
 
 }  // namespace towline::ib

@@ -14,143 +14,126 @@ constexpr std::uint8_t kSweepsUntilLapse = 3;
 
 }  // namespace
 
-void Allowance::OnGrant(const Note& grant, core::Instant earliest, core::Instant now) {
+void LeasedCredit::OnGrant(const CreditUpdate& grant, core::Instant earliest, core::Instant now) {
   if (Distance(serial_, grant.serial) <= 0) return;
   serial_ = grant.serial;
   // Packets may have brought a later limit, but only a lease can take credit away.
-  if (leased() || grant.window == 0 || Distance(limit_, grant.limit) > 0) limit_ = grant.limit;
+  if (leased() || grant.window == 0) credit_.limit = grant.limit;
+  credit_.Raise(grant.limit);
   window_ = grant.window;
   // A worker that polls seldom finds every lease too old. Every other time it takes the risk.
   expiry_ = (lapsed_ ? now : earliest) + kLease;
 }
 
-void ReceiveBudget::SweepSoon() {
+void CreditPool::SweepSoon() {
   if (!sweep_.running()) sweep_.Start(kLease);
 }
 
 // It counts its own rounds, so that a stall of ours makes nothing lapse.
-void ReceiveBudget::Sweep() {
+void CreditPool::Sweep() {
   bool again = false;
-  for (Promise& holder : holders_) again |= holder.Sweep();
+  for (CreditGrant& holder : holders_) again |= holder.Sweep();
   // One that has stopped asking computes, and would only sit on its lease.
-  for (Promise& starved : starved_) {
+  for (CreditGrant& starved : starved_) {
     if (holders_.Linked(starved) || ++starved.idle_sweeps_ < kSweepsUntilRecall) continue;
-    starved.WriteOff();
+    starved.Revoke();
   }
   if (sweeps_with_recalls_ != 0) again |= --sweeps_with_recalls_ != 0;
   if (again) SweepSoon();
   Serve();
 }
 
-void Promise::Offer() {
-  if (budget_.for_windows_ < kMinWindow) {
-    budget_.sweeps_with_recalls_ = kSweepsUntilRecall;
-    return budget_.SweepSoon();
+void CreditGrant::OpenWindow() {
+  if (pool_.budget_.unassigned < ib::kMinWindow) {
+    pool_.sweeps_with_recalls_ = kSweepsUntilRecall;
+    return pool_.SweepSoon();
   }
-  Resize(kMinWindow);
-  budget_.holders_.PushBack(*this);
-  if (budget_.starved_.empty()) TopUp(window_);
-  owes_note_ = true;
+  window_.Resize(ib::kMinWindow);
+  pool_.holders_.PushBack(*this);
+  if (pool_.starved_.empty()) window_.Grant(window_.size());
+  owes_update_ = true;
 }
 
-void Promise::OnPacket() {
+void CreditGrant::OnPacket() {
   idle_sweeps_ = 0;
-  if (promised() == 0) [[unlikely]] {
-    ++limit_;  // Sent on a lease that had lapsed. It found one of the spare buffers.
-  } else {
-    ++budget_.free_;
-  }
-  ++expected_;
-  if (standing()) [[likely]] {
-    // So busy lanes converge on equal windows, and leave some for a newcomer.
-    if (window_ > kMinWindow && window_ > 2 * budget_.for_windows_) Resize(window_ - 1);
-    TopUp(window_);
-  }
-  if (promised() != 0) [[likely]] {
+  window_.OnPacket();
+  if (standing()) window_.Refill();
+  if (window_.granted() != 0) [[likely]] {
     return;
   }
-  if (window_ == 0) budget_.holders_.Remove(*this);
+  if (window_.size() == 0) pool_.holders_.Remove(*this);
   AwaitTurnIfStarved();
 }
 
-void Promise::OnWant(PacketNumber limit) {
-  if (Distance(expected_, limit) <= 0) return;
+void CreditGrant::OnRequest(ib::PacketNumber limit) {
+  if (Distance(expected(), limit) <= 0) return;
   idle_sweeps_ = 0;
   recall_ = Recall::kNone;
   wanted_ = limit;
-  if (window_ == 0) {
-    Offer();
+  if (window_.size() == 0) {
+    OpenWindow();
   } else {
-    Resize(window_ + std::clamp(((2 * budget_.for_windows_) - window_) / 3, 0,
-                                std::min<int>(window_, kMaxWindow - window_)));
-    if (budget_.starved_.empty()) TopUp(window_);
+    window_.Grow();
+    if (pool_.starved_.empty()) window_.Grant(window_.size());
   }
-  owes_note_ = promised() != 0;
+  owes_update_ = window_.granted() != 0;
   AwaitTurnIfStarved();
 }
 
-void Promise::OnRecalled(std::uint32_t serial) {
+void CreditGrant::OnRecalled(std::uint32_t serial) {
   if (recall_ != Recall::kSent || serial != serial_) return;
   recall_ = Recall::kAnswered;
   idle_sweeps_ = 0;
 }
 
-Note Promise::TakeNote() {
-  owes_note_ = false;
-  return {.serial = ++serial_,
-          .limit = told_ = limit_,
-          .kind = recall_ == Recall::kSent ? Note::Kind::kRecall : Note::Kind::kGrant,
-          .window = standing() ? window_ : std::uint8_t{0}};
+CreditUpdate CreditGrant::TakeUpdate() {
+  owes_update_ = false;
+  return {
+      .serial = ++serial_,
+      .limit = window_.Advertise(),
+      .kind = recall_ == Recall::kSent ? CreditUpdate::Kind::kRecall : CreditUpdate::Kind::kGrant,
+      .window = static_cast<std::uint8_t>(standing() ? window_.size() : 0)};
 }
 
-void Promise::Resize(int window) {
-  budget_.for_windows_ -= window - std::exchange(window_, static_cast<std::uint8_t>(window));
-}
-
-void Promise::TopUp(int packets) {
-  const int more = std::clamp(packets - promised(), 0, budget_.free_);
-  budget_.free_ -= more;
-  limit_ += static_cast<PacketNumber>(more);
-}
-
-void Promise::AwaitTurnIfStarved() {
-  if (promised() == 0 && Distance(expected_, wanted_) > 0 && !budget_.starved_.Linked(*this)) {
-    budget_.starved_.PushBack(*this);
+void CreditGrant::AwaitTurnIfStarved() {
+  if (window_.granted() == 0 && Distance(expected(), wanted_) > 0 &&
+      !pool_.starved_.Linked(*this)) {
+    pool_.starved_.PushBack(*this);
   }
 }
 
-void Promise::Feed() {
-  TopUp(standing() ? window_ : std::min(Distance(expected_, wanted_), kLongestLease));
+void CreditGrant::Feed() {
+  window_.Grant(standing() ? window_.size()
+                           : std::min(Distance(expected(), wanted_), kLongestLease));
   idle_sweeps_ = 0;
-  budget_.holders_.PushBack(*this);
-  if (!standing()) budget_.SweepSoon();
-  owes_note_ = true;
-  OnNoteOwed();
+  pool_.holders_.PushBack(*this);
+  if (!standing()) pool_.SweepSoon();
+  owes_update_ = true;
+  lane_.Schedule();
 }
 
-bool Promise::Sweep() {
+bool CreditGrant::Sweep() {
   idle_sweeps_ = std::min<std::uint8_t>(idle_sweeps_ + 1, kSweepsUntilLapse);
   if (standing()) {
-    if (budget_.sweeps_with_recalls_ == 0 || idle_sweeps_ < kSweepsUntilRecall) return false;
+    if (pool_.sweeps_with_recalls_ == 0 || idle_sweeps_ < kSweepsUntilRecall) return false;
     recall_ = Recall::kSent;
   }
   if (recall_ == Recall::kSent) {
-    owes_note_ = true;
-    OnNoteOwed();
+    owes_update_ = true;
+    lane_.Schedule();
   } else if (idle_sweeps_ == kSweepsUntilLapse) {
-    WriteOff();
+    Revoke();
     return false;
   }
   return true;
 }
 
-void Promise::WriteOff() {
-  budget_.free_ += promised();
-  limit_ = told_ = wanted_ = expected_;
-  Resize(0);
+void CreditGrant::Revoke() {
+  window_.Close();
+  wanted_ = expected();
   recall_ = Recall::kNone;
-  budget_.holders_.Remove(*this);
-  budget_.starved_.Remove(*this);
+  pool_.holders_.Remove(*this);
+  pool_.starved_.Remove(*this);
 }
 
 }  // namespace towline::dc

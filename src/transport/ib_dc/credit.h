@@ -1,5 +1,5 @@
-// Receive credit. Each packet is sent against a buffer that its receiver has set aside, so it
-// completes whether or not that polls, and never keeps an initiator waiting.
+// What DC adds to ib_common/packet_credit.h. Each packet is sent against a buffer that its receiver
+// has set aside, so it completes whether or not that polls, and never keeps an initiator waiting.
 //
 // There are more peers than buffers. Some get a standing window, which is refilled as it is used
 // and recalled once it lies idle while others go without. The rest ask for each burst and get a
@@ -10,132 +10,119 @@
 #include <cstdint>
 
 #include "core/base/intrusive_list.h"
-#include "core/base/timer.h"
+#include "core/base/runtime.h"
+#include "transport/ib_common/transport.h"
 #include "transport/ib_dc/formats.h"
 
 namespace towline::dc {
 
-inline constexpr int kMinWindow = 4;
-inline constexpr int kMaxWindow = 48;
 // A sender uses a lease for this long, and its receiver honours it for twice that.
 inline constexpr Duration kLease = std::chrono::seconds(1);
 
 // The sender's side.
-class Allowance {
+class LeasedCredit {
  public:
-  PacketNumber next() const { return next_; }
+  ib::PacketNumber next() const { return credit_.next; }
   bool leased() const { return window_ == 0; }
   // If so it refills by itself, and asking cannot make it larger.
-  bool full_window() const { return window_ == kMaxWindow; }
+  bool full_window() const { return window_ == ib::kMaxWindow; }
 
-  bool Available(const core::Clock& clock) {
-    if (core::Distance(next_, limit_) <= 0) return false;
-    if (!leased() || clock.Now() < expiry_) return true;
-    limit_ = next_;
+  bool Available(const core::Runtime& runtime) {
+    if (credit_.available() <= 0) return false;
+    if (!leased() || runtime.clock->Now() < expiry_) return true;
+    credit_.limit = credit_.next;
     lapsed_ = true;
     return false;
   }
-  PacketNumber Spend() {
+  ib::PacketNumber Spend() {
     lapsed_ = false;
-    return next_++;
+    return credit_.next++;
   }
 
   // For a grant or a recall that arrived after `earliest`.
-  void OnGrant(const Note& grant, core::Instant earliest, core::Instant now);
-  void OnPiggyback(PacketNumber limit) {
-    if (!leased() && core::Distance(limit_, limit) > 0) limit_ = limit;
+  void OnGrant(const CreditUpdate& grant, core::Instant earliest, core::Instant now);
+  void OnPiggyback(ib::PacketNumber limit) {
+    if (!leased()) credit_.Raise(limit);
   }
 
  private:
+  ib::SendCredit credit_;
   core::Instant expiry_{};
-  PacketNumber next_ = kFirstPacket;
-  PacketNumber limit_ = kFirstPacket;
   std::uint32_t serial_ = 0;
   std::uint8_t window_ = 0;
   bool lapsed_ = false;
 };
 
-class Promise;
+class CreditGrant;
 struct Holding;
 struct Starved;
 
-// The receive buffers of one worker.
-class ReceiveBudget {
+// Shares out a worker's receive buffers, and takes back those that lie idle.
+class CreditPool {
  public:
-  ReceiveBudget(core::TimerQueue& timers, int buffers)
-      : free_(buffers), for_windows_(buffers * 2 / 3), sweep_(timers, [this] { Sweep(); }) {}
+  CreditPool(core::TimerQueue& timers, int buffers)
+      : budget_{.ungranted = buffers, .unassigned = buffers * 2 / 3},
+        sweep_(timers, [this] { Sweep(); }) {}
 
-  bool can_serve() const { return !starved_.empty() && free_ > 0; }
+  bool can_serve() const { return !starved_.empty() && budget_.ungranted > 0; }
   // Gives what has come free to those who wait, in turn.
   inline void Serve();
 
  private:
-  friend Promise;
+  friend CreditGrant;
 
   void SweepSoon();
   void Sweep();
 
-  int free_;
-  int for_windows_;  // What further standing windows may take.
+  ib::ReceiveBudget budget_;
   int sweeps_with_recalls_ = 0;
-  core::IntrusiveList<Promise, Holding> holders_;
-  core::IntrusiveList<Promise, Starved> starved_;
+  core::IntrusiveList<CreditGrant, Holding> holders_;
+  core::IntrusiveList<CreditGrant, Starved> starved_;
   core::Timer sweep_;
 };
 
-// The receiver's side: one lane's share of the budget.
-class Promise : public core::ListLink<Holding>, public core::ListLink<Starved> {
+// The receiver's side: the standing window or the lease that one lane's peer has.
+class CreditGrant : public core::ListLink<Holding>, public core::ListLink<Starved> {
  public:
-  PacketNumber expected() const { return expected_; }
+  // It schedules the lane if it comes to owe an update outside the calls below.
+  CreditGrant(CreditPool& pool, ib::Lane& lane) : pool_(pool), lane_(lane), window_(pool.budget_) {}
+
+  ib::PacketNumber expected() const { return window_.expected(); }
 
   // Grants a standing window, if one is to be had.
-  void Offer();
+  void OpenWindow();
   void OnPacket();
-  void OnWant(PacketNumber limit);
+  void OnRequest(ib::PacketNumber limit);
   void OnRecalled(std::uint32_t serial);
 
-  // For a packet that is leaving.
-  PacketNumber Piggyback() { return standing() ? told_ = limit_ : told_; }
-  bool owes_note() const {
-    return owes_note_ || (standing() && 2 * core::Distance(told_, limit_) >= window_);
-  }
-  Note TakeNote();
-
- protected:
-  explicit Promise(ReceiveBudget& budget) : budget_(budget) {}
-  ~Promise() { WriteOff(); }
+  // The limit, for a packet that is leaving.
+  ib::PacketNumber Piggyback() { return standing() ? window_.Advertise() : window_.advertised(); }
+  bool owes_update() const { return owes_update_ || (standing() && window_.owes_update()); }
+  CreditUpdate TakeUpdate();
 
  private:
-  friend ReceiveBudget;
+  friend CreditPool;
 
   enum class Recall : std::uint8_t { kNone, kSent, kAnswered };
 
-  // It owes a note, though none of the methods above was called.
-  virtual void OnNoteOwed() = 0;
-
-  bool standing() const { return window_ != 0 && recall_ == Recall::kNone; }
-  int promised() const { return core::Distance(expected_, limit_); }
-  void Resize(int window);
-  void TopUp(int packets);
+  bool standing() const { return window_.size() != 0 && recall_ == Recall::kNone; }
   void Feed();
   void AwaitTurnIfStarved();
   // Returns whether it needs another.
   bool Sweep();
-  void WriteOff();
+  void Revoke();
 
-  ReceiveBudget& budget_;
-  PacketNumber expected_ = kFirstPacket;
-  PacketNumber limit_ = kFirstPacket;
-  PacketNumber told_ = kFirstPacket;
-  PacketNumber wanted_ = kFirstPacket;
+  CreditPool& pool_;
+  ib::Lane& lane_;
+  ib::ReceiveWindow window_;  // Of size 0 for a lease.
+  ib::PacketNumber wanted_ = ib::kFirstPacket;
   std::uint32_t serial_ = 0;
-  std::uint8_t window_ = 0;
   std::uint8_t idle_sweeps_ = 0;
   Recall recall_ = Recall::kNone;
-  bool owes_note_ = false;
+  bool owes_update_ = false;
 };
 
-void ReceiveBudget::Serve() {
+void CreditPool::Serve() {
   while (can_serve()) starved_.PopFront()->Feed();
 }
 

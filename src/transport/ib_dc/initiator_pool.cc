@@ -17,23 +17,24 @@ constexpr std::uint8_t kMostDoublings = 8;
 
 }  // namespace
 
-InitiatorPool::InitiatorPool(Resources& resources, BackEnd& back_end)
-    : completions_(*resources.completions), back_end_(back_end), attaching_(back_end.attaching()) {
-  for (Gate& gate : resources.gates) {
-    Initiator& initiator = initiators_.emplace_back(gate, FirstWorkId(initiators_.size()));
-    if (attaching_ == nullptr) gate.OpenAt(initiator.posted);
+InitiatorPool::InitiatorPool(LockedCompletions& completions, std::deque<InitiatorLock>& locks,
+                             BackEnd& back_end)
+    : completions_(completions), back_end_(back_end), attaches_(!back_end.shares_target()) {
+  for (InitiatorLock& lock : locks) {
+    Initiator& initiator = initiators_.emplace_back(lock, FirstWorkId(initiators_.size()));
+    if (!attaches_) lock.GrantAt(initiator.posted);
     Return(initiator);
   }
 }
 
 bool InitiatorPool::OverQuota(const Initiator& initiator) const {
-  return initiator.spent >= kQuota && (!waiting_.empty() || initiator.gate.wanted());
+  return initiator.spent >= kQuota && (!waiting_.empty() || initiator.lock.wanted());
 }
 
 bool InitiatorPool::Begin(Borrower& borrower) {
   while (borrower.initiator_ != nullptr || Borrow(borrower)) {
     Initiator& initiator = *borrower.initiator_;
-    if (!OverQuota(initiator) && initiator.gate.Enter(initiator.posted)) [[likely]] {
+    if (!OverQuota(initiator) && initiator.lock.TryLock(initiator.posted)) [[likely]] {
       adding_ = &initiator;
       return true;
     }
@@ -49,11 +50,11 @@ bool InitiatorPool::Borrow(Borrower& borrower) {
     borrower.initiator_ = initiator;
     return true;
   }
-  if (attaching_ == nullptr) {
+  if (!attaches_) {
     if (!waiting_.Linked(borrower)) waiting_.PushBack(borrower);
   } else if (!std::exchange(borrower.attaching_, true)) {
-    attaching_->Attach(borrower.id(), borrower.peer(),
-                       kFirstGrace * (1 << borrower.unused_attachments_));
+    back_end_.Attach(borrower.lane_.id(), borrower.lane_.peer(),
+                     kFirstGrace * (1 << borrower.unused_attachments_));
   }
   return false;
 }
@@ -71,27 +72,28 @@ void InitiatorPool::PostChain() {
   // Only a completion shows that the initiator is free again.
   chain_.back().send_flags |= IBV_SEND_SIGNALED;
   Borrower& user = *adding_->user;
-  if (const int error = back_end_.Post(adding_->index(), chain_, user.peer())) [[unlikely]] {
+  if (const int error = back_end_.Post(adding_->index(), chain_, user.lane_.peer(),
+                                       user.region_target_)) [[unlikely]] {
     adding_->refused = true;
-    user.OnRefusedPost(error);
+    user.lane_.Break({Code::kDevice, "cannot post work", error});
   }
 }
 
 void InitiatorPool::End() {
   if (!chain_.empty()) PostChain();
-  adding_->gate.Leave(adding_->posted);
+  adding_->lock.Unlock(adding_->posted);
   adding_ = nullptr;
 }
 
-void InitiatorPool::Settle(Borrower& borrower) {
+void InitiatorPool::Yield(Borrower& borrower) {
   Initiator* initiator = borrower.initiator_;
   if (initiator == nullptr || !initiator->drained() || initiator->failed) return;
-  if (attaching_ == nullptr || initiator->gate.wanted()) TakeBack(*initiator);
+  if (!attaches_ || initiator->lock.wanted()) TakeBack(*initiator);
 }
 
 void InitiatorPool::Withdraw(Borrower& borrower) {
   waiting_.Remove(borrower);
-  if (std::exchange(borrower.attaching_, false)) attaching_->Detach(borrower.id());
+  if (std::exchange(borrower.attaching_, false)) back_end_.Detach(borrower.lane_.id());
   Initiator* initiator = borrower.initiator_;
   if (initiator == nullptr) return;
   // One that has failed has stopped by itself.
@@ -106,37 +108,37 @@ void InitiatorPool::TakeBack(Initiator& initiator) {
       std::exchange(initiator.spent, 0) != 0
           ? 0
           : std::min<std::uint8_t>(user.unused_attachments_ + 1, kMostDoublings);
-  if (attaching_ != nullptr) attaching_->Detach(user.id());
+  if (attaches_) back_end_.Detach(user.lane_.id());
   if (!initiator.failed) Return(initiator);
 }
 
 void InitiatorPool::Reset(Initiator& initiator) {
-  // If the gate is shut, the sideline has seen the last of the work complete.
-  if (initiator.gate.Enter(initiator.posted)) {
+  // If the lock is revoked, the control thread has seen the last of the work complete.
+  if (initiator.lock.TryLock(initiator.posted)) {
     back_end_.Reset(initiator.index());
-    initiator.gate.Leave(initiator.posted);
+    initiator.lock.Unlock(initiator.posted);
     completions_.GatherAll();  // So that resets cannot overrun the queue.
-    ShowBacklogToSideline();
+    PublishBacklog();
   }
   initiator.done = initiator.posted;
   initiator.failed = initiator.refused = false;
 }
 
-// It cannot look there itself, and the worker may now compute for long.
-void InitiatorPool::ShowBacklogToSideline() {
+// For the control thread, which cannot look there itself, and the worker may now compute for long.
+void InitiatorPool::PublishBacklog() {
   for (const ibv_wc& completion : completions_.queue().backlog()) {
     if ((completion.wr_id & ib::ReceiveQueue::kIdBit) != 0) continue;
     const Initiator& initiator = initiators_[InitiatorOf(completion.wr_id)];
-    if (completion.wr_id > initiator.done) initiator.gate.MarkDone(completion.wr_id);
+    if (completion.wr_id > initiator.done) initiator.lock.MarkDone(completion.wr_id);
   }
 }
 
 void InitiatorPool::Return(Initiator& initiator) {
-  if (attaching_ != nullptr) return;
+  if (attaches_) return;
   initiator.user = waiting_.PopFront();
   if (initiator.user == nullptr) return idle_.PushBack(initiator);
   initiator.user->initiator_ = &initiator;
-  initiator.user->OnLent();
+  initiator.user->lane_.Schedule();
 }
 
 bool InitiatorPool::Await(WorkId id) {
@@ -145,7 +147,7 @@ bool InitiatorPool::Await(WorkId id) {
     return completion.wr_id > initiator.done && completion.wr_id <= initiator.posted;
   };
   const bool done = completions_.Locked([&](auto& queue) { return queue.Await(id, outstanding); });
-  ShowBacklogToSideline();
+  PublishBacklog();
   return done;
 }
 
@@ -153,7 +155,7 @@ void InitiatorPool::OnCompletion(const ibv_wc& completion) {
   Initiator& initiator = initiators_[InitiatorOf(completion.wr_id)];
   if (completion.wr_id <= initiator.done) return;  // From before a reset.
   initiator.done = completion.wr_id;
-  initiator.gate.MarkDone(initiator.done);
+  initiator.lock.MarkDone(initiator.done);
   initiator.failed |= completion.status != IBV_WC_SUCCESS;
   if (initiator.user != nullptr) initiator.user->OnCompletion(completion);
   if (initiator.failed && initiator.drained()) [[unlikely]] {
@@ -171,7 +173,7 @@ void InitiatorPool::OnAttached(Borrower* borrower, WorkId first) {
   if (borrower == nullptr || !std::exchange(borrower->attaching_, false)) return;
   initiator.user = borrower;
   borrower->initiator_ = &initiator;
-  borrower->OnLent();
+  borrower->lane_.Schedule();
 }
 
 void InitiatorPool::Halt() {
@@ -181,12 +183,6 @@ void InitiatorPool::Halt() {
     if (!initiator.drained()) back_end_.Reset(initiator.index());
     initiator.done = initiator.posted;
     initiator.failed = initiator.refused = false;
-  }
-}
-
-void InitiatorPool::ForEachUser(absl::FunctionRef<void(Borrower&)> visit) {
-  for (const Initiator& initiator : initiators_) {
-    if (initiator.user != nullptr) visit(*initiator.user);
   }
 }
 

@@ -1,72 +1,82 @@
 #include "transport/ib_rc/initiator.h"
 
+#include "transport/ib_rc/rc_lane.h"
+
 namespace towline::rc {
 namespace {
 
-// A responder that has refused something falls silent, and its refusal can be lost. So silence is
-// only the peer's death if it goes on, or if the lane's probe meets it too.
+// A target that has refused something falls silent, and its refusal can be lost. So silence is only
+// the peer's death if it goes on, or if the lane's probe meets it too.
 constexpr int kMaxSilences = 3;
 
 }  // namespace
 
+Initiator::Initiator(RcTransport& transport, RcLane& lane)
+    : transport_(transport),
+      lane_(lane),
+      rdma_(*this, transport.adapter(), transport.queues().slots, lane.peer().terms) {}
+
+void Initiator::Adopt(ib::RcQueuePair pair) {
+  pair_ = std::move(pair);
+  stale_ = transport_.last_rdma_work() | kIdBit;
+  transport_.Map(pair_.number(), &lane_);
+}
+
 ibv_send_wr& Initiator::Add(ibv_wr_opcode opcode, const ibv_sge& data, unsigned flags) {
-  resources_.TakePlace();
-  return resources_.bulk_chain.Add(++resources_.last_bulk_work | kIdBit, opcode, data, flags);
+  transport_.ReserveEntry();
+  return transport_.rdma_chain().Add(++transport_.last_rdma_work() | kIdBit, opcode, data, flags);
 }
 
 void Initiator::PostAdded() {
-  ib::WorkChain& chain = resources_.bulk_chain;
+  ib::WorkChain& chain = transport_.rdma_chain();
   if (chain.empty() || refused_) return chain.Clear();
   chain.back().send_flags |= IBV_SEND_SIGNALED;
-  if (const int error = chain.Post(*pair_.qp)) {
+  if (const int error = chain.Post(pair_.qp())) {
     refused_ = true;
-    owner_.OnBulkFailed({Code::kDevice, "cannot post RDMA work", error});
+    lane_.Fail({Code::kDevice, "cannot post RDMA work", error});
   }
 }
+
+void Initiator::OnBusy() { transport_.AwaitBuffers(lane_); }
 
 void Initiator::OnCompletion(const ibv_wc& completion) {
   if (completion.wr_id <= stale_) return;
   if (completion.status == IBV_WC_SUCCESS) silences_ = 0;
-  Status failure = queue_.OnCompletion(completion);
+  Status failure = rdma_.OnCompletion(completion);
   if (failure.ok()) return;
   if (completion.status == IBV_WC_RETRY_EXC_ERR && ++silences_ <= kMaxSilences) return Replace();
-  if (completion.status == IBV_WC_WR_FLUSH_ERR) failure = owner_.CauseOfFlush(completion.qp_num);
+  if (completion.status == IBV_WC_WR_FLUSH_ERR)
+    failure = transport_.adapter().CauseOfFlush(completion.qp_num);
   Destroy();
-  owner_.OnBulkFailed(failure);
+  lane_.Fail(failure);
 }
 
 bool Initiator::Await(std::uint64_t id) {
-  return resources_.cq->Await(id, [this](const ibv_wc& completion) {
-    return completion.qp_num == number() && (completion.wr_id & kIdBit) != 0 &&
+  return transport_.queues().cq.Await(id, [this](const ibv_wc& completion) {
+    return completion.qp_num == pair_.number() && (completion.wr_id & kIdBit) != 0 &&
            completion.wr_id > stale_;
   });
 }
 
-// Once it is destroyed, the device touches none of its work's memory.
-void Initiator::Destroy() {
-  if (!usable()) return;
-  pair_ = {};
-  stale_ = resources_.last_bulk_work | kIdBit;
-  // Some devices leave its completions in the queue, where they would outlast their places.
-  if (!queue_.idle()) resources_.cq->GatherAll();
-  queue_.OnStopped();
-}
-
 void Initiator::Replace() {
-  const std::uint32_t lost = number();
   Destroy();
-  owner_.OnBulkLost(lost);
+  transport_.ReplaceInitiator(lane_.id());
+  lane_.Probe();
 }
 
-void Initiator::Halt() {
+// Once the queue pair is destroyed, the device touches none of its work's memory.
+void Initiator::Destroy() {
+  transport_.Map(pair_.number(), nullptr);
   pair_ = {};
-  queue_.OnStopped();
-  queue_.Forget();
+  stale_ = UINT64_MAX;
+  // Some devices leave its completions in the queue, where they would outlast their entries.
+  if (!rdma_.idle() && !transport_.adapter().halted()) transport_.queues().cq.GatherAll();
+  rdma_.OnStopped();
 }
 
 void Initiator::Close() {
   Destroy();
-  queue_.Forget();
+  rdma_.DropFlushed();
 }
 
 }  // namespace towline::rc

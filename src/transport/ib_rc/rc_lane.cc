@@ -2,119 +2,186 @@
 
 #include <endian.h>
 
+#include <algorithm>
 #include <cerrno>
 #include <chrono>
 
 #include "core/base/format.h"
-#include "transport/ib_rc/hub.h"
 
 namespace towline::rc {
 namespace {
 
-// For the device to flush the work of a queue pair that we have stopped.
-constexpr Duration kFlushPatience = std::chrono::seconds(1);
+constexpr std::uint64_t kPacketsPerSignal = 16;
+// For the device to flush a queue pair that we have stopped. After that it counts as gone.
+constexpr Duration kLongestTeardown = std::chrono::seconds(1);
+
+// Each send's immediate data has the low byte of the limit, the credit given back in the next byte,
+// and this. A send with no data needs no credit.
+constexpr std::uint32_t kOutOfCredit = 1 << 16;
 
 }  // namespace
 
-RcLane::RcLane(Hub& hub, LinkId id, std::string peer_name)
-    : PacketLane(hub.packet_lanes()),
-      hub_(hub),
-      id_(id),
-      peer_name_(std::move(peer_name)),
-      flush_timer_(hub.runtime().timers, [this] { OnFlushTimeout(); }) {}
-
-void RcLane::Dial(const ib::Destination& to) {
-  const Status reach = hub_.resources().device->port().CheckReach(to.setup.port);
-  reach.ok() ? hub_.connector().Dial(id_, to) : Break(reach);
+RcLane::RcLane(RcTransport& transport, ib::ConnectionId id)
+    : Lane(transport, id),
+      transport_(transport),
+      credit_{.limit = ib::kFirstPacket + ib::kMinWindow},
+      window_(transport.receive_budget()),
+      slots_(transport.queues().slots),
+      teardown_timer_(transport.runtime().timers, [this] {
+        teardown_ = Teardown::kTimedOut;
+        Schedule();
+      }) {
+  window_.Resize(ib::kMinWindow);
+  window_.Grant(ib::kMinWindow);
+  window_.Advertise();
 }
 
-Status RcLane::Meet(const ip::SocketAddress& listener) {
-  auto meeting = ib::CmMeeting::Ask(hub_.loop(), listener, [this](const auto& contact) {
-    meeting_.reset();
-    if (!contact.ok()) return Break(contact.status());
-    const auto to = ib::Destination::FromContact(*contact);
-    to ? Dial(*to) : Break({Code::kProtocol, "the listener's contact is malformed"});
-  });
-  const Status status = meeting.status();
-  meeting_ = *std::move(meeting);
-  return status;
+RcLane::~RcLane() {
+  transport_.Map(packets_.number(), nullptr);
+  packets_ = {};  // Only then are the slots free.
+  RetireUpTo(posted_);
 }
 
-void RcLane::Open(Connection connection) {
-  stage_ = Stage::kOpen;
-  messages_.emplace(hub_.resources(), std::move(connection.messages));
-  bulk_.emplace(hub_.resources(), hub_.runtime().pool, static_cast<Owner&>(*this),
-                std::move(connection.initiator),
-                ib::BulkQueue::Limits{connection.read_depth, connection.max_message,
-                                      hub_.resources().device->needs_fence_before_reads()});
-  responder_ = std::move(connection.responder);
-  hub_.Map(messages_->number(), *this);
-  hub_.Map(bulk_->number(), *this);
+Status RcLane::Resolve(const ip::SocketAddress& listener) {
+  url_ = "rc://" + listener.ToString();
+  auto resolver =
+      CmResolver::Ask(transport_.adapter().loop(), listener, [this](const auto& contact) {
+        resolver_.reset();
+        if (!contact.ok()) return Break(contact.status());
+        const auto to = ib::Destination::FromContact(*contact);
+        to ? Connect(*to) : Break({Code::kProtocol, "the listener's contact is malformed"});
+      });
+  resolver_ = std::move(*resolver);
+  return resolver.status();
 }
 
-void RcLane::OnDialed(Result<Connection> connection) {
-  if (!connection.ok()) return Break(connection.status());
-  checks_to_skip_ = 0;
-  Open(*std::move(connection));
-  events_->OnWritable();
+void RcLane::Adopt(QueuePairs pairs) {
+  packets_ = std::move(pairs.packets);
+  target_ = std::move(pairs.target);
+  transport_.Map(packets_.number(), this);
+  initiator_.Adopt(std::move(pairs.initiator));
 }
 
-core::Lane::Device RcLane::device() { return {&bulk_->queue(), hub_.resources().memory}; }
-
-void RcLane::Schedule() { hub_.Schedule(*this); }
-
-// Returns false if some must wait.
-bool RcLane::WriteSignals() {
-  if (messages_->credit().has_news() && messages_->has_room()) messages_->AddEmpty(0);
-  if (owes_probe_ && messages_->has_room()) {
-    messages_->AddProbe();
-    owes_probe_ = false;
+void RcLane::OnAttached(const Status& status, ib::RcQueuePair initiator) {
+  // The peer has closed its lane. Its last frames may be behind this event, and they tell why.
+  if (closed() || status.system_error() == ECONNREFUSED) return;
+  if (!status.ok()) {
+    return Fail({status.code() == Code::kRefused ? Code::kPeerLost : Code::kDevice,
+                 core::Formatted("cannot replace the queue pair for RDMA: %s", status.message()),
+                 status.system_error()});
   }
-  Commit();
-  return !owes_probe_ && !messages_->credit().has_news();
+  initiator_.Adopt(std::move(initiator));
+  Schedule();
+}
+
+inline bool RcLane::HasRoom() {
+  if (transport_.HasEntryFor(posted_ - completed_)) [[likely]] {
+    return true;
+  }
+  transport_.AwaitBuffers(*this);
+  return false;
+}
+
+inline ibv_send_wr& RcLane::Add(ibv_wr_opcode opcode, const ibv_sge& data, unsigned flags) {
+  transport_.ReserveEntry();
+  if (++posted_ - signalled_ == kPacketsPerSignal) {
+    signalled_ = posted_;
+    flags |= IBV_SEND_SIGNALED;
+  }
+  return transport_.packet_chain().Add(posted_, opcode, data, flags);
+}
+
+[[gnu::always_inline]] inline void RcLane::AddSend(const ibv_sge& data, unsigned flags) {
+  const std::uint32_t immediate = (window_.Advertise() & 0xff) |
+                                  (std::uint32_t{std::exchange(given_back_, 0)} << 8) |
+                                  ib::FlagIf(credit_.available() == 0, kOutOfCredit);
+  Add(IBV_WR_SEND_WITH_IMM, data, flags).imm_data = htobe32(immediate);
+}
+
+MutableBytes RcLane::NewPacket(std::size_t least, std::size_t most) {
+  if (credit_.available() <= 0 || least > kPacketBytes || !HasRoom()) return {};
+  if (auto* slot = most > packets_.max_inline() ? slots_.Take() : nullptr) {
+    const MutableBytes packet = slot->bytes.first(std::min(most, kPacketBytes));
+    ++credit_.next;
+    AddSend(transport_.queues().slots.Describe(packet), 0);
+    slot->work = posted_;
+    wants_completion_ = true;
+    return packet;
+  }
+  // Inline packets are also the way in which a lane goes on when others hold all slots.
+  if (least > packets_.max_inline()) {
+    transport_.AwaitBuffers(*this);
+    return {};
+  }
+  const MutableBytes packet =
+      transport_.packet_chain().scratch().first(std::min<std::size_t>(most, packets_.max_inline()));
+  ++credit_.next;
+  AddSend(ib::WorkChain::Inline(packet), IBV_SEND_INLINE);
+  return packet;
 }
 
 void RcLane::Commit() {
-  if (const int error = messages_->Commit()) [[unlikely]] {
+  ib::WorkChain& chain = transport_.packet_chain();
+  if (chain.empty()) return;
+  if (wants_completion_ || transport_.entries_are_scarce()) {
+    wants_completion_ = false;
+    signalled_ = posted_;
+    chain.back().send_flags |= IBV_SEND_SIGNALED;
+  }
+  if (const int error = chain.Post(packets_.qp())) [[unlikely]] {
     Break({Code::kDevice, "cannot post a send", error});
   }
 }
 
-void RcLane::OnPacket(const ibv_wc& completion) {
-  if (completion.status != IBV_WC_SUCCESS) [[unlikely]] {
-    return OnMessageFailed("a receive", completion.status);
-  }
-  const std::uint32_t immediate =
-      (completion.wc_flags & IBV_WC_WITH_IMM) != 0 ? be32toh(completion.imm_data) : 0;
-  // A write with immediate data takes a receive too, but its length is not of our buffer.
-  const bool has_data = completion.opcode == IBV_WC_RECV && completion.byte_len != 0;
-  checks_to_skip_ = 0;
-  PacketCredit& credit = messages_->credit();
-  credit.OnReceive(immediate, has_data);
-  if (has_output() || credit.has_news()) Schedule();
-  if (has_data && !closed() && failure_.code() != Code::kProtocol) {
-    const Status read = Read(hub_.resources().receives->DataOf(completion));
-    if (!read.ok()) Break(read);
-  }
-  if ((immediate & PacketCredit::kHangUp) != 0) {
-    Break(core::HungUp());
-  }
+// Returns false if it must wait.
+bool RcLane::PostProbe() {
+  if (!HasRoom()) return false;
+  Add(IBV_WR_RDMA_WRITE, {}, 0).wr.rdma = {};
+  wants_completion_ = true;
+  Commit();
+  return true;
 }
 
-void RcLane::OnSent(const ibv_wc& completion) {
-  messages_->OnSent(completion.wr_id);
-  if (completion.status != IBV_WC_SUCCESS) OnMessageFailed("a send", completion.status);
+// A peer that lies about credit gains only a wait in its own device.
+void RcLane::OnPacket(const ibv_wc& completion) {
+  if (completion.status != IBV_WC_SUCCESS) [[unlikely]] {
+    return OnPacketFailed("a receive", completion.status);
+  }
+  // A write with immediate data takes a receive too, but its length is not of our buffer.
+  if (completion.opcode != IBV_WC_RECV) return;
+  peer_is_connected_ = true;
+  const std::uint32_t immediate = be32toh(completion.imm_data);
+  credit_.Raise(credit_.next +
+                static_cast<ib::PacketNumber>(static_cast<std::int8_t>(immediate - credit_.next)));
+  if (const auto given_back = static_cast<std::uint8_t>(immediate >> 8))
+    window_.OnGivenBack(given_back);
+  if (completion.byte_len == 0) return Schedule();
+  window_.OnPacket();
+  if ((immediate & kOutOfCredit) != 0) window_.Grow();
+  window_.Refill();
+  if (window_.owes_update()) Schedule();
+  Deliver(transport_.queues().receives.DataOf(completion));
+}
+
+void RcLane::OnWorkCompleted(const ibv_wc& completion) {
+  if ((completion.wr_id & Initiator::kIdBit) != 0) return initiator_.OnCompletion(completion);
+  RetireUpTo(completion.wr_id);
+  if (completion.status != IBV_WC_SUCCESS) OnPacketFailed("a send", completion.status);
   if (closed()) Schedule();
+}
+
+// A completion stands for the unsignalled work before it too.
+void RcLane::RetireUpTo(std::uint64_t work) {
+  slots_.ReturnUpTo(work);
+  transport_.ReturnEntries(work - std::exchange(completed_, work));
 }
 
 // Sends and receives complete in no order among each other, so the work that caused a flush may
 // still follow it. If none has by the next Service, that asks the device.
-void RcLane::OnMessageFailed(std::string_view what, ibv_wc_status status) {
-  Break(status == IBV_WC_WR_FLUSH_ERR ? Status() : ib::WorkFailure(what, status));
-}
-
-Status RcLane::CauseOfFlush(std::uint32_t queue_pair) {
-  return hub_.adapter().CauseOfFlush(queue_pair);
+void RcLane::OnPacketFailed(std::string_view what, ibv_wc_status status) {
+  if (status != IBV_WC_WR_FLUSH_ERR) return Break(ib::WorkFailure(what, status));
+  flushed_ = true;
+  Schedule();
 }
 
 void RcLane::OnDrained() {
@@ -123,163 +190,76 @@ void RcLane::OnDrained() {
   Probe();
 }
 
-void RcLane::CheckLife() {
-  if (stage_ == Stage::kDialing) return;
-  if (checks_to_skip_ == 0) return Probe();
-  --checks_to_skip_;
-}
-
 void RcLane::Probe() {
   owes_probe_ = true;
-  messages_->credit().ReturnIfIdle();
   Schedule();
 }
 
-void RcLane::Break(const Status& cause) {
-  if (failure_.ok()) failure_ = cause;
-  broken_ = true;
-  Schedule();
-}
-
-void RcLane::OnBulkBusy() {
-  bulk_waits_ = true;
-  hub_.AwaitResources(*this);
-}
-
-void RcLane::OnBulkLost(std::uint32_t queue_pair) {
-  hub_.Unmap(queue_pair, *this);
-  hub_.connector().Renew(id_);
+void RcLane::OnProbeTimer() {
+  if (!peer_is_connected_) return;
+  // Credit that a burst took goes back to the peer's other lanes once we are idle.
+  if (credit_.next == next_at_last_probe_ && given_back_ == 0)
+    given_back_ = static_cast<std::uint8_t>(credit_.GiveBack());
+  next_at_last_probe_ = credit_.next;
   Probe();
 }
 
-void RcLane::OnBulkFailed(const Status& cause) {
-  if (failure_.ok()) failure_ = cause;
-  Schedule();
+// Where the probes can tell, the process is only stopped.
+void RcLane::OnPeerSilent(const Status& cause) {
+  peer_is_connected_ && !broken() ? transport_.connector().CheckPeer(id()) : OnPeerGone(cause);
 }
 
-void RcLane::OnRenewed(Result<Connection> connection) {
-  // The peer has closed its lane. Its last frames may be behind this news, and they tell why.
-  if (closed() || connection.status().system_error() == ECONNREFUSED) return;
-  if (const Status& why = connection.status(); !why.ok()) {
-    return OnBulkFailed(
-        {why.code() == Code::kRefused ? Code::kPeerLost : Code::kDevice,
-         core::Formatted("cannot replace the queue pair for RDMA: %s", why.message()),
-         why.system_error()});
+bool RcLane::ResumeRdma() {
+  if (!initiator_.rdma().Resume()) transport_.AwaitBuffers(*this);
+  return initiator_.rdma().TakeCoreWaits();
+}
+
+void RcLane::SendControl() {
+  if (flushed_ && !broken()) Break(transport_.adapter().CauseOfFlush(packets_.number()));
+  if (up() && (window_.owes_update() || given_back_ != 0) && HasRoom()) {
+    AddSend({}, 0);
+    Commit();
   }
-  bulk_->Renew(std::move(connection->initiator));
-  hub_.Map(bulk_->number(), *this);
-  Schedule();
+  if (owes_probe_ && !broken() && teardown_ == Teardown::kNotBegun) owes_probe_ = !PostProbe();
 }
 
-void RcLane::Release(Bytes memory) {
-  if (bulk_) bulk_->queue().Release(memory);
+void RcLane::OnClosed() {
+  resolver_.reset();
+  initiator_.Close();
+  target_.reset();
+  if (!up()) return;
+  credit_.limit += ib::kMinWindow;  // The last frames should not wait for a peer that computes.
+  WriteBatch();
 }
 
-bool RcLane::Service() {
-  if (closed()) {
-    ServiceClosed();
+bool RcLane::Drain() {
+  if (has_work_in_flight() && !broken()) {
+    if (signalled_ != posted_) PostProbe();  // Or no completion would come.
     return false;
   }
-  if (broken_ && failure_.ok()) [[unlikely]] {
-    Break(CauseOfFlush(messages_->number()));
+  if (teardown_ == Teardown::kNotBegun) {
+    teardown_ = Teardown::kOwesMarker;
+    teardown_timer_.Start(kLongestTeardown);
+    packets_.Stop();
   }
-  if (failure_.ok()) return stage_ == Stage::kOpen && ServiceOpen();
-  ReportSent();
-  // Every owner closes the lane in this call.
-  if (!closed()) events_->OnLaneFailed(hub_.adapter().Explain(failure_));
-  return true;
+  if (teardown_ == Teardown::kOwesMarker && PostProbe()) teardown_ = Teardown::kAwaitsMarker;
+  const bool flushed = teardown_ == Teardown::kAwaitsMarker && completed_ == posted_ &&
+                       (drained_ || !transport_.device().reports_drained_queues());
+  if (!flushed && teardown_ != Teardown::kTimedOut) return false;
+  // Its last completions must not be left for the next queue pair of that number.
+  ib::CompletionQueue& cq = transport_.queues().cq;
+  cq.GatherAll();
+  if (std::ranges::count(cq.backlog(), packets_.number(), &ibv_wc::qp_num) == 0) return true;
+  Schedule();
+  return false;
 }
 
-bool RcLane::ServiceOpen() {
-  bool waits = !bulk_->queue().Resume();
-  const bool progressed = closed() || ServiceOutput(std::exchange(bulk_waits_, false));
-  if (closed()) return true;
-  waits |= !broken_ && !WriteSignals();
-  if (waits || bulk_waits_ || (has_unwritten() && messages_->credit().available()))
-    hub_.AwaitResources(*this);
-  return progressed;
-}
-
-void RcLane::Halt() {
-  Break(hub_.adapter().status());
-  meeting_.reset();
-  flush_timer_.Stop();
-  responder_.reset();
-  if (bulk_) bulk_->Halt();
-  if (messages_) messages_->Stop();
-}
-
-void RcLane::Close() {
-  ib::Adapter& adapter = hub_.adapter();
-  if (!adapter.halted() && adapter.Attempt([this] { StartLingering(); })) return;
-  QuiesceAndDrop();
-  Halt();
-  stage_ = Stage::kDead;
-}
-
-void RcLane::StartLingering() {
-  Quiesce();
-  meeting_.reset();
-  if (stage_ == Stage::kDialing) {
-    stage_ = Stage::kDead;
-  } else {
-    hub_.Unmap(bulk_->number(), *this);
-    bulk_->Close();
-    responder_.reset();
-    messages_->credit().Overdraw();
-    stage_ = Stage::kLingering;
-  }
-  hub_.connector().Forget(id_);
-  ServiceClosed();
-}
-
-// It lingers for as long as the peer's device acknowledges, however long the peer computes. Giving
-// up would tell that peer that we were lost.
-void RcLane::ServiceClosed() {
-  if (stage_ == Stage::kLingering) {
-    WriteBatch();
-    // The peer may be lingering too, and waiting for our credit.
-    if (!broken_ && has_unwritten()) WriteSignals();
-    if (!broken_ && !hung_up_ && !has_unwritten() && messages_->has_room()) {
-      messages_->AddEmpty(PacketCredit::kHangUp);
-      Commit();
-      hung_up_ = true;
-    }
-    if (broken_ || (hung_up_ && messages_->idle())) StartFlushing();
-  }
-  // Work that completed unsignalled is not flushed, so only a marker shows that the end has come.
-  if (stage_ == Stage::kFlushing && messages_->has_room()) {
-    messages_->AddProbe();
-    Commit();
-    stage_ = Stage::kDraining;
-  }
-  if (stage_ == Stage::kDraining && messages_->idle() &&
-      (drained_ || !hub_.resources().device->reports_drained_queues())) {
-    stage_ = Stage::kDead;
-  }
-  if (stage_ == Stage::kDead) {
-    flush_timer_.Stop();
-    hub_.Bury(*this, messages_ ? messages_->number() : 0);
-  } else if (stage_ == Stage::kFlushing || (stage_ == Stage::kLingering && !hung_up_)) {
-    hub_.AwaitResources(*this);
-  }
-}
-
-void RcLane::StartFlushing() {
-  stage_ = Stage::kFlushing;
-  DropOutput();
-  messages_->Stop();
-  flush_timer_.Start(kFlushPatience);
-}
-
-void RcLane::Hurry() {
-  DropOutput();
-  ServiceClosed();
-}
-
-void RcLane::OnFlushTimeout() {
-  stage_ = Stage::kDead;  // The device is gone.
-  ServiceClosed();
+void RcLane::OnHalt() {
+  resolver_.reset();
+  teardown_timer_.Stop();
+  target_.reset();
+  initiator_.Close();
+  if (packets_.is_open()) packets_.Stop();
 }
 
 }  // namespace towline::rc

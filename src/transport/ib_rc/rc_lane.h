@@ -2,117 +2,94 @@
 
 #include <cstdint>
 #include <memory>
-#include <optional>
 #include <string>
 
-#include "core/base/timer.h"
-#include "core/lane/lane.h"
-#include "transport/ib_common/cm_meeting.h"
-#include "transport/ib_rc/connector.h"
+#include "transport/ib_rc/cm_resolver.h"
 #include "transport/ib_rc/initiator.h"
-#include "transport/ib_rc/message_queue.h"
-#include "transport/stream/packet_lane.h"
 
 namespace towline::rc {
 
-class Hub;
-struct Due;
-
-// One RC connection.
+// One RC connection. Its frames are copied into packets, which are sends on a queue pair of their
+// own, so the device never holds an application's buffer for them. RDMA work has the Initiator.
 //
-//   kDialing -> kOpen -Close-> kLingering -hang-up acknowledged-> kFlushing -> kDraining -> kDead
-//                 \---Close, if broken or the peer has hung up--------/
-class RcLane final : public stream::PacketLane<RcLane>,
-                     public core::ListLink<Due>,
-                     private Initiator::Owner {
+// A rendezvous uses both. The sender registers its buffer (ib::Memory) and names it in a frame. The
+// receiver's core posts a get to device().access, an ib::RdmaQueue, which adds RDMA reads to the
+// Initiator. They complete through OnWorkCompleted, and a frame then tells the sender.
+class RcLane final : public ib::Lane {
  public:
-  RcLane(Hub& hub, LinkId id, std::string peer_name);
-  ~RcLane() override = default;
+  RcLane(RcTransport& transport, ib::ConnectionId id);
+  ~RcLane() override;
 
-  // One of these three comes first.
-  void Dial(const ib::Destination& to);
-  Status Meet(const ip::SocketAddress& listener);
-  void Open(Connection connection);
+  // Asks that listener for its contact over rdma_cm, and then connects.
+  Status Resolve(const ip::SocketAddress& listener);
 
-  Device device() override;
-  std::string_view transport() const override { return "rc"; }
-  std::string peer_name() const override { return peer_name_; }
+  Device device() override { return {&initiator_.rdma(), &transport_.adapter().memory()}; }
+  std::string peer_name() const override { return url_.empty() ? Lane::peer_name() : url_; }
 
-  // For the Hub. All but the last three may call up.
-  LinkId id() const { return id_; }
-  bool dialing() const { return stage_ == Stage::kDialing; }
-  bool lingering() const { return stage_ == Stage::kLingering; }
-  void OnDialed(Result<Connection> connection);
-  void OnRenewed(Result<Connection> connection);
+  // From the control thread.
+  void Adopt(QueuePairs pairs);
+  void OnAttached(const Status& status, ib::RcQueuePair initiator);
+
+  // From the device. The first two may call up.
   void OnPacket(const ibv_wc& completion);
-  void OnSent(const ibv_wc& completion);
-  void OnBulkDone(const ibv_wc& completion) { bulk_->OnCompletion(completion); }
+  void OnWorkCompleted(const ibv_wc& completion);
   void OnDrained();
-  // Returns whether anything happened.
-  bool Service();
+
+  // Has an empty write posted, which the peer's device acknowledges by itself. So a process that is
+  // stopped shows life, and one that has died is noticed sooner than by a keepalive.
+  void Probe();
   // Every quarter of the peer timeout.
-  void CheckLife();
-  void Break(const Status& cause);
-  // Stops waiting for credit for its last words.
-  void Hurry();
-  void Release(Bytes memory);
-  // As Adapter::User::OnHalt.
-  void Halt();
+  void OnProbeTimer();
 
  private:
-  friend PacketLane;
-  friend StreamLane;
+  // A queue pair that is destroyed takes the shared receives that it holds with it. So it is put in
+  // error first, and kept until a last work request, the marker, has been flushed.
+  enum class Teardown : std::uint8_t { kNotBegun, kOwesMarker, kAwaitsMarker, kTimedOut };
 
-  enum class Stage : std::uint8_t {
-    kDialing,
-    kOpen,
-    kLingering,  // Sending what it had taken, then the hang-up.
-    kFlushing,   // In error, with a marker still to be posted.
-    kDraining,   // Until the marker completes, and the device has let go of the shared receives.
-    kDead,
-  };
-
-  void Close() override;
-
-  void OnBulkBusy() override;
-  void OnBulkLost(std::uint32_t queue_pair) override;
-  void OnBulkFailed(const Status& cause) override;
-  Status CauseOfFlush(std::uint32_t queue_pair) override;
-
-  bool up() const { return (stage_ == Stage::kOpen || lingering()) && !broken_; }
-  MutableBytes AddPacket(std::size_t least, std::size_t most) {
-    return least <= kPacketBytes ? messages_->AddData(least, most) : MutableBytes();
+  MutableBytes NewPacket(std::size_t least, std::size_t most) override;
+  void Commit() override;
+  void OnOpened() override { peer_is_connected_ = events_ != nullptr; }
+  void OnPeerSilent(const Status& cause) override;
+  bool ResumeRdma() override;
+  void SendControl() override;
+  void OnClosed() override;
+  bool has_work_in_flight() const override {
+    return teardown_ == Teardown::kNotBegun && completed_ != posted_;
   }
-  void Commit();
-  void Schedule();
+  bool Drain() override;
+  void OnHalt() override;
 
-  void OnMessageFailed(std::string_view what, ibv_wc_status status);
-  void Probe();
-  bool WriteSignals();
-  bool ServiceOpen();
-  void StartLingering();
-  void ServiceClosed();
-  void StartFlushing();
-  void OnFlushTimeout();
+  bool HasRoom();
+  ibv_send_wr& Add(ibv_wr_opcode opcode, const ibv_sge& data, unsigned flags);
+  void AddSend(const ibv_sge& data, unsigned flags);
+  bool PostProbe();
+  void RetireUpTo(std::uint64_t work);
+  void OnPacketFailed(std::string_view what, ibv_wc_status status);
 
-  Hub& hub_;
-  const LinkId id_;
-  std::string peer_name_;
-  Stage stage_ = Stage::kDialing;
-  std::unique_ptr<ib::CmMeeting> meeting_;
-  std::optional<MessageQueue> messages_;
-  std::optional<Initiator> bulk_;
-  std::shared_ptr<ibv_qp> responder_;
-  core::Timer flush_timer_;
-  Status failure_;  // To be reported at the next Service.
-
-  // A caller wires its queue pair only once it has our reply, and until then cannot acknowledge.
-  std::uint8_t checks_to_skip_ = 4;
-  bool broken_ = false;  // Nothing more can reach the peer.
-  bool hung_up_ = false;
-  bool drained_ = false;
+  RcTransport& transport_;
+  ib::RcQueuePair packets_;
+  ib::SendCredit credit_;
+  ib::ReceiveWindow window_;
+  ib::PostedSlots slots_;
+  // Ids of the work requests on packets_, which count them.
+  std::uint64_t posted_ = 0;
+  std::uint64_t signalled_ = 0;
+  std::uint64_t completed_ = 0;
+  ib::PacketNumber next_at_last_probe_ = ib::kFirstPacket;
+  std::uint8_t given_back_ = 0;  // Credit that the peer has yet to hear of.
+  bool wants_completion_ = false;
   bool owes_probe_ = false;
-  bool bulk_waits_ = false;
+  // A caller connects its queue pairs only once it has our reply, and until then answers no probe.
+  bool peer_is_connected_ = false;
+  bool flushed_ = false;  // The device has flushed work, and no completion has told why.
+  bool drained_ = false;
+  Teardown teardown_ = Teardown::kNotBegun;
+  core::Timer teardown_timer_;
+
+  Initiator initiator_{transport_, *this};
+  std::shared_ptr<ib::RcQueuePair> target_;
+  std::string url_;  // If it was dialled as rc://host:port.
+  std::unique_ptr<CmResolver> resolver_;
 };
 
 }  // namespace towline::rc

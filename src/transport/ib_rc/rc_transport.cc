@@ -1,135 +1,145 @@
 #include "transport/ib_rc/rc_transport.h"
 
-#include "core/base/random.h"
-#include "transport/ib_rc/hub.h"
+#include "transport/ib_rc/rc_lane.h"
 
 namespace towline::rc {
 namespace {
 
-class RcAcceptor final : public core::Acceptor {
+constexpr std::size_t kCompletions = 8191;
+
+// An acceptor whose contact callers learn over rdma_cm.
+class CmAcceptor final : public core::Acceptor {
  public:
-  RcAcceptor(Hub& hub, ib::Service service)
-      : hub_(hub), destination_{hub.connector().address(), service} {}
-  ~RcAcceptor() override { hub_.services().Close(destination_.service); }
+  CmAcceptor(std::unique_ptr<Acceptor> service, std::unique_ptr<CmResolver> resolver)
+      : service_(std::move(service)), resolver_(std::move(resolver)) {}
 
-  // Tells its contact to those who ask at the first of `addresses` that can be bound.
-  Status Announce(std::span<const ip::SocketAddress> addresses) {
-    Status first_failure;
-    for (const ip::SocketAddress& address : addresses) {
-      auto meeting = ib::CmMeeting::Listen(hub_.loop(), address, contact().bytes);
-      if (meeting.ok()) {
-        meeting_ = *std::move(meeting);
-        WarnOfAnotherDevice();
-        return {};
-      }
-      if (first_failure.ok()) first_failure = meeting.status();
-    }
-    return first_failure;
-  }
-
-  std::vector<core::Contact> contacts() const override {
-    if (!hub_.adapter().status().ok()) return {};
-    return {contact()};
-  }
-  std::string address() const override {
-    return meeting_ ? meeting_->local_address().ToString() : destination_.setup.port.ToString();
-  }
-  std::uint16_t port() const override { return meeting_ ? meeting_->local_address().port() : 0; }
+  std::vector<core::Contact> contacts() const override { return service_->contacts(); }
+  std::string address() const override { return resolver_->local_address().ToString(); }
+  std::uint16_t port() const override { return resolver_->local_address().port(); }
 
  private:
-  core::Contact contact() const { return destination_.ToContact(core::TransportId::kRc); }
-
-  void WarnOfAnotherDevice() const {
-    const std::string& ours = hub_.resources().device->port().device;
-    if (const std::string met_on = meeting_->device(); !met_on.empty() && met_on != ours) {
-      hub_.runtime().log(LogLevel::kWarning,
-                         "op=listen meets callers on %s, but their data will travel over %s; set "
-                         "TOWLINE_DEVICES=%s to change that",
-                         met_on, ours, met_on);
-    }
-  }
-
-  Hub& hub_;
-  const ib::Destination destination_;
-  std::unique_ptr<ib::CmMeeting> meeting_;
-};
-
-class RcTransport final : public core::Transport {
- public:
-  explicit RcTransport(std::unique_ptr<Hub> hub) : hub_(std::move(hub)) {}
-
-  core::TransportId id() const override { return core::TransportId::kRc; }
-  std::string_view name() const override { return "rc"; }
-  core::Registrar* registrar() override { return hub_->resources().memory; }
-  std::ptrdiff_t vacancies() const override { return hub_->vacancies(); }
-
-  // These contacts are IP addresses, which are shorter than a Destination.
-  Result<std::vector<core::Contact>> Resolve(std::string_view host_port) override {
-    return ip::ResolveContacts(host_port, id());
-  }
-
-  Result<std::unique_ptr<core::Acceptor>> Listen(std::string_view host_port,
-                                                 core::Acceptor::Handler handler) override {
-    const auto addresses = ip::ResolveHostPort(host_port, ip::Purpose::kListen);
-    if (!addresses.ok()) return addresses.status();
-    Result<std::unique_ptr<core::Acceptor>> acceptor = Advertise(std::move(handler));
-    if (!acceptor.ok()) return acceptor;
-    const Status status = static_cast<RcAcceptor&>(**acceptor).Announce(*addresses);
-    if (!status.ok()) return status;
-    return acceptor;
-  }
-
-  Result<std::unique_ptr<core::Acceptor>> Advertise(core::Acceptor::Handler handler) override {
-    const Result<ib::Service> service = hub_->services().Open(std::move(handler));
-    if (!service.ok()) return service.status();
-    return std::unique_ptr<core::Acceptor>(std::make_unique<RcAcceptor>(*hub_, *service));
-  }
-
-  Result<core::LanePtr> Dial(const core::Contact& contact) override {
-    if (!hub_->adapter().status().ok()) return hub_->adapter().status();
-    if (const auto to = ib::Destination::FromContact(contact.bytes)) {
-      RcLane& lane = hub_->AddLane(core::DrawRandom(), to->setup.port.ToString());
-      lane.Dial(*to);
-      return core::LanePtr(&lane);
-    }
-    const std::optional<ip::SocketAddress> listener = ip::SocketAddress::FromContact(contact);
-    if (!listener) return MalformedContact();
-    RcLane& lane = hub_->AddLane(core::DrawRandom(), "rc://" + listener->ToString());
-    core::LanePtr owner(&lane);
-    if (const Status status = lane.Meet(*listener); !status.ok()) {
-      return status.WithPeer(lane.peer_name(), name());
-    }
-    return owner;
-  }
-
-  Activity TakeActivity() override {
-    return {.bypasses_loop = hub_->adapter().MayPoll() && hub_->has_lanes()};
-  }
-  bool Poll(core::Instant) override { return hub_->adapter().MayPoll() && hub_->Poll(); }
-  void Flush() override {
-    if (!hub_->adapter().halted()) hub_->ServiceDue();
-  }
-  bool Arm() override { return !hub_->adapter().MayPoll() || hub_->Arm(); }
-  void Halt() noexcept override { hub_->adapter().Halt(); }
-
- private:
-  const std::unique_ptr<Hub> hub_;
+  const std::unique_ptr<Acceptor> service_;
+  const std::unique_ptr<CmResolver> resolver_;
 };
 
 }  // namespace
 
-core::TransportDriver Driver(ib::Threading threading) {
-  auto open = [threading = std::move(threading)](
-                  core::Runtime& runtime,
-                  core::EventLoop& loop) -> Result<std::unique_ptr<core::Transport>> {
-    Result<std::unique_ptr<Hub>> hub = Hub::Create(runtime, loop, threading);
-    if (!hub.ok()) return hub.status();
-    return std::unique_ptr<core::Transport>(std::make_unique<RcTransport>(*std::move(hub)));
-  };
-  const auto inspect = [](const core::Settings& settings) {
-    return ib::InspectPorts(settings, "rc");
-  };
-  return {.name = "rc", .inspect = inspect, .open = std::move(open)};
+core::TransportDriver Driver(std::shared_ptr<ib::AdapterSource> adapters) {
+  return ib::Transport::MakeDriver<RcTransport>(std::move(adapters));
+}
+
+Status RcTransport::Open() {
+  constexpr std::size_t kReceives = ib::SharedQueues::kReceives;
+  Status status = queues_.Open(device(), adapter().loop(), kCompletions - kReceives, kPacketBytes);
+  if (!status.ok()) return status;
+  if (queues_.cq.size() < 2 * kReceives) {
+    return {Code::kUnavailable, device().port().device + "'s completion queues are too small"};
+  }
+  free_entries_ = queues_.cq.size() - kReceives;
+  Start(control_);
+  return {};
+}
+
+std::ptrdiff_t RcTransport::vacancies() const {
+  return runtime().settings.rc_peers - static_cast<std::ptrdiff_t>(lane_count());
+}
+
+// These contacts are IP addresses, which are shorter than a Destination.
+Result<std::vector<core::Contact>> RcTransport::Resolve(std::string_view host_port) {
+  return ip::ResolveContacts(host_port, id());
+}
+
+Result<std::unique_ptr<core::Acceptor>> RcTransport::Listen(std::string_view host_port,
+                                                            core::Acceptor::Handler handler) {
+  const auto addresses = ip::ResolveHostPort(host_port, ip::Purpose::kListen);
+  if (!addresses.ok()) return addresses.status();
+  if (!adapter().status().ok()) return adapter().status();
+  Result<std::unique_ptr<core::Acceptor>> service = Advertise(std::move(handler));
+  if (!service.ok()) return service;
+
+  Status first_failure;
+  for (const ip::SocketAddress& address : *addresses) {
+    auto resolver =
+        CmResolver::Listen(adapter().loop(), address, (*service)->contacts().front().bytes);
+    if (first_failure.ok()) first_failure = resolver.status();
+    if (!resolver.ok()) continue;
+    const std::string& ours = device().port().device;
+    if (const std::string bound = (*resolver)->device(); !bound.empty() && bound != ours) {
+      runtime().log(LogLevel::kWarning,
+                    "op=listen meets callers on %s, but their data will travel over %s; set "
+                    "TOWLINE_DEVICES=%s to change that",
+                    bound, ours, bound);
+    }
+    return std::unique_ptr<core::Acceptor>(
+        std::make_unique<CmAcceptor>(*std::move(service), *std::move(resolver)));
+  }
+  return first_failure;
+}
+
+Result<core::LanePtr> RcTransport::Dial(const core::Contact& contact) {
+  const std::optional<ip::SocketAddress> listener = ip::SocketAddress::FromContact(contact);
+  if (!listener || ib::Destination::FromContact(contact.bytes) || !adapter().status().ok()) {
+    return Transport::Dial(contact);
+  }
+  auto& lane = static_cast<RcLane&>(AddLane(ib::Connector::DrawId()));
+  core::LanePtr owner(&lane);
+  if (const Status status = lane.Resolve(*listener); !status.ok()) {
+    return status.WithPeer(lane.peer_name(), name());
+  }
+  return owner;
+}
+
+std::unique_ptr<ib::Lane> RcTransport::MakeLane(ib::ConnectionId id) {
+  if (!probe_timer_.running()) probe_timer_.Start(device().peer_timeout() / 4);
+  return std::make_unique<RcLane>(*this, id);
+}
+
+void RcTransport::Map(std::uint32_t queue_pair, RcLane* lane) {
+  last_mapping_ = {};
+  lane == nullptr ? void(by_queue_pair_.erase(queue_pair))
+                  : void(by_queue_pair_[queue_pair] = lane);
+}
+
+inline RcLane* RcTransport::LaneOf(std::uint32_t queue_pair) {
+  if (last_mapping_.first != queue_pair) [[unlikely]] {
+    const auto found = by_queue_pair_.find(queue_pair);
+    last_mapping_ = {queue_pair, found == by_queue_pair_.end() ? nullptr : found->second};
+  }
+  return last_mapping_.second;
+}
+
+bool RcTransport::PollDevice(core::Instant) {
+  ib::CompletionQueue& cq = queues_.cq;
+  cq.Gather();
+  if (!cq.has_backlog()) return false;
+  do {
+    const ibv_wc completion = cq.Pop();
+    RcLane* lane = LaneOf(completion.qp_num);
+    if ((completion.wr_id & ib::ReceiveQueue::kIdBit) != 0) {
+      // The first packet of a connection can be quicker than our look at the events.
+      if (lane == nullptr && TakeEvents()) lane = LaneOf(completion.qp_num);
+      if (lane != nullptr) lane->OnPacket(completion);
+      queues_.receives.Release(completion.wr_id);
+    } else if (lane != nullptr) {
+      lane->OnWorkCompleted(completion);
+    }
+  } while (cq.has_backlog());
+  return true;
+}
+
+void RcTransport::StopDevice() noexcept {
+  packet_chain_.Clear();
+  rdma_chain_.Clear();
+  probe_timer_.Stop();
+}
+
+void RcTransport::OnQueueDrained(std::uint32_t queue_pair) {
+  if (RcLane* lane = LaneOf(queue_pair)) lane->OnDrained();
+}
+
+void RcTransport::ProbeAll() {
+  for (ib::Lane& lane : lanes()) static_cast<RcLane&>(lane).OnProbeTimer();
+  if (lane_count() != 0) probe_timer_.Start(device().peer_timeout() / 4);
 }
 
 }  // namespace towline::rc

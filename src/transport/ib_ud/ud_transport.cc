@@ -1,23 +1,57 @@
 #include "transport/ib_ud/ud_transport.h"
 
-#include "transport/ib_common/agent_transport.h"
-#include "transport/ib_ud/hub.h"
+#include "transport/ib_ud/ud_lane.h"
 
 namespace towline::ud {
 
-core::TransportDriver Driver(ib::Threading threading) {
-  const auto inspect = [](const core::Settings& settings) {
-    return ib::InspectPorts(settings, "ud");
-  };
-  auto open = [threading = std::move(threading)](
-                  core::Runtime& runtime,
-                  core::EventLoop& loop) -> Result<std::unique_ptr<core::Transport>> {
-    Result<std::unique_ptr<Hub>> hub = Hub::Create(runtime, loop, threading);
-    if (!hub.ok()) return hub.status();
-    return std::unique_ptr<core::Transport>(
-        std::make_unique<ib::AgentTransport<Hub>>(core::TransportId::kUd, "ud", *std::move(hub)));
-  };
-  return {.name = "ud", .stands_in_for = "dc", .inspect = inspect, .open = std::move(open)};
+// The reader of the stream may write this far in front of a payload.
+static_assert(ib::DatagramQueue::kRouteHeaderBytes + Header::kBytes >= stream::kMaxPreamble &&
+              Inbound::kHeadroom >= stream::kMaxPreamble);
+
+core::TransportDriver Driver(std::shared_ptr<ib::AdapterSource> adapters) {
+  core::TransportDriver driver = ib::Transport::MakeDriver<UdTransport>(std::move(adapters));
+  driver.stands_in_for = "dc";
+  return driver;
+}
+
+Status UdTransport::Open() {
+  const Status status = OpenDatagrams(kQueue);
+  if (status.ok()) Start(control_);
+  return status;
+}
+
+std::unique_ptr<ib::Lane> UdTransport::MakeLane(ib::ConnectionId id) {
+  return std::make_unique<UdLane>(*this, id);
+}
+
+bool UdTransport::PollDevice(core::Instant now) {
+  datagrams().cq().Gather();
+  return datagrams().Dispatch(
+      [this, now](MutableBytes datagram, std::uint32_t) { OnDatagram(datagram, now); },
+      [this](const auto& fault) { OnFault(fault); });
+}
+
+inline void UdTransport::OnDatagram(MutableBytes datagram, core::Instant now) {
+  Header header;
+  ib::Lane* lane = nullptr;
+  if (Header::Parse(datagram, header)) [[likely]] {
+    lane = Find(header.to);
+    // The first packet of a connection can be quicker than our look at the events.
+    if (lane == nullptr && TakeEvents()) lane = Find(header.to);
+  }
+  if (lane == nullptr || !lane->opened() ||
+      !static_cast<UdLane*>(lane)->OnPacket(header, datagram.subspan(Header::kBytes), now)) {
+    ++context_.counters.dropped;
+  }
+}
+
+void UdTransport::OnFault(const ib::DatagramQueue::Fault& fault) {
+  auto* lane = static_cast<UdLane*>(Find(fault.sender));
+  runtime().log(
+      LogLevel::kWarning, "op=device restarts the UD queue pair of %s: %s", device().port().name(),
+      ib::WorkFailure(lane != nullptr ? "a send to " + lane->peer_name() : "its work", fault.status)
+          .message());
+  if (lane != nullptr) lane->OnSendFault(fault.status);
 }
 
 }  // namespace towline::ud

@@ -1,10 +1,41 @@
 #pragma once
 
-#include "core/lane/transport.h"
-#include "transport/ib_common/sideline.h"
+#include <memory>
+
+#include "transport/ib_common/transport.h"
+#include "transport/ib_ud/engine/context.h"
 
 namespace towline::ud {
 
-core::TransportDriver Driver(ib::Threading threading = {});
+core::TransportDriver Driver(std::shared_ptr<ib::AdapterSource> adapters);
+
+// UD: one datagram queue pair carries the packets of all lanes.
+class UdTransport final : public ib::Transport {
+ public:
+  static constexpr Traits kTraits{core::TransportId::kUd, "ud", 4096};
+
+  using Transport::Transport;
+  ~UdTransport() override { Stop(); }
+  Status Open();
+
+  Scope scope() const override { return Scope::kCrowds; }
+  Context& context() { return context_; }
+
+ private:
+  // With the control thread's, these pin 2.8 MiB.
+  static constexpr ib::DatagramQueue::Shape kQueue{
+      .key = 0x54574c32, .sends = 128, .send_bytes = 4096, .receives = 512};
+
+  std::unique_ptr<ib::Lane> MakeLane(ib::ConnectionId id) override;
+  bool PollDevice(core::Instant now) override;
+  void GatherCompletions() override { datagrams().cq().GatherAll(); }
+  bool ArmDevice() override { return true; }
+
+  void OnDatagram(MutableBytes datagram, core::Instant now);
+  void OnFault(const ib::DatagramQueue::Fault& fault);
+
+  Context context_{runtime().pool, runtime().packets, kQueue.receives, device().peer_timeout()};
+  ib::TransportControl control_;
+};
 
 }  // namespace towline::ud

@@ -1,11 +1,13 @@
-#include "transport/ib_dc/mlx5/mlx5_back_end.h"
-
 #include <infiniband/mlx5dv.h>
 
 #include <cerrno>
+#include <map>
+#include <mutex>
 #include <vector>
 
 #include "core/base/random.h"
+#include "transport/ib_common/rc_queue_pair.h"
+#include "transport/ib_dc/dc_lane.h"
 #include "transport/ib_dc/mlx5/self_test.h"
 
 namespace towline::dc {
@@ -22,16 +24,12 @@ struct Mlx5Library : ib::SharedLibrary {
 // CheckMlx5 loads it.
 const Mlx5Library& Mlx5() { return ib::OnDemand<Mlx5Library>::Get(); }
 
+// A pool of DC initiators, and one DC target that all peers share. A peer that works on our regions
+// gets a target of its own for that, which ends with its lane.
 class Mlx5BackEnd final : public BackEnd {
  public:
-  Mlx5BackEnd(Resources& resources, Duration peer_timeout);
-
+  explicit Mlx5BackEnd(DcTransport& transport);
   Status Open();
-
-  Traits traits() const override { return traits_; }
-  int Post(std::size_t initiator, ib::WorkChain& chain, const Peer& peer) override;
-  // If that fails the device has, and says so itself.
-  void Reset(std::size_t initiator) override { Start(*initiators_[initiator].qp); }
 
  private:
   struct Dci {
@@ -40,69 +38,127 @@ class Mlx5BackEnd final : public BackEnd {
     mlx5dv_qp_ex* addresses;
   };
 
+  void FillTerms(ib::Terms& terms) const override;
+  std::uint32_t max_inline() const override { return ib::WorkChain::kMaxInline; }
+  bool shares_target() const override { return true; }
+  void Attach(ib::ConnectionId id, const ib::Peer& peer, Duration grace) override;
+  void ShutOut(ib::ConnectionId id) override;
+  void ShutOutAll() override { region_targets_.clear(); }
+  int Post(std::size_t initiator, ib::WorkChain& chain, const ib::Peer& peer,
+           std::uint32_t region_target) override;
+  // If that fails the device has, and says so itself.
+  void Reset(std::size_t initiator) override { Start(*initiators_[initiator].qp); }
+
+  ib::SetupChannel::Answer OnRequest(ib::Connection& connection, ib::RequestType type,
+                                     const ib::SetupChannel::Request& request) override;
+  void OnForget(ib::ConnectionId id) override;
+
   ibv_qp_init_attr_ex CommonAttributes() const;
-  Status CreateTarget();
+  Status CreateTarget(ib::QpPtr& target, unsigned access) const;
   Status AddInitiator();
   int Start(ibv_qp& initiator) const;
 
-  Resources& resources_;
+  DcTransport& transport_;
   const ib::Device& device_;
-  ib::Wiring wiring_;
-  Traits traits_;
-  ib::QpPtr target_;
+  const std::uint64_t key_ = core::DrawRandom();
+  ibv_qp_attr attributes_;  // Of all transitions.
+  ib::QpPtr shared_target_;
   std::vector<Dci> initiators_;
+  std::mutex mutex_;
+  std::map<ib::ConnectionId, ib::QpPtr> region_targets_;  // Null for a lane that has closed.
 };
 
-Mlx5BackEnd::Mlx5BackEnd(Resources& resources, Duration peer_timeout)
-    : resources_(resources),
-      device_(*resources.device),
-      wiring_{.path = device_.port().PathTo(device_.port().address),
-              .mtu = device_.port().mtu,
-              .initiator_depth = ib::DepthOf(device_.limits().max_qp_init_rd_atom),
-              .access = ib::FullAccess(device_),
-              .peer_timeout = peer_timeout},
-      traits_{.id = DcBackEnd::kMlx5,
-              .max_inline = ib::WorkChain::kMaxInline,
-              .key = core::DrawRandom()} {
-  // It names only our side of each path.
-  wiring_.path.dlid = 0;
-  wiring_.path.grh.dgid = {};
+Mlx5BackEnd::Mlx5BackEnd(DcTransport& transport)
+    : transport_(transport),
+      device_(transport.device()),
+      attributes_(ib::ReliableAttributes(device_, device_.port().address)) {
+  // They name only our side of each path.
+  attributes_.ah_attr.dlid = 0;
+  attributes_.ah_attr.grh.dgid = {};
+  attributes_.path_mtu = device_.port().mtu;
+  attributes_.max_rd_atomic = device_.initiator_depth();
 }
 
 Status Mlx5BackEnd::Open() {
-  Status status = CreateTarget();
-  while (status.ok() && initiators_.size() < resources_.gates.size()) status = AddInitiator();
-  traits_.initiator_depth = wiring_.initiator_depth;
+  ib::QpPtr region_target;
+  Status status = CreateTarget(shared_target_, IBV_ACCESS_REMOTE_READ);
+  if (status.ok()) status = CreateTarget(region_target, ib::FullAccess(device_));
+  while (status.ok() && initiators_.size() < transport_.initiator_locks().size())
+    status = AddInitiator();
+  return status.ok() ? TestOverLoopback(*this, transport_, region_target->qp_num) : status;
+}
+
+void Mlx5BackEnd::FillTerms(ib::Terms& terms) const {
+  terms.back_end = DcBackEnd::kMlx5;
   // The device's limits for DC may be below those for RC, and only an initiator's can be found out.
-  traits_.responder_depth =
-      std::min(wiring_.initiator_depth, ib::DepthOf(device_.limits().max_qp_rd_atom));
-  return status;
+  terms.read_depth = std::min(attributes_.max_rd_atomic, device_.responder_depth());
+  terms.target = shared_target_->qp_num;
+  terms.key = key_;
+}
+
+void Mlx5BackEnd::Attach(ib::ConnectionId id, const ib::Peer& peer, Duration) {
+  const auto report = [this, id](const ib::SetupChannel::Outcome& outcome) {
+    const auto target = core::WireReader(outcome->body).Get<std::uint32_t>() & ib::kNumberMask;
+    transport_.PostEvent<DcLane>(id, [status = outcome.status(), target](DcLane& lane) {
+      lane.send_queue().OnRegionTarget(status, target);
+    });
+  };
+  ib::ControlThread& thread = transport_.connector().thread();
+  thread.Command([&thread, peer, report] {
+    thread.channel().Ask(peer.address, ib::Compose(ib::RequestType::kAttach, peer.id), report);
+  });
+}
+
+ib::SetupChannel::Answer Mlx5BackEnd::OnRequest(ib::Connection& connection, ib::RequestType type,
+                                                const ib::SetupChannel::Request&) {
+  if (type != ib::RequestType::kAttach) return ib::SetupChannel::Unknown();
+  const std::lock_guard lock(mutex_);
+  if (!region_targets_.contains(connection.id)) {
+    ib::QpPtr target;
+    if (Status status = CreateTarget(target, ib::FullAccess(device_)); !status.ok()) return status;
+    region_targets_[connection.id] = std::move(target);
+  }
+  const ib::QpPtr& target = region_targets_.at(connection.id);
+  if (target == nullptr) return ib::SetupChannel::Unknown();
+  return ib::Compose(target->qp_num);
+}
+
+void Mlx5BackEnd::ShutOut(ib::ConnectionId id) {
+  const std::lock_guard lock(mutex_);
+  region_targets_[id].reset();
+}
+
+void Mlx5BackEnd::OnForget(ib::ConnectionId id) {
+  const std::lock_guard lock(mutex_);
+  region_targets_.erase(id);
 }
 
 ibv_qp_init_attr_ex Mlx5BackEnd::CommonAttributes() const {
   ibv_qp_init_attr_ex attributes{};
-  attributes.send_cq = attributes.recv_cq = resources_.completions->queue().get();
+  attributes.send_cq = attributes.recv_cq = transport_.queues().cq.get();
   attributes.qp_type = IBV_QPT_DRIVER;
   attributes.comp_mask = IBV_QP_INIT_ATTR_PD;
   attributes.pd = device_.domain();
   return attributes;
 }
 
-Status Mlx5BackEnd::CreateTarget() {
+// It has a number only once this has succeeded.
+Status Mlx5BackEnd::CreateTarget(ib::QpPtr& target, unsigned access) const {
   ibv_qp_init_attr_ex attributes = CommonAttributes();
-  attributes.srq = resources_.receives->get();
+  attributes.srq = transport_.queues().srq.get();
   mlx5dv_qp_init_attr kind{};
   kind.comp_mask = MLX5DV_QP_INIT_ATTR_MASK_DC;
   kind.dc_init_attr.dc_type = MLX5DV_DCTYPE_DCT;
-  kind.dc_init_attr.dct_access_key = traits_.key;
-  target_.reset(Mlx5().mlx5dv_create_qp(device_.context(), &attributes, &kind));
-  if (target_ == nullptr) return ib::VerbsFailure("make a DC target", errno);
-  const int error = ib::Walk(*target_, wiring_.ToAttributes(),
-                             {{IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS},
-                              {IBV_QPS_RTR, IBV_QP_PATH_MTU | IBV_QP_AV | IBV_QP_MIN_RNR_TIMER}});
-  if (error != 0) return ib::VerbsFailure("start a DC target", error);
-  traits_.target = target_->qp_num;  // It had none until now.
-  return {};
+  kind.dc_init_attr.dct_access_key = key_;
+  target.reset(Mlx5().mlx5dv_create_qp(device_.context(), &attributes, &kind));
+  if (target == nullptr) return ib::VerbsFailure("make a DC target", errno);
+  ibv_qp_attr settings = attributes_;
+  settings.qp_access_flags = access;
+  const int error =
+      ib::ModifyQueuePair(*target, settings,
+                          {{IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT | IBV_QP_ACCESS_FLAGS},
+                           {IBV_QPS_RTR, IBV_QP_PATH_MTU | IBV_QP_AV | IBV_QP_MIN_RNR_TIMER}});
+  return error == 0 ? Status() : ib::VerbsFailure("start a DC target", error);
 }
 
 Status Mlx5BackEnd::AddInitiator() {
@@ -111,11 +167,11 @@ Status Mlx5BackEnd::AddInitiator() {
                     .max_recv_wr = 0,
                     .max_send_sge = 1,
                     .max_recv_sge = 0,
-                    .max_inline_data = traits_.max_inline};
+                    .max_inline_data = max_inline()};
   attributes.comp_mask |= IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
   attributes.send_ops_flags =
       IBV_QP_EX_WITH_SEND | IBV_QP_EX_WITH_RDMA_WRITE | IBV_QP_EX_WITH_RDMA_READ |
-      ib::FlagIf((wiring_.access & IBV_ACCESS_REMOTE_ATOMIC) != 0,
+      ib::FlagIf((ib::FullAccess(device_) & IBV_ACCESS_REMOTE_ATOMIC) != 0,
                  IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD);
   mlx5dv_qp_init_attr kind{};
   kind.comp_mask = MLX5DV_QP_INIT_ATTR_MASK_DC;
@@ -124,8 +180,8 @@ Status Mlx5BackEnd::AddInitiator() {
   if (qp == nullptr) return ib::VerbsFailure("make a DC initiator", errno);
 
   int error = 0;
-  while ((error = Start(*qp)) == EINVAL && wiring_.initiator_depth > 1)
-    wiring_.initiator_depth /= 2;
+  while ((error = Start(*qp)) == EINVAL && attributes_.max_rd_atomic > 1)
+    attributes_.max_rd_atomic /= 2;
   if (error != 0) return ib::VerbsFailure("start a DC initiator", error);
   ibv_qp_ex* work = ib::Verbs().ibv_qp_to_qp_ex(qp.get());
   initiators_.push_back({std::move(qp), work, Mlx5().mlx5dv_qp_ex_from_ibv_qp_ex(work)});
@@ -134,12 +190,12 @@ Status Mlx5BackEnd::AddInitiator() {
 
 // With no peer to resolve, none of this waits for the network.
 int Mlx5BackEnd::Start(ibv_qp& initiator) const {
-  return ib::Walk(initiator, wiring_.ToAttributes(),
-                  {{IBV_QPS_RESET},
-                   {IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT},
-                   {IBV_QPS_RTR, IBV_QP_PATH_MTU | IBV_QP_AV},
-                   {IBV_QPS_RTS, IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
-                                     IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC}});
+  return ib::ModifyQueuePair(initiator, attributes_,
+                             {{IBV_QPS_RESET},
+                              {IBV_QPS_INIT, IBV_QP_PKEY_INDEX | IBV_QP_PORT},
+                              {IBV_QPS_RTR, IBV_QP_PATH_MTU | IBV_QP_AV},
+                              {IBV_QPS_RTS, IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT | IBV_QP_RNR_RETRY |
+                                                IBV_QP_SQ_PSN | IBV_QP_MAX_QP_RD_ATOMIC}});
 }
 
 void Build(ibv_qp_ex* work, const ibv_send_wr& request) {
@@ -159,14 +215,17 @@ void Build(ibv_qp_ex* work, const ibv_send_wr& request) {
 
 // Only these calls can give work an address. They do not notice a full queue until they have
 // overwritten it, so the pool counts the places.
-int Mlx5BackEnd::Post(std::size_t initiator, ib::WorkChain& chain, const Peer& peer) {
+int Mlx5BackEnd::Post(std::size_t initiator, ib::WorkChain& chain, const ib::Peer& peer,
+                      std::uint32_t region_target) {
   const auto& [qp, work, addresses] = initiators_[initiator];
   ibv_wr_start(work);
   for (const ibv_send_wr& request : chain.requests()) {
     work->wr_id = request.wr_id;
     work->wr_flags = request.send_flags & IBV_SEND_SIGNALED;
     Build(work, request);
-    mlx5dv_wr_set_dc_addr(addresses, peer.path.get(), peer.terms.target, peer.terms.key);
+    const bool shared = region_target == 0 || request.opcode == IBV_WR_SEND;
+    mlx5dv_wr_set_dc_addr(addresses, peer.path.get(), shared ? peer.terms.target : region_target,
+                          peer.terms.key);
     const ibv_sge& data = *request.sg_list;
     if ((request.send_flags & IBV_SEND_INLINE) != 0) {
       // NOLINTNEXTLINE(*-int-to-ptr)
@@ -190,13 +249,10 @@ Status CheckMlx5(const ib::Device& device) {
   return {Code::kUnavailable, device.port().device + " is not an mlx5 adapter", ENODEV};
 }
 
-Result<std::unique_ptr<BackEnd>> OpenMlx5(const core::Runtime& runtime, Resources& resources,
-                                          const ib::Threading& threading) {
-  if (Status status = CheckMlx5(*resources.device); !status.ok()) return status;
-  auto back_end = std::make_unique<Mlx5BackEnd>(resources, runtime.settings.peer_timeout);
-  Status status = back_end->Open();
-  if (status.ok()) status = TestOverLoopback(*back_end, resources, *runtime.clock, threading.pause);
-  if (!status.ok()) return status;
+Result<std::unique_ptr<BackEnd>> OpenMlx5(DcTransport& transport) {
+  if (Status status = CheckMlx5(transport.device()); !status.ok()) return status;
+  auto back_end = std::make_unique<Mlx5BackEnd>(transport);
+  if (Status status = back_end->Open(); !status.ok()) return status;
   return std::unique_ptr<BackEnd>(std::move(back_end));
 }
 

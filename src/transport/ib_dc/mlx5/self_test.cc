@@ -25,33 +25,37 @@ std::uint64_t WordIn(Bytes bytes) {
 // Runs one work request at a time, with a word of its own as the local side.
 class Loopback {
  public:
-  Loopback(BackEnd& back_end, Resources& resources, const Peer& self, std::function<bool()> wait)
-      : back_end_(back_end), resources_(resources), self_(self), wait_(std::move(wait)) {}
-  ~Loopback() { resources_.slots->Return(slot_); }
+  Loopback(BackEnd& back_end, DcTransport& transport, const ib::Peer& self,
+           std::uint32_t region_target)
+      : back_end_(back_end), transport_(transport), self_(self), region_target_(region_target) {}
+  ~Loopback() { queues_.slots.Return(slot_); }
 
   MutableBytes word() const { return slot_.bytes.first(sizeof(std::uint64_t)); }
   std::uint64_t received() const { return received_; }
 
   // Its id is below the pool's first, which so ignores a completion that comes late.
   ibv_send_wr& Add(ibv_wr_opcode opcode, unsigned flags = 0) {
-    return chain_.Add(1, opcode, resources_.slots->Describe(word()), flags | IBV_SEND_SIGNALED);
+    return chain_.Add(1, opcode, queues_.slots.Describe(word()), flags | IBV_SEND_SIGNALED);
   }
   void Reset() { back_end_.Reset(0); }
   unsigned inline_flag() const {
-    return ib::FlagIf(back_end_.traits().max_inline >= word().size(), IBV_SEND_INLINE);
+    return ib::FlagIf(back_end_.max_inline() >= word().size(), IBV_SEND_INLINE);
   }
 
   Status Run(std::string_view what, int completions = 1) {
-    if (const int error = back_end_.Post(0, chain_, self_)) return ib::VerbsFailure("post", error);
-    ib::CompletionQueue& cq = resources_.completions->queue();
+    if (const int error = back_end_.Post(0, chain_, self_, region_target_))
+      return ib::VerbsFailure("post", error);
+    ib::CompletionQueue& cq = queues_.cq;
     for (; completions != 0; --completions) {
-      for (cq.Gather(); cq.backlog().empty(); cq.Gather()) {
-        if (!wait_()) return TestFailure(std::string(what) + " did not complete");
+      for (cq.Gather(); !cq.has_backlog(); cq.Gather()) {
+        transport_.adapter().threading().pause(std::chrono::microseconds(20));
+        if (transport_.runtime().clock->Now() >= deadline_)
+          return TestFailure(std::string(what) + " did not complete");
       }
       const ibv_wc done = cq.Pop();
       if ((done.wr_id & ib::ReceiveQueue::kIdBit) != 0) {
-        if (done.status == IBV_WC_SUCCESS) received_ = WordIn(resources_.receives->DataOf(done));
-        resources_.receives->Release(done.wr_id);
+        if (done.status == IBV_WC_SUCCESS) received_ = WordIn(queues_.receives.DataOf(done));
+        queues_.receives.Release(done.wr_id);
       }
       if (done.status != IBV_WC_SUCCESS)
         return TestFailure(ib::WorkFailure(what, done.status).message());
@@ -61,10 +65,12 @@ class Loopback {
 
  private:
   BackEnd& back_end_;
-  Resources& resources_;
-  const Peer& self_;
-  const std::function<bool()> wait_;
-  ib::SlotPool::Slot& slot_ = *resources_.slots->Take(0);
+  DcTransport& transport_;
+  const ib::Peer& self_;
+  const std::uint32_t region_target_;
+  const core::Instant deadline_ = transport_.runtime().clock->Now() + kLongestTest;
+  ib::SharedQueues& queues_ = transport_.queues();
+  ib::SlotPool::Slot& slot_ = *queues_.slots.Take(0);
   ib::WorkChain chain_;
   std::uint64_t received_ = 0;
 };
@@ -95,26 +101,22 @@ Status Exercise(Loopback& loopback, core::DeviceKey remote, bool atomics) {
 
 }  // namespace
 
-Status TestOverLoopback(BackEnd& back_end, Resources& resources, const core::Clock& clock,
-                        const std::function<void(Duration)>& pause) {
-  const ib::Device& device = *resources.device;
+Status TestOverLoopback(BackEnd& back_end, DcTransport& transport, std::uint32_t region_target) {
+  const ib::Device& device = transport.device();
   ibv_ah_attr route = device.port().PathTo(device.port().address);
   ib::AddressHandlePtr path(ib::Verbs().ibv_create_ah(device.domain(), &route));
   if (path == nullptr) return ib::VerbsFailure("find a path to our own port", errno);
-  const BackEnd::Traits traits = back_end.traits();
-  const Peer self{{}, std::move(path), {.target = traits.target, .key = traits.key}};
+  ib::Peer self{{}, std::move(path)};
+  back_end.FillTerms(self.terms);
 
   const bool atomics = device.limits().atomic_cap != IBV_ATOMIC_NONE;
   const auto word = std::make_unique<std::uint64_t>();
   const Result<core::Registration> remote =
-      resources.memory->Register(std::as_writable_bytes(std::span(word.get(), 1)),
-                                 {true, true, atomics}, core::Registrar::Term::kLoan);
+      transport.adapter().memory().Register(std::as_writable_bytes(std::span(word.get(), 1)),
+                                            {true, true, atomics}, core::Registrar::Term::kLoan);
   if (!remote.ok()) return remote.status();
 
-  Loopback loopback(back_end, resources, self, [&, deadline = clock.Now() + kLongestTest] {
-    pause(std::chrono::microseconds(20));
-    return clock.Now() < deadline;
-  });
+  Loopback loopback(back_end, transport, self, region_target);
   // After a failure or an exception, its work may still be under way.
   absl::Cleanup stop = [&loopback] { loopback.Reset(); };
   const Status status = Exercise(loopback, remote->key(), atomics);

@@ -2,38 +2,38 @@
 
 #include <deque>
 #include <optional>
-#include <vector>
 
-#include "core/base/hash_table.h"
-#include "transport/ib_dc/connector.h"
-#include "transport/ib_dc/rc/pooled_pair.h"
-#include "transport/ib_dc/resources.h"
+#include "transport/ib_common/rc_queue_pair.h"
+#include "transport/ib_dc/dc_transport.h"
 
 namespace towline::dc {
 
-// Attaches a worker's initiators to its peers' targets. It belongs to the sideline.
+// Attaches a worker's initiators to its peers' targets. It runs on the control thread.
 //
-//   queued -> asking -> granted -> wired -> detached
+//   queued -> asking -> granted -> connected -> detached
 //
 // Asking names an initiator but does not hold it, so a peer that does not answer costs nothing.
 // Once it is granted, the attachment waits only for that initiator's work to complete, which needs
 // no other attachment and no Progress on either side. So there is no cycle of waits.
 class Attacher {
  public:
-  Attacher(Resources& resources, Connector& connector, Duration peer_timeout,
-           std::vector<PooledPair> initiators);
+  explicit Attacher(DcTransport& transport) : transport_(transport) {}
+  Status Open();
 
-  // For the worker, within that initiator's gate.
-  ibv_qp& qp(std::size_t initiator) const { return seats_[initiator].pair.qp(); }
+  // For the worker, while it holds that initiator's lock.
+  const ib::RcQueuePair& pair(std::size_t initiator) const { return entries_[initiator].pair; }
 
-  // As BackEnd::Attaching's.
-  void Attach(ConnectionId connection, const Peer& peer, Duration grace);
-  void Detach(ConnectionId connection);
+  // As BackEnd's.
+  void Attach(ib::ConnectionId connection, const ib::Peer& peer, Duration grace);
+  void Detach(ib::ConnectionId connection);
+  // Returns whether it knows that attachment.
+  bool OnRecall(ib::ConnectionId connection, std::uint64_t serial);
+  core::Instant Step();
 
  private:
   struct Attachment {
-    ConnectionId connection = 0;
-    Peer peer;
+    ib::ConnectionId connection = 0;
+    ib::Peer peer;
     Duration grace{};
     std::uint64_t serial = 0;  // Tells it from the connection's others. 0 until it has asked.
     std::uint32_t psn = 0;
@@ -42,27 +42,26 @@ class Attacher {
     bool given_up = false;  // By the worker.
   };
 
-  struct Seat;
+  struct PoolEntry;
 
-  // It is in queued_, or in its seat's granted, or else it is asking.
+  // It is in queued_, or in its entry's granted, or else it is asking.
   struct Pending : Attachment, core::ListLink<Pending> {
-    Seat* seat = nullptr;
+    PoolEntry* entry = nullptr;
     std::uint32_t named = 0;  // Its queue pair, or its spare.
     ib::SetupChannel::Id exchange = 0;
     std::uint8_t times_overtaken = 0;
   };
 
   // One initiator.
-  struct Seat {
-    Seat(PooledPair pair, Gate& gate, WorkId first)
-        : pair(std::move(pair)), gate(gate), first_work(first) {}
+  struct PoolEntry {
+    PoolEntry(InitiatorLock& lock, WorkId first) : lock(lock), first_work(first) {}
 
-    PooledPair pair;
-    std::optional<PooledPair> spare;  // For when `pair` cannot reach a port.
-    Gate& gate;
-    std::optional<Attachment> wired;
-    WorkId first_work;  // Of the one that is wired, or else of the next.
-    core::Instant wired_at{};
+    ib::RcQueuePair pair;
+    ib::RcQueuePair spare;  // For when `pair` cannot reach a port.
+    InitiatorLock& lock;
+    std::optional<Attachment> connected;
+    WorkId first_work;  // Of the one that is connected, or else of the next.
+    core::Instant connected_at{};
     core::Instant wanted_at{};
     core::IntrusiveList<Pending, Pending> granted;
     core::Instant named_until{};  // An answer is expected until then.
@@ -71,26 +70,23 @@ class Attacher {
     core::Instant seen_at{};
   };
 
-  core::Instant Step();
-  Seat* ChooseSeat(core::Instant now);
+  PoolEntry* ChooseEntry(core::Instant now);
   bool HasCompleted(WorkId work);
-  void Ask(Pending& pending, Seat& seat, core::Instant now);
-  void OnAnswer(Pending& pending, const ib::Agent::Outcome& outcome);
+  void Ask(Pending& pending, PoolEntry& entry, core::Instant now);
+  void OnAnswer(Pending& pending, const ib::SetupChannel::Outcome& outcome);
   void Retry(Pending& pending, const Status& failure);
-  core::Instant Tend(Seat& seat, core::Instant now);
-  core::Instant TryToShut(Seat& seat, core::Instant now);
-  void WireNext(Seat& seat);
+  core::Instant Advance(PoolEntry& entry, core::Instant now);
+  core::Instant TryToDetach(PoolEntry& entry, core::Instant now);
+  void ConnectNext(PoolEntry& entry);
   void TellPeer(const Attachment& ended);
-  Attachment* FindWired(ConnectionId connection);
-  ib::Agent::Body OnRecall(const ib::Agent::Request& request);
+  Attachment* FindConnected(ib::ConnectionId connection);
 
-  Resources& resources_;
-  Connector& connector_;
-  ib::Agent& agent_;
-  const Duration peer_timeout_;
-  std::deque<Seat> seats_;
+  DcTransport& transport_;
+  ib::SetupChannel& channel_ = transport_.connector().thread().channel();
+  const core::Clock& clock_ = *transport_.runtime().clock;
+  std::deque<PoolEntry> entries_;
   core::IntrusiveList<Pending, Pending> queued_;
-  core::NodeMap<ConnectionId, Pending> pending_;
+  core::NodeMap<ib::ConnectionId, Pending> pending_;
   std::uint64_t last_serial_ = 0;
 };
 

@@ -1,82 +1,66 @@
-#include "transport/ib_dc/rc/rc_back_end.h"
-
 #include "transport/ib_dc/rc/attacher.h"
 #include "transport/ib_dc/rc/targets.h"
 
 namespace towline::dc {
 namespace {
 
-using Pairs = std::vector<PooledPair>;
-
-Result<Pairs> CreatePairs(const ib::Device& device, std::size_t count,
-                          const ib::ConnectedPair::Shape& shape) {
-  Pairs pairs;
-  while (pairs.size() < count) {
-    Result<PooledPair> pair = PooledPair::Create(device, shape);
-    if (!pair.ok()) return pair.status();
-    pairs.push_back(*std::move(pair));
-  }
-  return pairs;
-}
-
-class RcBackEnd final : public BackEnd, private BackEnd::Attaching {
+class RcBackEnd final : public BackEnd {
  public:
-  RcBackEnd(Resources& resources, Connector& connector, Duration peer_timeout, Pairs initiators,
-            Pairs targets)
-      : limits_(resources.device->limits()),
-        agent_(connector.agent()),
-        max_inline_(initiators.front().max_inline()),
-        attacher_(resources, connector, peer_timeout, std::move(initiators)),
-        targets_(resources, connector, peer_timeout, std::move(targets)) {}
+  explicit RcBackEnd(DcTransport& transport)
+      : thread_(transport.connector().thread()), attacher_(transport), targets_(transport) {}
 
-  Traits traits() const override {
-    return {.id = DcBackEnd::kRc,
-            .initiator_depth = ib::DepthOf(limits_.max_qp_init_rd_atom),
-            .responder_depth = ib::DepthOf(limits_.max_qp_rd_atom),
-            .max_inline = max_inline_};
-  }
-  BackEnd::Attaching* attaching() override { return this; }
-
-  int Post(std::size_t initiator, ib::WorkChain& chain, const Peer&) override {
-    return chain.Post(attacher_.qp(initiator));
-  }
-  void Reset(std::size_t initiator) override {
-    ib::Walk(attacher_.qp(initiator), {}, {{IBV_QPS_RESET}});
+  Status Open() {
+    const Status status = attacher_.Open();
+    if (status.ok()) max_inline_ = attacher_.pair(0).max_inline();
+    return status.ok() ? targets_.Open() : status;
   }
 
  private:
-  void Attach(ConnectionId connection, const Peer& peer, Duration grace) override {
-    agent_.Command([=, this] { attacher_.Attach(connection, peer, grace); });
+  void FillTerms(ib::Terms& terms) const override { terms.back_end = DcBackEnd::kRc; }
+  std::uint32_t max_inline() const override { return max_inline_; }
+  bool shares_target() const override { return false; }
+  void Attach(ib::ConnectionId id, const ib::Peer& peer, Duration grace) override {
+    thread_.Command([=, this] { attacher_.Attach(id, peer, grace); });
   }
-  void Detach(ConnectionId connection) override {
-    agent_.Command([=, this] { attacher_.Detach(connection); });
+  void Detach(ib::ConnectionId id) override {
+    thread_.Command([=, this] { attacher_.Detach(id); });
   }
-  void ShutOut(ConnectionId connection) override { targets_.ShutOut(connection); }
+  void ShutOut(ib::ConnectionId id) override { targets_.ShutOut(id); }
   void ShutOutAll() override { targets_.ShutOutAll(); }
-  void Forget(ConnectionId connection) override {
-    agent_.Command([=, this] { targets_.OnLaneGone(connection); });
+  int Post(std::size_t initiator, ib::WorkChain& chain, const ib::Peer&, std::uint32_t) override {
+    return chain.Post(attacher_.pair(initiator).qp());
+  }
+  void Reset(std::size_t initiator) override {
+    ib::ModifyQueuePair(attacher_.pair(initiator).qp(), {}, {{IBV_QPS_RESET}});
   }
 
-  const ibv_device_attr& limits_;
-  ib::Agent& agent_;
-  const std::uint32_t max_inline_;
+  ib::SetupChannel::Answer OnRequest(ib::Connection& connection, ib::RequestType type,
+                                     const ib::SetupChannel::Request& request) override {
+    if (type == ib::RequestType::kAttach) return targets_.OnAttach(connection, request);
+    const auto serial = core::WireReader(request.body).Get<std::uint64_t>();
+    if (type == ib::RequestType::kDetach) targets_.OnDetach(connection.id, serial);
+    if (type == ib::RequestType::kRecall && !attacher_.OnRecall(connection.id, serial))
+      return ib::SetupChannel::Unknown();
+    return ib::SetupChannel::Body();
+  }
+  void OnForget(ib::ConnectionId id) override { targets_.OnForget(id); }
+  core::Instant OnStep() override {
+    const core::Instant due = attacher_.Step();
+    return std::min(due, targets_.Step());
+  }
+
+  ib::ControlThread& thread_;
+  std::uint32_t max_inline_ = 0;
   Attacher attacher_;
   Targets targets_;
 };
 
 }  // namespace
 
-Result<std::unique_ptr<BackEnd>> OpenRcPools(const core::Settings& settings, Resources& resources,
-                                             Connector& connector) {
-  ibv_cq* const cq = resources.completions->queue().get();
-  const std::size_t count = resources.gates.size();
-  Result<Pairs> initiators = CreatePairs(*resources.device, count, {cq, nullptr, kInitiatorDepth});
-  if (!initiators.ok()) return initiators.status();
-  Result<Pairs> targets =
-      CreatePairs(*resources.device, 2 * count, {cq, resources.receives->get(), 0});
-  if (!targets.ok()) return targets.status();
-  return std::unique_ptr<BackEnd>(std::make_unique<RcBackEnd>(
-      resources, connector, settings.peer_timeout, *std::move(initiators), *std::move(targets)));
+Result<std::unique_ptr<BackEnd>> OpenRcPools(DcTransport& transport) {
+  auto back_end = std::make_unique<RcBackEnd>(transport);
+  if (Status status = back_end->Open(); !status.ok()) return status;
+  return std::unique_ptr<BackEnd>(std::move(back_end));
 }
 
 }  // namespace towline::dc

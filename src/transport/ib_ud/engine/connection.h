@@ -1,114 +1,67 @@
 #pragma once
 
 #include <cstdint>
-#include <optional>
 
 #include "transport/ib_ud/engine/inbound.h"
 #include "transport/ib_ud/engine/outbound.h"
 
 namespace towline::ud {
 
-// A reliable stream over datagrams. It does no I/O: packets and time go in, and its owner takes
-// packets out and reads its state. docs/ud.md has the table of states and packets.
-//
-//   kNew -Dial---> kCalling ---kCrep-------> kOpen -HangUp-> kClosing -all acknowledged-> kEnded
-//      \--Answer-> kAnswering -any answer--/    \--the peer's kFin, or kReset-------------/
-//
-// The handshake takes no PSN, and each of its packets is repeated until its own answer comes. Two
-// workers that dial each other make two connections, which cannot be confused; the endpoint keeps
-// the one that the lower worker id dialled.
+// A reliable stream each way over datagrams, between two ends that know each other's id. It does no
+// I/O: packets and time go in, and its owner takes packets out. docs/ud.md has the rules.
 class Connection {
  public:
-  enum class State : std::uint8_t { kNew, kCalling, kAnswering, kOpen, kClosing, kEnded };
-  enum class Ending : std::uint8_t {
-    kClosed,     // The peer has acknowledged our kFin, and so all before it.
-    kHungUp,     // We have the peer's, and all before it.
-    kRefused,    // The peer takes no such call.
-    kReset,      // The peer does not know this connection.
-    kBlackHole,  // The peer answers our small packets, but no data reaches it.
-    kAborted,
-  };
+  // The low half of each end's id is its first PSN.
+  Connection(Context& context, std::uint64_t id)
+      : context_(context), id_(id), outbound_(context, static_cast<Psn>(id)), inbound_(context) {}
 
-  // Both numbers should be random, and `id` must be unlike any other.
-  Connection(Commons& commons, Incarnation id, Psn first_psn);
-  Connection(const Connection&) = delete;
-  Connection& operator=(const Connection&) = delete;
-  ~Connection() { Abort(); }
-
-  Incarnation id() const { return id_; }
-  Incarnation peer() const { return peer_; }
-  State state() const { return state_; }
-  Ending ending() const { return ending_; }
-  // The first piece of the stream that the peer has yet to acknowledge.
-  std::optional<Psn> oldest_unacknowledged() const {
-    return outbound_.idle() ? std::nullopt : std::optional(outbound_.oldest_psn());
+  // Before any other call.
+  void Open(std::uint64_t peer) {
+    peer_ = peer;
+    inbound_.Start(static_cast<Psn>(peer));
   }
 
-  void Dial(const Call& call);
-  // Ends it now. The peer learns of that when it next sends.
-  void Abort() { End(Ending::kAborted); }
+  Outbound& outbound() { return outbound_; }
+  const Outbound& outbound() const { return outbound_; }
 
-  // The next two need it.
-  bool has_room() const { return state_ == State::kOpen && outbound_.has_room(); }
-  // Returns the next `size` bytes of the stream, which is not 0, to be filled in.
-  MutableBytes Append(std::size_t size) { return outbound_.Append(size); }
-  void HangUp();
-  void Overdraw() { outbound_.Overdraw(); }
-
-  bool has_packet() const { return owes_handshake_ || outbound_.has_packet(); }
-  Packet TakePacket(core::Instant now);
+  // Needs outbound().has_packet().
+  Packet TakePacket(core::Instant now) {
+    Packet packet = outbound_.TakePacket(now);
+    Stamp(packet.header);
+    return packet;
+  }
   // Take it last, because any packet does its job.
   bool has_ack() const { return inbound_.owes_ack() || owes_question_; }
   Packet TakeAck();
-  // Copies of the packets that may not have arrived, for sending another way.
-  void ForEachUnacknowledged(const auto& visit) {
-    outbound_.ForEachUnacknowledged([this, &visit](Packet packet) {
-      Stamp(packet.header);
-      visit(packet);
-    });
+
+  // For a packet that Header::Parse has passed. Calls `deliver` with each piece of the stream that
+  // is now in order. Returns false if the packet was of no use.
+  bool Receive(const Header& header, MutableBytes payload, core::Instant now, const auto& deliver) {
+    if (header.from != peer_ || !outbound_.OnAck(header, now)) return false;
+    question_answered_ |= (header.flags & Header::kAnswer) != 0;
+    if (header.type == PacketType::kData) return inbound_.Receive(header, payload, now, deliver);
+    if ((header.flags & Header::kAckNow) != 0) inbound_.OweAck(Header::kAnswer);
+    return true;
   }
 
-  core::Instant deadline() const {
-    return std::min({handshake_due_, outbound_.deadline(), inbound_.deadline()});
-  }
-  // May be called early.
-  void OnTimeout(core::Instant now);
-
-  // For Dispatch.
-  void Answer(const Header& creq);
-  bool Owns(const Header& header) const {
-    return state_ == State::kCalling || header.from == peer_;
-  }
-  // Returns false if the datagram was of no use.
-  bool Receive(Datagram& datagram, core::Instant now);
+  core::Instant deadline() const { return std::min(outbound_.deadline(), inbound_.deadline()); }
+  // May be called early. Returns false if the peer answers our small packets, but for the context's
+  // patience no data has reached it.
+  [[nodiscard]] bool OnTimeout(core::Instant now);
 
  private:
-  bool OnReset(const Header& header);
-  bool OnCrep(const Header& header);
-  bool OnTraffic(Datagram& datagram, core::Instant now);
-  void OnProbe();
-  void Meet(const Header& greeting);
-  void Enter(State state);
-  void End(Ending ending);
   void Stamp(Header& header) {
     header.to = peer_;
     header.from = id_;
     inbound_.Stamp(header);
   }
 
-  Commons& commons_;
-  const Incarnation id_;
-  Incarnation peer_ = Incarnation::kNone;
+  Context& context_;
+  const std::uint64_t id_;
+  std::uint64_t peer_ = 0;
   Outbound outbound_;
   Inbound inbound_;
-  core::Instant handshake_due_ = core::kNever;
   Duration answered_in_vain_{};  // For this long the peer has answered, and received nothing.
-  Call::Encoded call_{};
-  State state_ = State::kNew;
-  Ending ending_ = Ending::kAborted;
-  std::uint8_t handshakes_sent_ = 0;
-  bool accepted_ = false;
-  bool owes_handshake_ = false;
   bool owes_question_ = false;
   bool question_answered_ = false;
 };

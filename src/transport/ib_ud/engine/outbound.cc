@@ -15,7 +15,7 @@ constexpr int kReorderingStep = kReorderingUnit / 4;
 }  // namespace
 
 MutableBytes Outbound::Append(std::size_t size) {
-  unsent_ = ::new (commons_.pool.Allocate(sizeof(Segment) + size)) Segment;
+  unsent_ = ::new (context_.pool.Allocate(sizeof(Segment) + size)) Segment;
   unsent_->psn = next_++;
   unsent_->size = static_cast<std::uint16_t>(size);
   ++counts_[static_cast<std::size_t>(Fate::kUnsent)];
@@ -33,7 +33,14 @@ void Outbound::Free(Segment& segment) {
   --counts_[static_cast<std::size_t>(segment.fate)];
   ++oldest_;
   segment.~Segment();
-  commons_.pool.Free(&segment, size);
+  context_.pool.Free(&segment, size);
+}
+
+std::vector<std::byte> Outbound::CopyUnacknowledged() {
+  std::vector<std::byte> bytes;
+  for (Segment& segment : segments_)
+    bytes.insert(bytes.end(), segment.bytes().begin(), segment.bytes().end());
+  return bytes;
 }
 
 void Outbound::Clear() {
@@ -58,15 +65,16 @@ Packet Outbound::TakePacket(core::Instant now) {
     unsent_ = nullptr;
   } else {
     segment.resent = true;
-    ++commons_.counters.resent;
+    ++context_.counters.resent;
   }
   SetFate(segment, Fate::kFlying);
   segment.serial = ++serial_;
   segment.sent_at = last_activity_ = now;
 
-  Packet packet = segment.ToPacket();
+  Packet packet{{.type = PacketType::kData, .psn = segment.psn, .serial = segment.serial},
+                segment.bytes()};
   // Four acknowledgements in a window keep it moving, even if some are lost.
-  if (++unasked_ >= std::max(2, limit() / 4) || segment.resent || !WindowIsOpen()) {
+  if (++unasked_ >= std::max(2, limit() / 4) || segment.resent || !window_is_open()) {
     packet.header.flags = Header::kAckNow;
     unasked_ = 0;
   }
@@ -77,8 +85,10 @@ bool Outbound::OnAck(const Header& header, core::Instant now) {
   const std::int32_t sent_beyond = Distance(header.ack, unsent_ == nullptr ? next_ : unsent_->psn);
   const auto sacked_span = static_cast<std::int32_t>(std::bit_width(header.sack));
   if (sent_beyond < sacked_span || Distance(header.echo, serial_) < 0) return false;
-  SetPeerWindow(header.window);
+  peer_window_ = static_cast<std::uint8_t>(std::clamp<int>(header.window, 1, kMaxWindow));
   if (Distance(echo_, header.echo) > 0) echo_ = header.echo;
+
+  if (idle()) return true;
 
   const bool window_in_use = 2 * flying() >= congestion_.size();
   int delivered = 0;

@@ -2,8 +2,11 @@
 
 #include <array>
 #include <cstdint>
+#include <optional>
+#include <vector>
 
-#include "transport/ib_ud/engine/commons.h"
+#include "core/base/intrusive_list.h"
+#include "transport/ib_ud/engine/context.h"
 #include "transport/ib_ud/engine/timing.h"
 
 namespace towline::ud {
@@ -16,40 +19,38 @@ namespace towline::ud {
 // the answer to that probe reveals the fate of all before it.
 class Outbound {
  public:
-  Outbound(Commons& commons, Psn first)
-      : commons_(commons), oldest_(first), next_(first), serial_(first), echo_(first) {}
+  Outbound(Context& context, Psn first)
+      : context_(context), oldest_(first), next_(first), serial_(first), echo_(first) {}
   Outbound(const Outbound&) = delete;
   Outbound& operator=(const Outbound&) = delete;
   ~Outbound() { Clear(); }
 
-  Psn next_psn() const { return next_; }
-  Psn oldest_psn() const { return oldest_; }
   bool idle() const { return segments_.empty(); }
+  std::optional<Psn> oldest_unacknowledged() const {
+    return idle() ? std::nullopt : std::optional(oldest_);
+  }
   // Timeouts since a segment was last delivered.
   unsigned timeouts() const { return timeouts_; }
 
-  bool has_room() const { return !has_packet() && WindowIsOpen(); }
-  // Needs room. Returns the segment's bytes, to be filled in. An empty one is the kFin.
+  bool window_is_open() const {
+    return flying() < limit() && Distance(oldest_, next_) < kMaxWindow;
+  }
+  // Needs an open window, and no packet. Returns the next `size` bytes of the stream, to be filled
+  // in.
   MutableBytes Append(std::size_t size);
-  // For a connection's last words, which should not wait for the peer.
+  // For the last bytes of a stream, which should not wait for the peer.
   void Overdraw() { overdraft_ = 4; }
+  // The stream from its oldest unacknowledged byte on.
+  std::vector<std::byte> CopyUnacknowledged();
+  // Nothing will be sent again.
   void Clear();
 
   bool has_packet() const {
     return unsent_ != nullptr || owes_probe_ || (count(Fate::kLost) != 0 && flying() < limit());
   }
-  // Needs a packet. Leaves the acknowledgement and the incarnations to the caller.
+  // Needs a packet. Leaves the acknowledgement and the ids to the caller.
   Packet TakePacket(core::Instant now);
-  // The same for each segment that may not have arrived, oldest first, but with no effect.
-  void ForEachUnacknowledged(const auto& visit) {
-    for (Segment& segment : segments_) {
-      if (segment.fate != Fate::kArrived) visit(segment.ToPacket());
-    }
-  }
 
-  void SetPeerWindow(std::uint16_t window) {
-    peer_window_ = static_cast<std::uint8_t>(std::clamp<int>(window, 1, kMaxWindow));
-  }
   // Returns false, and does nothing, if it acknowledges what was never sent.
   [[nodiscard]] bool OnAck(const Header& header, core::Instant now);
 
@@ -64,10 +65,6 @@ class Outbound {
   // Its bytes follow it.
   struct Segment : core::ListLink<Segment> {
     MutableBytes bytes() { return {reinterpret_cast<std::byte*>(this + 1), size}; }
-    Packet ToPacket() {
-      const PacketType type = size == 0 ? PacketType::kFin : PacketType::kData;
-      return {{.type = type, .psn = psn, .serial = serial}, bytes()};
-    }
 
     core::Instant sent_at{};
     Psn psn = 0;
@@ -83,7 +80,6 @@ class Outbound {
   int count(Fate fate) const { return counts_[static_cast<std::size_t>(fate)]; }
   int flying() const { return count(Fate::kFlying); }
   int limit() const { return std::min<int>(congestion_.size(), peer_window_) + overdraft_; }
-  bool WindowIsOpen() const { return flying() < limit() && Distance(oldest_, next_) < kMaxWindow; }
   core::Instant probe_due() const {
     return idle() || owes_probe_ ? core::kNever : last_activity_ + probe_delay();
   }
@@ -94,7 +90,7 @@ class Outbound {
   void OnArrived(Segment& segment, const Header& header, core::Instant now);
   void DetectLoss(core::Instant now);
 
-  Commons& commons_;
+  Context& context_;
   core::IntrusiveList<Segment, Segment> segments_;  // By PSN.
   Segment* unsent_ = nullptr;                       // Only the newest can be.
   RoundTrip round_trip_;

@@ -1,0 +1,118 @@
+#include "transport/ib_common/control_thread.h"
+
+#include <poll.h>
+#include <pthread.h>
+#include <sys/eventfd.h>
+
+#include <algorithm>
+#include <array>
+#include <cerrno>
+#include <csignal>
+
+#include "core/base/unique_fd.h"
+
+namespace towline::ib {
+namespace {
+
+class PosixRunner final : public ControlThread::Runner {
+ public:
+  explicit PosixRunner(ControlThread& control) : control_(control) {}
+  ~PosixRunner() override {
+    if (!running_.exchange(false)) return;
+    Wake();
+    pthread_join(thread_, nullptr);
+  }
+
+  // Returns 0 or an errno.
+  int Start() {
+    if (!doorbell_.valid()) return errno;
+    sigset_t all{};
+    sigfillset(&all);
+    pthread_attr_t attributes{};
+    pthread_attr_init(&attributes);
+    pthread_attr_setsigmask_np(&attributes, &all);
+    running_ = true;
+    const int error = pthread_create(&thread_, &attributes, Main, this);
+    pthread_attr_destroy(&attributes);
+    if (error != 0) running_ = false;
+    return error;
+  }
+
+  void Wake() override { eventfd_write(doorbell_.get(), 1); }
+
+ private:
+  static void* Main(void* self) {
+    pthread_setname_np(pthread_self(), "towline-control");
+    auto& runner = *static_cast<PosixRunner*>(self);
+    while (runner.running_) runner.SleepUntil(runner.control_.Step());
+    return nullptr;
+  }
+
+  void SleepUntil(core::Instant due) {
+    using std::chrono::milliseconds;
+    const milliseconds wait = std::chrono::ceil<milliseconds>(
+        std::clamp<Duration>(due - core::Clock().Now(), {}, std::chrono::hours(24)));
+    std::array<pollfd, 2> sources{{{doorbell_.get(), POLLIN, 0}, {control_.fd(), POLLIN, 0}}};
+    poll(sources.data(), sources.size(), static_cast<int>(wait.count()));
+    // A device that is gone hangs up, and would keep us awake.
+    if ((sources[1].revents & (POLLERR | POLLHUP)) != 0) poll(sources.data(), 1, 100);
+    eventfd_t rings = 0;
+    eventfd_read(doorbell_.get(), &rings);
+  }
+
+  ControlThread& control_;
+  std::atomic<bool> running_ = false;
+  pthread_t thread_{};
+  const core::UniqueFd doorbell_ =
+      core::UniqueFd::Open([] { return eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC); });
+};
+
+}  // namespace
+
+Result<std::unique_ptr<ControlThread::Runner>> ControlThread::Spawn(ControlThread& thread) {
+  auto runner = std::make_unique<PosixRunner>(thread);
+  if (const int error = runner->Start()) {
+    return Status(Code::kUnavailable, "cannot start a thread", error);
+  }
+  return std::unique_ptr<Runner>(std::move(runner));
+}
+
+ControlThread::ControlThread(const Device& device, const core::Clock& clock,
+                             const Threading& threading, Handler& handler)
+    : threading_(threading),
+      handler_(handler),
+      channel_(device, threading.launch, clock, [this](const SetupChannel::Request& request) {
+        RunCommands();  // The request may depend on what the worker has just done.
+        return handler_.OnRequest(request);
+      }) {}
+
+Status ControlThread::Start() {
+  if (Status status = channel_.Open(); !status.ok()) return status;
+  Result<std::unique_ptr<Runner>> runner = threading_.start(*this);
+  runner_ = std::move(*runner);
+  return runner.status();
+}
+
+void ControlThread::RunCommands() {
+  if (commands_.empty()) return;
+  for (CallQueue::Call& command : commands_.TakeAll()) command();
+}
+
+core::Instant ControlThread::Step() noexcept {
+  if (out_of_memory_) {
+    channel_.Ignore();
+    return core::kNever;
+  }
+  try {
+    RunCommands();
+    channel_.Receive();
+    const core::Instant due = handler_.OnStep();
+    return std::min(due, channel_.Send());
+  } catch (const std::bad_alloc&) {
+    out_of_memory_ = true;
+    handler_.OnOutOfMemory();
+    return core::kNever;
+  }
+}
+
+}  // namespace towline::ib

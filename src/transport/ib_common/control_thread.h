@@ -1,0 +1,115 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <future>
+#include <memory>
+#include <mutex>
+#include <thread>
+#include <vector>
+
+#include "transport/ib_common/setup_channel.h"
+
+namespace towline::ib {
+
+// Calls that one thread leaves for another to make. Looking at an empty queue costs one load.
+class CallQueue {
+ public:
+  using Call = absl::AnyInvocable<void()>;
+
+  std::size_t size() const { return size_.load(std::memory_order_acquire); }
+  bool empty() const { return size() == 0; }
+
+  void Push(Call call) {
+    const std::lock_guard lock(mutex_);
+    calls_.push_back(std::move(call));
+    size_ = calls_.size();
+  }
+  std::vector<Call> TakeAll() {
+    const std::lock_guard lock(mutex_);
+    size_ = 0;
+    return std::exchange(calls_, {});
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<Call> calls_;
+  std::atomic<std::size_t> size_ = 0;
+};
+
+struct Threading;
+
+// A worker's one thread for RDMA. It makes the calls that may block, and answers peers while the
+// application computes, as a kernel does for sockets. It touches no lane: the worker sends it
+// commands, and it sends events back (Transport::PostEvent).
+class ControlThread {
+ public:
+  // What the thread does. All of these are called on it.
+  class Handler {
+   public:
+    virtual SetupChannel::Answer OnRequest(const SetupChannel::Request& request) = 0;
+    // Does the work that is due, and returns when more will be.
+    virtual core::Instant OnStep() = 0;
+    // The last call: the thread stays silent from now on.
+    virtual void OnOutOfMemory() noexcept = 0;
+
+   protected:
+    ~Handler() = default;
+  };
+
+  // Calls Step until it is destroyed.
+  class Runner {
+   public:
+    virtual ~Runner() = default;
+
+    // Has it call Step again.
+    virtual void Wake() = 0;
+  };
+
+  // A Runner that is a sleeping thread, which takes no signals.
+  static Result<std::unique_ptr<Runner>> Spawn(ControlThread& thread);
+
+  ControlThread(const Device& device, const core::Clock& clock, const Threading& threading,
+                Handler& handler);
+
+  // For the worker.
+  Status Start();
+  void Stop() { runner_.reset(); }
+  bool running() const { return runner_ != nullptr; }
+  // Once the thread has stopped this does nothing, and needs no memory.
+  template <typename Action>
+  void Command(Action command) {
+    if (!running()) return;
+    commands_.Push(std::move(command));
+    runner_->Wake();
+  }
+
+  // For the thread, but for the channel's address.
+  SetupChannel& channel() { return channel_; }
+
+  // For the Runner. Step returns when it is next due, and fd() is readable if that is earlier.
+  core::Instant Step() noexcept;
+  int fd() { return channel_.fd(); }
+
+ private:
+  void RunCommands();
+
+  const Threading& threading_;
+  Handler& handler_;
+  SetupChannel channel_;
+  CallQueue commands_;
+  bool out_of_memory_ = false;
+  std::unique_ptr<Runner> runner_;
+};
+
+// Tests replace these, to run everything on one thread and a virtual clock.
+struct Threading {
+  std::function<Result<std::unique_ptr<ControlThread::Runner>>(ControlThread&)> start =
+      ControlThread::Spawn;
+  // For making an address handle, which may block for a second.
+  std::launch launch = std::launch::async | std::launch::deferred;
+  // For a worker that is starting or ending, and so has no event loop to sleep in.
+  std::function<void(Duration)> pause = [](Duration time) { std::this_thread::sleep_for(time); };
+};
+
+}  // namespace towline::ib

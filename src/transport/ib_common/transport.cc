@@ -1,0 +1,192 @@
+#include "transport/ib_common/transport.h"
+
+#include "core/base/random.h"
+
+namespace towline::ib {
+
+// Keeps one service open. Its contact names the control thread and that service.
+class Transport::Acceptor final : public core::Acceptor {
+ public:
+  Acceptor(Transport& transport, Service service)
+      : transport_(transport),
+        destination_{transport.connector().thread().channel().address(), service} {}
+  ~Acceptor() override {
+    const std::lock_guard lock(transport_.services_mutex_);
+    transport_.services_.erase(destination_.service);
+  }
+
+  std::vector<core::Contact> contacts() const override {
+    if (!transport_.adapter().status().ok()) return {};
+    return {destination_.ToContact(transport_.id())};
+  }
+  std::string address() const override { return destination_.address.port.ToString(); }
+  std::uint16_t port() const override { return 0; }
+
+ private:
+  Transport& transport_;
+  const Destination destination_;
+};
+
+Transport::Transport(const Traits& traits, std::shared_ptr<Adapter> adapter)
+    : traits_(traits),
+      adapter_(std::move(adapter)),
+      packet_lanes_{*runtime().clock},
+      // So that a stale contact is unlikely to name a service of our queue pair's next owner.
+      last_service_(static_cast<Service>(core::DrawRandom())) {
+  terms_.mtu = static_cast<std::uint8_t>(device().port().mtu);
+  terms_.read_depth = device().responder_depth();
+  terms_.max_message = device().port().max_message;
+}
+
+Status Transport::OpenDatagrams(const DatagramQueue::Shape& shape) {
+  datagrams_ = std::make_unique<DatagramQueue>(device(), shape);
+  if (Status status = datagrams_->Open(); !status.ok()) return status;
+  terms_.qp = datagrams_->address().qp;
+  return datagrams_->cq().WakeUp(adapter_->loop());
+}
+
+void Transport::Start(TransportControl& control) {
+  control_ = &control;
+  adapter_->Add(*this);
+  const Port& port = device().port();
+  const std::string how = variant();
+  runtime().log(LogLevel::kInfo, "op=start uses %s for %s, at %s (GID index %d)%s%s", port.name(),
+                name(), port.address.ToString(), port.gid_index, how.empty() ? "" : ", ", how);
+}
+
+void Transport::Stop() {
+  if (control_ == nullptr) return;  // It failed to open, and the other transports go on.
+  adapter_->Shutdown();
+  std::ignore = events_.TakeAll();
+  StopDevice();
+  scheduler_.DeleteDeferred();
+  while (const Lane* lane = lanes_.front()) delete lane;
+}
+
+Result<std::unique_ptr<core::Acceptor>> Transport::Advertise(core::Acceptor::Handler handler) {
+  if (services_.size() > UINT16_MAX) {
+    return Status(Code::kLimit, "a worker can have up to 65,536 listeners over RDMA");
+  }
+  while (services_.contains(++last_service_)) {
+  }
+  std::unique_ptr<core::Acceptor> acceptor = std::make_unique<Acceptor>(*this, last_service_);
+  const std::lock_guard lock(services_mutex_);
+  services_[last_service_] = std::move(handler);
+  return acceptor;
+}
+
+bool Transport::IsListening(Service service) const {
+  const std::lock_guard lock(services_mutex_);
+  return services_.contains(service);
+}
+
+Result<core::LanePtr> Transport::Dial(const core::Contact& contact) {
+  if (!adapter_->status().ok()) return adapter_->status();
+  const std::optional<Destination> to = Destination::FromContact(contact.bytes);
+  if (!to) return MalformedContact();
+  Lane& lane = AddLane(Connector::DrawId());
+  lane.Connect(*to);
+  return core::LanePtr(&lane);
+}
+
+Lane& Transport::AddLane(ConnectionId id) {
+  Lane& lane = *MakeLane(id).release();
+  lanes_.PushBack(lane);
+  by_id_[id] = &lane;
+  return lane;
+}
+
+Lane* Transport::Search(ConnectionId id) {
+  const auto found = by_id_.find(id);
+  return last_found_ = found == by_id_.end() ? nullptr : found->second;
+}
+
+void Transport::Remove(Lane& lane) {
+  connector().Forget(lane.id());
+  by_id_.erase(lane.id());
+  last_found_ = nullptr;
+  lanes_.Remove(lane);
+  awaiting_buffers_.Remove(lane);
+  awaiting_datagrams_.Remove(lane);
+  scheduler_.DeferDelete(lane);
+}
+
+void Transport::PostEvent(CallQueue::Call event) {
+  events_.Push(std::move(event));
+  adapter_->loop().Interrupt();
+}
+
+void Transport::PostEstablished(const Connection& connection, std::optional<Service> service,
+                                TransportControl::Handover handover) {
+  PostEvent([this, id = connection.id, peer = connection.peer, service,
+             handover = std::move(handover)]() mutable {
+    Lane* lane = service ? &AddLane(id) : Find(id);
+    if (lane != nullptr) lane->Open(std::move(peer), std::move(handover));
+    if (!service) return;
+    core::LanePtr accepted(lane);  // If the service has closed meanwhile, so does the lane.
+    const auto handler = services_.find(*service);
+    if (handler != services_.end()) handler->second(std::move(accepted));
+  });
+}
+
+bool Transport::RunEvents() {
+  std::vector<CallQueue::Call> events = events_.TakeAll();
+  // An event may say that a peer has gone. All that it sent must be read before its lane fails.
+  GatherCompletions();
+  for (CallQueue::Call& event : events) event();
+  return true;
+}
+
+bool Transport::Poll(core::Instant now) {
+  if (!adapter_->MayPoll()) return false;
+  ++packet_lanes_.round;
+  bool progressed = TakeEvents();
+  progressed |= PollDevice(now);
+  if (has_due()) progressed |= ServiceDue();
+  adapter_->AfterPoll(progressed);
+  return progressed;
+}
+
+void Transport::Flush() {
+  if (has_due() && !adapter_->halted()) ServiceDue();
+}
+
+bool Transport::ServiceDue() {
+  bool progressed = false;
+  servicing_ = true;
+  // One that runs out of room again goes to the back, so that all get their turn.
+  while (!awaiting_datagrams_.empty() && datagrams_->room() != 0) {
+    progressed |= awaiting_datagrams_.PopFront()->Service();
+  }
+  progressed |= scheduler_.ServiceDue();
+  servicing_ = false;
+  if (datagrams_ != nullptr) datagrams_->Post();
+  scheduler_.DeleteDeferred();
+  return progressed || scheduler_.has_due();
+}
+
+bool Transport::Arm() {
+  if (!adapter_->MayPoll()) return true;
+  return !has_due() && events_.empty() && (datagrams_ == nullptr || datagrams_->cq().Arm()) &&
+         ArmDevice();
+}
+
+bool Transport::lingering() {
+  for (const Lane& lane : lanes_) {
+    if (lane.lingering()) return true;
+  }
+  return !events_.empty();
+}
+
+void Transport::OnDeviceFailed(const Status& cause) {
+  std::ignore = events_.TakeAll();
+  for (Lane& lane : lanes_) lane.Break(cause);
+}
+
+void Transport::OnHalt() noexcept {
+  std::ignore = events_.TakeAll();  // Queue pairs among them would go on showing life.
+  StopDevice();
+  for (Lane& lane : lanes_) lane.Halt();
+}
+
+}  // namespace towline::ib

@@ -1,0 +1,176 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "core/lane/transport.h"
+#include "transport/ib_common/adapter.h"
+#include "transport/ib_common/lane.h"
+
+namespace towline::ib {
+
+// The base of the RC, UD and DC transports. It accepts and dials, owns the lanes, hands them the
+// control thread's events, and services those that are due. A derived class adds its queues.
+//
+// The derived class has `Status Open()`, which ends with Start. Its destructor calls Stop.
+class Transport : public core::Transport, public core::ListLink<Adapter> {
+ public:
+  struct Traits {
+    core::TransportId id;
+    std::string_view name;
+    // Callers are told to wait while the worker has yet to take this many events.
+    std::size_t backlog;
+  };
+
+  // `Derived` has kTraits.
+  template <typename Derived>
+  static core::TransportDriver MakeDriver(std::shared_ptr<AdapterSource> adapters) {
+    auto open = [adapters = std::move(adapters)](
+                    core::Runtime& runtime,
+                    core::EventLoop& loop) -> Result<std::unique_ptr<core::Transport>> {
+      Result<std::shared_ptr<Adapter>> adapter = adapters->Get(runtime, loop);
+      if (!adapter.ok()) return adapter.status();
+      auto transport = std::make_unique<Derived>(Derived::kTraits, *std::move(adapter));
+      if (Status status = transport->Open(); !status.ok()) return status;
+      return std::unique_ptr<core::Transport>(std::move(transport));
+    };
+    const auto inspect = [](const core::Settings& settings) {
+      return InspectPorts(settings, Derived::kTraits.name);
+    };
+    return {.name = Derived::kTraits.name, .inspect = inspect, .open = std::move(open)};
+  }
+
+  Transport(const Traits& traits, std::shared_ptr<Adapter> adapter);
+
+  core::TransportId id() const final { return traits_.id; }
+  std::string_view name() const final { return traits_.name; }
+  Result<std::unique_ptr<core::Acceptor>> Advertise(core::Acceptor::Handler handler) final;
+  Result<core::LanePtr> Dial(const core::Contact& contact) override;
+  bool Poll(core::Instant now) final;
+  Activity TakeActivity() final {
+    return {.bypasses_loop = !lanes_.empty() && !adapter_->halted()};
+  }
+  void Flush() final;
+  bool Arm() final;
+  void Halt() noexcept final { adapter_->Halt(); }
+
+  Adapter& adapter() const { return *adapter_; }
+  const Device& device() const { return adapter_->device(); }
+  core::Runtime& runtime() const { return adapter_->runtime(); }
+  Connector& connector() const { return adapter_->connector(); }
+
+  // For lanes.
+  stream::PacketLanes& packet_lanes() { return packet_lanes_; }
+  void Schedule(Lane& lane) { scheduler_.Schedule(lane); }
+  // Has the lane serviced after the next OnBuffersFreed.
+  void AwaitBuffers(Lane& lane) { awaiting_buffers_.PushBack(lane); }
+  void OnBuffersFreed() {
+    while (Lane* lane = awaiting_buffers_.PopFront()) Schedule(*lane);
+  }
+  // The queue pair on which UD sends its packets, and DC its credit updates. RC has none.
+  DatagramQueue& datagrams() const { return *datagrams_; }
+  // If it has none, the lane is serviced when its turn comes.
+  bool HasDatagramRoom(Lane& lane) {
+    if (datagrams_->room() != 0) return true;
+    if (!awaiting_datagrams_.Linked(lane)) awaiting_datagrams_.PushBack(lane);
+    return false;
+  }
+  // While lanes are being serviced, their datagrams wait for one doorbell at the end.
+  void PostDatagrams() {
+    if (!servicing_) datagrams_->Post();
+  }
+  // Forgets a lane that has nothing more to do, and deletes it once it has been serviced.
+  void Remove(Lane& lane);
+
+  // For the control thread.
+  TransportControl& control() const { return *control_; }
+  const Terms& terms() const { return terms_; }
+  bool IsListening(Service service) const;
+  bool backlog_is_full() const { return events_.size() >= traits_.backlog; }
+  // Has the worker call `event` when it next polls, and wakes it.
+  void PostEvent(CallQueue::Call event);
+  // The same, with the lane of that connection, unless it is gone by then.
+  template <typename DerivedLane = Lane>
+  void PostEvent(ConnectionId id, auto event) {
+    PostEvent([this, id, event = std::move(event)]() mutable {
+      if (Lane* lane = Find(id)) std::invoke(event, static_cast<DerivedLane&>(*lane));
+    });
+  }
+  // Opens the lane that dialled, or a new one for `service`.
+  void PostEstablished(const Connection& connection, std::optional<Service> service,
+                       TransportControl::Handover handover);
+
+  // For the Adapter.
+  bool lingering();
+  void OnDeviceFailed(const Status& cause);
+  // It needs no memory, does not call up, and may be repeated.
+  void OnHalt() noexcept;
+  // The queue pair may be another transport's.
+  virtual void OnQueueDrained(std::uint32_t /*queue_pair*/) {}
+
+ protected:
+  Status OpenDatagrams(const DatagramQueue::Shape& shape);
+  // `control` must last until Stop.
+  void Start(TransportControl& control);
+  // Deletes the lanes, which need the derived class's queues.
+  void Stop();
+
+  Lane& AddLane(ConnectionId id);
+  std::size_t lane_count() const { return by_id_.size(); }
+  core::IntrusiveList<Lane, Transport>& lanes() { return lanes_; }
+  // Null if there is none. Packets come in runs, so the last result is kept.
+  Lane* Find(ConnectionId id) {
+    return last_found_ != nullptr && last_found_->id() == id ? last_found_ : Search(id);
+  }
+  // Returns whether there were any. They may call up.
+  bool TakeEvents() { return !events_.empty() && RunEvents(); }
+
+  Terms terms_;  // Ours. They must not change after Start.
+
+ private:
+  class Acceptor;
+
+  virtual std::unique_ptr<Lane> MakeLane(ConnectionId id) = 0;
+  // Takes a batch of completions off the device, and acts on all that have been taken. Returns
+  // whether there were any.
+  virtual bool PollDevice(core::Instant now) = 0;
+  // Takes all completions off the device, for the next PollDevice to act on.
+  virtual void GatherCompletions() = 0;
+  // As Arm, for the derived class's completion queues.
+  virtual bool ArmDevice() = 0;
+  // Stops work that the lanes do not stop themselves. It needs no memory, and may be repeated.
+  virtual void StopDevice() noexcept {}
+
+  Lane* Search(ConnectionId id);
+  bool RunEvents();
+  bool has_due() const {
+    return scheduler_.has_due() || (!awaiting_datagrams_.empty() && datagrams_->room() != 0);
+  }
+  bool ServiceDue();
+
+  const Traits traits_;
+  const std::shared_ptr<Adapter> adapter_;
+  TransportControl* control_ = nullptr;
+  std::unique_ptr<DatagramQueue> datagrams_;
+  stream::PacketLanes packet_lanes_;
+  CallQueue events_;
+
+  mutable std::mutex services_mutex_;  // Held for changes, and for the control thread's reads.
+  std::map<Service, core::Acceptor::Handler> services_;
+  Service last_service_;
+
+  core::IntrusiveList<Lane, Transport> lanes_;  // It owns them.
+  core::FlatMap<ConnectionId, Lane*> by_id_;
+  Lane* last_found_ = nullptr;
+  core::Scheduler<Lane> scheduler_;
+  core::IntrusiveList<Lane, AwaitsBuffers> awaiting_buffers_;
+  core::IntrusiveList<Lane, DatagramQueue> awaiting_datagrams_;
+  bool servicing_ = false;
+};
+
+inline void Lane::Schedule() { transport_.Schedule(*this); }
+
+}  // namespace towline::ib
