@@ -11,4 +11,6 @@ if(TOWLINE_BUILD_TESTS)
   target_link_libraries(rdma_parts PRIVATE test_support benchmark::benchmark_main)
   add_executable(ping_pong ping_pong.cc)
   target_link_libraries(ping_pong PRIVATE test_support)
+  # So that bench/instructions can tell its lines from those of the public headers.
+  target_compile_options(ping_pong PRIVATE -g1)
 endif()

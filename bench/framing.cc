@@ -51,9 +51,10 @@ struct Sink final : core::LaneEvents {
   explicit Sink(std::size_t size) : buffer(size) {}
 
   void OnReadable() override {
-    for (core::Frame frame; reader.Peek(frame); reader.Consume()) {
+    while (const core::Frame frame = reader.Peek()) {
       benchmark::DoNotOptimize(core::MessageHeader::Decode(frame.header, frame.payload_size));
       core::CopySmall(buffer.data(), frame.data);
+      reader.Consume();
       ++frames;
     }
   }

@@ -1,5 +1,6 @@
-// ping_pong TRANSPORT tagged|active COUNT: passes an 8-byte message to and fro between two workers
-// on one thread, for bench/instructions to count what each side does. RDMA runs on the model.
+// ping_pong TRANSPORT tagged|posted|active COUNT: passes an 8-byte message to and fro between two
+// workers on one thread, for bench/instructions to count what each side does. RDMA runs on the
+// model. A `tagged` message is sent before its receive is posted, and a `posted` one after.
 #include <array>
 #include <iostream>
 #include <string>
@@ -12,12 +13,17 @@ namespace {
 
 constexpr HandlerId kHandler = 1;
 
-// bench/instructions counts all that happens within these four.
+// bench/instructions counts all that happens within these.
 [[gnu::noinline]] bool CountedSendTagged(Endpoint& to, Bytes word) {
   return to.Send(1, word).Wait().ok();
 }
-[[gnu::noinline]] bool CountedReceiveTagged(Endpoint& from, MutableBytes word) {
-  return from.Receive(1, word).Wait().ok();
+[[gnu::noinline]] Request CountedReceivePost(Endpoint& from, MutableBytes word) {
+  return from.Receive(1, word);
+}
+[[gnu::noinline]] bool CountedReceiveWait(Request& receive) {
+  const bool ok = receive.Wait().ok();
+  std::destroy_at(&receive);
+  return ok;
 }
 [[gnu::noinline]] bool CountedSendActive(Endpoint& to, Bytes word) {
   return to.SendActiveMessage(kHandler, {}, {&word, 1}).Wait().ok();
@@ -60,19 +66,36 @@ class PingPong {
     clock_->stopped_at = clock_->Now();
   }
 
-  // Returns whether the message arrived.
-  bool Pass(bool active) {
-    std::swap(sides_[0], sides_[1]);
-    auto& [from, to] = sides_;
-    if (!(active ? CountedSendActive : CountedSendTagged)(from.endpoint, word_)) return false;
-    // Any worker's Progress moves the modelled devices.
-    while (idle_ != nullptr && (idle_->Progress() || bed_.fabric().TakeActivity())) {
-    }
-    if (!active) return CountedReceiveTagged(to.endpoint, word_);
-    return CountedReceiveActive(*to.worker) && std::exchange(handled_, false);
+  // Each returns whether the message arrived.
+  bool PassTagged(bool post_first) {
+    auto& [from, to] = Turn();
+    alignas(Request) std::array<std::byte, sizeof(Request)> room;
+    const auto post = [&, &source = to.endpoint] {
+      return new (room.data()) Request(CountedReceivePost(source, word_));
+    };
+    Request* receive = post_first ? post() : nullptr;
+    const bool sent = CountedSendTagged(from.endpoint, word_);
+    RunDevices();
+    return sent && CountedReceiveWait(post_first ? *receive : *post());
+  }
+  bool PassActive() {
+    auto& [from, to] = Turn();
+    const bool sent = CountedSendActive(from.endpoint, word_);
+    RunDevices();
+    return sent && CountedReceiveActive(*to.worker) && std::exchange(handled_, false);
   }
 
  private:
+  std::array<Side, 2>& Turn() {
+    std::swap(sides_[0], sides_[1]);
+    return sides_;
+  }
+  // Any worker's Progress moves the modelled devices.
+  void RunDevices() {
+    while (idle_ != nullptr && (idle_->Progress() || bed_.fabric().TakeActivity())) {
+    }
+  }
+
   const std::shared_ptr<StoppableClock> clock_ = std::make_shared<StoppableClock>();
   Testbed bed_;
   std::array<Side, 2> sides_;
@@ -87,9 +110,11 @@ class PingPong {
 int main(int argc, char** argv) try {
   const std::vector<std::string> arguments(argv + 1, argv + argc);
   towline::test::PingPong ping_pong(arguments.at(0));
-  const bool active = arguments.at(1) == "active";
+  const std::string& kind = arguments.at(1);
   for (int left = std::stoi(arguments.at(2)); left > 0; --left) {
-    if (!ping_pong.Pass(active)) throw std::runtime_error("a message was not delivered");
+    const bool passed =
+        kind == "active" ? ping_pong.PassActive() : ping_pong.PassTagged(kind == "posted");
+    if (!passed) throw std::runtime_error("a message was not delivered");
   }
 } catch (const std::exception& error) {
   std::cerr << "ping_pong: " << error.what() << '\n';

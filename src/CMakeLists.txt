@@ -7,6 +7,8 @@ set_source_files_properties(core/handles/worker.cc PROPERTIES COMPILE_DEFINITION
                                                               TOWLINE_VERSION="${PROJECT_VERSION}")
 # Loading two fields as one vector stalls if they have just been stored apart, as most have.
 target_compile_options(towline_static PRIVATE -fno-tree-slp-vectorize)
+# GCC takes the one lane or clock that a file can see for the likely one, and tests for it first.
+target_compile_options(towline_static PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-devirtualize-speculatively>)
 
 set(private_dependencies
     absl::any_invocable absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::function_ref

@@ -97,7 +97,8 @@ void FuzzRing(Bytes bytes) {
     std::ranges::copy(choices.Take(choices.Byte() % cell.bytes.size()), cell.bytes.begin());
     const auto piece = static_cast<std::uint32_t>(choices.Number());
     cell.stamp = shm::LapOf(index++) ^ (piece << 8) ^ choices.OneOf({0U, shm::kDataWraps, 2U});
-    if (reader.ready() && reader.Read(&recorder) == shm::RingReader::Outcome::kNonsense) return;
+    if (reader.ready()) reader.Read(&recorder);
+    if (reader.met_nonsense()) return;
   }
 }
 

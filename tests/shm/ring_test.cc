@@ -48,7 +48,10 @@ class Ring : public testing::Test, public RingEnds, public FrameSink<shm::RingRe
     return true;
   }
   // These two return false on nonsense.
-  bool Read() { return reader.Read(events) != shm::RingReader::Outcome::kNonsense; }
+  bool Read() {
+    reader.Read(events);
+    return !reader.met_nonsense();
+  }
   bool ReadAll() {
     while (reader.ready()) {
       if (!Read()) return false;

@@ -11,7 +11,7 @@ class FrameSink : public core::LaneEvents {
   explicit FrameSink(Reader& reader) : reader_(reader) {}
 
   void OnReadable() final {
-    for (core::Frame frame; reader_.Peek(frame);) {
+    while (const core::Frame frame = reader_.Peek()) {
       const core::Scatter destination = OnFrame(frame.header, frame.payload_size);
       core::Scatter rest = destination;
       core::Fill(rest, frame.data);

@@ -95,7 +95,7 @@ class MemoryLane final : public core::Lane {
     return SendResult::kPending;
   }
   bool Reclaim(const core::SendToken& token) override { return writer_.Reclaim(token); }
-  bool PeekFrame(core::Frame& frame) override { return reader_.Peek(frame); }
+  core::Frame PeekFrame() override { return reader_.Peek(); }
   void ConsumeFrame() override { reader_.Consume(); }
   std::size_t Redirect(core::Scatter replacement) override { return reader_.Redirect(replacement); }
   std::size_t chunk_bytes() const override { return std::size_t{48} << 10; }

@@ -25,7 +25,7 @@ struct RawEnd final : core::LaneEvents, core::SendToken {
 
   void OnSent() override {}
   void OnReadable() override {
-    for (core::Frame frame; lane->PeekFrame(frame); lane->ConsumeFrame()) heard = true;
+    for (; lane->PeekFrame(); lane->ConsumeFrame()) heard = true;
   }
   void OnPayloadEnd() override {}
   void OnWritable() override {}

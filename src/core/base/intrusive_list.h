@@ -19,8 +19,10 @@ class ListLink {
   // Does nothing if it is in no list.
   void Unlink() {
     if (!linked()) return;
-    next_->previous_ = previous_;
-    previous_->next_ = std::exchange(next_, nullptr);
+    ListLink* const next = std::exchange(next_, nullptr);
+    ListLink* const previous = previous_;
+    next->previous_ = previous;
+    previous->next_ = next;
   }
 
  private:
@@ -34,7 +36,7 @@ class ListLink {
   }
 
   ListLink* next_ = nullptr;
-  ListLink* previous_ = nullptr;
+  ListLink* previous_;  // Only set while it is linked.
 };
 
 // A queue that owns nothing and never allocates, from which any member can leave in constant time.

@@ -139,7 +139,10 @@ class SendCredit {
 
   void Open(std::uint64_t initial) { balance_ = initial_ = initial; }
   // No more messages will be sent.
-  void Finish() { idle_.Stop(); }
+  void Finish() {
+    balance_ = 0;
+    idle_.Stop();
+  }
 
   std::uint64_t balance() const { return balance_; }
   bool Covers(std::uint64_t cost) const { return balance_ >= cost; }
@@ -155,6 +158,7 @@ class SendCredit {
     balance_ -= cost;
     spent_lately_ = true;
   }
+  void Refund(std::uint64_t cost) { balance_ += cost; }
   // No message waits any more.
   void CancelRequest() {
     if (waiting()) Ask(0, 0);

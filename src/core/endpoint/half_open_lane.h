@@ -47,8 +47,8 @@ class HalfOpenLane final : private LaneEvents {
  private:
   // Only one frame is read: those after it are for the endpoint.
   void OnReadable() override {
-    Frame frame;
-    if (!session_.Peek(frame)) return;
+    const Frame frame = session_.Peek();
+    if (!frame) return;
     const std::optional<MutableBytes> room = handshake_.OnFrame(frame.header, frame.payload_size);
     if (!room) return FailMalformed();
     if (session_.Consume(frame, Scatter(*room))) OnPayloadEnd();

@@ -34,12 +34,12 @@ class SelfLane final : public Lane {
     return SendResult::kDone;
   }
 
-  bool PeekFrame(Frame& frame) override {
+  Frame PeekFrame() override {
+    if (unread_.rest().empty()) return {};
     after_frame_ = unread_;
     const auto header_size = after_frame_.Get<std::uint32_t>();
     const auto payload_size = after_frame_.Get<std::uint32_t>();
-    frame = {after_frame_.GetBytes(header_size), after_frame_.GetBytes(payload_size), payload_size};
-    return after_frame_.ok();
+    return {after_frame_.GetBytes(header_size), after_frame_.GetBytes(payload_size), payload_size};
   }
   void ConsumeFrame() override { unread_ = after_frame_; }
 

@@ -9,9 +9,11 @@ using core::Update;
 
 namespace {
 
-[[gnu::always_inline]] inline Request StartSend(core::EndpointCore& endpoint,
-                                                const OutgoingMessage& message) {
-  return Handles::Start(endpoint.context(), [&] { return endpoint.sender().Send(message); });
+template <typename MakeMessage>
+[[gnu::always_inline]] inline Request StartSend(core::EndpointCore& endpoint, MakeMessage message) {
+  return Handles::Start(endpoint.context(), [&]() __attribute__((always_inline)) {
+    return endpoint.sender().Send(message);
+  });
 }
 
 [[gnu::noinline]] Request RefuseActiveMessage(core::Context& context, std::size_t header_bytes,
@@ -58,12 +60,12 @@ Endpoint Endpoint::Share() const {
 
 Request Endpoint::Send(Tag tag, Bytes data, const SendOptions& options) {
   if (!core_) return {};
-  return StartSend(*core_, OutgoingMessage::Tagged(tag, {&data, 1}, options));
+  return StartSend(*core_, [&] { return OutgoingMessage::Tagged(tag, {&data, 1}, options); });
 }
 
 Request Endpoint::Send(Tag tag, std::span<const Bytes> data, const SendOptions& options) {
   if (!core_) return {};
-  return StartSend(*core_, OutgoingMessage::Tagged(tag, data, options));
+  return StartSend(*core_, [&] { return OutgoingMessage::Tagged(tag, data, options); });
 }
 
 Request Endpoint::SendActiveMessage(HandlerId handler, Bytes header,
@@ -72,13 +74,14 @@ Request Endpoint::SendActiveMessage(HandlerId handler, Bytes header,
   if (header.size() > kMaxHeaderBytes || segments.size() > kMaxSegments) [[unlikely]] {
     return RefuseActiveMessage(core_->context(), header.size(), segments.size());
   }
-  return StartSend(*core_, OutgoingMessage::Active(handler, header, segments, options));
+  return StartSend(*core_,
+                   [&] { return OutgoingMessage::Active(handler, header, segments, options); });
 }
 
 Request Endpoint::Receive(TagMatch match, MutableBytes buffer) {
   if (!core_) return {};
   core::Context& context = core_->context();
-  return Handles::Start(context, [&](Envelope& received) {
+  return Handles::Start(context, [&](Envelope& received) __attribute__((always_inline)) {
     return core::PostReceive(context, &core_->receiver(), match, buffer, received);
   });
 }

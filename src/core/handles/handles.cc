@@ -16,9 +16,7 @@ inline void ReleaseHandle(Context& context, LetGo let_go) {
 
 }  // namespace
 
-void Release::operator()(Context* context) const {
-  ReleaseHandle(*context, [] {});
-}
+void Release::operator()(Context* context) const { WorkerCore::Of(*context).Release(); }
 
 void Release::operator()(Operation* operation) const {
   ReleaseHandle(operation->context(), [operation] { operation->DropHandle(); });

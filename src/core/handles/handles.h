@@ -67,8 +67,12 @@ struct Handles {
       operation->AddHandle();
     }
     WorkerCore::Of(context).Retain();
-    operation != nullptr ? request.operation_.reset(operation)
-                         : request.succeeded_on_.reset(&context);
+    // Unlike reset, this does not look for something to release in the empty handle.
+    if (operation != nullptr) {
+      std::construct_at(&request.operation_, operation);
+    } else {
+      std::construct_at(&request.succeeded_on_, &context);
+    }
     return request;
   }
 

@@ -38,6 +38,7 @@ struct FrameSpace {
 
 // One incoming frame, in the lane's own memory.
 struct Frame {
+  explicit operator bool() const { return header.data() != nullptr; }
   bool whole() const { return data.size() == payload_size; }
 
   Bytes header;
@@ -105,8 +106,9 @@ class Lane {
   // whether they had all left already.
   virtual bool Reclaim(const SendToken& token) = 0;
 
-  // Within OnReadable: shows the next frame, or returns false if there is none for now.
-  virtual bool PeekFrame(Frame& frame) = 0;
+  // Shows the next frame, if one is at hand. Outside OnReadable, only a lane whose frames wait in
+  // its memory anyway will have any.
+  virtual Frame PeekFrame() = 0;
   // Frees the memory of the frame that was shown. If that was not whole, the rest of its payload is
   // discarded until Redirect says where it goes.
   virtual void ConsumeFrame() = 0;

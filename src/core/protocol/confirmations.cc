@@ -109,8 +109,8 @@ void Confirmations::OnChannelEnded() {
 
 Status Confirmations::Outcome(std::uint64_t id, bool confirmed) const {
   if (!confirmed) {
-    return channel_.cause().WithDelivery(any_activity_ ? Delivery::kUnknown
-                                                       : Delivery::kNotDelivered);
+    return channel_.cause().WithDelivery(any_activity() ? Delivery::kUnknown
+                                                        : Delivery::kNotDelivered);
   }
   if (first_refusal_ < id) {
     return channel_
@@ -129,7 +129,7 @@ Status Confirmations::Outcome(std::uint64_t id, bool confirmed) const {
 
 Status Confirmations::FinalOutcome(std::uint64_t id) const {
   const bool confirmed = channel_.close().outbound().confirmed;
-  return Outcome(id, confirmed || (!channel_.failed() && !any_activity_));
+  return Outcome(id, confirmed || (!channel_.failed() && !any_activity()));
 }
 
 }  // namespace towline::core

@@ -22,7 +22,7 @@ class Confirmations {
   bool has_close() const { return !closes_.empty(); }
   bool any_dropped() const { return first_drop_ != UINT64_MAX; }
 
-  // Something has left for the peer.
+  // An operation has begun to leave. Sends that made no operation show in the counters.
   void OnActivity() { any_activity_ = true; }
   // A closing peer has refused this send.
   void OnRefused(std::uint64_t id) { first_refusal_ = std::min(first_refusal_, id); }
@@ -39,6 +39,7 @@ class Confirmations {
   class Close;
   struct Pending;
 
+  bool any_activity() const { return any_activity_ || channel_.counters().messages_sent != 0; }
   Status Outcome(std::uint64_t id, bool confirmed) const;
   Status FinalOutcome(std::uint64_t id) const;
 

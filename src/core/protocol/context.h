@@ -38,9 +38,11 @@ struct Context : Runtime {
     }
   }
 
-  // Whether lanes should be left unread for now, because the application is about to run. Its next
-  // receive can then still take the next message straight from the lane.
-  bool IsWaitOver() const { return awaited_done != nullptr && *awaited_done; }
+  // Whether to leave the next frames in their lanes, because a wait is about to return and no
+  // receive is posted. The application's next one can then take its message straight from the lane.
+  bool ShouldStopReading() const {
+    return awaited_done != nullptr && *awaited_done && posted.oldest() == nullptr;
+  }
 
   const HostId host;
   const bool* awaited_done = nullptr;  // Of the operation that a spinning wait is for.

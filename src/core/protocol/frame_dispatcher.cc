@@ -20,14 +20,14 @@ namespace towline::core {
 }
 
 void FrameDispatcher::OnReadable() {
-  for (Frame frame; endpoint_.channel().session().Peek(frame);) {
+  while (const Frame frame = endpoint_.channel().session().Peek()) {
     // Both branches lead to OnMessage. In the first, the compiler knows that there are no flags.
     if (MessageHeader::IsPlain(frame.header)) [[likely]] {
       OnMessage(MessageHeader::DecodePlain(frame.header, frame.payload_size), frame);
     } else {
       Dispatch(frame);
     }
-    if (endpoint_.context().IsWaitOver()) return;
+    if (endpoint_.context().ShouldStopReading()) return;
   }
 }
 

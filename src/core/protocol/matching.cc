@@ -92,7 +92,7 @@ UnexpectedEntry* SortedMessages::WithAge(std::uint64_t age) const {
   return found == by_age_.end() ? nullptr : found->second;
 }
 
-UnexpectedEntry* SortedMessages::Find(const Filter& filter) const {
+UnexpectedEntry* SortedMessages::Find(Filter filter) const {
   if (filter.match.mask != ~Tag{0}) {
     for (const auto& [age, entry] : by_age_) {
       if (filter.Admits(entry->tag, entry->source)) return entry;
@@ -154,7 +154,7 @@ void UnexpectedQueue::ForEachList(const Filter& filter, Visit visit) {
   }
 }
 
-UnexpectedEntry* UnexpectedQueue::Search(const Filter& filter) {
+UnexpectedEntry* UnexpectedQueue::Search(Filter filter) {
   UnexpectedEntry* best = nullptr;
   ForEachList(filter, [&](auto& list) {
     for (UnexpectedEntry& entry : list) {

@@ -105,7 +105,7 @@ class SortedMessages {
   void Remove(UnexpectedEntry& entry);
   UnexpectedEntry* WithAge(std::uint64_t age) const;
   // The oldest that the filter admits. It scans unless the mask is full.
-  UnexpectedEntry* Find(const Filter& filter) const;
+  UnexpectedEntry* Find(Filter filter) const;
   // Oldest first.
   std::vector<UnexpectedEntry*> FindAll(const Filter& filter, std::size_t limit = SIZE_MAX) const;
 
@@ -175,7 +175,7 @@ class UnexpectedQueue {
     UnexpectedEntry* first = indexed_.empty() ? recent_.front() : indexed_.front();
     return first == nullptr || filter.Admits(first->tag, first->source) ? first : Search(filter);
   }
-  UnexpectedEntry* Search(const Filter& filter);
+  UnexpectedEntry* Search(Filter filter);
   // Calls `visit` with lists, each oldest first, that between them have every match.
   template <typename Visit>
   void ForEachList(const Filter& filter, Visit visit);

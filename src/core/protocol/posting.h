@@ -37,7 +37,9 @@ void LookAhead(const ReceiveOperation& receive);
                                                      Envelope& received) {
   const Filter filter = FilterOf(source, match);
   auto* message = static_cast<UnexpectedMessage*>(context.unexpected.Find(filter));
-  if (message != nullptr && message->IsReadyFor(buffer.size())) {
+  if (message == nullptr) {
+    if (source != nullptr && source->ReceiveFromLane(filter, buffer, received)) return nullptr;
+  } else if (message->IsReadyFor(buffer.size())) {
     received = message->receiver.CopyOut(*message, Scatter(buffer));
     return nullptr;
   }

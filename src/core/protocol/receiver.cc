@@ -67,7 +67,8 @@ void Receiver::OnPayloadEnd() {
   const auto [receive, transfer, message] = std::exchange(filling_, {});
   if (receive != nullptr) {
     channel_.window().Release(CreditCost(receive->length()));
-    CompletePlain(*receive);
+    Count(channel_.counters(), receive->length());
+    receive->Complete();
   } else if (message != nullptr) {
     OnArrived(*message);
   } else if (transfer != nullptr) {
@@ -206,7 +207,7 @@ void Receiver::ConfirmEndIfAllAnswered() {
 }
 
 // Takes it out of wherever it waits for a receive or a handler.
-void Receiver::Unlist(UnexpectedMessage& message) {
+inline void Receiver::Unlist(UnexpectedMessage& message) {
   if (message.place == Place::kUnexpectedQueue) {
     context_.unexpected.Remove(message);
   } else if (message.place == Place::kLookahead) {
@@ -402,9 +403,9 @@ void Receiver::LoseData(UnexpectedMessage& message, const Status& cause) {
 }
 
 // The message can no longer be received. A handle that owns it will learn `fate`.
-void Receiver::Retire(UnexpectedMessage& message, const Status& fate) {
-  LoseData(message, fate);
+inline void Receiver::Retire(UnexpectedMessage& message, const Status& fate) {
   if (message.header.awaits_answer()) {
+    LoseData(message, fate);
     unanswered_.erase(message.header.id);
     ConfirmEndIfAllAnswered();
   }
@@ -415,14 +416,14 @@ void Receiver::Retire(UnexpectedMessage& message, const Status& fate) {
 
 void Receiver::Destroy(UnexpectedMessage& message) {
   const Ref keep_alive(endpoint_);
-  const MessageHeader header = message.header;
-  const bool unhandled = message.place == Place::kUnhandled;
+  const std::uint64_t cost = CreditCost(message.payload.span().size());
+  const bool out_of_turn = message.header.out_of_turn();
+  if (out_of_turn && message.header.active() && message.place != Place::kUnhandled) {
+    --active_out_of_turn_;
+  }
   Unlist(message);
   context_.pool.Delete(message);
-  const std::uint64_t cost = CreditCost(header.payload_bytes());
-  if (!header.out_of_turn()) return channel_.window().Release(cost);
-  if (header.active() && !unhandled) --active_out_of_turn_;
-  channel_.window().Repay(cost);
+  out_of_turn ? channel_.window().Repay(cost) : channel_.window().Release(cost);
 }
 
 void Receiver::OnChannelEnded() {

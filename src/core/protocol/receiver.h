@@ -38,6 +38,21 @@ class Receiver : public ListLink<Context> {
   Status ExhaustedStatus() const { return channel_.ExhaustedStatus(); }
   bool holds_messages() const { return !messages_.empty(); }
 
+  // The youngest unexpected message may still be in the lane. This receives it, if it is the one
+  // that a receive posted now would get, and is all there. Otherwise it returns false.
+  [[gnu::always_inline]] bool ReceiveFromLane(const Filter& filter, MutableBytes buffer,
+                                              Envelope& received) {
+    if (!directed_.empty()) return false;  // It is likely to be for one of those.
+    const Frame frame = channel_.session().Peek();
+    if (!MessageHeader::IsPlain(frame.header) || !frame.whole()) return false;
+    const MessageHeader header = MessageHeader::DecodePlain(frame.header, frame.payload_size);
+    if (!filter.Admits(header.tag, source_) || header.length > buffer.size() ||
+        FindPosted(header.tag) != nullptr || !channel_.OnCreditSpent(CreditCost(header.length))) {
+      return false;
+    }
+    received = EnvelopeOf(header);
+    return MoveToBuffer(frame, Scatter(buffer));
+  }
   // A posted receive that names this source.
   void AddDirected(ReceiveOperation& receive) { directed_.PushBack(receive); }
 
@@ -63,9 +78,8 @@ class Receiver : public ListLink<Context> {
     }
     receive->Unpost();
     receive->Bind(*this, EnvelopeOf(header));
-    if (channel_.session().Consume(frame, receive->buffers.all())) [[likely]] {
-      channel_.window().RegrantIfDue();
-      return CompletePlain(*receive);
+    if (MoveToBuffer(frame, receive->buffers.all())) [[likely]] {
+      return receive->Complete();
     }
     channel_.window().Hold(CreditCost(header.length));
     filling_.receive = receive;
@@ -134,9 +148,13 @@ class Receiver : public ListLink<Context> {
     counters.bytes_received += length;
   }
 
-  void CompletePlain(ReceiveOperation& receive) {
-    Count(channel_.counters(), receive.length());
-    receive.Complete();
+  // For a plain message that fits. Returns false if the rest of it has yet to arrive.
+  [[gnu::always_inline]] bool MoveToBuffer(const Frame& frame, const Scatter& buffer) {
+    const std::size_t length = frame.payload_size;
+    if (!channel_.session().Consume(frame, buffer)) return false;
+    Count(channel_.counters(), length);
+    channel_.window().RegrantIfDue();
+    return true;
   }
   void MarkReceived(UnexpectedMessage& message, std::size_t capacity);
   void CompleteOrTruncate(ReceiveOperation& receive);

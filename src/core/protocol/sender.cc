@@ -4,12 +4,13 @@
 
 namespace towline::core {
 
-Operation& Sender::MakeOperation(OutgoingMessage message, bool in_lane) {
+Operation& Sender::MakeOperation(const OutgoingMessage& message, bool in_lane) {
   auto& send = context_.pool.New<SendOperation>(context_, *this, channel_, message);
   send.header.id = next_id_++;
   if (!in_lane) return send.Launch([&] { Start(send); });
   send.stage = SendOperation::Stage::kSent;
   sends_.PushBack(send);
+  confirmations_.OnActivity();
   return send.Launch([&] {
     channel_.session().TrackLastFrame(send);
     ++send.frames_in_lane;
@@ -70,7 +71,7 @@ bool Sender::TakeTurn(SendOperation& send) {
   if (plan == SendCredit::Plan::kMinimal) header.flags |= MessageHeader::kReadyToSend;
 
   if (!Announce(send, header)) return false;
-  SpendCredit(CreditCost(header.payload_bytes()));
+  credit.Spend(CreditCost(header.payload_bytes()));
   Dequeue(send);
   FinishIfSent(send);
   return true;

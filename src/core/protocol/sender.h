@@ -38,14 +38,15 @@ class Sender {
         transfers_(context.pool, channel),
         confirmations_(context, channel) {}
 
-  // Returns null if the message has left already, and there is nothing to wait for.
-  [[gnu::always_inline]] Operation* Send(const OutgoingMessage& message) {
-    const Lane::SendResult result = WriteNow(message);
-    if (result != Lane::SendResult::kDone) [[unlikely]] {
-      return &MakeOperation(message, /*in_lane=*/result == Lane::SendResult::kPending);
+  // Returns null if the message has left already, and there is nothing to wait for. It takes a
+  // function that makes the OutgoingMessage, because then only an operation needs one in memory.
+  template <typename MakeMessage>
+  [[gnu::always_inline]] Operation* Send(MakeMessage message) {
+    const Lane::SendResult result = WriteNow(message());
+    if (result == Lane::SendResult::kDone) [[likely]] {
+      return nullptr;
     }
-    Count(message.header.length);
-    return nullptr;
+    return &MakeOperation(message(), /*in_lane=*/result == Lane::SendResult::kPending);
   }
   Operation& Flush();
   // Completes when the channel ends; interrupting it aborts the channel.
@@ -88,26 +89,23 @@ class Sender {
         channel_.congested()) {
       return Lane::SendResult::kBusy;
     }
+    // Only an open channel has credit.
     const std::uint64_t cost = CreditCost(size);
-    if (!channel_.credit().Covers(EagerBalance(cost)) || !channel_.open()) {
-      return Lane::SendResult::kBusy;
-    }
-    const Lane::SendResult result = channel_.session().Write(
-        FrameClass::kData, header, size, [&](std::byte* to) { message.WriteEagerPayload(to); });
-    if (result != Lane::SendResult::kBusy) SpendCredit(cost);
-    return result;
-  }
-  void SpendCredit(std::uint64_t cost) {
+    if (!channel_.credit().Covers(EagerBalance(cost))) return Lane::SendResult::kBusy;
     channel_.credit().Spend(cost);
-    confirmations_.OnActivity();
+    const Lane::SendResult result = channel_.session().Write(
+        FrameClass::kData, header, size,
+        [&](std::byte* to) __attribute__((always_inline)) { message.WriteEagerPayload(to); });
+    if (result == Lane::SendResult::kDone) Count(header.length);
+    if (result == Lane::SendResult::kBusy) channel_.credit().Refund(CreditCost(size));
+    return result;
   }
   void Count(std::uint64_t length) {
     ++channel_.counters().messages_sent;
     channel_.counters().bytes_sent += length;
   }
 
-  // By value, so that the caller's copy can stay in registers.
-  Operation& MakeOperation(OutgoingMessage message, bool in_lane);
+  Operation& MakeOperation(const OutgoingMessage& message, bool in_lane);
   void Start(SendOperation& send);
   bool TakeTurn(SendOperation& send);
   bool AnnounceOutOfTurn(SendOperation& send, std::uint32_t query);

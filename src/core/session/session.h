@@ -68,7 +68,7 @@ class Session {
   bool Reclaim(const SendToken& token) { return lane_->Reclaim(token); }
 
   // As Lane::PeekFrame.
-  bool Peek(Frame& frame) { return open() && lane_->PeekFrame(frame); }
+  Frame Peek() { return open() ? lane_->PeekFrame() : Frame(); }
   // Moves the frame's payload to `destination`, as far as it fits. Returns false if the rest has
   // yet to arrive, which OnPayloadEnd will report.
   [[gnu::always_inline]] bool Consume(const Frame& frame, const Scatter& destination) {
@@ -83,7 +83,7 @@ class Session {
   std::size_t Redirect(Scatter destination) { return lane_->Redirect(destination); }
 
  private:
-  [[gnu::noinline]] bool ConsumeInPieces(const Frame& frame, const Scatter& destination) {
+  [[gnu::noinline]] bool ConsumeInPieces(const Frame& frame, Scatter destination) {
     Scatter rest = destination;
     Fill(rest, frame.data);
     lane_->ConsumeFrame();

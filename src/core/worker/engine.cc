@@ -99,7 +99,7 @@ bool Engine::Progress() {
   return Guard(true, [this] { return ProgressOnce(); });
 }
 
-bool Engine::ProgressOnce() {
+inline bool Engine::ProgressOnce() {
   now_ = context_.clock->Now();
   bool progressed = std::exchange(unreported_progress_, false);
   progressed |= PollTransports();
@@ -118,7 +118,7 @@ void Engine::FlushTransports() {
   for (const auto& transport : transports_) transport->Flush();
 }
 
-bool Engine::PollTransports() {
+[[gnu::always_inline]] inline bool Engine::PollTransports() {
   bool progressed = false;
   bool bypass_loop = false;
   Duration interval = kIdleLoopInterval;
@@ -148,7 +148,7 @@ bool Engine::PollTransports() {
   return progressed || loop_was_busy;
 }
 
-bool Engine::RunTasks() {
+[[gnu::always_inline]] inline bool Engine::RunTasks() {
   if (in_callback_) return false;
   TaskQueue& tasks = context_.tasks;
   if (mailbox_.has_mail()) tasks.PushBack(mailbox_);

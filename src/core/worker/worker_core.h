@@ -68,6 +68,9 @@ class WorkerCore final : public RefCounted, public Context {
   WorkerCore(Settings settings, Log log, const Platform& platform, const Ticket& ticket,
              ForkMarker fork_marker);
   ~WorkerCore() override = default;
+  void Destroy() override {
+    if (!inherited()) delete this;
+  }
 
   Result<Bootstrap> FindBootstrap(std::string_view address) const;
   void Admit(std::unique_ptr<IncomingConnection> incoming);

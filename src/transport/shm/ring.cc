@@ -11,7 +11,7 @@ constexpr std::uint64_t kBytesThatWiden = 8 * std::uint64_t{kDataBytes};
 
 }  // namespace
 
-core::FrameSpace RingWriter::ReserveWithCare(std::size_t header_size, std::size_t payload_size) {
+core::FrameSpace RingWriter::Reserve(std::size_t header_size, std::size_t payload_size) {
   const bool fits_cell = header_size + payload_size <= sizeof(Cell::bytes);
   if (!HasRoom(fits_cell ? 0 : static_cast<std::uint32_t>(payload_size))) return {};
   if (fits_cell) return ReserveCell(header_size, payload_size);
@@ -19,7 +19,8 @@ core::FrameSpace RingWriter::ReserveWithCare(std::size_t header_size, std::size_
   return {.header = cell().bytes.data(), .payload = piece()};
 }
 
-void RingWriter::CommitPiece() {
+void RingWriter::Commit() {
+  if (piece_prefix_ == 0) return CommitCell();
   const stream::Prefix prefix = std::exchange(piece_prefix_, 0);
   PublishPiece(prefix, static_cast<std::uint32_t>(stream::PayloadSize(prefix)));
 }
@@ -89,7 +90,7 @@ bool RingReader::FindPiece(std::uint32_t stamp, Bytes& piece) {
   return true;
 }
 
-bool RingReader::PeekPiece(core::Frame& frame, std::uint32_t stamp) {
+core::Frame RingReader::ShowPiece(std::uint32_t stamp) {
   const stream::Prefix prefix = CopyOut(cell());
   const std::size_t size = stream::PayloadSize(prefix);
   Bytes piece;
@@ -98,14 +99,13 @@ bool RingReader::PeekPiece(core::Frame& frame, std::uint32_t stamp) {
   }
   piece_stamp_ = stamp;
   payload_size_ = static_cast<std::uint32_t>(size);
-  frame = {
+  return {
       .header = {copy_.data(), stream::HeaderSize(prefix)}, .data = piece, .payload_size = size};
-  return true;
 }
 
 // Tells the writer of the cell that has just been consumed.
 void RingReader::FreeRoom() {
-  outcome_ = Outcome::kMadeRoom;
+  made_room_ = true;
   if (next_.cell % kCellsPerReport == 0) {
     ours_->cells_read.store(next_.cell, std::memory_order_release);
   }
@@ -131,6 +131,7 @@ void RingReader::ReadLargeFrames(core::LaneEvents* const& events) {
     payload_.Append(piece);
     piece_stamp_ = stamp;
     Consume();
+    read_limit_ = next_.cell;
     if (payload_.missing() != 0) continue;
     events->OnPayloadEnd();
     read_limit_ = next_.cell + (kCellsPerRead - cells);

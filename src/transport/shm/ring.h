@@ -27,22 +27,24 @@ class RingWriter {
   MutableBytes Trim();
 
   // As those of Lane, for a payload of at most kMaxPiece bytes.
-  core::FrameSpace Reserve(std::size_t header_size, std::size_t payload_size) {
-    if (header_size + payload_size > sizeof(Cell::bytes) || !KnowsOfCell()) [[unlikely]] {
-      return ReserveWithCare(header_size, payload_size);
-    }
-    return ReserveCell(header_size, payload_size);
+  core::FrameSpace Reserve(std::size_t header_size, std::size_t payload_size);
+  void Commit();
+  // What those two come to for a frame that fits one cell, while a cell is known to be free.
+  bool HasCellFor(std::size_t frame_size) const {
+    return frame_size <= sizeof(Cell::bytes) && KnowsOfCell();
   }
-  void Commit() { piece_prefix_ == 0 ? Publish(0) : CommitPiece(); }
+  core::FrameSpace ReserveCell(std::size_t header_size, std::size_t payload_size) {
+    Cell& next = cell();
+    next.prefix = stream::MakePrefix(header_size, payload_size);
+    return {.header = next.bytes.data(), .payload = next.bytes.data() + header_size};
+  }
+  void CommitCell() { Publish(0); }
 
   // Writes what there is room for of a frame of any size, and steps `payload` over it. `header` is
   // empty if the frame has begun. Returns whether it wrote anything.
   bool Write(Bytes header, core::Gather& payload);
 
  private:
-  [[gnu::noinline]] core::FrameSpace ReserveWithCare(std::size_t header_size,
-                                                     std::size_t payload_size);
-  [[gnu::noinline]] void CommitPiece();
   [[gnu::noinline]] bool LooksForRoom(std::uint32_t piece);
   bool KnowsOfCell() const { return next_.cell - read_.cell < kCells; }
   bool KnowsOfRoom(std::uint32_t piece) const {
@@ -51,11 +53,6 @@ class RingWriter {
   Cell& cell() const { return ours_->cells[next_.cell % kCells]; }
   std::byte* piece() const { return &ours_->data[next_.data % kDataBytes]; }
 
-  core::FrameSpace ReserveCell(std::size_t header_size, std::size_t payload_size) {
-    Cell& next = cell();
-    next.prefix = stream::MakePrefix(header_size, payload_size);
-    return {.header = next.bytes.data(), .payload = next.bytes.data() + header_size};
-  }
   void PublishPiece(stream::Prefix prefix, std::uint32_t size);
   void Publish(std::uint32_t stamp) {
     Cell& next = cell();
@@ -76,8 +73,6 @@ class RingWriter {
 // Reads frames from the peer's segment, and says in ours how far it has come.
 class RingReader {
  public:
-  enum class Outcome : std::uint8_t { kNothingToTell, kMadeRoom, kNonsense };
-
   RingReader() = default;
   RingReader(Segment& ours, const Segment& theirs) : ours_(&ours), theirs_(&theirs) {}
 
@@ -85,39 +80,44 @@ class RingReader {
   bool ready() const { return IsNew(cell().stamp.load(std::memory_order_relaxed)); }
 
   // Lets `events` read a bounded number of cells. That pointer is read afresh after each upcall,
-  // and may become null. With kMadeRoom, a writer that waits may be able to go on.
-  [[gnu::always_inline]] Outcome Read(core::LaneEvents* const& events) {
-    read_limit_ = next_.cell + kCellsPerRead;
+  // and may become null.
+  [[gnu::always_inline]] void Read(core::LaneEvents* const& events) {
     if (payload_.missing() == 0) [[likely]] {
+      read_limit_ = next_.cell + kCellsPerRead;
       events->OnReadable();
     }
     if (payload_.missing() != 0) [[unlikely]] {
       ReadLargeFrames(events);
     }
-    return std::exchange(outcome_, Outcome::kNothingToTell);
   }
+  bool met_nonsense() const { return met_nonsense_; }
+  // Whether it has told the writer of room since the last call.
+  bool TakeMadeRoom() { return made_room_ && std::exchange(made_room_, false); }
 
-  // As those of Lane.
-  bool Peek(core::Frame& frame) {
+  // As those of Lane. Peek shows what is left of the cells that the last Read allowed.
+  core::Frame Peek() {
     const Cell& shared = cell();
     const std::uint32_t stamp = shared.stamp.load(std::memory_order_acquire);
-    if (next_.cell == read_limit_) return false;
-    if (stamp != LapOf(next_.cell)) return IsNew(stamp) && PeekPiece(frame, stamp);
+    if (stamp != LapOf(next_.cell) || next_.cell == read_limit_) [[unlikely]] {
+      return PeekPiece(stamp);
+    }
     const stream::Prefix prefix = CopyOut(shared);
     const std::size_t header_size = stream::HeaderSize(prefix);
     const std::size_t size = stream::PayloadSize(prefix);
     if (header_size == 0 || header_size + size > copy_.size()) [[unlikely]] {
       return RejectCell();
     }
-    frame = {.header = {copy_.data(), header_size},
-             .data = {copy_.data() + header_size, size},
-             .payload_size = size};
-    return true;
+    return {.header = {copy_.data(), header_size},
+            .data = {copy_.data() + header_size, size},
+            .payload_size = size};
   }
-  void Consume() {
-    if (++next_.cell % kCellsPerReport == 0 || piece_stamp_ != 0) [[unlikely]] {
-      FreeRoom();
+  // Returns false if that cannot have made room.
+  bool Consume() {
+    if (++next_.cell % kCellsPerReport != 0 && piece_stamp_ == 0) [[likely]] {
+      return false;
     }
+    FreeRoom();
+    return true;
   }
   std::size_t Redirect(core::Scatter destination) { return payload_.Redirect(destination); }
 
@@ -139,13 +139,16 @@ class RingReader {
     return prefix;
   }
 
-  [[gnu::noinline]] bool PeekPiece(core::Frame& frame, std::uint32_t stamp);
+  core::Frame PeekPiece(std::uint32_t stamp) {
+    return IsNew(stamp) && next_.cell != read_limit_ ? ShowPiece(stamp) : core::Frame();
+  }
+  [[gnu::noinline]] core::Frame ShowPiece(std::uint32_t stamp);
   [[gnu::noinline]] void FreeRoom();
   [[gnu::noinline]] void ReadLargeFrames(core::LaneEvents* const& events);
   bool FindPiece(std::uint32_t stamp, Bytes& piece);
-  bool RejectCell() {
-    outcome_ = Outcome::kNonsense;
-    return false;
+  core::Frame RejectCell() {
+    met_nonsense_ = true;
+    return {};
   }
 
   Segment* ours_ = nullptr;
@@ -155,7 +158,8 @@ class RingReader {
   // If the cell in hand has a piece: its stamp, and the size of a payload that begins there.
   std::uint32_t piece_stamp_ = 0;
   std::uint32_t payload_size_ = 0;
-  Outcome outcome_ = Outcome::kNothingToTell;
+  bool made_room_ = false;
+  bool met_nonsense_ = false;
   decltype(Cell::bytes) copy_{};
   stream::PartialPayload payload_;
 };

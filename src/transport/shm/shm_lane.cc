@@ -12,8 +12,6 @@ namespace {
 
 // Control frames are taken even when the ring is full, but not without end.
 constexpr std::size_t kMaxUnsentFrames = 64;
-// Bulk data is larger, and counts against kBytesPerPoll.
-constexpr std::size_t kMaxInlinePayload = std::size_t{8} << 10;
 // The first may come at once.
 constexpr std::uint8_t kSweepsAfterAsking = 2;
 constexpr Duration kBetweenDescriptorRetries = std::chrono::milliseconds(10);
@@ -24,7 +22,7 @@ constexpr Duration kBetweenLifeChecks = std::chrono::microseconds(10);
 }  // namespace
 
 ShmLane::ShmLane(LaneSet& lanes, Doorbell doorbell)
-    : Lane(kMaxInlinePayload),
+    : Lane(kMaxPiece),
       lanes_(lanes),
       doorbell_(std::move(doorbell)),
       timer_(lanes.runtime().timers, [this] { OnTimer(); }) {}
@@ -113,30 +111,31 @@ void ShmLane::RingDoorbell() {
 }
 
 inline void ShmLane::OnWritten() {
-  KeepHot();
   std::atomic_signal_fence(std::memory_order_seq_cst);
   const auto request = theirs_.As<Segment>().wake_for_data.load(std::memory_order_relaxed);
-  if (request == rung_for_data_) [[likely]] {
-    return;
+  if (!busy_ || request != rung_for_data_) [[unlikely]] {
+    WakeReader();
   }
-  rung_for_data_ = request;
-  RingDoorbell();
 }
 
-void ShmLane::OnRead(RingReader::Outcome outcome) {
+void ShmLane::WakeReader() {
+  KeepHot();
+  const auto request = theirs_.As<Segment>().wake_for_data.load(std::memory_order_relaxed);
+  if (std::exchange(rung_for_data_, request) != request) RingDoorbell();
+}
+
+void ShmLane::WakeBlockedWriter() {
   if (stage_ != Stage::kOpen) return;
-  if (outcome == RingReader::Outcome::kNonsense) {
-    failure_ = {Code::kProtocol, "the peer's ring holds nonsense"};
-    End();
-    return lanes_.Schedule(*this);
-  }
   std::atomic_signal_fence(std::memory_order_seq_cst);
   const auto request = theirs_.As<Segment>().wake_for_room.load(std::memory_order_relaxed);
-  if (request == rung_for_room_) [[likely]] {
-    return;
-  }
-  rung_for_room_ = request;
-  RingDoorbell();
+  if (std::exchange(rung_for_room_, request) != request) RingDoorbell();
+}
+
+void ShmLane::OnNonsense() {
+  if (stage_ != Stage::kOpen) return;
+  failure_ = {Code::kProtocol, "the peer's ring holds nonsense"};
+  End();
+  lanes_.Schedule(*this);
 }
 
 void ShmLane::OnPosted() {
@@ -174,14 +173,20 @@ void ShmLane::ShutOutPeer() {
 
 core::FrameSpace ShmLane::ReserveFrame(std::size_t header_size, std::size_t payload_size,
                                        core::FrameClass frame_class) {
-  if (writes_directly_ && payload_size <= kMaxInlinePayload) [[likely]] {
-    if (const core::FrameSpace space = out_.Reserve(header_size, payload_size)) return space;
+  if (writes_directly_ && out_.HasCellFor(header_size + payload_size)) [[likely]] {
+    return out_.ReserveCell(header_size, payload_size);
   }
-  return ReserveUnsent(header_size, payload_size, frame_class);
+  return ReserveOutsideCell(header_size, payload_size, frame_class);
 }
 
-core::FrameSpace ShmLane::ReserveUnsent(std::size_t header_size, std::size_t payload_size,
-                                        core::FrameClass frame_class) {
+// In the data ring if the frame is large, or for a control frame that finds no room, in unsent_.
+core::FrameSpace ShmLane::ReserveOutsideCell(std::size_t header_size, std::size_t payload_size,
+                                             core::FrameClass frame_class) {
+  if (writes_directly_ && payload_size <= kMaxPiece) {
+    const core::FrameSpace space = out_.Reserve(header_size, payload_size);
+    reserved_outside_cell_ = static_cast<bool>(space);
+    if (space) return space;
+  }
   if (stage_ != Stage::kOpen) return {};
   Block();
   if (frame_class == core::FrameClass::kData || unsent_.size() == kMaxUnsentFrames) return {};
@@ -190,11 +195,22 @@ core::FrameSpace ShmLane::ReserveUnsent(std::size_t header_size, std::size_t pay
   frame.header_size = header_size;
   frame.copy = std::move(payload);
   frame.payload = core::Gather(frame.copy);
+  reserved_outside_cell_ = true;
   return {.header = frame.header.data(), .payload = frame.copy.data()};
 }
 
 bool ShmLane::CommitFrame() {
-  if (writes_directly_) [[likely]] {
+  if (reserved_outside_cell_) [[unlikely]] {
+    return CommitOutsideCell();
+  }
+  out_.CommitCell();
+  OnWritten();
+  return true;
+}
+
+bool ShmLane::CommitOutsideCell() {
+  reserved_outside_cell_ = false;
+  if (writes_directly_) {
     out_.Commit();
     OnWritten();
   } else if (unsent_.front().token == nullptr) {  // Writing one with a token makes an upcall.

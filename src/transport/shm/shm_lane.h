@@ -41,8 +41,10 @@ class ShmLane final : public core::Lane,
   bool CommitFrame() override;
   SendResult SendByReference(Bytes header, core::Gather payload, core::SendToken& token) override;
   bool Reclaim(const core::SendToken& token) override;
-  bool PeekFrame(core::Frame& frame) override { return in_.Peek(frame); }
-  void ConsumeFrame() override { in_.Consume(); }
+  core::Frame PeekFrame() override { return in_.Peek(); }
+  void ConsumeFrame() override {
+    if (in_.Consume()) WakeBlockedWriter();
+  }
   std::size_t Redirect(core::Scatter destination) override { return in_.Redirect(destination); }
   core::RemoteAccess* mapped_access() override { return CanGuardAccesses() ? &*access_ : nullptr; }
   std::size_t chunk_bytes() const override { return std::size_t{64} << 10; }
@@ -89,13 +91,14 @@ class ShmLane final : public core::Lane,
   [[gnu::always_inline]] void Read() {
     KeepHot();
     allowance_ = kBytesPerPoll;
-    const RingReader::Outcome outcome = in_.Read(events_);
+    in_.Read(events_);
     allowance_ = SIZE_MAX;
-    if (outcome != RingReader::Outcome::kNothingToTell) [[unlikely]] {
-      OnRead(outcome);
-    }
+    if (in_.TakeMadeRoom()) WakeBlockedWriter();
+    if (in_.met_nonsense()) OnNonsense();
   }
-  void OnRead(RingReader::Outcome outcome);
+  [[gnu::cold]] void OnNonsense();
+  [[gnu::noinline]] void WakeBlockedWriter();
+  [[gnu::noinline]] void WakeReader();
   void OnWritten();
   void RingDoorbell();
   void KeepHot() {
@@ -106,9 +109,10 @@ class ShmLane final : public core::Lane,
   void BecomeHot();
 
   bool can_go_on() { return out_.HasRoom(kMaxPiece); }
-  [[gnu::noinline]] core::FrameSpace ReserveUnsent(std::size_t header_size,
-                                                   std::size_t payload_size,
-                                                   core::FrameClass frame_class);
+  [[gnu::noinline]] core::FrameSpace ReserveOutsideCell(std::size_t header_size,
+                                                        std::size_t payload_size,
+                                                        core::FrameClass frame_class);
+  [[gnu::noinline]] bool CommitOutsideCell();
   void Block();
   UnsentFrame& AddUnsent();
   void WriteUnsent();
@@ -126,6 +130,7 @@ class ShmLane final : public core::Lane,
   Stage stage_ = Stage::kExchangingDescriptors;
   // Frames go straight into the ring: it is open, has not failed, and none are unsent.
   bool writes_directly_ = false;
+  bool reserved_outside_cell_ = false;
   bool blocked_ = false;  // It has refused a frame or has unsent ones, and so waits for room.
   bool busy_ = false;     // Since it last asked to be woken, or was swept.
   bool closed_ = false;

@@ -54,18 +54,17 @@ class FrameReader {
   }
 
   // As those of Lane.
-  bool Peek(core::Frame& frame) {
-    if (input_.size() < sizeof(Prefix)) return false;
+  core::Frame Peek() {
+    if (input_.size() < sizeof(Prefix)) return {};
     const auto prefix = core::Load<Prefix>(input_.data());
-    if (!IsValid(prefix) || input_.size() < PreambleSize(prefix)) return false;
+    if (!IsValid(prefix) || input_.size() < PreambleSize(prefix)) return {};
     const Bytes rest = input_.subspan(PreambleSize(prefix));
     const std::size_t size = PayloadSize(prefix);
-    frame = {.header = input_.subspan(sizeof(Prefix), HeaderSize(prefix)),
-             .data = rest.first(std::min(size, rest.size())),
-             .payload_size = size};
     previous_payload_size_ = std::exchange(payload_size_, size);
     frame_size_ = PreambleSize(prefix) + size;
-    return true;
+    return {.header = input_.subspan(sizeof(Prefix), HeaderSize(prefix)),
+            .data = rest.first(std::min(size, rest.size())),
+            .payload_size = size};
   }
   void Consume() {
     if (frame_size_ <= input_.size()) [[likely]] {

@@ -75,7 +75,7 @@ class StreamLane : public core::Lane {
   }
   bool Reclaim(const core::SendToken& token) final { return writer_->Reclaim(token); }
 
-  bool PeekFrame(core::Frame& frame) final { return reader_.Peek(frame); }
+  core::Frame PeekFrame() final { return reader_.Peek(); }
   void ConsumeFrame() final { reader_.Consume(); }
   std::size_t Redirect(core::Scatter destination) final { return reader_.Redirect(destination); }
 
