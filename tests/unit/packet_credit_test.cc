@@ -29,9 +29,8 @@ struct CreditedLane {
     sender.next += static_cast<PacketNumber>(packets);
     const bool ran_dry = sender.available() == 0;
     for (int left = packets; left != 0; --left) {
-      receiver.OnPacket();
       if (left == 1 && ran_dry) receiver.Grow();
-      receiver.Refill();
+      receiver.Slide();
       Update();
     }
     return packets;

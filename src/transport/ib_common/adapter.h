@@ -4,7 +4,6 @@
 #include <deque>
 #include <memory>
 #include <new>
-#include <thread>
 
 #include "core/base/event_loop.h"
 #include "core/base/intrusive_list.h"
@@ -78,20 +77,7 @@ class Adapter {
   // How often the port has gone down.
   std::uint32_t CountOutages();
 
-  // A device that runs on our CPU would wait out our time slice, so idle polls give way to it. They
-  // stop some time after the last busy one, and an unused device then costs nothing. Hold no lock.
-  void AfterPoll(bool progressed) {
-    if (progressed) {
-      yielding_polls_ = device_->runs_on_our_cpus() ? kMaxYieldingPolls : 0;
-    } else if (yielding_polls_ != 0) {
-      --yielding_polls_;
-      if (yielding_polls_ % kPollsPerYield == 0) std::this_thread::yield();
-    }
-  }
-
  private:
-  static constexpr unsigned kPollsPerYield = 8;
-  static constexpr unsigned kMaxYieldingPolls = 8192;
   // A peer can cause such events at will, with a wrong key.
   static constexpr std::size_t kRememberedFailures = 256;
 
@@ -110,7 +96,6 @@ class Adapter {
   bool port_down_ = false;
   bool halted_ = false;
   std::atomic<bool> shortage_reported_ = false;  // And not yet thrown at the core.
-  unsigned yielding_polls_ = 0;
   Status status_;
   Connector connector_{*this};
 };

@@ -7,7 +7,6 @@ namespace {
 
 // A datagram that overflowed its buffer would put the queue pair in error.
 constexpr std::size_t kLargestMtu = 4096;
-constexpr std::uint64_t kSendsPerSignal = 32;
 
 }  // namespace
 
@@ -54,24 +53,6 @@ DatagramQueue::Fault DatagramQueue::Recover(const ibv_wc& failed) {
   const Fault fault{failed.status, to_blame ? sends_[SlotOf(failed.wr_id)].sender : 0};
   std::ignore = Start();  // If that fails the device has, and says so itself.
   return fault;
-}
-
-MutableBytes DatagramQueue::Add(const Path& path, std::uint32_t peer_qp, std::size_t size,
-                                std::uint64_t sender) {
-  if (chain_.full()) Post();
-  const std::size_t slot = SlotOf(++posted_);
-  if (sends_[slot].path != path) sends_[slot].path = path;
-  sends_[slot].sender = sender;
-
-  const bool inlined = size <= max_inline_;
-  const MutableBytes bytes = (inlined ? chain_.scratch() : send_slots_[slot]).first(size);
-  chain_
-      .Add(epoch_ | static_cast<std::uint32_t>(posted_), IBV_WR_SEND,
-           inlined ? WorkChain::Inline(bytes) : send_slots_.Describe(bytes),
-           FlagIf(inlined, IBV_SEND_INLINE))
-      .wr.ud = {path.get(), peer_qp, shape_.key};
-  if (posted_ - signalled_ == kSendsPerSignal) Signal();
-  return bytes;
 }
 
 }  // namespace towline::ib

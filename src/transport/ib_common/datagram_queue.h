@@ -39,7 +39,8 @@ class DatagramQueue {
 
   std::size_t room() const { return shape_.sends - (posted_ - completed_); }
   // Needs room. Returns the datagram's bytes, to be filled in before the next call.
-  MutableBytes Add(const Path& path, std::uint32_t peer_qp, std::size_t size, std::uint64_t sender);
+  inline MutableBytes Add(const Path& path, std::uint32_t peer_qp, std::size_t size,
+                          std::uint64_t sender);
   // The latest one added will count for has_signalled_sends().
   void Signal() {
     chain_.back().send_flags |= IBV_SEND_SIGNALED;
@@ -79,6 +80,8 @@ class DatagramQueue {
   // These bits of a work request's id count the starts. Below them a send has its own count.
   static constexpr std::uint64_t kEpochMask = std::uint64_t{0x7fff'ffff} << 32;
 
+  static constexpr std::uint64_t kSendsPerSignal = 32;
+
   struct Send {
     Path path;
     std::uint64_t sender = 0;
@@ -103,5 +106,25 @@ class DatagramQueue {
   bool refused_post_ = false;
   WorkChain chain_;
 };
+
+[[gnu::always_inline]] inline MutableBytes DatagramQueue::Add(const Path& path,
+                                                              std::uint32_t peer_qp,
+                                                              std::size_t size,
+                                                              std::uint64_t sender) {
+  if (chain_.full()) Post();
+  const std::size_t slot = SlotOf(++posted_);
+  if (sends_[slot].path != path) sends_[slot].path = path;
+  sends_[slot].sender = sender;
+
+  const bool inlined = size <= max_inline_;
+  const MutableBytes bytes = (inlined ? chain_.scratch() : send_slots_[slot]).first(size);
+  chain_
+      .Add(epoch_ | static_cast<std::uint32_t>(posted_), IBV_WR_SEND,
+           inlined ? WorkChain::Inline(bytes) : send_slots_.Describe(bytes),
+           FlagIf(inlined, IBV_SEND_INLINE))
+      .wr.ud = {path.get(), peer_qp, shape_.key};
+  if (posted_ - signalled_ == kSendsPerSignal) Signal();
+  return bytes;
+}
 
 }  // namespace towline::ib

@@ -35,7 +35,7 @@ class Lane : public stream::PacketLane<Lane>,
   const Peer& peer() const { return peer_; }
   bool opened() const { return peer_.id != 0; }
 
-  // None of the next four calls up. Schedule has Service called before the worker next sleeps.
+  // None of the next four makes upcalls. Schedule has Service called before the worker next sleeps.
   inline void Schedule();
   void Connect(const Destination& to);
   // The next Service reports it. Packets can still leave, so that the peer learns the cause.
@@ -43,7 +43,7 @@ class Lane : public stream::PacketLane<Lane>,
   // The same, but nothing more can reach the peer.
   void Break(const Status& cause);
 
-  // Events from the control thread. Only the first calls up.
+  // Events from the control thread. Only the first makes upcalls.
   void Open(Peer peer, TransportControl::Handover handover);
   void Reroute(Path path);
   void OnPeerDisconnected(std::uint64_t offset, Bytes tail);
@@ -70,10 +70,10 @@ class Lane : public stream::PacketLane<Lane>,
   void Deliver(MutableBytes bytes) {
     bytes_received_ += bytes.size();
     if (has_output() || peer_tail_ != nullptr) Schedule();
-    if (closed() || failure_.code() == Code::kProtocol) [[unlikely]] {
-      return;
+    if (closed() || failure_.code() == Code::kProtocol) return;
+    if (const Status read = Read(bytes); !read.ok()) [[unlikely]] {
+      Fail(read);
     }
-    if (const Status read = Read(bytes); !read.ok()) Fail(read);
   }
 
  private:

@@ -76,20 +76,27 @@ class ReceiveWindow {
     budget_.ungranted -= more;
     limit_ += static_cast<PacketNumber>(more);
   }
-  // A packet has been read. One that had no credit has found a spare buffer.
-  void OnPacket() {
+  // A packet has been read, and its credit is not replaced. One that had none found a spare buffer.
+  void Consume() {
     granted() == 0 ? void(++limit_) : void(++budget_.ungranted);
     ++expected_;
   }
-  // Replaces the credit that packets have used.
-  void Refill() {
-    if (size_ > kMinWindow && size_ > 2 * budget_.unassigned) Resize(size_ - 1);
+  // A packet has been read, and the window moves on.
+  void Slide() {
+    const bool too_large = size_ > kMinWindow && size_ > 2 * budget_.unassigned;
+    if (granted() == size_ && !too_large) [[likely]] {
+      ++expected_;
+      ++limit_;
+      return;
+    }
+    Consume();
+    if (too_large) Resize(size_ - 1);
     Grant(size_);
   }
   // As SendCredit::GiveBack has returned.
   void OnGivenBack(int packets) {
     Resize(std::max(kMinWindow, size_ - packets));
-    while (packets-- != 0) OnPacket();
+    while (packets-- != 0) Consume();
     Grant(size_);
   }
   // Takes back all credit, which the sender must be unable to use.

@@ -16,7 +16,8 @@ namespace towline::ib {
 // atomics may have been executed, so they fail.
 class RdmaQueue final : public core::RemoteAccess, private Memory::User {
  public:
-  // Where the work is posted: an rc::Initiator or a dc::SendQueue. None of its methods calls up.
+  // Where the work is posted: an rc::Initiator or a dc::SendQueue. None of its methods makes
+  // upcalls.
   class SendQueue {
    public:
     // False from Replace until there can be another.
@@ -62,8 +63,8 @@ class RdmaQueue final : public core::RemoteAccess, private Memory::User {
   // Drops what a stop has left.
   void DropFlushed();
 
-  // These two call up. OnCompletion deals with an access error, and returns any other failure of
-  // this queue's work for the send queue to judge. Resume deals with what a stop has left, and
+  // These two make upcalls. OnCompletion deals with an access error, and returns any other failure
+  // of this queue's work for the send queue to judge. Resume deals with what a stop has left, and
   // returns false if it must wait for room.
   Status OnCompletion(const ibv_wc& completion);
   bool Resume();

@@ -77,7 +77,7 @@ class SetupChannel {
   int fd() { return queue_.cq().fd(); }
 
  private:
-  // kUnheard is a request that has long met silence, so that both sides doubt their paths.
+  // kUnheard is a request that has long met silence. Both sides then refresh their paths.
   enum class Type : std::uint8_t { kRequest = 1, kReply = 2, kWait = 3, kUnheard = 4 };
   // The first byte of a reply. Text follows kFailed.
   enum class ReplyCode : std::uint8_t { kDone = 0, kUnknown = 1, kFailed = 2 };

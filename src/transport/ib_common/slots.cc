@@ -23,10 +23,10 @@ void SlotArray::Unmapper::operator()(std::byte* memory) const { munmap(memory, s
 
 Status SlotPool::Open(const Device& device, std::size_t count, std::size_t slot_bytes) {
   if (Status status = array_.Open(device, count, slot_bytes); !status.ok()) return status;
-  slots_ = std::vector<Slot>(count);
+  slots_.resize(count);
   for (Slot& slot : slots_) {
-    slot.bytes = array_[free_.size()];
-    free_.push_back(&slot);
+    slot.bytes = array_[free_count_];
+    Return(slot);
   }
   return {};
 }

@@ -3,9 +3,9 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <utility>
 #include <vector>
 
-#include "core/base/intrusive_list.h"
 #include "transport/ib_common/device.h"
 
 namespace towline::ib {
@@ -38,8 +38,9 @@ class SlotArray {
 // A SlotArray that many send queues draw on.
 class SlotPool {
  public:
-  struct Slot : core::ListLink<Slot> {
+  struct Slot {
     MutableBytes bytes;
+    Slot* next = nullptr;  // Among the free ones, or in a PostedSlots.
     // Of the packet in it.
     std::uint64_t work = 0;
     std::size_t used = 0;
@@ -47,47 +48,54 @@ class SlotPool {
 
   Status Open(const Device& device, std::size_t count, std::size_t slot_bytes);
 
-  bool exhausted() const { return free_.empty(); }
+  bool exhausted() const { return free_count_ == 0; }
 
   // Null unless more are free than the taker holds. So queues to dead peers, which hold theirs
   // until they time out, leave some for the rest.
   Slot* Take(std::size_t held) {
-    if (free_.size() <= held) return nullptr;
-    Slot* slot = free_.back();
-    free_.pop_back();
-    return slot;
+    if (free_count_ <= held) return nullptr;
+    --free_count_;
+    return std::exchange(free_, free_->next);
   }
-  void Return(Slot& slot) { free_.push_back(&slot); }
+  void Return(Slot& slot) {
+    slot.next = std::exchange(free_, &slot);
+    ++free_count_;
+  }
 
   ibv_sge Describe(Bytes bytes) const { return array_.Describe(bytes); }
 
  private:
   SlotArray array_;
   std::vector<Slot> slots_;
-  std::vector<Slot*> free_;  // The last one used is the likeliest to be in the cache.
+  Slot* free_ = nullptr;  // A stack, since the last one used is the likeliest to be in the cache.
+  std::size_t free_count_ = 0;
 };
 
 // The slots of one send queue's packets that have not completed, oldest first.
-class PostedSlots : public core::IntrusiveList<SlotPool::Slot, SlotPool::Slot> {
+class PostedSlots {
  public:
   explicit PostedSlots(SlotPool& pool) : pool_(pool) {}
 
   std::size_t size() const { return size_; }
+  bool empty() const { return size_ == 0; }
+  const SlotPool::Slot& front() const { return *oldest_; }
 
   // As SlotPool::Take. The caller sets its `work`.
   SlotPool::Slot* Take() {
     SlotPool::Slot* slot = pool_.Take(size_);
     if (slot == nullptr) return nullptr;
-    PushBack(*slot);
-    ++size_;
-    return slot;
+    (size_++ == 0 ? oldest_ : newest_->next) = slot;
+    return newest_ = slot;
   }
   void ReturnUpTo(std::uint64_t work) {
-    for (; size_ != 0 && front()->work <= work; --size_) pool_.Return(*PopFront());
+    for (; size_ != 0 && oldest_->work <= work; --size_)
+      pool_.Return(*std::exchange(oldest_, oldest_->next));
   }
 
  private:
   SlotPool& pool_;
+  SlotPool::Slot* oldest_ = nullptr;
+  SlotPool::Slot* newest_ = nullptr;
   std::size_t size_ = 0;
 };
 

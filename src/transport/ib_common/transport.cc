@@ -1,8 +1,17 @@
 #include "transport/ib_common/transport.h"
 
+#include <thread>
+
 #include "core/base/random.h"
 
 namespace towline::ib {
+namespace {
+
+// It counts as busy for this many polls after one that found work.
+constexpr std::uint64_t kBusyPolls = 8192;
+constexpr std::uint64_t kPollsPerYield = 8;
+
+}  // namespace
 
 // Keeps one service open. Its contact names the control thread and that service.
 class Transport::Acceptor final : public core::Acceptor {
@@ -129,7 +138,7 @@ void Transport::PostEstablished(const Connection& connection, std::optional<Serv
   });
 }
 
-bool Transport::RunEvents() {
+[[gnu::noinline]] bool Transport::RunEvents() {
   std::vector<CallQueue::Call> events = events_.TakeAll();
   // An event may say that a peer has gone. All that it sent must be read before its lane fails.
   GatherCompletions();
@@ -143,15 +152,26 @@ bool Transport::Poll(core::Instant now) {
   bool progressed = TakeEvents();
   progressed |= PollDevice(now);
   if (has_due()) progressed |= ServiceDue();
-  adapter_->AfterPoll(progressed);
+  if (progressed) {
+    busy_until_round_ = packet_lanes_.round + kBusyPolls;
+  } else if (packet_lanes_.round % kPollsPerYield == 0 && is_busy() &&
+             device().runs_on_our_cpus()) {
+    std::this_thread::yield();  // Or the device would wait out our time slice.
+  }
   return progressed;
+}
+
+core::Transport::Activity Transport::TakeActivity() {
+  const bool has_lanes = !lanes_.empty() && !adapter_->halted();
+  return {.bypasses_loop = has_lanes,
+          .worth_spinning_on = has_lanes && is_busy() && !device().runs_on_our_cpus()};
 }
 
 void Transport::Flush() {
   if (has_due() && !adapter_->halted()) ServiceDue();
 }
 
-bool Transport::ServiceDue() {
+[[gnu::noinline]] bool Transport::ServiceDue() {
   bool progressed = false;
   servicing_ = true;
   // One that runs out of room again goes to the back, so that all get their turn.

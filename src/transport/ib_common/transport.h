@@ -50,9 +50,7 @@ class Transport : public core::Transport, public core::ListLink<Adapter> {
   Result<std::unique_ptr<core::Acceptor>> Advertise(core::Acceptor::Handler handler) final;
   Result<core::LanePtr> Dial(const core::Contact& contact) override;
   bool Poll(core::Instant now) final;
-  Activity TakeActivity() final {
-    return {.bypasses_loop = !lanes_.empty() && !adapter_->halted()};
-  }
+  Activity TakeActivity() final;
   void Flush() final;
   bool Arm() final;
   void Halt() noexcept final { adapter_->Halt(); }
@@ -106,7 +104,7 @@ class Transport : public core::Transport, public core::ListLink<Adapter> {
   // For the Adapter.
   bool lingering();
   void OnDeviceFailed(const Status& cause);
-  // It needs no memory, does not call up, and may be repeated.
+  // It needs no memory, does not make upcalls, and may be repeated.
   void OnHalt() noexcept;
   // The queue pair may be another transport's.
   virtual void OnQueueDrained(std::uint32_t /*queue_pair*/) {}
@@ -125,7 +123,7 @@ class Transport : public core::Transport, public core::ListLink<Adapter> {
   Lane* Find(ConnectionId id) {
     return last_found_ != nullptr && last_found_->id() == id ? last_found_ : Search(id);
   }
-  // Returns whether there were any. They may call up.
+  // Returns whether there were any. They may make upcalls.
   bool TakeEvents() { return !events_.empty() && RunEvents(); }
 
   Terms terms_;  // Ours. They must not change after Start.
@@ -135,7 +133,7 @@ class Transport : public core::Transport, public core::ListLink<Adapter> {
 
   virtual std::unique_ptr<Lane> MakeLane(ConnectionId id) = 0;
   // Takes a batch of completions off the device, and acts on all that have been taken. Returns
-  // whether there were any.
+  // whether there were any. `now` may be out of date.
   virtual bool PollDevice(core::Instant now) = 0;
   // Takes all completions off the device, for the next PollDevice to act on.
   virtual void GatherCompletions() = 0;
@@ -150,6 +148,7 @@ class Transport : public core::Transport, public core::ListLink<Adapter> {
     return scheduler_.has_due() || (!awaiting_datagrams_.empty() && datagrams_->room() != 0);
   }
   bool ServiceDue();
+  bool is_busy() const { return packet_lanes_.round < busy_until_round_; }
 
   const Traits traits_;
   const std::shared_ptr<Adapter> adapter_;
@@ -169,6 +168,7 @@ class Transport : public core::Transport, public core::ListLink<Adapter> {
   core::IntrusiveList<Lane, AwaitsBuffers> awaiting_buffers_;
   core::IntrusiveList<Lane, DatagramQueue> awaiting_datagrams_;
   bool servicing_ = false;
+  std::uint64_t busy_until_round_ = 0;
 };
 
 inline void Lane::Schedule() { transport_.Schedule(*this); }

@@ -87,7 +87,7 @@ struct Transition {
   ibv_qp_state state;
   int fields = 0;  // Beside the state.
 };
-// Returns 0, or the errno of the first that fails.
+// Takes it through each in turn. Returns 0, or the errno of the first that fails.
 int ModifyQueuePair(ibv_qp& qp, ibv_qp_attr attributes,
                     std::initializer_list<Transition> transitions);
 

@@ -54,13 +54,7 @@ void CreditGrant::OpenWindow() {
   owes_update_ = true;
 }
 
-void CreditGrant::OnPacket() {
-  idle_sweeps_ = 0;
-  window_.OnPacket();
-  if (standing()) window_.Refill();
-  if (window_.granted() != 0) [[likely]] {
-    return;
-  }
+void CreditGrant::OnUsedUp() {
   if (window_.size() == 0) pool_.holders_.Remove(*this);
   AwaitTurnIfStarved();
 }

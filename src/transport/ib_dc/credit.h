@@ -91,7 +91,11 @@ class CreditGrant : public core::ListLink<Holding>, public core::ListLink<Starve
 
   // Grants a standing window, if one is to be had.
   void OpenWindow();
-  void OnPacket();
+  void OnPacket() {
+    idle_sweeps_ = 0;
+    standing() ? window_.Slide() : window_.Consume();
+    if (window_.granted() == 0) OnUsedUp();
+  }
   void OnRequest(ib::PacketNumber limit);
   void OnRecalled(std::uint32_t serial);
 
@@ -106,6 +110,7 @@ class CreditGrant : public core::ListLink<Holding>, public core::ListLink<Starve
   enum class Recall : std::uint8_t { kNone, kSent, kAnswered };
 
   bool standing() const { return window_.size() != 0 && recall_ == Recall::kNone; }
+  void OnUsedUp();
   void Feed();
   void AwaitTurnIfStarved();
   // Returns whether it needs another.

@@ -16,7 +16,7 @@ class DcLane final : public ib::Lane {
   // Whether room in the send queue would let it do more.
   bool has_more() const { return has_unwritten() || closed(); }
 
-  // May call up.
+  // May make upcalls.
   void OnPacket(const PacketHeader& header, MutableBytes data);
   // For one that arrived after `earliest`.
   void OnCreditUpdate(const CreditUpdate& update, core::Instant earliest, core::Instant now);

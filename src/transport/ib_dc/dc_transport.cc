@@ -39,9 +39,8 @@ Result<BackEnd::Handover> BackEnd::Establish(ib::Connection& connection) {
 
 Status DcTransport::Open() {
   if (Status fit = CheckMlx5(device()); !fit.ok() && !MayUseRcPools()) return fit;
-  initiator_locks_.resize(static_cast<std::size_t>(runtime().settings.dc_initiators));
   // After an error all work completes. Some devices leave that in the queue even after a reset.
-  const std::size_t sends = 2 * initiator_locks_.size() * kInitiatorDepth;
+  const std::size_t sends = 2 * initiators_.size() * kInitiatorDepth;
   Status status = queues_.Open(device(), adapter().loop(), sends, terms_.mtu_bytes());
   if (!status.ok()) return status;
   if (queues_.cq.size() < ib::SharedQueues::kReceives + sends) {
@@ -54,7 +53,7 @@ Status DcTransport::Open() {
   if (status.ok()) status = ChooseBackEnd();
   if (!status.ok()) return status;
   back_end_->FillTerms(terms_);
-  pool_.emplace(completions_, initiator_locks_, *back_end_);
+  pool_.emplace(completions_, initiators_, *back_end_);
   Start(*back_end_);
   return {};
 }
@@ -119,7 +118,7 @@ inline void DcTransport::OnReceive(const ibv_wc& completion) {
   queues_.receives.Release(completion.wr_id);
 }
 
-bool DcTransport::TakeCreditUpdates(core::Instant now) {
+[[gnu::noinline]] bool DcTransport::TakeCreditUpdates(core::Instant now) {
   datagrams().cq().GatherAll();
   const core::Instant earliest = std::exchange(updates_read_at_, now);
   if (!datagrams().cq().has_backlog()) return false;

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <deque>
 #include <memory>
 #include <optional>
 #include <string>
+#include <vector>
 
 #include "transport/ib_common/transport.h"
 #include "transport/ib_dc/credit.h"
@@ -29,7 +29,7 @@ class DcTransport final : public ib::Transport {
 
   ib::SharedQueues& queues() { return queues_; }
   LockedCompletions& completions() { return completions_; }
-  std::deque<InitiatorLock>& initiator_locks() { return initiator_locks_; }
+  std::span<Initiator> initiators() { return initiators_; }
   BackEnd& back_end() const { return *back_end_; }
   InitiatorPool& pool() { return *pool_; }
   CreditPool& credit_pool() { return credit_pool_; }
@@ -53,7 +53,8 @@ class DcTransport final : public ib::Transport {
 
   ib::SharedQueues queues_;
   LockedCompletions completions_{queues_.cq, adapter().loop()};
-  std::deque<InitiatorLock> initiator_locks_;
+  std::vector<Initiator> initiators_ =
+      std::vector<Initiator>(static_cast<std::size_t>(runtime().settings.dc_initiators));
   std::unique_ptr<BackEnd> back_end_;
   std::string variant_;
   std::optional<InitiatorPool> pool_;

@@ -6,10 +6,6 @@
 namespace towline::dc {
 namespace {
 
-// In bytes, of which small work counts for more than it has.
-constexpr std::size_t kQuota = std::size_t{1} << 20;
-constexpr std::size_t kLeastCost = 4096;
-
 // Short, since a worker that computes holds a target for that long. It doubles for a worker that is
 // merely slow, which could otherwise lose every attachment before it has used it.
 constexpr Duration kFirstGrace = std::chrono::milliseconds(10);
@@ -17,12 +13,15 @@ constexpr std::uint8_t kMostDoublings = 8;
 
 }  // namespace
 
-InitiatorPool::InitiatorPool(LockedCompletions& completions, std::deque<InitiatorLock>& locks,
+InitiatorPool::InitiatorPool(LockedCompletions& completions, std::span<Initiator> initiators,
                              BackEnd& back_end)
-    : completions_(completions), back_end_(back_end), attaches_(!back_end.shares_target()) {
-  for (InitiatorLock& lock : locks) {
-    Initiator& initiator = initiators_.emplace_back(lock, FirstWorkId(initiators_.size()));
-    if (!attaches_) lock.GrantAt(initiator.posted);
+    : completions_(completions),
+      back_end_(back_end),
+      attaches_(!back_end.shares_target()),
+      initiators_(initiators) {
+  for (std::size_t index = 0; Initiator & initiator : initiators_) {
+    initiator.posted = initiator.done = FirstWorkId(index++);
+    if (!attaches_) initiator.lock.GrantAt(initiator.posted);
     Return(initiator);
   }
 }
@@ -44,7 +43,7 @@ bool InitiatorPool::Begin(Borrower& borrower) {
   return false;
 }
 
-bool InitiatorPool::Borrow(Borrower& borrower) {
+[[gnu::noinline]] bool InitiatorPool::Borrow(Borrower& borrower) {
   if (Initiator* initiator = idle_.PopFront()) {
     initiator->user = &borrower;
     borrower.initiator_ = initiator;
@@ -57,12 +56,6 @@ bool InitiatorPool::Borrow(Borrower& borrower) {
                      kFirstGrace * (1 << borrower.unused_attachments_));
   }
   return false;
-}
-
-ibv_send_wr& InitiatorPool::Add(ibv_wr_opcode opcode, const ibv_sge& data, unsigned flags) {
-  if (chain_.full()) PostChain();
-  adding_->spent += std::max<std::size_t>(data.length, kLeastCost);
-  return chain_.Add(++adding_->posted, opcode, data, flags);
 }
 
 void InitiatorPool::PostChain() {
@@ -101,7 +94,7 @@ void InitiatorPool::Withdraw(Borrower& borrower) {
   TakeBack(*initiator);
 }
 
-void InitiatorPool::TakeBack(Initiator& initiator) {
+[[gnu::noinline]] void InitiatorPool::TakeBack(Initiator& initiator) {
   Borrower& user = *std::exchange(initiator.user, nullptr);
   user.initiator_ = nullptr;
   user.unused_attachments_ =
@@ -112,7 +105,7 @@ void InitiatorPool::TakeBack(Initiator& initiator) {
   if (!initiator.failed) Return(initiator);
 }
 
-void InitiatorPool::Reset(Initiator& initiator) {
+[[gnu::noinline]] void InitiatorPool::Reset(Initiator& initiator) {
   // If the lock is revoked, the control thread has seen the last of the work complete.
   if (initiator.lock.TryLock(initiator.posted)) {
     back_end_.Reset(initiator.index());
@@ -128,7 +121,7 @@ void InitiatorPool::Reset(Initiator& initiator) {
 void InitiatorPool::PublishBacklog() {
   for (const ibv_wc& completion : completions_.queue().backlog()) {
     if ((completion.wr_id & ib::ReceiveQueue::kIdBit) != 0) continue;
-    const Initiator& initiator = initiators_[InitiatorOf(completion.wr_id)];
+    Initiator& initiator = initiators_[InitiatorOf(completion.wr_id)];
     if (completion.wr_id > initiator.done) initiator.lock.MarkDone(completion.wr_id);
   }
 }

@@ -1,7 +1,7 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
+#include <span>
 
 #include "core/base/intrusive_list.h"
 #include "transport/ib_common/transport.h"
@@ -16,16 +16,15 @@ inline constexpr std::uint32_t kInitiatorDepth = 120;
 
 class Borrower;
 
+// The state of one send queue of the pool. The control thread uses only its lock.
 struct Initiator : core::ListLink<Initiator> {
-  Initiator(InitiatorLock& lock, WorkId first) : lock(lock), posted(first), done(first) {}
-
   std::size_t index() const { return InitiatorOf(posted); }
   bool drained() const { return done == posted; }
 
-  InitiatorLock& lock;
+  InitiatorLock lock;
   Borrower* user = nullptr;
-  WorkId posted;
-  WorkId done;
+  WorkId posted = 0;
+  WorkId done = 0;
   std::size_t spent = 0;  // Of its user's quota.
   bool failed = false;    // It is in error, and is reset once it has drained.
   bool refused = false;   // A post failed, so a later completion would vouch for work never done.
@@ -60,8 +59,7 @@ class Borrower : public core::ListLink<Borrower> {
 // its borrower until it is wanted elsewhere.
 class InitiatorPool {
  public:
-  InitiatorPool(LockedCompletions& completions, std::deque<InitiatorLock>& locks,
-                BackEnd& back_end);
+  InitiatorPool(LockedCompletions& completions, std::span<Initiator> initiators, BackEnd& back_end);
 
   // Whether it may add two work requests now. If not, an initiator or a completion will come. In
   // either case Post must come before any other call.
@@ -71,7 +69,12 @@ class InitiatorPool {
     return (adding_ == nullptr ? Begin(borrower) : !OverQuota(*adding_)) &&
            adding_->posted - adding_->done < kInitiatorDepth - 1;
   }
-  ibv_send_wr& Add(ibv_wr_opcode opcode, const ibv_sge& data, unsigned flags);
+  [[gnu::always_inline]] ibv_send_wr& Add(ibv_wr_opcode opcode, const ibv_sge& data,
+                                          unsigned flags) {
+    if (chain_.full()) PostChain();
+    adding_->spent += std::max<std::size_t>(data.length, kLeastCost);
+    return chain_.Add(++adding_->posted, opcode, data, flags);
+  }
   void Post() {
     if (adding_ != nullptr) End();
   }
@@ -90,6 +93,10 @@ class InitiatorPool {
   void Halt();
 
  private:
+  // In bytes, of which small work counts for more than it has.
+  static constexpr std::size_t kQuota = std::size_t{1} << 20;
+  static constexpr std::size_t kLeastCost = 4096;
+
   bool OverQuota(const Initiator& initiator) const;
   bool Begin(Borrower& borrower);
   void PostChain();
@@ -103,7 +110,7 @@ class InitiatorPool {
   LockedCompletions& completions_;
   BackEnd& back_end_;
   const bool attaches_;
-  std::deque<Initiator> initiators_;
+  const std::span<Initiator> initiators_;
   core::IntrusiveList<Initiator, Initiator> idle_;
   core::IntrusiveList<Borrower, Borrower> waiting_;
   Initiator* adding_ = nullptr;  // Between Admit and Post.

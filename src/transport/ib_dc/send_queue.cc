@@ -12,8 +12,6 @@ namespace {
 
 constexpr Duration kPauseAfterSetback = std::chrono::milliseconds(50);
 
-constexpr std::size_t kPacketsPerSignal = 16;
-
 // So many rounds of the device's retries outlast any outage that is shorter than the peer timeout.
 // Rounds are counted, not timed, so that a stall of ours uses up none.
 std::int64_t MostSilences(Duration peer_timeout) {
@@ -83,21 +81,6 @@ void SendQueue::OnBusy() {
   if (transport_.queues().slots.exhausted()) transport_.AwaitBuffers(lane_);
 }
 
-MutableBytes SendQueue::AddSlot(std::size_t size) {
-  if (fencing_ || suspended_ || !pool_.Admit(*this)) return {};
-  ib::SlotPool::Slot* slot = slots_.Take();
-  if (slot == nullptr) [[unlikely]] {
-    OnBusy();
-    return {};
-  }
-  slot->used = size;
-  const MutableBytes bytes = slot->bytes.first(size);
-  const unsigned flags = ib::FlagIf(size <= max_inline_, IBV_SEND_INLINE) |
-                         ib::FlagIf(slots_.size() % kPacketsPerSignal == 0, IBV_SEND_SIGNALED);
-  slot->work = pool_.Add(IBV_WR_SEND, transport_.queues().slots.Describe(bytes), flags).wr_id;
-  return bytes;
-}
-
 // Returns false if some must wait.
 bool SendQueue::Resend() {
   for (; !unsent_.empty(); unsent_.pop_back()) {
@@ -119,12 +102,7 @@ void SendQueue::Resume() {
 
 void SendQueue::OnCompletion(const ibv_wc& completion) {
   if (completion.status != IBV_WC_SUCCESS) [[unlikely]] {
-    slots_.ReturnUpTo(completion.wr_id - 1);
-    const bool of_packet = !slots_.empty() && slots_.front()->work == completion.wr_id;
-    const Status rdma_failure = rdma_.OnCompletion(completion);
-    // If it is neither, the RdmaQueue has dealt with it.
-    if (of_packet || !rdma_failure.ok()) OnFailure(completion, rdma_failure);
-    return;
+    return OnFailure(completion);
   }
   slots_.ReturnUpTo(completion.wr_id);
   if (!rdma_.idle()) std::ignore = rdma_.OnCompletion(completion);
@@ -133,7 +111,11 @@ void SendQueue::OnCompletion(const ibv_wc& completion) {
   waits || static_cast<DcLane&>(lane_).has_more() ? lane_.Schedule() : Yield();
 }
 
-void SendQueue::OnFailure(const ibv_wc& completion, const Status& rdma_failure) {
+[[gnu::noinline]] void SendQueue::OnFailure(const ibv_wc& completion) {
+  slots_.ReturnUpTo(completion.wr_id - 1);
+  const bool of_packet = !slots_.empty() && slots_.front().work == completion.wr_id;
+  const Status rdma_failure = rdma_.OnCompletion(completion);
+  if (!of_packet && rdma_failure.ok()) return;  // The RdmaQueue has dealt with it.
   const ibv_wc_status status = completion.status;
   const std::uint32_t outages_before = transport_.adapter().CountOutages();
   Status cause = rdma_failure.ok() ? ib::WorkFailure("a send", status) : rdma_failure;
@@ -178,11 +160,11 @@ void SendQueue::Replace() {
 void SendQueue::Stop() {
   pool_.Withdraw(*this);
   const auto behind_unsent = std::ssize(unsent_);
-  for (const ib::SlotPool::Slot& slot : slots_) {
-    const Bytes packet = slot.bytes.first(slot.used);
+  while (!slots_.empty()) {
+    const Bytes packet = slots_.front().bytes.first(slots_.front().used);
     unsent_.emplace(unsent_.begin() + behind_unsent, packet.begin(), packet.end());
+    slots_.ReturnUpTo(slots_.front().work);
   }
-  slots_.ReturnUpTo(UINT64_MAX);
   fencing_ = false;
   rdma_.OnStopped();
   transport_.OnBuffersFreed();

@@ -32,7 +32,7 @@ class SendQueue final : public Borrower, private ib::RdmaQueue::SendQueue {
   // Whether any may not have arrived.
   bool has_unconfirmed_packets() const { return !slots_.empty() || !unsent_.empty(); }
 
-  // Posts again what a stop has left. It may call up.
+  // Posts again what a stop has left. It may make upcalls.
   void Resume();
   // The lane has added all that it can for now, so another may have its initiator.
   void Yield();
@@ -67,8 +67,8 @@ class SendQueue final : public Borrower, private ib::RdmaQueue::SendQueue {
   void Replace() override;
 
   bool Resend();
-  MutableBytes AddSlot(std::size_t size);
-  void OnFailure(const ibv_wc& completion, const Status& rdma_failure);
+  inline MutableBytes AddSlot(std::size_t size);
+  void OnFailure(const ibv_wc& completion);
   void Suspend();
   void Stop();
 
@@ -85,5 +85,21 @@ class SendQueue final : public Borrower, private ib::RdmaQueue::SendQueue {
   bool suspended_ = false;      // Until the peer shows life.
   bool asked_for_region_target_ = false;
 };
+
+[[gnu::always_inline]] inline MutableBytes SendQueue::AddSlot(std::size_t size) {
+  constexpr std::size_t kPacketsPerSignal = 16;
+  if (fencing_ || suspended_ || !pool_.Admit(*this)) return {};
+  ib::SlotPool::Slot* slot = slots_.Take();
+  if (slot == nullptr) [[unlikely]] {
+    OnBusy();
+    return {};
+  }
+  slot->used = size;
+  const MutableBytes bytes = slot->bytes.first(size);
+  const unsigned flags = ib::FlagIf(size <= max_inline_, IBV_SEND_INLINE) |
+                         ib::FlagIf(slots_.size() % kPacketsPerSignal == 0, IBV_SEND_SIGNALED);
+  slot->work = pool_.Add(IBV_WR_SEND, transport_.queues().slots.Describe(bytes), flags).wr_id;
+  return bytes;
+}
 
 }  // namespace towline::dc

@@ -5,7 +5,7 @@
 #include <cerrno>
 
 #include "core/base/format.h"
-#include "core/base/wire.h"
+#include "transport/ib_common/setup_format.h"
 
 namespace towline::rc {
 namespace {
@@ -50,15 +50,7 @@ sockaddr* Writable(const ip::SocketAddress& address) {
   return const_cast<sockaddr*>(address.get());
 }
 
-// Private data arrives padded, so it says its own length.
-std::vector<std::byte> WrapContact(Bytes contact) {
-  core::WireWriter out;
-  out.Put(kResolverMagic);
-  out.Put(static_cast<std::uint8_t>(contact.size()));
-  out.PutBytes(contact);
-  return std::move(out).Finish();
-}
-
+// Private data arrives padded, so the contact follows its length.
 Result<std::vector<std::byte>> UnwrapContact(Bytes data) {
   core::WireReader in(data);
   const auto magic = in.Get<std::uint32_t>();
@@ -165,7 +157,8 @@ void CmResolver::OnReadable() {
 }
 
 void CmResolver::Answer(rdma_cm_id& caller) const {
-  const std::vector<std::byte> data = WrapContact(contact_);
+  const std::vector<std::byte> data =
+      ib::Compose(kResolverMagic, static_cast<std::uint8_t>(contact_.size()), contact_);
   rdma_conn_param reply{};
   reply.private_data = data.data();
   reply.private_data_len = static_cast<std::uint8_t>(data.size());

@@ -22,7 +22,7 @@ class Initiator final : private ib::RdmaQueue::SendQueue {
   // For good, and at once. It needs no memory if it is repeated, or the adapter has halted.
   void Close();
 
-  // Calls up.
+  // Makes upcalls.
   void OnCompletion(const ibv_wc& completion);
 
  private:

@@ -82,7 +82,8 @@ inline bool RcLane::HasRoom() {
   return false;
 }
 
-inline ibv_send_wr& RcLane::Add(ibv_wr_opcode opcode, const ibv_sge& data, unsigned flags) {
+[[gnu::always_inline]] inline ibv_send_wr& RcLane::Add(ibv_wr_opcode opcode, const ibv_sge& data,
+                                                       unsigned flags) {
   transport_.ReserveEntry();
   if (++posted_ - signalled_ == kPacketsPerSignal) {
     signalled_ = posted_;
@@ -156,9 +157,8 @@ void RcLane::OnPacket(const ibv_wc& completion) {
   if (const auto given_back = static_cast<std::uint8_t>(immediate >> 8))
     window_.OnGivenBack(given_back);
   if (completion.byte_len == 0) return Schedule();
-  window_.OnPacket();
   if ((immediate & kOutOfCredit) != 0) window_.Grow();
-  window_.Refill();
+  window_.Slide();
   if (window_.owes_update()) Schedule();
   Deliver(transport_.queues().receives.DataOf(completion));
 }
@@ -178,7 +178,7 @@ void RcLane::RetireUpTo(std::uint64_t work) {
 
 // Sends and receives complete in no order among each other, so the work that caused a flush may
 // still follow it. If none has by the next Service, that asks the device.
-void RcLane::OnPacketFailed(std::string_view what, ibv_wc_status status) {
+[[gnu::noinline]] void RcLane::OnPacketFailed(std::string_view what, ibv_wc_status status) {
   if (status != IBV_WC_WR_FLUSH_ERR) return Break(ib::WorkFailure(what, status));
   flushed_ = true;
   Schedule();

@@ -30,7 +30,7 @@ class RcLane final : public ib::Lane {
   void Adopt(QueuePairs pairs);
   void OnAttached(const Status& status, ib::RcQueuePair initiator);
 
-  // From the device. The first two may call up.
+  // From the device. The first two may make upcalls.
   void OnPacket(const ibv_wc& completion);
   void OnWorkCompleted(const ibv_wc& completion);
   void OnDrained();

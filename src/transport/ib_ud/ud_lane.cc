@@ -1,5 +1,7 @@
 #include "transport/ib_ud/ud_lane.h"
 
+#include <cstring>
+
 #include "core/base/format.h"
 
 namespace towline::ud {
@@ -36,13 +38,14 @@ bool UdLane::TransmitPackets() {
   return true;
 }
 
-inline void UdLane::Transmit(const Packet& packet) {
+[[gnu::always_inline]] inline void UdLane::Transmit(const Packet& packet) {
   if (!backoff_.unused() && backoff_.paused(Now())) return;
   ib::DatagramQueue& queue = transport_.datagrams();
   const MutableBytes out =
       queue.Add(peer().path, peer().terms.qp, Header::kBytes + packet.payload.size(), id());
   packet.header.Encode(out.data());
-  std::ranges::copy(packet.payload, out.begin() + Header::kBytes);
+  if (!packet.payload.empty())
+    std::memcpy(&out[Header::kBytes], packet.payload.data(), packet.payload.size());
   if (closed()) queue.Signal();  // A worker that is being destroyed waits for it to leave.
 }
 

@@ -12,7 +12,7 @@ class UdLane final : public ib::Lane {
  public:
   UdLane(UdTransport& transport, ib::ConnectionId id);
 
-  // May call up. Returns false if the packet was of no use.
+  // May make upcalls. Returns false if the packet was of no use.
   bool OnPacket(const Header& header, MutableBytes payload, core::Instant now);
   void OnSendFault(ibv_wc_status status);
 

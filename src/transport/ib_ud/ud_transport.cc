@@ -26,6 +26,8 @@ std::unique_ptr<ib::Lane> UdTransport::MakeLane(ib::ConnectionId id) {
 
 bool UdTransport::PollDevice(core::Instant now) {
   datagrams().cq().Gather();
+  if (datagrams().cq().has_backlog())
+    now = runtime().clock->Now();  // Round trips are measured by it.
   return datagrams().Dispatch(
       [this, now](MutableBytes datagram, std::uint32_t) { OnDatagram(datagram, now); },
       [this](const auto& fault) { OnFault(fault); });
@@ -45,7 +47,7 @@ inline void UdTransport::OnDatagram(MutableBytes datagram, core::Instant now) {
   }
 }
 
-void UdTransport::OnFault(const ib::DatagramQueue::Fault& fault) {
+[[gnu::noinline]] void UdTransport::OnFault(const ib::DatagramQueue::Fault& fault) {
   auto* lane = static_cast<UdLane*>(Find(fault.sender));
   runtime().log(
       LogLevel::kWarning, "op=device restarts the UD queue pair of %s: %s", device().port().name(),

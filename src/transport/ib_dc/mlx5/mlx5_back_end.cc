@@ -83,7 +83,7 @@ Status Mlx5BackEnd::Open() {
   ib::QpPtr region_target;
   Status status = CreateTarget(shared_target_, IBV_ACCESS_REMOTE_READ);
   if (status.ok()) status = CreateTarget(region_target, ib::FullAccess(device_));
-  while (status.ok() && initiators_.size() < transport_.initiator_locks().size())
+  while (status.ok() && initiators_.size() < transport_.initiators().size())
     status = AddInitiator();
   return status.ok() ? TestOverLoopback(*this, transport_, region_target->qp_num) : status;
 }

@@ -21,8 +21,10 @@ bool IsOutage(int error) {
 }  // namespace
 
 Status Attacher::Open() {
-  for (InitiatorLock& lock : transport_.initiator_locks()) {
-    ib::RcQueuePair& pair = entries_.emplace_back(lock, FirstWorkId(entries_.size()) + 1).pair;
+  for (Initiator& initiator : transport_.initiators()) {
+    ib::RcQueuePair& pair =
+        entries_.emplace_back(initiator.lock, FirstWorkId(entries_.size()) + 1).pair;
+    pairs_.push_back(&pair);
     Status status =
         pair.Open(transport_.device(), {transport_.queues().cq.get(), nullptr, kInitiatorDepth});
     if (!status.ok()) return status;

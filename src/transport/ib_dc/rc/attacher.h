@@ -2,6 +2,7 @@
 
 #include <deque>
 #include <optional>
+#include <vector>
 
 #include "transport/ib_common/rc_queue_pair.h"
 #include "transport/ib_dc/dc_transport.h"
@@ -21,7 +22,7 @@ class Attacher {
   Status Open();
 
   // For the worker, while it holds that initiator's lock.
-  const ib::RcQueuePair& pair(std::size_t initiator) const { return entries_[initiator].pair; }
+  const ib::RcQueuePair& pair(std::size_t initiator) const { return *pairs_[initiator]; }
 
   // As BackEnd's.
   void Attach(ib::ConnectionId connection, const ib::Peer& peer, Duration grace);
@@ -85,6 +86,7 @@ class Attacher {
   ib::SetupChannel& channel_ = transport_.connector().thread().channel();
   const core::Clock& clock_ = *transport_.runtime().clock;
   std::deque<PoolEntry> entries_;
+  std::vector<const ib::RcQueuePair*> pairs_;  // Of entries_, which is slower to index.
   core::IntrusiveList<Pending, Pending> queued_;
   core::NodeMap<ib::ConnectionId, Pending> pending_;
   std::uint64_t last_serial_ = 0;

@@ -15,7 +15,7 @@ constexpr Duration kLongestSilence = std::chrono::seconds(2);
 
 Status Targets::Open() {
   const ib::SharedQueues& queues = transport_.queues();
-  while (targets_.size() < 2 * transport_.initiator_locks().size()) {
+  while (targets_.size() < 2 * transport_.initiators().size()) {
     Target& target = targets_.emplace_back();
     free_.PushBack(target);
     Status status = target.pair.Open(transport_.device(), {queues.cq.get(), queues.srq.get(), 0});

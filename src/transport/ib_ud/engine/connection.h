@@ -25,7 +25,7 @@ class Connection {
   const Outbound& outbound() const { return outbound_; }
 
   // Needs outbound().has_packet().
-  Packet TakePacket(core::Instant now) {
+  [[gnu::always_inline]] Packet TakePacket(core::Instant now) {
     Packet packet = outbound_.TakePacket(now);
     Stamp(packet.header);
     return packet;
