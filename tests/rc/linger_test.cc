@@ -36,6 +36,17 @@ TEST_P(Lingering, AnAbortReachesAPeerThatComputesForAMinuteAsAnAbort) {
   ExpectNoLanes();
 }
 
+TEST_P(Lingering, AWorkerThatCannotWaitTellsThePeerThatItHasGone) {
+  bed.Pause(bob);
+  AbortBehindBacklog(link.client);
+  const Duration start = bed.now();
+  alice = {};
+  bed.Resume(bob);
+  bed.RunUntil([this] { return !link.server.status().ok(); });
+  EXPECT_FAILS(link.server.status(), Code::kPeerLost);
+  EXPECT_LT(bed.now() - start, 1s);
+}
+
 TEST_P(Lingering, BothSidesAtOnceDoNotWaitForEachOther) {
   AbortBehindBacklog(link.client);
   AbortBehindBacklog(link.server);

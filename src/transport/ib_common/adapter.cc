@@ -11,7 +11,7 @@ namespace towline::ib {
 namespace {
 
 // Long enough for a device to repeat a lost packet once.
-constexpr Duration kLongestLinger = std::chrono::milliseconds(600);
+constexpr Duration kLongestLinger = std::chrono::milliseconds(550);
 
 }  // namespace
 
@@ -45,8 +45,12 @@ void Adapter::Add(Transport& transport) {
 }
 
 void Adapter::Shutdown() {
-  if (connector_.thread().running()) Attempt([this] { Linger(); });
-  connector_.thread().Stop();
+  if (!connector_.thread().running()) return;
+  Attempt([this] {
+    Linger();
+    connector_.thread().Stop();
+    if (status_.ok() && MayPoll()) connector_.ResetAll();
+  });
 }
 
 void Adapter::Linger() {

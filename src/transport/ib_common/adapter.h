@@ -35,7 +35,7 @@ class Adapter {
   // From now on, the transport must call Shutdown before it is destroyed.
   void Add(Transport& transport);
   // Waits a moment for all closed lanes to deliver their last bytes, which nobody could repeat once
-  // we are gone. Then stops the control thread.
+  // we are gone. Then stops the control thread, and resets the connections that are left.
   void Shutdown();
 
   // Not OK once the device has failed, or it has halted.

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <chrono>
 
 #include "core/base/random.h"
 #include "core/base/text.h"
@@ -9,6 +10,8 @@
 
 namespace towline::ib {
 namespace {
+
+constexpr Duration kLongestResetAll = std::chrono::milliseconds(50);
 
 void Report(const Connection& connection, auto event) {
   connection.transport->PostEvent(connection.id, std::move(event));
@@ -70,12 +73,27 @@ void Connector::Forget(ConnectionId id) {
   thread_.Command([this, id] {
     const auto found = records_.find(id);
     if (found == records_.end()) return;  // The lane failed before it could connect.
-    Record& record = found->second;
-    if (record.peer.id != 0 && !record.heard_reset) {
-      thread_.channel().Tell(record.peer, Compose(RequestType::kReset, record.peer.id));
-    }
-    Erase(record);
+    SendReset(found->second);
+    Erase(found->second);
   });
+}
+
+void Connector::ResetAll() {
+  const core::Clock& clock = *adapter_.runtime().clock;
+  const core::Instant deadline = clock.Now() + kLongestResetAll;
+  for (const auto& [id, record] : records_) {
+    SendReset(record);
+    // Destroying the queue pair would discard it.
+    while (!thread_.channel().HasSentAll()) {
+      if (clock.Now() >= deadline) return;
+      adapter_.threading().pause(std::chrono::microseconds(10));
+    }
+  }
+}
+
+void Connector::SendReset(const Record& record) {
+  if (record.peer.id == 0 || record.heard_reset) return;
+  thread_.channel().Tell(record.peer, Compose(RequestType::kReset, record.peer.id));
 }
 
 Connector::Record& Connector::Add(Transport& transport, ConnectionId id, const Peer& peer) {

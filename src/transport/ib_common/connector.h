@@ -1,5 +1,6 @@
 #pragma once
 
+#include <map>
 #include <vector>
 
 #include "core/base/hash_table.h"
@@ -73,6 +74,8 @@ class Connector final : private ControlThread::Handler {
   // `tail` starts at that offset of the stream, and ends it.
   void Disconnect(ConnectionId id, std::uint64_t offset, std::vector<std::byte> tail);
   void Forget(ConnectionId id);
+  // Once the thread has stopped: tells the peers of all connections that are left.
+  void ResetAll();
 
   // For the control thread. The connection must not have been forgotten.
   Connection& Get(ConnectionId id) { return records_.at(id); }
@@ -94,6 +97,7 @@ class Connector final : private ControlThread::Handler {
   void OnOutOfMemory() noexcept override;
 
   Record& Add(Transport& transport, ConnectionId id, const Peer& peer);
+  void SendReset(const Record& record);
   void Erase(Record& record);
   Status OnConnected(Record& record, const SetupChannel::Outcome& outcome);
   SetupChannel::Answer OnConnect(const SetupChannel::Request& request, core::WireReader in);
@@ -105,7 +109,7 @@ class Connector final : private ControlThread::Handler {
 
   Adapter& adapter_;
   std::vector<Transport*> transports_;
-  core::NodeMap<ConnectionId, Record> records_;
+  std::map<ConnectionId, Record> records_;
   core::FlatMap<ConnectionId, Record*> by_caller_;  // Those that we accepted.
   core::IntrusiveList<Record, Record> resting_;     // All rest equally long, so it is in order.
   ControlThread thread_;

@@ -120,6 +120,12 @@ void SetupChannel::Receive() {
   }
 }
 
+bool SetupChannel::HasSentAll() {
+  queue_.cq().GatherAll();
+  queue_.Dispatch([](Bytes, std::uint32_t) {}, [](const DatagramQueue::Fault&) {});
+  return !queue_.has_signalled_sends();
+}
+
 void SetupChannel::OnPacket(Bytes packet, std::uint32_t sender_qp) {
   core::WireReader in(packet);
   const auto magic = in.Get<std::uint32_t>();

@@ -69,6 +69,8 @@ class SetupChannel {
   void Respond(const Request& request, const Result<Body>& answer);
 
   void Receive();
+  // Whether the device has sent all that was posted. It drops what has come.
+  bool HasSentAll();
   // Makes fd() quiet, and leaves what has come unread.
   void Ignore() { queue_.cq().TakeEvents(); }
   // Sends the requests that are due. Returns when it is next due.
