@@ -79,8 +79,9 @@ void Latency(benchmark::State& state, std::string_view transport) {
   Worker* receiver = &bed.AddWorker();
   Testbed::Link link = bed.Connect(*sender, *receiver);
   for ([[maybe_unused]] auto round : state) {
-    if (!Deliver(*sender, link.client, *receiver, link.server))
+    if (!Deliver(*sender, link.client, *receiver, link.server)) {
       return state.SkipWithError("a message failed");
+    }
     std::swap(sender, receiver);
     std::swap(link.client, link.server);
   }
@@ -95,8 +96,9 @@ void LatencyWithAttach(benchmark::State& state, std::string_view transport) {
   std::array links{bed.Connect(sender, *receivers[0]), bed.Connect(sender, *receivers[1])};
   std::size_t turn = 0;
   for ([[maybe_unused]] auto round : state) {
-    if (!Deliver(sender, links[turn].client, *receivers[turn], links[turn].server))
+    if (!Deliver(sender, links[turn].client, *receivers[turn], links[turn].server)) {
       return state.SkipWithError("a message failed");
+    }
     turn = 1 - turn;
   }
 }
@@ -108,8 +110,9 @@ void Stream(benchmark::State& state, std::string_view transport) {
   Buffer buffer(data.size());
   for ([[maybe_unused]] auto round : state) {
     const Request send = pair.link.client.Send(1, data);
-    if (!pair.Await(pair.link.server.Receive(1, buffer)).ok())
+    if (!pair.Await(pair.link.server.Receive(1, buffer)).ok()) {
       return state.SkipWithError("a message failed");
+    }
   }
   state.SetBytesProcessed(state.iterations() * std::ssize(data));
 }
@@ -147,8 +150,9 @@ void PutBatch(benchmark::State& state, std::string_view transport) {
     pieces[i] = {i * 7919 % count * kPage, Bytes(data).subspan(i * kPage, kPage)};
   }
   for ([[maybe_unused]] auto round : state) {
-    if (!bed.Await(link.client.Put(region.key(), pieces)).ok())
+    if (!bed.Await(link.client.Put(region.key(), pieces)).ok()) {
       return state.SkipWithError("it failed");
+    }
   }
   state.SetItemsProcessed(state.iterations() * state.range(0));
 }
@@ -196,8 +200,9 @@ const bool kRegistered = [] {
     add("PutBatch", PutBatch)->Arg(10'000)->Arg(100'000)->Unit(benchmark::kMillisecond);
     if (!has("tcp")) add("Latency", Latency);
     if (has("dc") && !has("mlx5")) add("LatencyWithAttach", LatencyWithAttach);
-    if (has("dc") || has("ud"))
+    if (has("dc") || has("ud")) {
       add("IdleEndpoints", IdleEndpoints)->Arg(10)->Arg(10'000)->Iterations(1'000'000);
+    }
   }
   return true;
 }();

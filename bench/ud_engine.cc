@@ -44,8 +44,9 @@ void UdEngineStream(benchmark::State& state) {
   for ([[maybe_unused]] auto round : state) {
     now += std::chrono::microseconds(1);
     if (!outbound.has_packet() && outbound.window_is_open()) outbound.Append(kPayloadBytes);
-    if (!outbound.has_packet())
+    if (!outbound.has_packet()) {
       std::ignore = from.connection.OnTimeout(now = from.connection.deadline());
+    }
     while (outbound.has_packet()) {
       const Packet packet = from.connection.TakePacket(now);
       if (--until_loss != 0) {

@@ -26,8 +26,9 @@ void SendNumber(Endpoint& peer, int value) {
   auto number = std::make_unique<int>(value);
   towline::Request send = peer.Send(kNumberTag, std::as_bytes(std::span(number.get(), 1)));
   send.OnComplete([number = std::move(number)](const Completion& sent) {
-    if (!sent.ok())
+    if (!sent.ok()) {
       std::cerr << "event_loop: " << *number << " was not sent: " << sent.status << '\n';
+    }
   });
 }
 
@@ -80,8 +81,9 @@ Status Run() {
   std::array<std::jthread, kThreads> producers;
   for (std::jthread& producer : producers) {
     producer = std::jthread([&] {
-      for (int i = 1; i <= kNumbersEach; ++i)
+      for (int i = 1; i <= kNumbersEach; ++i) {
         worker->Post([&outgoing, i] { SendNumber(*outgoing, i); });
+      }
     });
   }
 
@@ -89,8 +91,9 @@ Status Run() {
     // Arm comes last before sleeping. If it fails there is work, so only glance at the other
     // events.
     epoll_event event{};
-    if (epoll_wait(epoll, &event, 1, worker->Arm() ? -1 : 0) != 1 || event.data.fd != timer)
+    if (epoll_wait(epoll, &event, 1, worker->Arm() ? -1 : 0) != 1 || event.data.fd != timer) {
       continue;
+    }
     std::uint64_t ticks = 0;
     if (read(timer, &ticks, sizeof ticks) > 0) std::cerr << adder.awaited << " to go\n";
   }

@@ -38,8 +38,9 @@ Status Own(Worker worker, const towline::Address& peer) {
   Endpoint& decoder = *connected;
 
   std::vector<std::byte> pool(kPoolBlocks * kBlockBytes);
-  for (std::size_t i = 0; i < kPoolBlocks; ++i)
+  for (std::size_t i = 0; i < kPoolBlocks; ++i) {
     std::ranges::fill(Block(std::span(pool), i), ContentOf(i));
+  }
   towline::Result<towline::Region> region = worker.Register(pool);
   if (!region.ok()) return region.status();
 
@@ -70,15 +71,18 @@ Status Decode(Worker worker, const towline::Address& peer) {
   if (!cache.ok()) return cache.status();
 
   std::vector<towline::GetPiece> batch(kWantedBlocks);
-  for (std::size_t i = 0; i < kWantedBlocks; ++i)
+  for (std::size_t i = 0; i < kWantedBlocks; ++i) {
     batch[i] = {PlaceInPool(i) * kBlockBytes, Block(cache->bytes(), i)};
-  if (const auto got = owner.Get(*key, batch, {.notify = kFetched}).Wait(); !got.ok())
+  }
+  if (const auto got = owner.Get(*key, batch, {.notify = kFetched}).Wait(); !got.ok()) {
     return got.status;
+  }
   const auto intact = [](const towline::GetPiece& piece) {
     return std::ranges::count(piece.buffer, ContentOf(piece.offset / kBlockBytes)) == kBlockBytes;
   };
-  if (!std::ranges::all_of(batch, intact))
+  if (!std::ranges::all_of(batch, intact)) {
     return {Code::kProtocol, "a block is not what it should be"};
+  }
   std::cout << "fetched " << batch.size() << " blocks intact\n";
 
   towline::Request write = owner.Put(*key, 0, cache->bytes());

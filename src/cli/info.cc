@@ -48,8 +48,9 @@ std::string AsTables(const HostInfo& info) {
 Status Info(bool json) {
   const Result<HostInfo> info = InspectHost();
   if (!info.ok()) return info.status();
-  if (Status status = PrintLine(json ? AsJson(*info) : AsTables(*info)); !status.ok())
+  if (Status status = PrintLine(json ? AsJson(*info) : AsTables(*info)); !status.ok()) {
     return status;
+  }
   return Worker::Create().status();
 }
 

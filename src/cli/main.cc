@@ -186,8 +186,9 @@ int Main(int argc, char** argv) {
   } catch (const CLI::ParseError& error) {
     return Complain(std::string(error.what()) + " (see --help)", kExitUsage);
   }
-  if (app.get_subcommands().empty())
+  if (app.get_subcommands().empty()) {
     return Complain("name a command: info, perf or graph (see --help)", kExitUsage);
+  }
 
   if (graph.command.parsed()) return graph.Run();
   const Status status = info->parsed() ? Info(json) : perf.Run();

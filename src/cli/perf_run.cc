@@ -194,8 +194,9 @@ Status Plan::Check() const {
     return {Code::kInvalidArgument, "--test duplex and --cold are for messages"};
   }
   if (cold && verify) return {Code::kInvalidArgument, "--verify would warm the buffers of --cold"};
-  if (beside > kMaxMemory)
+  if (beside > kMaxMemory) {
     return {Code::kLimit, "--beside may be at most " + FormatSize(kMaxMemory)};
+  }
   if (size > kMaxMemory / (verify ? window : 1)) {
     return {Code::kLimit,
             absl::StrFormat("--size%s may be at most %s",

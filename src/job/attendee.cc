@@ -31,8 +31,9 @@ Result<Reply> CallOnce(Worker& worker, const std::string& root, const Applicatio
   if (!host.ok()) return host.status();
   Message message;
   const Status status = host->Claim(kAnyTag, message).WithTimeout(deadline.left()).Wait().status;
-  if (status.code() == Code::kDeadline && host->status().ok())
+  if (status.code() == Code::kDeadline && host->status().ok()) {
     return Status(Code::kDeadline, "it gave no answer");
+  }
   if (!status.ok()) return status;
   const Envelope envelope = message.envelope();
   if (envelope.length > (self.size + 1) * Member::kMaxCardBytes) {

@@ -133,8 +133,9 @@ int RdmEndpoint::Control(int command, void* argument) {
     flags = defaults;
     return 0;
   }
-  if ((flags & ~which & ~(which == FI_RECV ? kReceiveFlags : kSendFlags)) != 0)
+  if ((flags & ~which & ~(which == FI_RECV ? kReceiveFlags : kSendFlags)) != 0) {
     return -FI_EBADFLAGS;
+  }
   defaults = flags & ~which;
   return 0;
 }

@@ -38,8 +38,9 @@ Peer* Peers::Find(WorkerId worker, EndpointId endpoint) {
 void Peers::Adopt(Endpoint endpoint) try {
   const WorkerId worker = endpoint.peer();
   const auto [entry, added] = peers_.try_emplace(worker);
-  if (added || IndexOf(worker) == FI_ADDR_NOTAVAIL)
+  if (added || IndexOf(worker) == FI_ADDR_NOTAVAIL) {
     Keep(entry->second, worker, std::move(endpoint));
+  }
 } catch (const std::bad_alloc&) {
   Tell({Code::kUnavailable, "out of memory", ENOMEM});
   worker_.Shutdown();

@@ -19,8 +19,9 @@ class Backlogs : public TransportTest {
 
   // Sends messages until the later ones wait for credit.
   void Block(Endpoint& to) {
-    for (std::uint32_t i = 0; i < kFlood; ++i)
+    for (std::uint32_t i = 0; i < kFlood; ++i) {
       sends.push_back(to.Send(kUnwanted, Bytes(), {.immediate = i}));
+    }
     RunUntil([&to] { return to.counters().credit_waits != 0; });
     RunUntilQuiet();
   }
@@ -78,8 +79,9 @@ TEST_P(Backlogs, ProbesAndClaimsSeePastIt) {
   EXPECT_EQ(TextOf(buffer), "other");
 
   // What a probe has brought ahead still does not pass the others for a wider receive.
-  for (std::uint32_t i = 0; i < kFlood; ++i)
+  for (std::uint32_t i = 0; i < kFlood; ++i) {
     ASSERT_EQ(Await(link.server.Receive(kAnyTag)).envelope.tag, kUnwanted);
+  }
   EXPECT_EQ(Await(link.server.Receive(kAnyTag, buffer)).envelope.tag, 1);
 }
 
@@ -140,8 +142,9 @@ TEST_P(Backlogs, ActiveMessagesPassItInOrderIfTheyHaveAHandler) {
   const auto record = [&seen](Message message) { seen.push_back(message.envelope().immediate); };
   receiver.OnActiveMessage(1, record);
   receiver.OnActiveMessage(2, record);
-  for (std::uint32_t i = 0; i < 9; ++i)
+  for (std::uint32_t i = 0; i < 9; ++i) {
     sends.push_back(link.client.SendActiveMessage(i % 3, {}, {}, {.immediate = i}));
+  }
   RunUntil([&seen] { return seen.size() == 6; });
   receiver.OnActiveMessage(0, record);
   RunUntil([&seen] { return seen.size() == 9; });
@@ -199,8 +202,9 @@ TEST_P(Backlogs, ASendThatCouldNeverFitHoldsUpNoOtherOnceItIsCancelled) {
 TEST_P(Backlogs, ALoopOfCancelledReceivesGetsItsMessagesInOrder) {
   Block(link.client);
   const Buffer data = Pattern(kRendezvousSize);
-  for (std::uint32_t i = 0; i < 3; ++i)
+  for (std::uint32_t i = 0; i < 3; ++i) {
     sends.push_back(link.client.Send(1, data, {.immediate = i}));
+  }
   Buffer buffer(data.size());
   std::uint32_t next = 0;
   Request receive;

@@ -15,8 +15,9 @@ class Burst : public TransportTest {
   void SetUp() override { AllowManyDescriptors(); }
 
   void Dial(std::size_t count) {
-    while (callers.size() < count)
+    while (callers.size() < count) {
       callers.push_back(Must(client.Connect(listener.host_port(), {.timeout = kForever})));
+    }
   }
   void ExpectAllToGetIn() {
     std::vector<Request> flushes;

@@ -183,8 +183,9 @@ TEST_P(Cancelling, ALoopOfCancelledReceivesGetsEveryLargeMessageInOrder) {
     std::deque<Buffer> data;
     std::vector<Request> sends;
     sends.reserve(3);
-    for (std::uint64_t i = 0; i < 3; ++i)
+    for (std::uint64_t i = 0; i < 3; ++i) {
       sends.push_back(polled.client.Send(1, data.emplace_back(Pattern(3 * kMiB, i))));
+    }
     Buffer buffer(3 * kMiB);
     std::size_t next = 0;
     Request receive;

@@ -12,8 +12,9 @@ TOWLINE_RUN_ON(Transports(), Closing);
 
 TEST_P(Closing, WhatArrivedCanBeReceivedAfterwardsAndThenTheEndShows) {
   std::vector<Request> sends;
-  for (const std::string_view text : {"a", "b", "c"})
+  for (const std::string_view text : {"a", "b", "c"}) {
     sends.push_back(to_bob.Send(1, BytesOf(text)));
+  }
   ASSERT_OK(Await(to_bob.Close()));
   alice = {};
   RunUntil([this] { return bob.counters().endpoints == 0; });

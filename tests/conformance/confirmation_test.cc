@@ -50,8 +50,9 @@ TEST_P(Confirmed, TheLastHandleOfAFailedEndpointTakesOnlyTheUnconfirmedWithIt) {
 
 TEST_P(Confirmed, ActiveMessagesWaitInOrderForHandlersThatAreSetAfterAFailure) {
   std::deque<Request> sends;
-  for (std::uint32_t i = 0; i < 6; ++i)
+  for (std::uint32_t i = 0; i < 6; ++i) {
     sends.push_back(to_bob.SendActiveMessage(i % 3, {}, {}, {.immediate = i}));
+  }
   ASSERT_OK(Await(to_bob.Flush()));
   AbortAndLetBobSee();
 

@@ -213,8 +213,9 @@ TEST_P(OneSided, ARevokedKeyFailsEvenIfItsMemoryIsRegisteredAgain) {
   Request receive = to_bob.Receive(1, message);
 
   EXPECT_FAILS(Await(refused), Code::kRemoteAccess);
-  if (!Await(put_beside).ok())
+  if (!Await(put_beside).ok()) {
     EXPECT_FAILS(put_beside.Wait(), Code::kInterrupted, Delivery::kUnknown);
+  }
   for (Request* request : {&get_beside, &send, &receive}) EXPECT_OK(Await(*request));
   EXPECT_TRUE(SameBytes(buffer, other.bytes()));
   EXPECT_TRUE(SameBytes(message, other.bytes()));

@@ -17,8 +17,9 @@ class OwedAnswers : public PairTest {
   }
 
   void SendSynchronously(std::size_t count) {
-    while (sends.size() < count)
+    while (sends.size() < count) {
       sends.push_back(to_bob.Send(1, Bytes(), {.mode = SendMode::kSynchronous}));
+    }
   }
   void ExpectSendsToCompleteWithoutBob() {
     Pause(bob);

@@ -41,8 +41,9 @@ Coroutine EchoUntilClosed(Endpoint* peer, Status* ending) {
   while (ending->ok()) {
     const Completion received = co_await peer->Receive(1, buffer);
     *ending = received.status;
-    if (received.ok())
+    if (received.ok()) {
       EXPECT_OK(co_await peer->Send(2, Bytes(buffer).first(received.envelope.length)));
+    }
   }
 }
 

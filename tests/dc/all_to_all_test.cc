@@ -25,8 +25,9 @@ class Member {
 
   // Returns whether it has finished.
   bool Advance() {
-    for (; !transfers_.empty() && transfers_.front().request.done(); transfers_.pop_front())
+    for (; !transfers_.empty() && transfers_.front().request.done(); transfers_.pop_front()) {
       Check(transfers_.front());
+    }
     for (; step_ < all_.size() && transfers_.size() < 16; ++step_) {
       const std::size_t to = (rank_ + step_) % all_.size();
       const std::size_t from = (rank_ + all_.size() - step_) % all_.size();
@@ -152,8 +153,9 @@ TEST_P(DeviceAllToAll, Among64Workers) {
   const auto form = [](Testbed& bed, Team& team, const Line& other, bool first) {
     const std::size_t ours = first ? SurvivorsOf(kCount) : kCount - SurvivorsOf(kCount);
     const auto hear = [&] {
-      for (std::size_t i = ours; i < kCount; ++i)
+      for (std::size_t i = ours; i < kCount; ++i) {
         team.all.push_back(Must(Address::Parse(other.Hear())));
+      }
     };
     if (!first) hear();
     while (team.workers.size() < ours) {

@@ -98,8 +98,9 @@ TEST_P(DcPool, ALongTransferYieldsToOthersAndEqualOnesShareAlike) {
     regions.push_back(Must(target.Allocate(data.size())));
   }
   std::deque<Request> puts;
-  for (std::size_t i = 0; i < 3; ++i)
+  for (std::size_t i = 0; i < 3; ++i) {
     puts.push_back(links[i].client.Put(regions[i].key(), 0, data));
+  }
   const auto moved = [this, before = fabric().tally().rdma_bytes] {
     return fabric().tally().rdma_bytes - before;
   };

@@ -23,8 +23,9 @@ void UseText(std::string_view text) {
   if (const auto key = RemoteKey::Parse(text); key.ok()) {
     EXPECT_EQ(Must(RemoteKey::Parse(key->ToString())), *key);
   }
-  if (const auto size = ParseSize(text); size.ok())
+  if (const auto size = ParseSize(text); size.ok()) {
     EXPECT_EQ(Must(ParseSize(FormatSize(*size))), *size);
+  }
   if (const auto time = ParseDuration(text); time.ok()) {
     EXPECT_EQ(Must(ParseDuration(FormatDuration(*time))), *time);
   }

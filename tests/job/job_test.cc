@@ -42,8 +42,9 @@ TEST(Job, KeepsWhatARankSentBeforeItLeft) {
     return job.Leave();
   });
   const auto receive_late = [](Job& job) {
-    while (!job.worker().Probe(5).ok() || job.worker().counters().endpoints != 0)
+    while (!job.worker().Probe(5).ok() || job.worker().counters().endpoints != 0) {
       job.worker().Wait();
+    }
     Endpoint gone = Must(job.Connect(1));
     EXPECT_OK(gone.Receive(5).Wait());
     EXPECT_FAILS(gone.Receive(5).Wait(), Code::kPeerClosed);

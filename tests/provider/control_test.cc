@@ -143,8 +143,9 @@ TEST_P(Objects, ClosingDeliversWhatWasInjectedAndDropsWhatIsPending) {
 TEST_P(Objects, ClosingWithAMessageClaimedOrHalfReceivedFailsItsSend) {
   Buffer data = Pattern(kHugeSize);
   Buffer buffer(data.size());
-  for (const std::uint64_t tag : {1U, 2U})
+  for (const std::uint64_t tag : {1U, 2U}) {
     RequireZero(Call(fi_tsendmsg, alice, bob.address, data, tag, 0));
+  }
   do {
     Progress();
     RequireZero(Call(fi_trecvmsg, bob, FI_ADDR_UNSPEC, {}, 2, FI_PEEK | FI_CLAIM, contexts.data()));

@@ -113,8 +113,9 @@ TEST_P(Transfer, PeekLooksClaimKeepsAndDiscardDrops) {
 
 TEST_P(Transfer, CancelTakesBackAReceiveButLosesNoMessage) {
   std::vector<fi_context> many(50'000);
-  for (fi_context& context : many)
+  for (fi_context& context : many) {
     RequireZero(Call(fi_trecvmsg, bob, FI_ADDR_UNSPEC, {}, 1, 0, &context));
+  }
   for (fi_context& context : std::views::reverse(many)) {
     RequireZero(fi_cancel(&b->fid, &context));
     const fi_cq_err_entry entry = Next(bob);

@@ -25,8 +25,9 @@ class Gathering {
   }
 
   bool done() {
-    for (; !requests_.empty() && requests_.back().done(); requests_.pop_back())
+    for (; !requests_.empty() && requests_.back().done(); requests_.pop_back()) {
       EXPECT_OK(requests_.back().Wait());
+    }
     return requests_.empty();
   }
 
@@ -54,11 +55,13 @@ void GatherAmongWorkers(Testbed& bed, std::size_t count) {
   std::vector<Worker*> workers;
   std::vector<Address> addresses;
   addresses.reserve(count);
-  for (std::size_t rank = 0; rank < count; ++rank)
+  for (std::size_t rank = 0; rank < count; ++rank) {
     addresses.push_back(Must(workers.emplace_back(&bed.AddWorker())->Advertise()));
+  }
   std::deque<Gathering> ranks;
-  for (std::size_t rank = 0; rank < count; ++rank)
+  for (std::size_t rank = 0; rank < count; ++rank) {
     ranks.emplace_back(*workers[rank], rank, addresses);
+  }
 
   const auto all_done = [&ranks] { return std::ranges::all_of(ranks, &Gathering::done); };
   bed.RunUntil(all_done);

@@ -33,8 +33,9 @@ class CrossedConnects : public TransportTest {
     fabric().faults().tamper = [left = 2](std::vector<std::byte>& packet) mutable {
       const std::optional<ConnectPacket> connect = ConnectPacket::Parse(packet);
       // The caller's packets then name no connection.
-      if (connect && connect->is_reply && left-- > 0)
+      if (connect && connect->is_reply && left-- > 0) {
         packet[ConnectPacket::kIdOffset + 5] ^= std::byte{1};
+      }
     };
   }
 
@@ -48,8 +49,9 @@ class CrossedConnects : public TransportTest {
       ASSERT_OK(Await(there.Flush()));
     }
     Endpoint back = Must(second.Connect(Must(first.Advertise())));
-    for (Endpoint* end : {&there, &back})
+    for (Endpoint* end : {&there, &back}) {
       end->OnEnd([&handlers_run](const Status&) { ++handlers_run; });
+    }
 
     ExpectTraffic(there, back);
     ExpectTraffic(back, there, kRendezvousSize);

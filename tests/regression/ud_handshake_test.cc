@@ -49,8 +49,9 @@ TEST_P(UdHandshake, OneSidesRequestAndReplyAreLostUntilTheLinkHeals) {
     fabric().faults().datagram = [&](Bytes datagram) -> model::Fate {
       const std::optional<ConnectPacket> packet = ConnectPacket::Parse(datagram);
       if (!packet) return {};
-      if (!packet->is_reply && std::ranges::count(callers, packet->sender) == 0)
+      if (!packet->is_reply && std::ranges::count(callers, packet->sender) == 0) {
         callers.push_back(packet->sender);
+      }
       const bool lose =
           packet->is_reply || (callers.size() > unlucky && packet->sender == callers[unlucky]);
       lost += lose ? 1 : 0;

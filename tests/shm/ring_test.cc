@@ -75,8 +75,9 @@ TEST_F(Ring, CarriesFramesOfEverySizeThroughMoreLapsThanAStampCounts) {
     if (random.OneIn(10)) awaited += random.Between(1, 10);
     if (random.OneIn(20'000)) FillWithPoison(writer.Trim());
     if (random.OneIn(2) && frame.payload.size() <= shm::kMaxPiece &&
-        WriteInPlace(frame.header, frame.payload))
+        WriteInPlace(frame.header, frame.payload)) {
       continue;
+    }
     core::Gather rest(frame.payload);
     while (!writer.Write(frame.header, rest)) ASSERT_TRUE(ReadAll());
     for (; !rest.empty(); writer.Write({}, rest)) ASSERT_TRUE(ReadAll());

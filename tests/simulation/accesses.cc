@@ -25,8 +25,9 @@ template <typename Piece>
 std::vector<Piece> InPlace(const std::vector<MutableBytes>& parts, std::uint64_t offset) {
   std::vector<Piece> pieces;
   pieces.reserve(parts.size());
-  for (const MutableBytes part : parts)
+  for (const MutableBytes part : parts) {
     pieces.push_back({std::exchange(offset, offset + part.size()), part});
+  }
   return pieces;
 }
 

@@ -37,8 +37,9 @@ Link& Ledger::Open(Link link) {
   Link& opened = links_.emplace_back(std::move(link));
   world_.Note("n%d endpoint %d leads to n%d", opened.owner, opened.id, opened.peer);
   if (opened.dialed) costs_.Dialed(opened.owner, opened.peer);
-  if (opened.by_address())
+  if (opened.by_address()) {
     links_by_address_[{opened.worker, opened.peer_worker}].push_back(&opened);
+  }
   return opened;
 }
 
@@ -226,8 +227,9 @@ void Ledger::CheckReceive(Operation& receive, const Completion& completion) {
     return;
   }
   const Operation* message = Take(receive, completion.envelope);
-  if (message == nullptr || (!completion.ok() && completion.status.code() != Code::kTruncated))
+  if (message == nullptr || (!completion.ok() && completion.status.code() != Code::kTruncated)) {
     return;
+  }
   const std::size_t length = completion.envelope.length;
   EXPECT_EQ(completion.ok(), length <= receive.size) << "G1: truncation is an error";
   Buffer expected = Pattern(std::min(length, receive.size), message->number);
@@ -282,8 +284,9 @@ bool Ledger::MayFailWith(const Operation& operation, const Completion& completio
     return operation.area != nullptr &&
            (operation.area->when_revoked || Between(link.owner, link.peer).disturbed);
   }
-  if (code == Code::kInterrupted)
+  if (code == Code::kInterrupted) {
     return operation.writes() && (world_.scenario().Has("rc") || world_.scenario().Has("dc"));
+  }
   return MayEndWith(link.owner, link.peer, code);
 }
 

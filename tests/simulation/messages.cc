@@ -92,8 +92,9 @@ void Process::SendMany() {
 }
 
 void Process::Flood() {
-  if (Peer* peer = ConnectTo(0))
+  if (Peer* peer = ConnectTo(0)) {
     SendBurst(*peer, random().Between(0, world_.scenario().flood_length));
+  }
 }
 
 Operation& Process::BeginReceive(Peer* from, TagMatch match, std::size_t size) {

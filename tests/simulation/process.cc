@@ -147,8 +147,9 @@ void Process::Complete(Pending& pending, const Completion& completion) {
   for (const Pending& other : pending_) {
     const Operation& earlier = *other.operation;
     if (earlier.link != operation.link || earlier.number >= operation.number ||
-        (earlier.kind != Operation::Kind::kSend && earlier.area == nullptr))
+        (earlier.kind != Operation::Kind::kSend && earlier.area == nullptr)) {
       continue;
+    }
     EXPECT_TRUE(other.request.done())
         << "G4: #" << operation.number << " did not wait for #" << earlier.number;
   }

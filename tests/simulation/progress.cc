@@ -43,8 +43,9 @@ bool Ledger::AreJoined(const Link& one, const Link& other) const {
 std::string Ledger::FindStarved() const {
   std::vector<std::vector<const Operation*>> posted(world_.nodes());
   for (const Operation& receive : operations_) {
-    if (receive.kind != Operation::Kind::kReceive || receive.ended != 0 || receive.in_hand)
+    if (receive.kind != Operation::Kind::kReceive || receive.ended != 0 || receive.in_hand) {
       continue;
+    }
     if (receive.claimed) return absl::StrFormat("#%d waits for its data", receive.number);
     posted[receive.owner].push_back(&receive);
   }

@@ -108,8 +108,9 @@ class Tormentor {
          ++round) {
       for (auto& rank : ranks_) rank->Say("talk");
       const Duration length = std::min<Duration>(time / 3, 1min);
-      for (const auto rest = RealClock::now() + length; RealClock::now() < rest;)
+      for (const auto rest = RealClock::now() + length; RealClock::now() < rest;) {
         Strike(length / 4);
+      }
       Rest();
     }
     std::cout << kills_ << " kills, " << stops_ << " stops, " << partitions_ << " partitions\n";

@@ -108,8 +108,9 @@ bool Talker::Listen(Talk& talk) {
   Reap(talk.sends, Code::kOk, nullptr);
   Reap(talk.receives, Code::kOk, [&](const Transfer& receive, const Completion& done) {
     // One that fails in mid-message has told which.
-    if (done.envelope.source != EndpointId::kNone)
+    if (done.envelope.source != EndpointId::kNone) {
       EXPECT_EQ(done.envelope.immediate, talk.received++);
+    }
     if (!done.ok()) return;
     ++verified_;
     EXPECT_TRUE(SameBytes(Bytes(receive.buffer).first(done.envelope.length),

@@ -34,8 +34,9 @@ std::vector<std::string> RdmaDevices() {
 
 std::vector<std::string_view> ProcessTransports() {
   std::vector<std::string_view> transports = {"tcp", "shm", "shm_mixed"};
-  if (!RdmaDevices().empty())
+  if (!RdmaDevices().empty()) {
     transports.insert(transports.end(), {"rc", "ud", "dc", "dc_lean", "ud_mixed"});
+  }
   return transports;
 }
 
@@ -67,8 +68,9 @@ Testbed::Testbed(std::string_view transport, std::uint64_t random_stream,
     : transport_(transport) {
   const bool modelled = Has("model");
   if (transport == "memory" || modelled) network_.emplace(random_stream);
-  if (!network_ && transport != "tcp" && !transport.starts_with("shm"))
+  if (!network_ && transport != "tcp" && !transport.starts_with("shm")) {
     rdma_devices_ = RdmaDevices();
+  }
   if (modelled) {
     fabric_.emplace(network_->platform().clock, random_stream);
     if (Has("rough")) {
@@ -115,8 +117,9 @@ Result<Worker> Testbed::TryWorker(WorkerOptions options, std::optional<core::Hos
     if (!quiet_) std::cout << line << '\n';
   };
   if (Has("lean")) options.dc_initiators = 1;
-  if (fabric_ && !options.dc_back_end)
+  if (fabric_ && !options.dc_back_end) {
     options.dc_back_end = Has("mlx5") ? DcBackEnd::kMlx5 : DcBackEnd::kAuto;
+  }
   if (!network_ && !Has("lean") && !Has("mixed")) {
     allocations_may_fail = may_fail;
     return Worker::Create(options);
@@ -126,8 +129,9 @@ Result<Worker> Testbed::TryWorker(WorkerOptions options, std::optional<core::Hos
     threading = fabric_->threading();
     threading.pause = [this](Duration time) { Stall(std::max<Duration>(time, 1ms)); };
     const auto adapters = std::make_shared<ib::AdapterSource>(threading);
-    for (const auto driver : {ud::Driver, dc::Driver, rc::Driver})
+    for (const auto driver : {ud::Driver, dc::Driver, rc::Driver}) {
       platform.drivers.insert(platform.drivers.begin(), driver(adapters));
+    }
     if (Has("mixed")) platform.drivers.insert(platform.drivers.begin(), shm::Driver());
   }
   for (core::TransportDriver& driver : platform.drivers) {

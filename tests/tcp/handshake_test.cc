@@ -62,8 +62,9 @@ TEST_F(Handshake, TheApplicationSeesNoStranger) {
 
 TEST_F(Handshake, SilentCallersAreDroppedInTimeAndByNumber) {
   std::deque<RawPeer> crowd;
-  for (std::size_t i = 0; i <= core::AcceptQueue::kMaxOverdue; ++i)
+  for (std::size_t i = 0; i <= core::AcceptQueue::kMaxOverdue; ++i) {
     crowd.emplace_back(*this, listener);
+  }
   crowd.front().AwaitHangUp();
   ExpectARealClientGetsIn();
 

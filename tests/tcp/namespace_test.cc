@@ -41,8 +41,9 @@ void BeginOutage(std::chrono::milliseconds length) {
 void UncapBackOff() {
   constexpr int kTcpRtoMaxMs = 44;
   const int two_minutes = 120'000;
-  for (int fd = 0; fd < 1024; ++fd)
+  for (int fd = 0; fd < 1024; ++fd) {
     setsockopt(fd, IPPROTO_TCP, kTcpRtoMaxMs, &two_minutes, sizeof two_minutes);
+  }
 }
 
 // Runs `body` in a child process whose only interface is its own loopback.
@@ -136,8 +137,9 @@ TEST(SilentLink, AnOutageOfNearlyTheTimeoutIsSurvivedInEveryState) {
     const Address address = Must(server.Advertise());
     std::vector<Request> sends;
     const auto send_on_a_third = [&](std::size_t first) {
-      for (std::size_t i = first; i < links.size(); i += 3)
+      for (std::size_t i = first; i < links.size(); i += 3) {
         sends.push_back(links[i].client.Send(2, Bytes(), {.mode = SendMode::kConfirmed}));
+      }
     };
 
     BeginOutage(2900ms);

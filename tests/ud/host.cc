@@ -62,8 +62,9 @@ void Host::Receive(Wire wire, core::Instant now) {
     ++counters_.dropped;
     return;
   }
-  if (!end->Receive(header, std::span(wire).subspan(ud::Header::kBytes), now, deliver))
+  if (!end->Receive(header, std::span(wire).subspan(ud::Header::kBytes), now, deliver)) {
     ++counters_.dropped;
+  }
   Service(*end, now);
 }
 

@@ -95,8 +95,9 @@ class Star {
     if (link_free - now_ >= weather_.queue * kPacketTime) return;
     link_free = std::max(link_free, now_) + kPacketTime;
     Duration delay = kLatency;
-    if (Happens(weather_.delay_percent))
+    if (Happens(weather_.delay_percent)) {
       delay += Duration(random_.Skewed(static_cast<std::uint64_t>(weather_.longest_delay.count())));
+    }
     flying_.emplace(link_free + delay, wire);
   }
 
@@ -139,8 +140,9 @@ TEST(Transfers, InAnyWeatherDeliverOnceInOrderAcrossTheWrapOfPsns) {
     const auto down = static_cast<std::uint32_t>(random.Skewed(2000));
     const int buffers = random.OneIn(2) ? 512 : 16;
     star.AddHost(buffers);
-    for (std::uint64_t i = random.Between(1, 3); i != 0; --i)
+    for (std::uint64_t i = random.Between(1, 3); i != 0; --i) {
       star.Call(star.AddHost(buffers), {up, down});
+    }
     star.Run();
     star.ExpectAllDelivered();
     EXPECT_LE(star.most_held(), buffers / 4);

@@ -46,14 +46,17 @@ std::vector<World::Move> World::Moves() const {
     const bool has_mail = !sides_[side].inbox.empty();
     if (has_mail) moves.push_back({Kind::kDeliver, side});
     if (has_mail && faults_left_ != 0) {
-      for (const Kind fault : {Kind::kDrop, Kind::kDuplicate, Kind::kDelay})
+      for (const Kind fault : {Kind::kDrop, Kind::kDuplicate, Kind::kDelay}) {
         moves.push_back({fault, side});
+      }
     }
-    if (sides_[side].host.deadline() != core::kNever && (quiet() || faults_left_ != 0))
+    if (sides_[side].host.deadline() != core::kNever && (quiet() || faults_left_ != 0)) {
       moves.push_back({Kind::kTimeOut, side});
+    }
   }
-  for (std::size_t i = 0; i < strays_.size(); ++i)
+  for (std::size_t i = 0; i < strays_.size(); ++i) {
     moves.push_back({Kind::kDeliverStray, static_cast<std::uint8_t>(i)});
+  }
   if (may_reconnect_ && !moves.empty()) moves.push_back({Kind::kReconnect, 0});
   return moves;
 }
@@ -92,8 +95,9 @@ void World::Make(Move move) {
   }
 
   if (move.kind != Kind::kDeliver) --faults_left_;
-  if (move.kind == Kind::kDuplicate || move.kind == Kind::kDelay)
+  if (move.kind == Kind::kDuplicate || move.kind == Kind::kDelay) {
     strays_.push_back({move.index, side.inbox.front()});
+  }
   if (move.kind == Kind::kDuplicate) return;
   Wire wire = std::move(side.inbox.front());
   side.inbox.pop_front();
@@ -107,8 +111,9 @@ void World::Deliver(std::size_t side, Wire wire) {
 }
 
 void World::AfterInput(std::size_t side) {
-  for (Wire& wire : sides_[side].host.TakeOutput())
+  for (Wire& wire : sides_[side].host.TakeOutput()) {
     sides_[1 - side].inbox.push_back(std::move(wire));
+  }
 }
 
 std::size_t World::Fingerprint() const {

@@ -49,8 +49,9 @@ void Push(ibv_cq* handle, Cq::Entry entry) {
   if (!std::exchange(cq.armed, false)) return;
   static_cast<Channel*>(cq.channel)->events.Push(&cq);
   const auto& tasks = Current()->task_by_fd;
-  if (const auto task = tasks.find(cq.channel->fd); task != tasks.end())
+  if (const auto task = tasks.find(cq.channel->fd); task != tasks.end()) {
     ScheduleTask(task->second, {});
+  }
 }
 
 void CompleteSend(Qp& qp, ibv_wc_status status) {
@@ -58,8 +59,9 @@ void CompleteSend(Qp& qp, ibv_wc_status status) {
   qp.sends.pop_front();
   qp.reads -= IsRead(request.opcode) ? 1U : 0U;
   ++qp.unsignalled;
-  if (status == IBV_WC_SUCCESS && !qp.signal_all && (request.send_flags & IBV_SEND_SIGNALED) == 0)
+  if (status == IBV_WC_SUCCESS && !qp.signal_all && (request.send_flags & IBV_SEND_SIGNALED) == 0) {
     return;
+  }
   ibv_wc completion{};
   completion.wr_id = request.wr_id;
   completion.status = status;
@@ -428,8 +430,9 @@ void EnterError(Qp& qp) {
     completion.status = IBV_WC_WR_FLUSH_ERR;
     Push(qp.recv_cq, {completion, &qp, 0, false});
   }
-  if (qp.srq != nullptr)
+  if (qp.srq != nullptr) {
     Raise(static_cast<Context&>(*qp.context), IBV_EVENT_QP_LAST_WQE_REACHED, &qp);
+  }
 }
 
 void Deliver(const Datagram& datagram) {

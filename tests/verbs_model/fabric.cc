@@ -141,8 +141,9 @@ void Fabric::AddDevice(DeviceSpec spec) {
 void Fabric::SetPort(const std::string& device, bool up) {
   Nic& nic = Named(state_->nics, device);
   nic.spec.up = up;
-  for (Context* context : nic.contexts)
+  for (Context* context : nic.contexts) {
     Raise(*context, up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
+  }
 }
 
 void Fabric::Isolate(const std::string& device, bool isolated) {

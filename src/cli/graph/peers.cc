@@ -51,8 +51,9 @@ void Peers::Check() {
     const std::uint64_t messages = counters.messages_sent + counters.messages_received;
     if (std::exchange(peer.messages, messages) != messages || peer.ping.done()) {
       peer.unanswered_checks = 0;
-      if (peer.ping.done())
+      if (peer.ping.done()) {
         peer.ping = endpoint.Send(graph_tag::kPing, Bytes(), {.mode = SendMode::kConfirmed});
+      }
     } else if (++peer.unanswered_checks == kChecksPerTimeout) {
       GiveUp(rank, absl::StrFormat("no answer for %s", FormatDuration(timeout_)));
     }

@@ -33,15 +33,17 @@ class BlockPool {
   BlockPool& operator=(const BlockPool&) = delete;
   ~BlockPool() {
     for (unsigned size_class = 0; size_class < free_.size(); ++size_class) {
-      while (free_[size_class] != nullptr)
+      while (free_[size_class] != nullptr) {
         ::operator delete(Allocate(std::size_t{1} << size_class));
+      }
     }
   }
 
   [[gnu::always_inline]] void* Allocate(std::size_t bytes) {
     FreeBlock*& head = free_[SizeClass(bytes)];
-    if (head == nullptr) [[unlikely]]
+    if (head == nullptr) [[unlikely]] {
       return ::operator new(Footprint(bytes));
+    }
 #ifdef ABSL_HAVE_ADDRESS_SANITIZER
     ASAN_UNPOISON_MEMORY_REGION(head, bytes < sizeof(FreeBlock) ? sizeof(FreeBlock) : bytes);
 #endif

@@ -48,8 +48,9 @@ inline std::string_view AsText(Bytes bytes) {
 // 32 bits too.
 inline std::uint64_t Digest(Bytes bytes) {
   std::uint64_t hash = 0xcbf29ce484222325;
-  for (const std::byte byte : bytes)
+  for (const std::byte byte : bytes) {
     hash = (hash ^ std::to_integer<unsigned>(byte)) * 0x100000001b3;
+  }
   return hash;
 }
 

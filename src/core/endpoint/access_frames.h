@@ -60,8 +60,9 @@ struct ReadWindow {
              key.address, key.key);
   }
   static std::optional<ReadWindow> Decode(Bytes header) {
-    if (header.size() != encoded_size() || Load<std::uint32_t>(&header[4]) < kMinBytes)
+    if (header.size() != encoded_size() || Load<std::uint32_t>(&header[4]) < kMinBytes) {
       return std::nullopt;
+    }
     return ReadWindow{.id = Load<std::uint64_t>(&header[8]),
                       .offset = Load<std::uint64_t>(&header[16]),
                       .size = Load<std::uint32_t>(&header[4]),

@@ -32,8 +32,9 @@ ReceiveWindow::ReceiveWindow(Runtime& runtime, CreditBudget& budget, Owner& owne
 bool ReceiveWindow::OnRequest(const Control& request) {
   const std::uint64_t ideal = request.value;
   const std::uint64_t minimal = request.id;
-  if (minimal > std::min(ideal, kMaxRtsCost) || ideal > 2 * CreditCost(kMaxFramePayload))
+  if (minimal > std::min(ideal, kMaxRtsCost) || ideal > 2 * CreditCost(kMaxFramePayload)) {
     return false;
+  }
   if (minimal == 0) {
     EndRequest();
   } else {

@@ -169,8 +169,9 @@ struct MessageHeader {
                                                       message.tag <= UINT32_MAX
                                                 : message.descriptor_bytes() == 0;
     const bool length_ok = message.rendezvous() || message.length <= payload_size;
-    if (!descriptor_ok || !length_ok || message.payload_bytes() != payload_size)
+    if (!descriptor_ok || !length_ok || message.payload_bytes() != payload_size) {
       return std::nullopt;
+    }
     return message;
   }
 

@@ -121,9 +121,10 @@ Result<Envelope> Worker::Probe(TagMatch match) {
 Request Worker::Claim(TagMatch match, Message& message) {
   message.Decline();
   if (!core_) return {};
-  if (!core_->status().ok())
+  if (!core_->status().ok()) {
     return Handles::Start(*core_,
                           [&] { return &core::Operation::Completed(*core_, core_->status()); });
+  }
   return core::ClaimMessage(*core_, nullptr, match, message);
 }
 
@@ -197,8 +198,9 @@ Result<HostInfo> InspectHost(const WorkerOptions& options) {
                                                  .dc_initiators = options.dc_initiators,
                                                  .dc_back_end = options.dc_back_end});
     device.problem = trial.status().message();
-    if (trial.ok())
+    if (trial.ok()) {
       device.variant = core::Handles::CoreOf(*trial).engine().data_transports()[0]->variant();
+    }
   }
   return info;
 }

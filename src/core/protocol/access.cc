@@ -114,8 +114,9 @@ void AccessQueue::Pump() {
 void AccessQueue::FailAll(const Status& cause) {
   backend_ = nullptr;
   posted_.Prepend(waiting_);
-  while (Access* access = posted_.front())
+  while (Access* access = posted_.front()) {
     access->Finish(cause.WithDelivery(access->delivery()), 0);
+  }
 }
 
 }  // namespace towline::core

@@ -53,8 +53,9 @@ void ActiveMessages::Remove(UnexpectedMessage& message) {
 std::vector<UnexpectedMessage*> ActiveMessages::Unhandled() const {
   std::vector<UnexpectedMessage*> oldest;
   oldest.reserve(unhandled_.size());
-  for (const auto& [id, waiting] : unhandled_)
+  for (const auto& [id, waiting] : unhandled_) {
     oldest.push_back(static_cast<UnexpectedMessage*>(waiting.front()));
+  }
   return oldest;
 }
 

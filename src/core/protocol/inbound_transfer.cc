@@ -95,8 +95,9 @@ bool InboundTransfer::Spill() {
     EndRead(read);
   }
   Flatten(receive_->buffers.all().First(written), spill.data());
-  for (const ReadWindow& window : unread)
+  for (const ReadWindow& window : unread) {
     StartRead(window, Scatter(spill.subspan(window.offset, window.size)));
+  }
   unfilled_ = Scatter(spill.subspan(announced_));
   return true;
 }

@@ -110,8 +110,9 @@ void Lookahead::RenewPermit() {
   if (!active_ || permit_open_ || context_.active_messages.handlers().empty()) return;
   if (receiver_.active_out_of_turn() != 0 && !context_.budget.HasRoomFor(kMessageOverhead)) return;
   permit_open_ = true;
-  if (told_ != kMaxQueries)
+  if (told_ != kMaxQueries) {
     handler_removed_ = false;  // The sender hears of that before this permit.
+  }
   channel_.SendControl({.type = FrameType::kPermit});
 }
 
@@ -189,8 +190,9 @@ UnexpectedMessage* Lookahead::FindOrAsk(TagMatch match) {
   }
   Query& query = queries_[number->second];
   UnexpectedEntry* first = early_.Find({match});
-  if (first != nullptr && first->age <= query.horizon)
+  if (first != nullptr && first->age <= query.horizon) {
     return static_cast<UnexpectedMessage*>(first);
+  }
   if (query.state == Query::State::kIdle) {
     query.state = Query::State::kAsked;
     ++unanswered_;

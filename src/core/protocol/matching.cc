@@ -170,8 +170,9 @@ std::vector<UnexpectedEntry*> UnexpectedQueue::Oldest(std::size_t count) {
   std::vector<UnexpectedEntry*> found = restored_.FindAll({}, count);
   const std::size_t enough = found.size() + count;
   for (Order* order : {&indexed_, &recent_}) {
-    for (auto at = order->begin(); at != order->end() && found.size() < enough; ++at)
+    for (auto at = order->begin(); at != order->end() && found.size() < enough; ++at) {
       found.push_back(&*at);
+    }
   }
   std::ranges::sort(found, {}, &UnexpectedEntry::age);
   found.resize(std::min(found.size(), count));

@@ -33,8 +33,9 @@ void Operation::LogFailure(const Status& status) const {
 }
 
 Operation& Operation::Completed(Context& context, Status status) {
-  if (!status.ok())
+  if (!status.ok()) {
     context.log(LogLevel::kDebug, "op=call failed: %s", absl::FormatStreamed(status));
+  }
   return context.pool.New<CompletedOperation>(context, Completion{std::move(status)});
 }
 

@@ -78,8 +78,9 @@ Operation& PostClaim(Context& context, Receiver* source, TagMatch match, Claim c
 
 Result<UnexpectedMessage*> Probe(Context& context, const Receiver* source, TagMatch match) {
   const Filter filter = FilterOf(source, match);
-  if (auto* message = static_cast<UnexpectedMessage*>(context.unexpected.Find(filter)))
+  if (auto* message = static_cast<UnexpectedMessage*>(context.unexpected.Find(filter))) {
     return message;
+  }
   for (const auto& [id, lookahead] : LookaheadsFor(context, filter)) {
     if (UnexpectedMessage* message = lookahead->Probe(match)) return message;
   }

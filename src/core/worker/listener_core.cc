@@ -19,8 +19,9 @@ Status ListenerCore::Listen(Transport& bootstrap, std::string_view host_port,
   Result<std::unique_ptr<Acceptor>> acceptor =
       bootstrap.Listen(host_port, accept_queue_->HandlerFor(bootstrap));
   if (!acceptor.ok()) return acceptor.status();
-  if (Status status = better.empty() ? Status() : DrawSecret(referral_); !status.ok())
+  if (Status status = better.empty() ? Status() : DrawSecret(referral_); !status.ok()) {
     return status;
+  }
   for (Transport* transport : better) {
     Result<std::unique_ptr<Acceptor>> other =
         transport->Advertise(accept_queue_->HandlerFor(*transport));

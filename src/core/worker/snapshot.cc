@@ -61,8 +61,9 @@ SnapshotRecord DescribeOperation(const OperationInfo& info) {
   SnapshotRecord record{{"op", std::string(info.kind)}};
   if (info.channel != nullptr) AddEndpoint(record, *info.channel);
   if (info.match) record.emplace_back("tag", HexTag(info.match->tag & info.match->mask));
-  if (info.match && info.match->mask != ~Tag{0})
+  if (info.match && info.match->mask != ~Tag{0}) {
     record.emplace_back("mask", HexTag(info.match->mask));
+  }
   if (info.length) record.emplace_back("length", *info.length);
   record.emplace_back("awaits", std::string(info.awaits));
   return record;
@@ -89,13 +90,15 @@ std::vector<SnapshotSection> Collect(WorkerCore& worker) {
   }
 
   std::vector<UnexpectedMessage*> oldest = worker.active_messages.Unhandled();
-  for (UnexpectedEntry* entry : worker.unexpected.Oldest(kOldestShown))
+  for (UnexpectedEntry* entry : worker.unexpected.Oldest(kOldestShown)) {
     oldest.push_back(static_cast<UnexpectedMessage*>(entry));
+  }
   std::ranges::sort(oldest, {}, &UnexpectedMessage::age);
   oldest.resize(std::min(oldest.size(), kOldestShown));
   SnapshotSection messages{"unreceived", "oldest_messages", {}};
-  for (const UnexpectedMessage* message : oldest)
+  for (const UnexpectedMessage* message : oldest) {
     messages.records.push_back(DescribeMessage(*message));
+  }
   return {std::move(endpoints), std::move(operations), std::move(messages)};
 }
 
@@ -142,8 +145,9 @@ std::string Render(const SnapshotValue& value, SnapshotFormat format) {
 
 std::string AsLine(const char* label, const SnapshotRecord& record) {
   std::string line = label;
-  for (const auto& [key, value] : record)
+  for (const auto& [key, value] : record) {
     absl::StrAppend(&line, " ", key, "=", Render(value, SnapshotFormat::kText));
+  }
   return line + '\n';
 }
 

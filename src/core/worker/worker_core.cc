@@ -109,8 +109,9 @@ Result<WorkerAddress> WorkerCore::Advertise() {
   for (const auto& acceptor : acceptors_) {
     std::ranges::move(acceptor->contacts(), std::back_inserter(address.contacts));
   }
-  if (address.contacts.empty())
+  if (address.contacts.empty()) {
     return Status(Code::kDevice, "every device of this worker has failed");
+  }
   address.contacts.resize(std::min(address.contacts.size(), kMaxContacts));
   // The compact form keeps the first. A handshake on a transport for many peers costs no queue
   // pair, and both sides can still choose a better transport, knowing their own load.
@@ -133,8 +134,9 @@ Result<Ref<EndpointCore>> WorkerCore::Connect(std::string_view host_port,
   Result<std::vector<Contact>> contacts = bootstrap->transport->Resolve(bootstrap->host_port);
   if (!contacts.ok()) return contacts.status();
   Dialer::Plan plan{.selector = {bootstrap->candidates, host}, .routes = {}, .may_move = true};
-  for (Contact& contact : *contacts)
+  for (Contact& contact : *contacts) {
     plan.routes.push_back({bootstrap->transport, std::move(contact)});
+  }
   return endpoints_.ConnectToListener(std::move(plan), absl::StrJoin(SplitList(host_port), ""),
                                       options.private_data,
                                       options.timeout.value_or(settings.connect_timeout));
@@ -213,8 +215,9 @@ void WorkerCore::Stop(const Status& cause, bool tell_peers) noexcept {
   while (auto* lost = static_cast<Operation*>(pending.front())) {
     lost->CompleteQuietly(status_.WithDelivery(Delivery::kUnknown));
   }
-  while (auto* message = static_cast<UnexpectedMessage*>(unexpected.Find({})))
+  while (auto* message = static_cast<UnexpectedMessage*>(unexpected.Find({}))) {
     message->receiver.Discard(*message);
+  }
   active_messages.DiscardUnhandled();
   while (ListenerCore* listener = listeners_.front()) listener->Stop();
 }

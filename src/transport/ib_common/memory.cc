@@ -43,8 +43,9 @@ void Memory::Revoke(void* handle) {
   for (auto [entry, end] = regions_.equal_range(AddressOf(registration->addr)); entry != end;
        ++entry) {
     if (entry->second.registration != registration.get()) continue;
-    for (User& user : users_)
+    for (User& user : users_) {
       user.Release({static_cast<std::byte*>(registration->addr), registration->length});
+    }
     regions_.erase(entry);
     break;
   }

@@ -157,8 +157,9 @@ std::vector<Port> FindPorts(const core::Settings& settings) {
   if (!settings.Enables("rc") && !settings.Enables("ud") && !settings.Enables("dc")) {
     return NamePorts(settings, {Code::kUnavailable, "not in TOWLINE_TRANSPORTS"});
   }
-  if (const Status loaded = OnDemand<VerbsLibrary>::Load(); !loaded.ok())
+  if (const Status loaded = OnDemand<VerbsLibrary>::Load(); !loaded.ok()) {
     return NamePorts(settings, loaded);
+  }
   const DeviceList list;
   if (list.error() != 0) {
     return NamePorts(settings, {Code::kUnavailable, "cannot list the RDMA devices", list.error()});

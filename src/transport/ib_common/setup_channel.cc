@@ -115,8 +115,9 @@ void SetupChannel::Receive() {
   for (std::uint32_t turn = 0; turn < kSetupQueue.receives; ++turn) {
     std::ignore = queue_.cq().Arm();
     if (!queue_.Dispatch(std::bind_front(&SetupChannel::OnPacket, this),
-                         [this](const auto& fault) { OnFault(fault); }))
+                         [this](const auto& fault) { OnFault(fault); })) {
       break;
+    }
   }
 }
 

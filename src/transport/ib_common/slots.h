@@ -88,8 +88,9 @@ class PostedSlots {
     return newest_ = slot;
   }
   void ReturnUpTo(std::uint64_t work) {
-    for (; size_ != 0 && oldest_->work <= work; --size_)
+    for (; size_ != 0 && oldest_->work <= work; --size_) {
       pool_.Return(*std::exchange(oldest_, oldest_->next));
+    }
   }
 
  private:

@@ -62,8 +62,9 @@ int ModifyQueuePair(ibv_qp& qp, ibv_qp_attr attributes,
   for (const auto& [state, fields] : transitions) {
     if (state == IBV_QPS_RESET && qp.state == IBV_QPS_RESET) continue;
     attributes.qp_state = state;
-    if (const int error = Verbs().ibv_modify_qp(&qp, &attributes, IBV_QP_STATE | fields))
+    if (const int error = Verbs().ibv_modify_qp(&qp, &attributes, IBV_QP_STATE | fields)) {
       return error;
+    }
   }
   return 0;
 }

@@ -64,8 +64,9 @@ void DcLane::SendCreditUpdates() {
         !SendCreditUpdate({.limit = credit_.next() + static_cast<ib::PacketNumber>(backlog),
                            .kind = CreditUpdate::Kind::kRequest});
   }
-  if (grant_.owes_update() && transport_.HasDatagramRoom(*this))
+  if (grant_.owes_update() && transport_.HasDatagramRoom(*this)) {
     SendCreditUpdate(grant_.TakeUpdate());
+  }
 }
 
 bool DcLane::SendCreditUpdate(CreditUpdate update) {
@@ -94,8 +95,9 @@ void DcLane::OnCreditUpdate(const CreditUpdate& update, core::Instant earliest, 
 void DcLane::OnPacket(const PacketHeader& header, MutableBytes data) {
   if (header.number != grant_.expected()) [[unlikely]] {
     ++transport_.runtime().packets.dropped;
-    if (core::Distance(grant_.expected(), header.number) > 0)
+    if (core::Distance(grant_.expected(), header.number) > 0) {
       Fail({Code::kProtocol, "the peer has skipped a packet"});
+    }
     return;
   }
   grant_.OnPacket();

@@ -42,8 +42,9 @@ SendQueue::SendQueue(DcTransport& transport, DcLane& lane)
 bool SendQueue::Admit(const core::Work& work, std::size_t) {
   BackEnd& back_end = transport_.back_end();
   if (region_target_ == 0 && work.region != core::RegionToken() && back_end.shares_target()) {
-    if (!std::exchange(asked_for_region_target_, true))
+    if (!std::exchange(asked_for_region_target_, true)) {
       back_end.Attach(lane_.id(), lane_.peer(), {});
+    }
     return false;
   }
   return !suspended_ && pool_.Admit(*this);

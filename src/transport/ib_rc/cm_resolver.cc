@@ -87,8 +87,9 @@ Result<std::unique_ptr<CmResolver>> CmResolver::Open(core::EventLoop& loop,
   }
   if (Status status = ib::OnDemand<CmLibrary>::Load(); !status.ok()) return status;
   auto resolver = std::make_unique<CmResolver>();
-  if (!resolver->CreateId())
+  if (!resolver->CreateId()) {
     return ib::VerbsFailure("use rdma_cm; is the module rdma_ucm loaded?", errno);
+  }
   const Status status = ib::WatchInput(resolver->watcher_, loop, resolver->channel_->fd,
                                        [self = resolver.get()](auto) { self->OnReadable(); });
   if (!status.ok()) return status;

@@ -45,8 +45,9 @@ void Initiator::OnCompletion(const ibv_wc& completion) {
   Status failure = rdma_.OnCompletion(completion);
   if (failure.ok()) return;
   if (completion.status == IBV_WC_RETRY_EXC_ERR && ++silences_ <= kMaxSilences) return Replace();
-  if (completion.status == IBV_WC_WR_FLUSH_ERR)
+  if (completion.status == IBV_WC_WR_FLUSH_ERR) {
     failure = transport_.adapter().CauseOfFlush(completion.qp_num);
+  }
   Destroy();
   lane_.Fail(failure);
 }

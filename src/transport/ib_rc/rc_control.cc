@@ -35,9 +35,10 @@ Result<RcControl::Handover> RcControl::Establish(ib::Connection& connection) {
                                                .receive_psn = peer.id,
                                                .access = IBV_ACCESS_REMOTE_WRITE,
                                                .waits_for_receiver = true});
-  if (status.ok())
+  if (status.ok()) {
     status =
         pairs.initiator.Connect(peer, {.peer_qp = peer.terms.target, .send_psn = connection.id});
+  }
   if (status.ok()) {
     status = pairs.target->Connect(peer, {.peer_qp = peer.terms.initiator,
                                           .receive_psn = peer.id,
@@ -79,8 +80,9 @@ ib::SetupChannel::Answer RcControl::OnRequest(ib::Connection& connection, ib::Re
   const auto attach = ib::AttachRequest::Decode(in);
   State& state = states_.at(connection.id);
   const std::shared_ptr<ib::RcQueuePair> target = state.target.lock();
-  if (type != ib::RequestType::kAttach || !in.ok() || target == nullptr)
+  if (type != ib::RequestType::kAttach || !in.ok() || target == nullptr) {
     return ib::SetupChannel::Unknown();
+  }
   // A repeated or late request must not reset a target that is in use again.
   if (attach.serial > state.their_serial) {
     const Status status =

@@ -154,8 +154,9 @@ void RcLane::OnPacket(const ibv_wc& completion) {
   const std::uint32_t immediate = be32toh(completion.imm_data);
   credit_.Raise(credit_.next +
                 static_cast<ib::PacketNumber>(static_cast<std::int8_t>(immediate - credit_.next)));
-  if (const auto given_back = static_cast<std::uint8_t>(immediate >> 8))
+  if (const auto given_back = static_cast<std::uint8_t>(immediate >> 8)) {
     window_.OnGivenBack(given_back);
+  }
   if (completion.byte_len == 0) return Schedule();
   if ((immediate & kOutOfCredit) != 0) window_.Grow();
   window_.Slide();
@@ -198,8 +199,9 @@ void RcLane::Probe() {
 void RcLane::OnProbeTimer() {
   if (!peer_is_connected_) return;
   // Credit that a burst took goes back to the peer's other lanes once we are idle.
-  if (credit_.next == next_at_last_probe_ && given_back_ == 0)
+  if (credit_.next == next_at_last_probe_ && given_back_ == 0) {
     given_back_ = static_cast<std::uint8_t>(credit_.GiveBack());
+  }
   next_at_last_probe_ = credit_.next;
   Probe();
 }

@@ -44,8 +44,9 @@ bool UdLane::TransmitPackets() {
   const MutableBytes out =
       queue.Add(peer().path, peer().terms.qp, Header::kBytes + packet.payload.size(), id());
   packet.header.Encode(out.data());
-  if (!packet.payload.empty())
+  if (!packet.payload.empty()) {
     std::memcpy(&out[Header::kBytes], packet.payload.data(), packet.payload.size());
+  }
   if (closed()) queue.Signal();  // A worker that is being destroyed waits for it to leave.
 }
 
@@ -60,8 +61,9 @@ bool UdLane::OnPacket(const Header& header, MutableBytes payload, core::Instant 
 
 void UdLane::SendControl() {
   if (broken()) return;
-  if (TransmitPackets() && connection_.has_ack() && transport_.HasDatagramRoom(*this))
+  if (TransmitPackets() && connection_.has_ack() && transport_.HasDatagramRoom(*this)) {
     Transmit(connection_.TakeAck());
+  }
   ArmTimer();
 }
 

@@ -26,8 +26,9 @@ std::unique_ptr<ib::Lane> UdTransport::MakeLane(ib::ConnectionId id) {
 
 bool UdTransport::PollDevice(core::Instant now) {
   datagrams().cq().Gather();
-  if (datagrams().cq().has_backlog())
+  if (datagrams().cq().has_backlog()) {
     now = runtime().clock->Now();  // Round trips are measured by it.
+  }
   return datagrams().Dispatch(
       [this, now](MutableBytes datagram, std::uint32_t) { OnDatagram(datagram, now); },
       [this](const auto& fault) { OnFault(fault); });

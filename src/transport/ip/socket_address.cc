@@ -44,8 +44,9 @@ Result<HostPort> ParseHostPort(std::string_view typed, Purpose purpose) {
   } else if (absl::StrContains(host, ':')) {
     return bad("is ambiguous: put an IPv6 address in brackets, as in [::1]:7000");
   }
-  if (!std::ranges::all_of(host, absl::ascii_isgraph))
+  if (!std::ranges::all_of(host, absl::ascii_isgraph)) {
     return bad("has a bad character in its host");
+  }
   // An unset variable in "$HOST:7000" must not open every interface.
   if (host.empty() || (host == "*" && purpose == Purpose::kConnect)) {
     return bad("has no host; write host:port, or *:port to listen on every interface");

@@ -78,8 +78,9 @@ bool MappedAccess::Report() {
   // By index, because an upcall may post more.
   for (std::size_t i = 0; i < outcomes_.size(); ++i) {  // NOLINT(*-loop-convert)
     const Outcome outcome = std::move(outcomes_[i]);
-    if (outcome.token != nullptr)
+    if (outcome.token != nullptr) {
       outcome.token->OnWorkDone(outcome.status, outcome.size, outcome.fetched);
+    }
   }
   outcomes_.clear();
   spent_ = 0;

@@ -43,8 +43,9 @@ void PieceCopier::Copy(std::byte* to, const std::byte* from) {
   if (to < std::exchange(last_, to)) {
     lap_ = (lap_ + 1) % kLapsPerChoice;
     trials_ = 0;
-    if (lap_ == kTimesPastCache + 1)
+    if (lap_ == kTimesPastCache + 1) {
       past_cache_ = kClearWin * best_past_cache_ < best_through_cache_;
+    }
   }
   if (trials_ == kTrials || lap_ > kTimesPastCache) {
     return past_cache_ ? CopyPastCache(to, from) : CopyThroughCache(to, from);

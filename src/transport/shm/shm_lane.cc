@@ -308,8 +308,9 @@ void ShmLane::AskToBeWoken() {
 
 bool ShmLane::StaysHot() {
   if (their_arena_) their_arena_->UnmapRevoked();
-  if (stage_ == Stage::kOpen && out_.holds_pages() && !timer_.running())
+  if (stage_ == Stage::kOpen && out_.holds_pages() && !timer_.running()) {
     timer_.Start(kBetweenTrims);
+  }
   if (std::exchange(busy_, false) || has_work()) {
     asked_ = false;
     return true;

@@ -75,8 +75,9 @@ Status TcpAcceptor::Bind(const ip::SocketAddress& address, bool alone) {
   const int on = 1;
   setsockopt(fd, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
   // Otherwise "[::]" would claim the IPv4 port of its sibling.
-  if (address.family() == AF_INET6 && !alone)
+  if (address.family() == AF_INET6 && !alone) {
     setsockopt(fd, IPPROTO_IPV6, IPV6_V6ONLY, &on, sizeof on);
+  }
 
   sockaddr_storage bound{};
   socklen_t size = sizeof bound;

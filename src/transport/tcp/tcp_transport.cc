@@ -43,9 +43,10 @@ class TcpTransport final : public core::Transport {
         addresses.push_back(interface.address);
       }
     }
-    if (addresses.empty())
+    if (addresses.empty()) {
       return Status(Code::kUnavailable, "no network interface is up and in TOWLINE_DEVICES",
                     ENODEV);
+    }
     return TcpAcceptor::Open(lanes_, addresses, TcpAcceptor::Ports::kSeparate, std::move(handler));
   }
 

@@ -83,8 +83,9 @@ Status Mlx5BackEnd::Open() {
   ib::QpPtr region_target;
   Status status = CreateTarget(shared_target_, IBV_ACCESS_REMOTE_READ);
   if (status.ok()) status = CreateTarget(region_target, ib::FullAccess(device_));
-  while (status.ok() && initiators_.size() < transport_.initiators().size())
+  while (status.ok() && initiators_.size() < transport_.initiators().size()) {
     status = AddInitiator();
+  }
   return status.ok() ? TestOverLoopback(*this, transport_, region_target->qp_num) : status;
 }
 
@@ -180,8 +181,9 @@ Status Mlx5BackEnd::AddInitiator() {
   if (qp == nullptr) return ib::VerbsFailure("make a DC initiator", errno);
 
   int error = 0;
-  while ((error = Start(*qp)) == EINVAL && attributes_.max_rd_atomic > 1)
+  while ((error = Start(*qp)) == EINVAL && attributes_.max_rd_atomic > 1) {
     attributes_.max_rd_atomic /= 2;
+  }
   if (error != 0) return ib::VerbsFailure("start a DC initiator", error);
   ibv_qp_ex* work = ib::Verbs().ibv_qp_to_qp_ex(qp.get());
   initiators_.push_back({std::move(qp), work, Mlx5().mlx5dv_qp_ex_from_ibv_qp_ex(work)});

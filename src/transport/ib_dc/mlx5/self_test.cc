@@ -43,22 +43,25 @@ class Loopback {
   }
 
   Status Run(std::string_view what, int completions = 1) {
-    if (const int error = back_end_.Post(0, chain_, self_, region_target_))
+    if (const int error = back_end_.Post(0, chain_, self_, region_target_)) {
       return ib::VerbsFailure("post", error);
+    }
     ib::CompletionQueue& cq = queues_.cq;
     for (; completions != 0; --completions) {
       for (cq.Gather(); !cq.has_backlog(); cq.Gather()) {
         transport_.adapter().threading().pause(std::chrono::microseconds(20));
-        if (transport_.runtime().clock->Now() >= deadline_)
+        if (transport_.runtime().clock->Now() >= deadline_) {
           return TestFailure(std::string(what) + " did not complete");
+        }
       }
       const ibv_wc done = cq.Pop();
       if ((done.wr_id & ib::ReceiveQueue::kIdBit) != 0) {
         if (done.status == IBV_WC_SUCCESS) received_ = WordIn(queues_.receives.DataOf(done));
         queues_.receives.Release(done.wr_id);
       }
-      if (done.status != IBV_WC_SUCCESS)
+      if (done.status != IBV_WC_SUCCESS) {
         return TestFailure(ib::WorkFailure(what, done.status).message());
+      }
     }
     return {};
   }

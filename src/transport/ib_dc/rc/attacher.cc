@@ -48,8 +48,10 @@ void Attacher::Detach(ib::ConnectionId connection) {
 
 Attacher::Attachment* Attacher::FindConnected(ib::ConnectionId connection) {
   for (PoolEntry& entry : entries_) {
-    if (entry.connected && entry.connected->connection == connection && !entry.connected->given_up)
+    if (entry.connected && entry.connected->connection == connection &&
+        !entry.connected->given_up) {
       return &*entry.connected;
+    }
   }
   return nullptr;
 }
@@ -103,8 +105,9 @@ bool Attacher::HasCompleted(WorkId work) {
 void Attacher::Ask(Pending& pending, PoolEntry& entry, core::Instant now) {
   const bool fits = entry.pair.CanConnectTo(pending.peer.address.port);
   if (!fits && !entry.spare.is_open()) {
-    if (const Status status = entry.spare.OpenLike(entry.pair); !status.ok())
+    if (const Status status = entry.spare.OpenLike(entry.pair); !status.ok()) {
       return Retry(pending, status);
+    }
   }
   entry.named_until = now + (kUsualAnswer * (1 << pending.times_overtaken));
   pending.entry = &entry;

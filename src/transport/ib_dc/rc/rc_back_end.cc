@@ -39,8 +39,9 @@ class RcBackEnd final : public BackEnd {
     if (type == ib::RequestType::kAttach) return targets_.OnAttach(connection, request);
     const auto serial = core::WireReader(request.body).Get<std::uint64_t>();
     if (type == ib::RequestType::kDetach) targets_.OnDetach(connection.id, serial);
-    if (type == ib::RequestType::kRecall && !attacher_.OnRecall(connection.id, serial))
+    if (type == ib::RequestType::kRecall && !attacher_.OnRecall(connection.id, serial)) {
       return ib::SetupChannel::Unknown();
+    }
     return ib::SetupChannel::Body();
   }
   void OnForget(ib::ConnectionId id) override { targets_.OnForget(id); }

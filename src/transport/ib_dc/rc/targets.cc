@@ -51,10 +51,11 @@ Status Targets::Connect(Target& target, const Claim& claim) {
   const unsigned access = shut_out_.contains(id) ? 0 : ib::FullAccess(transport_.device());
   lock.unlock();
   Status status = pair.CanConnectTo(peer.address.port) ? Status() : pair.OpenLike(pair);
-  if (status.ok())
+  if (status.ok()) {
     status = pair.Connect(
         peer,
         {.peer_qp = claim.attach.initiator, .receive_psn = claim.attach.psn, .access = access});
+  }
   if (!status.ok() || access == 0) return status;
   lock.lock();
   target.open_to = id;

@@ -38,8 +38,9 @@ void Outbound::Free(Segment& segment) {
 
 std::vector<std::byte> Outbound::CopyUnacknowledged() {
   std::vector<std::byte> bytes;
-  for (Segment& segment : segments_)
+  for (Segment& segment : segments_) {
     bytes.insert(bytes.end(), segment.bytes().begin(), segment.bytes().end());
+  }
   return bytes;
 }
 
