@@ -320,7 +320,7 @@ core::Platform MemoryNetwork::platform(std::size_t host) {
   const auto inspect = [](const core::Settings&) {
     return std::vector<HostInfo::Device>{{std::string(kName), "lo", "", ""}};
   };
-  platform.drivers.push_back({.name = kName, .meets = true, .inspect = inspect, .open = open});
+  platform.drivers.push_back({.name = kName, .bootstraps = true, .inspect = inspect, .open = open});
   return platform;
 }
 

@@ -58,8 +58,8 @@ class SleeperBeside final : public core::Transport, private core::WorkToken {
     run_until([this] { return theirs_.lane != nullptr; });
     theirs_.Send({});
     run_until([this] { return ours_.heard; });
-    region_ =
-        Must(sleeper_->registrar()->Register(memory_, {.get = true}, core::Registrar::Term::kLoan));
+    region_ = Must(sleeper_->registrar()->Register(memory_, {.get = true},
+                                                   core::Registrar::Lifetime::kOperation));
     ours_.Send(Buffer(64 * kKiB));  // More than it has credit for.
   }
 

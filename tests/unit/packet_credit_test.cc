@@ -41,8 +41,8 @@ struct CreditedLane {
     Update();
   }
 
-  SendCredit sender;
-  ReceiveWindow receiver;
+  PacketCredit sender;
+  PacketWindow receiver;
 };
 
 TEST(PacketCredit, NoSenderEverStallsAndTogetherTheyNeverExceedTheReceives) {

@@ -32,7 +32,7 @@ struct CreditBudget {
 
 // One endpoint's share of the budget. It starts small and doubles when the sender runs dry, up to
 // half of what the other endpoints leave. So busy endpoints converge on equal shares, and there is
-// always some left for a unclaimed.
+// always some left for a new one.
 class ReceiveWindow {
  public:
   class Owner : public ControlSink {

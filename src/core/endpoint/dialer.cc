@@ -19,7 +19,7 @@ constexpr int kMaxDropsWithinHost = 3;
 constexpr int kMaxDoublingsWhileBusy = 6;  // To a quarter of a second.
 
 bool IsForManyPeers(const Route& route) {
-  return route.transport->scope() == Transport::Scope::kCrowds;
+  return route.transport->scope() == Transport::Scope::kManyPeers;
 }
 
 Status Rejection(const Lane& lane, Bytes reason) {
@@ -52,7 +52,7 @@ void Dialer::DialNext() {
   next_.Stop();
   while (Attempt* attempt = First(kUntried)) {
     Transport& transport = *attempt->route.transport;
-    if (transport.vacancies() <= 0 && IsDivertible(*attempt)) {
+    if (transport.lanes_below_limit() <= 0 && IsDivertible(*attempt)) {
       Divert(*attempt, "this worker has many peers on it");
       continue;
     }
@@ -167,7 +167,8 @@ void Dialer::OnRefusal(Attempt& attempt, const Hello& refusal) {
   switch (refusal.refusal) {
     case Refusal::kPeerLimit:
       if (!IsDivertible(attempt)) {
-        return GiveUpOn(attempt, kWorthRetrying, {Code::kRefused, "the peer is too crowded"});
+        return GiveUpOn(attempt, kWorthRetrying,
+                        {Code::kRefused, "the peer is past its limit of peers"});
       }
       Divert(attempt, "the peer has many peers on it");
       return DialNext();

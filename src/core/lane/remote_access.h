@@ -71,7 +71,7 @@ class WorkToken {
   // whether those bytes may have had an effect.
   virtual void OnWorkDone(const Status& status, std::size_t size, std::uint64_t fetched) = 0;
 
-  // Where a RemoteAccess may link its records of this token's work, so that Abandon need not
+  // Where a RemoteAccess may link its records of this token's work, so that Reclaim need not
   // search.
   mutable IntrusiveList<ListLink<WorkToken>, WorkToken> records;
 
@@ -88,7 +88,7 @@ class RemoteAccess {
   virtual void Commit() = 0;
   // Gives back the token's buffers and reports no more of it, waiting at most a bounded time for
   // the local device. Puts and atomics in flight beside it may then fail with Code::kInterrupted.
-  virtual void Abandon(const WorkToken& token) = 0;
+  virtual void Reclaim(const WorkToken& token) = 0;
 
  protected:
   ~RemoteAccess() = default;
@@ -112,14 +112,14 @@ class Registration;
 // A device that executes peers' work itself. Of the atomics it does 64-bit add and compare-swap.
 class Registrar {
  public:
-  enum class Term : std::uint8_t {
+  enum class Lifetime : std::uint8_t {
     kRegion,  // It stays mapped until it is revoked, so local work may rely on it too.
-    kLoan,    // For one operation.
+    kOperation,
   };
 
   virtual TransportId id() const = 0;
   // `memory` must not be empty. The registration must end before the transport.
-  virtual Result<Registration> Register(MutableBytes memory, Rights rights, Term term) = 0;
+  virtual Result<Registration> Register(MutableBytes memory, Rights rights, Lifetime lifetime) = 0;
 
  protected:
   ~Registrar() = default;

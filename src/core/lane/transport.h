@@ -61,7 +61,7 @@ class Transport {
   enum class Scope : std::uint8_t {
     kAnyPeer,
     kThisHost,
-    kCrowds,  // Slower than one that is listed before it, but a peer costs it next to nothing.
+    kManyPeers,  // Slower than one that is listed before it, but a peer costs it next to nothing.
   };
 
   virtual ~Transport() = default;
@@ -70,8 +70,8 @@ class Transport {
   // Its driver's.
   virtual std::string_view name() const = 0;
   virtual Scope scope() const { return Scope::kAnyPeer; }
-  // The lanes that it may add before it is crowded. Negative beyond that.
-  virtual std::ptrdiff_t vacancies() const { return PTRDIFF_MAX; }
+  // The lanes that it may add before new peers should use another transport. Negative beyond that.
+  virtual std::ptrdiff_t lanes_below_limit() const { return PTRDIFF_MAX; }
   // How it works here, for people, if there is more than one way.
   virtual std::string variant() const { return {}; }
   // Null unless its lanes have a device.
@@ -124,7 +124,7 @@ class Transport {
 struct TransportDriver {
   std::string_view name;
   // Whether "host:port" means this one. It then runs even if the settings keep data off it.
-  bool meets = false;
+  bool bootstraps = false;
   // An earlier transport that makes it needless, in automatic choice.
   std::string_view stands_in_for{};
   // Every device that it sees, usable or not.

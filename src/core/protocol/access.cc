@@ -19,7 +19,7 @@ void Access::Withdraw() {
   AccessQueue* queue = std::exchange(queue_, nullptr);
   Unlink();
   if (queue == nullptr || queue->backend_ == nullptr) return;
-  if (done_ != posted_) queue->backend_->Abandon(*this);
+  if (done_ != posted_) queue->backend_->Reclaim(*this);
   if (guesses_) queue->Pump();
 }
 

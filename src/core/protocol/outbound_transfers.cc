@@ -55,8 +55,9 @@ bool OutboundTransfers::SendNextPart(SendOperation& send) {
 
 // Each window has a registration of its own, so that cancelling the send can revoke it (G2).
 bool OutboundTransfers::OpenWindowOn(SendOperation& send, Registrar& device, Bytes run) {
-  Result<Registration> registration = device.Register(
-      {const_cast<std::byte*>(run.data()), run.size()}, {.get = true}, Registrar::Term::kLoan);
+  Result<Registration> registration =
+      device.Register({const_cast<std::byte*>(run.data()), run.size()}, {.get = true},
+                      Registrar::Lifetime::kOperation);
   if (!registration.ok()) {
     channel_.Log(LogLevel::kDebug, "op=send copies its data: %s", registration.status().ToString());
     send.may_register = false;

@@ -62,7 +62,7 @@ Status RegionCore::OpenToDevice(Registrar* registrar) {
 
   Result<Registration> registration =
       registrar->Register(memory_, {key_.rights.get, key_.rights.put, key_.rights.atomic && by_nic},
-                          Registrar::Term::kRegion);
+                          Registrar::Lifetime::kRegion);
   if (!registration.ok()) {
     if (by_nic) return registration.status();
     context_.log(LogLevel::kWarning, "op=register leaves a region to be served by Progress: %s",

@@ -41,7 +41,7 @@ std::size_t Requester::Post(const Work& work, WorkToken& token) {
   return chunk.size;
 }
 
-void Requester::Abandon(const WorkToken& token) {
+void Requester::Reclaim(const WorkToken& token) {
   while (ListLink<WorkToken>* record = token.records.PopFront()) {
     auto& open = static_cast<Open&>(*record);
     open.token = nullptr;

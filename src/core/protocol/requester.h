@@ -16,7 +16,7 @@ class Requester final : public RemoteAccess {
 
   std::size_t Post(const Work& work, WorkToken& token) override;
   void Commit() override {}
-  void Abandon(const WorkToken& token) override;
+  void Reclaim(const WorkToken& token) override;
 
   Scatter OnResponse(const Control& response, std::size_t payload_size);
   // Returns whether a Post that found no room would now find some.

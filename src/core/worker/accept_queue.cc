@@ -136,7 +136,7 @@ void AcceptQueue::PassOn(std::uint64_t serial) {
   if (!incoming->hello().ticket && shared_.unanswered > AcceptContext::kMaxUnanswered) {
     return incoming->Refuse(Refusal::kTryAgain);
   }
-  if (incoming->hello().divertible && incoming->transport().vacancies() < 0) {
+  if (incoming->hello().divertible && incoming->transport().lanes_below_limit() < 0) {
     return incoming->Refuse(Refusal::kPeerLimit);
   }
   on_hello_(std::move(incoming));

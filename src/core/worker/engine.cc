@@ -41,10 +41,10 @@ Status Engine::Start(std::span<const TransportDriver> drivers) {
   const bool automatic = context_.settings.transports.empty();
   for (const TransportDriver& driver : drivers) {
     const Status excluded = WhyExcluded(driver);
-    const bool needed = excluded.ok() || driver.meets;
+    const bool needed = excluded.ok() || driver.bootstraps;
     const Result<Transport*> opened = needed ? Open(driver) : excluded;
     if (const Status& failure = opened.status(); needed && !failure.ok()) {
-      if (driver.meets || !automatic) return CannotUse(driver.name, failure);
+      if (driver.bootstraps || !automatic) return CannotUse(driver.name, failure);
       context_.log(failure.system_error() == ENODEV ? LogLevel::kInfo : LogLevel::kWarning,
                    "op=start goes on without %s: %s", driver.name, failure.ToString());
     }
@@ -70,7 +70,7 @@ Result<Transport*> Engine::Open(const TransportDriver& driver) {
   Result<std::unique_ptr<Transport>> opened = driver.open(context_, *loop_);
   if (!opened.ok()) return opened.status();
   Transport* transport = transports_.emplace_back(*std::move(opened)).get();
-  if (driver.meets) bootstrap_ = transport;
+  if (driver.bootstraps) bootstrap_ = transport;
   return transport;
 }
 

@@ -64,13 +64,13 @@ std::vector<HostInfo::Device> ListDevices(const Settings& settings, const Platfo
 Status CheckDeviceNames(const Settings& settings, const Platform& platform) {
   if (settings.devices.empty()) return {};
   // Interfaces first: if one is named, the other transports' libraries are left alone.
-  for (const bool meets : {true, false}) {
+  for (const bool bootstraps : {true, false}) {
     for (const TransportDriver& driver : platform.drivers) {
-      if (driver.meets != meets) continue;
+      if (driver.bootstraps != bootstraps) continue;
       for (const HostInfo::Device& device : driver.inspect(settings)) {
         if (settings.RankOfDevice(device.name)) return {};
         // They could not be listed.
-        if (meets && device.name.empty()) return {Code::kUnavailable, device.problem};
+        if (bootstraps && device.name.empty()) return {Code::kUnavailable, device.problem};
       }
     }
   }

@@ -118,7 +118,7 @@ Result<WorkerAddress> WorkerCore::Advertise() {
   std::ranges::stable_partition(address.contacts, [this](const Contact& contact) {
     const auto found =
         std::ranges::find(engine_.data_transports(), contact.transport, &Transport::id);
-    return (*found)->scope() == Transport::Scope::kCrowds;
+    return (*found)->scope() == Transport::Scope::kManyPeers;
   });
   return address;
 }
@@ -175,7 +175,8 @@ void WorkerCore::Admit(std::unique_ptr<IncomingConnection> incoming) {
   // One that came by a compact address has seen only one of our contacts so far.
   std::vector<Contact> contacts = incoming->UsableContacts(acceptors_);
   const Transport& used = incoming->transport();
-  if (!contacts.empty() && (contacts.front().transport != used.id() || used.vacancies() < 0)) {
+  if (!contacts.empty() &&
+      (contacts.front().transport != used.id() || used.lanes_below_limit() < 0)) {
     return incoming->Move(std::move(contacts));
   }
   endpoints_.Admit(std::move(incoming));

@@ -5,7 +5,7 @@
 namespace towline::ib {
 
 Lane::Lane(Transport& transport, ConnectionId id)
-    : PacketLane(transport.packet_lanes()), transport_(transport), id_(id) {}
+    : PacketLane(transport.batching()), transport_(transport), id_(id) {}
 
 std::string_view Lane::transport() const { return transport_.name(); }
 

@@ -12,7 +12,7 @@ std::uintptr_t AddressOf(const void* pointer) { return reinterpret_cast<std::uin
 
 }  // namespace
 
-Result<core::Registration> Memory::Register(MutableBytes memory, Rights rights, Term term) {
+Result<core::Registration> Memory::Register(MutableBytes memory, Rights rights, Lifetime lifetime) {
   if (rights.atomic && device_.limits().atomic_cap == IBV_ATOMIC_NONE) {
     return Status(Code::kUnavailable, device_.port().device + " cannot execute atomics");
   }
@@ -31,7 +31,7 @@ Result<core::Registration> Memory::Register(MutableBytes memory, Rights rights, 
     const int error = errno;
     return VerbsFailure("register " + FormatSize(memory.size()), error);
   }
-  if (term == Term::kRegion) {
+  if (lifetime == Lifetime::kRegion) {
     regions_.emplace(AddressOf(memory.data()), Region{registration.get(), address, writable});
   }
   const std::uint32_t key = registration->rkey;

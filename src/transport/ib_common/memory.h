@@ -31,7 +31,8 @@ class Memory final : public core::Registrar {
 
   // A region's key says this, for DC too.
   core::TransportId id() const override { return core::TransportId::kRc; }
-  Result<core::Registration> Register(MutableBytes memory, Rights rights, Term term) override;
+  Result<core::Registration> Register(MutableBytes memory, Rights rights,
+                                      Lifetime lifetime) override;
 
   // A region that covers `memory`. If there is one, `user` hears of revokes until it unlinks
   // itself.

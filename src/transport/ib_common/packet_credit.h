@@ -23,7 +23,7 @@ inline constexpr int kMinWindow = 4;
 inline constexpr int kMaxWindow = 48;
 
 // The sender's side.
-struct SendCredit {
+struct PacketCredit {
   int available() const { return core::Distance(next, limit); }
   void Raise(PacketNumber to) {
     if (core::Distance(limit, to) > 0) limit = to;
@@ -46,12 +46,12 @@ struct ReceiveBudget {
 };
 
 // The receiver's side: one lane's share of the budget.
-class ReceiveWindow {
+class PacketWindow {
  public:
-  explicit ReceiveWindow(ReceiveBudget& budget) : budget_(budget) {}
-  ReceiveWindow(const ReceiveWindow&) = delete;
-  ReceiveWindow& operator=(const ReceiveWindow&) = delete;
-  ~ReceiveWindow() { Close(); }
+  explicit PacketWindow(ReceiveBudget& budget) : budget_(budget) {}
+  PacketWindow(const PacketWindow&) = delete;
+  PacketWindow& operator=(const PacketWindow&) = delete;
+  ~PacketWindow() { Close(); }
 
   int size() const { return size_; }
   PacketNumber expected() const { return expected_; }
@@ -93,7 +93,7 @@ class ReceiveWindow {
     if (too_large) Resize(size_ - 1);
     Grant(size_);
   }
-  // As SendCredit::GiveBack has returned.
+  // As PacketCredit::GiveBack has returned.
   void OnGivenBack(int packets) {
     Resize(std::max(kMinWindow, size_ - packets));
     while (packets-- != 0) Consume();

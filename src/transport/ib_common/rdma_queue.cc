@@ -210,7 +210,7 @@ bool RdmaQueue::Resume() {
   return flushed_.empty() || !queue_.usable();
 }
 
-void RdmaQueue::Abandon(const core::WorkToken& token) {
+void RdmaQueue::Reclaim(const core::WorkToken& token) {
   FreeBuffers([&token](const Entry& entry) { return entry.token == &token; });
   for (Entry& entry : posted_) {
     if (entry.token == &token) entry.token = nullptr;

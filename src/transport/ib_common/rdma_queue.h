@@ -50,7 +50,7 @@ class RdmaQueue final : public core::RemoteAccess, private Memory::User {
 
   std::size_t Post(const core::Work& work, core::WorkToken& token) override;
   void Commit() override;
-  void Abandon(const core::WorkToken& token) override;
+  void Reclaim(const core::WorkToken& token) override;
 
   // Whether Post has refused work, so that the lane owes an OnWritable.
   bool core_waits() const { return core_waits_; }

@@ -39,7 +39,7 @@ class Transport::Acceptor final : public core::Acceptor {
 Transport::Transport(const Traits& traits, std::shared_ptr<Adapter> adapter)
     : traits_(traits),
       adapter_(std::move(adapter)),
-      packet_lanes_{*runtime().clock},
+      batching_{*runtime().clock},
       // So that a stale contact is unlikely to name a service of our queue pair's next owner.
       last_service_(static_cast<Service>(core::DrawRandom())) {
   terms_.mtu = static_cast<std::uint8_t>(device().port().mtu);
@@ -148,14 +148,13 @@ void Transport::PostEstablished(const Connection& connection, std::optional<Serv
 
 bool Transport::Poll(core::Instant now) {
   if (!adapter_->MayPoll()) return false;
-  ++packet_lanes_.round;
+  ++batching_.round;
   bool progressed = TakeEvents();
   progressed |= PollDevice(now);
   if (has_due()) progressed |= ServiceDue();
   if (progressed) {
-    busy_until_round_ = packet_lanes_.round + kBusyPolls;
-  } else if (packet_lanes_.round % kPollsPerYield == 0 && is_busy() &&
-             device().runs_on_our_cpus()) {
+    busy_until_round_ = batching_.round + kBusyPolls;
+  } else if (batching_.round % kPollsPerYield == 0 && is_busy() && device().runs_on_our_cpus()) {
     std::this_thread::yield();  // Or the device would wait out our time slice.
   }
   return progressed;

@@ -61,7 +61,7 @@ class Transport : public core::Transport, public core::ListLink<Adapter> {
   Connector& connector() const { return adapter_->connector(); }
 
   // For lanes.
-  stream::PacketLanes& packet_lanes() { return packet_lanes_; }
+  stream::Batching& batching() { return batching_; }
   void Schedule(Lane& lane) { scheduler_.Schedule(lane); }
   // Has the lane serviced after the next OnBuffersFreed.
   void AwaitBuffers(Lane& lane) { awaiting_buffers_.PushBack(lane); }
@@ -148,13 +148,13 @@ class Transport : public core::Transport, public core::ListLink<Adapter> {
     return scheduler_.has_due() || (!awaiting_datagrams_.empty() && datagrams_->room() != 0);
   }
   bool ServiceDue();
-  bool is_busy() const { return packet_lanes_.round < busy_until_round_; }
+  bool is_busy() const { return batching_.round < busy_until_round_; }
 
   const Traits traits_;
   const std::shared_ptr<Adapter> adapter_;
   TransportControl* control_ = nullptr;
   std::unique_ptr<DatagramQueue> datagrams_;
-  stream::PacketLanes packet_lanes_;
+  stream::Batching batching_;
   CallQueue events_;
 
   mutable std::mutex services_mutex_;  // Held for changes, and for the control thread's reads.

@@ -46,7 +46,7 @@ class LeasedCredit {
   }
 
  private:
-  ib::SendCredit credit_;
+  ib::PacketCredit credit_;
   core::Instant expiry_{};
   std::uint32_t serial_ = 0;
   std::uint8_t window_ = 0;
@@ -119,7 +119,7 @@ class CreditGrant : public core::ListLink<Holding>, public core::ListLink<Starve
 
   CreditPool& pool_;
   ib::Lane& lane_;
-  ib::ReceiveWindow window_;  // Of size 0 for a lease.
+  ib::PacketWindow window_;  // Of size 0 for a lease.
   ib::PacketNumber wanted_ = ib::kFirstPacket;
   std::uint32_t serial_ = 0;
   std::uint8_t idle_sweeps_ = 0;

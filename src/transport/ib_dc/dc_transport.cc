@@ -83,7 +83,7 @@ std::unique_ptr<ib::Lane> DcTransport::MakeLane(ib::ConnectionId id) {
 
 bool DcTransport::PollDevice(core::Instant now) {
   completions_.Locked([](ib::CompletionQueue& cq) { return cq.Gather(); });
-  const bool looks = !queues_.cq.has_backlog() || packet_lanes().round % kPollsBetweenUpdates == 0;
+  const bool looks = !queues_.cq.has_backlog() || batching().round % kPollsBetweenUpdates == 0;
   bool progressed = looks && TakeCreditUpdates(now);
   progressed |= TakeCompletions();
   credit_pool_.Serve();

@@ -22,7 +22,7 @@ class DcTransport final : public ib::Transport {
   ~DcTransport() override { Stop(); }
   Status Open();
 
-  Scope scope() const override { return Scope::kCrowds; }
+  Scope scope() const override { return Scope::kManyPeers; }
   // Which back end it has, and why.
   std::string variant() const override { return variant_; }
   core::Registrar* registrar() override { return &adapter().memory(); }

@@ -68,8 +68,8 @@ class RcLane final : public ib::Lane {
 
   RcTransport& transport_;
   ib::RcQueuePair packets_;
-  ib::SendCredit credit_;
-  ib::ReceiveWindow window_;
+  ib::PacketCredit credit_;
+  ib::PacketWindow window_;
   ib::PostedSlots slots_;
   // Ids of the work requests on packets_, which count them.
   std::uint64_t posted_ = 0;

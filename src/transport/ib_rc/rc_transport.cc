@@ -40,7 +40,7 @@ Status RcTransport::Open() {
   return {};
 }
 
-std::ptrdiff_t RcTransport::vacancies() const {
+std::ptrdiff_t RcTransport::lanes_below_limit() const {
   return runtime().settings.rc_peers - static_cast<std::ptrdiff_t>(lane_count());
 }
 

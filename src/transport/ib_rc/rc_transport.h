@@ -31,7 +31,7 @@ class RcTransport final : public ib::Transport {
   Status Open();
 
   core::Registrar* registrar() override { return &adapter().memory(); }
-  std::ptrdiff_t vacancies() const override;
+  std::ptrdiff_t lanes_below_limit() const override;
   // For rc://host:port.
   Result<std::vector<core::Contact>> Resolve(std::string_view host_port) override;
   Result<std::unique_ptr<core::Acceptor>> Listen(std::string_view host_port,

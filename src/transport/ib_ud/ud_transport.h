@@ -18,7 +18,7 @@ class UdTransport final : public ib::Transport {
   ~UdTransport() override { Stop(); }
   Status Open();
 
-  Scope scope() const override { return Scope::kCrowds; }
+  Scope scope() const override { return Scope::kManyPeers; }
   Context& context() { return context_; }
 
  private:

@@ -68,7 +68,7 @@ Status MappedAccess::Execute(const core::Work& work, std::uint64_t& fetched) {
                                                     : core::AccessResult::kCutShort);
 }
 
-void MappedAccess::Abandon(const core::WorkToken& token) {
+void MappedAccess::Reclaim(const core::WorkToken& token) {
   for (Outcome& outcome : outcomes_) {
     if (outcome.token == &token) outcome.token = nullptr;
   }

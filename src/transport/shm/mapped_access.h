@@ -28,7 +28,7 @@ class MappedAccess final : public core::RemoteAccess {
 
   std::size_t Post(const core::Work& work, core::WorkToken& token) override;
   void Commit() override { owner_.OnPosted(); }
-  void Abandon(const core::WorkToken& token) override;
+  void Reclaim(const core::WorkToken& token) override;
 
   // Makes upcalls. Returns whether work was turned away since the last call.
   bool Report();

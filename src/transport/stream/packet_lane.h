@@ -7,8 +7,6 @@
 
 namespace towline::stream {
 
-using PacketLanes = Batching;
-
 // A stream lane whose stream is cut into packets. Packets are copies, so a frame has left once its
 // last byte is in one.
 //

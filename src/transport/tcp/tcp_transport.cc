@@ -86,7 +86,7 @@ Result<std::unique_ptr<core::Transport>> Open(core::Runtime& runtime, core::Even
 }  // namespace
 
 core::TransportDriver Driver() {
-  return {.name = "tcp", .meets = true, .inspect = Inspect, .open = Open};
+  return {.name = "tcp", .bootstraps = true, .inspect = Inspect, .open = Open};
 }
 
 }  // namespace towline::tcp

@@ -114,9 +114,9 @@ Status TestOverLoopback(BackEnd& back_end, DcTransport& transport, std::uint32_t
 
   const bool atomics = device.limits().atomic_cap != IBV_ATOMIC_NONE;
   const auto word = std::make_unique<std::uint64_t>();
-  const Result<core::Registration> remote =
-      transport.adapter().memory().Register(std::as_writable_bytes(std::span(word.get(), 1)),
-                                            {true, true, atomics}, core::Registrar::Term::kLoan);
+  const Result<core::Registration> remote = transport.adapter().memory().Register(
+      std::as_writable_bytes(std::span(word.get(), 1)), {true, true, atomics},
+      core::Registrar::Lifetime::kOperation);
   if (!remote.ok()) return remote.status();
 
   Loopback loopback(back_end, transport, self, region_target);
