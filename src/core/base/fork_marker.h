@@ -9,8 +9,7 @@
 
 namespace towline::core {
 
-// Tells a forked child from its parent with one load: a flag on a page that the kernel zeroes in
-// the child.
+// Tells a forked child from its parent with one load: a flag on a page that fork wipes.
 class ForkMarker {
  public:
   static Result<ForkMarker> Create() {

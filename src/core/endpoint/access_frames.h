@@ -9,8 +9,8 @@
 
 namespace towline::core {
 
-// Requests that may await their responses, which bounds what the target queues for them (G7): 1
-// MiB. Fewer would leave a long link idle during a batch of small pieces.
+// Requests that may await their responses. This bounds what the target queues for them to 1 MiB
+// (G7). Fewer would leave a long link idle during a batch of small pieces.
 inline constexpr std::size_t kMaxOpenRequests = 16384;
 inline constexpr std::size_t kMaxAccessChunk = std::size_t{256} << 10;
 

@@ -17,7 +17,7 @@ namespace towline::core {
 
 using SharedText = std::shared_ptr<const std::string>;
 
-// The relation between two workers, below any message protocol: who the peer is, the credit in both
+// An endpoint's state below any message protocol: who the peer is, its Session, the credit in both
 // directions, the control frames, and how it ends.
 class Channel final : public ReceiveWindow::Owner {
  public:
@@ -92,7 +92,7 @@ class Channel final : public ReceiveWindow::Owner {
   // The peer has lost an operation by dropping its Request.
   void OnGap();
 
-  // Adds the peer and the transport.
+  // Returns `status` with the names of the peer and the transport.
   Status Attribute(const Status& status) const { return status.WithPeer(peer_name_, transport_); }
 
   Session& session() { return session_; }

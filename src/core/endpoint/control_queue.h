@@ -8,9 +8,9 @@
 namespace towline::core {
 
 // Control frames that wait for a busy lane. They need no credit (G7), yet a peer that never reads
-// cannot make the queue grow without bound. The answers that it can demand at will merge into one
-// entry. Each of the others answers a message, which costs it credit, and new credit waits here
-// too.
+// cannot make the queue grow without bound: answers that it can demand at will merge into one
+// entry, and each of the others answers a message. That costs it credit, and the grants that would
+// replace that credit wait here too.
 class ControlQueue {
  public:
   bool empty() const { return frames_.empty(); }

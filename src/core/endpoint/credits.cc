@@ -179,8 +179,7 @@ void SendCredit::Ask(std::uint64_t ideal, std::uint64_t minimal) {
 bool SendCredit::OnGrant(const Control& credit) {
   if (credit.value > UINT64_MAX - balance_) return false;
   balance_ += credit.value;
-  // Only the answer ends a request. If any credit did, each would lead to one more request in
-  // flight.
+  // Only the answer ends a request. If any grant did, each would put another request in flight.
   if (credit.id == request_number_) requested_ = 0;
   scarce_ = credit.detail != 0;
   if (balance_ > initial_ && !idle_.running()) idle_.Start(kIdleReturn);

@@ -233,7 +233,7 @@ void Dialer::GiveUpOn(Attempt& attempt, Attempt::State next, const Status& cause
   const Lane& lane = attempt.half_open->lane();
   Remember(attempt, cause.WithPeer(lane.peer_name(), lane.transport()));
   attempt.half_open.reset();
-  // The next route would be worse for good, and within a host it is cheap to call again first.
+  // The endpoint would keep a worse route for life, and within a host a retry is cheap.
   const bool at_once = next == Attempt::State::kWorthRetrying &&
                        attempt.route.transport->scope() == Transport::Scope::kThisHost &&
                        ++attempt.drops <= kMaxDropsWithinHost;
@@ -241,8 +241,8 @@ void Dialer::GiveUpOn(Attempt& attempt, Attempt::State next, const Status& cause
   DialNext();
 }
 
-// The peer is there, but busy. Another route would find the same, and be worse for
-// good, so this one is tried again until the deadline.
+// The peer is there, but busy. Another route would find it as busy, and the endpoint would keep
+// that worse route for life. So this one is tried again until the deadline.
 void Dialer::Postpone(Attempt& attempt) {
   attempt.half_open.reset();
   attempt.state = Attempt::State::kUntried;

@@ -68,8 +68,7 @@ inline constexpr std::uint32_t kMaxQueries = 1 << 20;
 
 enum class DeclineReason : std::uint32_t { kDeclined = 0, kClosing = 1, kTruncated = 2 };
 
-// The header of most frames after the handshake. Only kChunk, kAccessResponse and kAbort have a
-// payload.
+// The header of most frames. Only kChunk, kAccessResponse and kAbort have a payload.
 struct Control {
   static constexpr std::size_t encoded_size() { return 24; }
   void EncodeTo(std::byte* to) const {
@@ -95,8 +94,8 @@ struct MessageHeader {
   static constexpr std::uint8_t kActive = 1;
   static constexpr std::uint8_t kSynchronous = 2;
   static constexpr std::uint8_t kReadyToSend = 4;  // A rendezvous: the data waits for kClearToSend.
-  static constexpr std::uint8_t kHoldingSuffices =
-      8;  // With kSynchronous: as SendMode::kConfirmed.
+  // With kSynchronous: answer as soon as the message is held (SendMode::kConfirmed).
+  static constexpr std::uint8_t kHoldingSuffices = 8;
   // It answers a kQuery or kPermit, has passed messages that wait for credit, and costs none.
   static constexpr std::uint8_t kOutOfTurn = 16;
 

@@ -18,8 +18,8 @@ std::string FormatWorkerId(WorkerId id);
 // Equal for two processes exactly when they share a loopback interface.
 enum class HostId : std::uint64_t {};
 
-// A count, then each contact. Returns nothing if they are malformed, none or too many.
 inline constexpr std::size_t kMaxContacts = 32;
+// A count, then each contact. GetContacts returns nothing if they are malformed or too many.
 void PutContacts(WireWriter& out, std::span<const Contact> contacts);
 std::vector<Contact> GetContacts(WireReader& in);
 
@@ -61,7 +61,7 @@ enum class Refusal : std::uint8_t {
   kVersion = 3,
   kMove = 4,         // Dial these contacts instead.
   kNoTransport = 5,  // We may use none of the same transports.
-  kPeerLimit = 6,    // This transport has its fill of peers: take one that scales, as you can.
+  kPeerLimit = 6,    // This transport has too many peers. Only in answer to a divertible hello.
 };
 
 // Any of the three frames of the handshake. They share one layout.
@@ -82,16 +82,16 @@ struct Hello {
   ProtocolVersion version = kProtocolVersion;
   std::uint64_t features = 0;  // None is defined yet; unknown bits are ignored.
   WorkerId worker = WorkerId::kNone;
-  std::uint64_t incarnation = 0;
+  std::uint64_t incarnation = 0;  // The sender's endpoint id, which only grows.
   std::uint64_t credit = 0;
   HostId host{};
   std::optional<Ticket> ticket{};  // A hello by worker address.
   Refusal refusal{};
   std::vector<std::byte> data{};  // A hello's private data, or a rejection's reason.
-  // A hello: those that its sender could move to.
+  // A hello: the transports that its sender could move to.
   std::vector<TransportId> transports{};
   std::vector<Contact> contacts{};  // Where to move, best first.
-  bool divertible = false;          // A hello whose sender could take one for many peers instead.
+  bool divertible = false;          // A hello: its sender could use a Scope::kManyPeers transport.
   // A hello: an incarnation of the receiver that an earlier endpoint has been opened with.
   std::uint64_t answered = 0;
   std::optional<Referral> referral{};  // A listener's order to move, and the hellos that follow it.

@@ -12,12 +12,13 @@
 
 namespace towline::core {
 
-// A transport of this build.
+// A transport of this build, as a worker has found it: usable, or not and why.
 struct Candidate {
   std::string_view name;
   Result<Transport*> transport;  // Or why it may not carry this worker's data.
 };
 
+// One of a peer's contacts, and our transport that dials it.
 struct Route {
   Transport* transport;
   Contact contact;

@@ -11,7 +11,7 @@ namespace {
   return {.status = {Code::kStaleHandle, "the Request is empty, or came from an empty handle"}};
 }
 
-// The first may own the operation's buffers, so it must stay.
+// The first waiter may own the operation's buffers, so it must stay.
 Request RefuseSecondWaiter(const core::Operation& operation) {
   return core::Handles::Wrap(core::Operation::Completed(
       operation.context(),

@@ -36,7 +36,7 @@ struct DeviceKey {
 // What an atomic does. The numbers are those on the wire.
 enum class Update : std::uint8_t { kAdd, kSwap, kCompareSwap, kAnd, kOr, kXor };
 
-// One contiguous access.
+// One contiguous put, get or atomic on a peer's memory.
 struct Work {
   enum class Kind : std::uint8_t {
     kPut,
@@ -65,14 +65,14 @@ struct Work {
   std::uint64_t expected = 0;
 };
 
+// Names the operation that posted Work belongs to, and hears its completions.
 class WorkToken {
  public:
   // For `size` of the bytes that Post took, while the worker polls. A failure's delivery says
   // whether those bytes may have had an effect.
   virtual void OnWorkDone(const Status& status, std::size_t size, std::uint64_t fetched) = 0;
 
-  // Where a RemoteAccess may link its records of this token's work, so that Reclaim need not
-  // search.
+  // A RemoteAccess may link its records of this token's work here, to spare Reclaim a search.
   mutable IntrusiveList<ListLink<WorkToken>, WorkToken> records;
 
  protected:
@@ -109,7 +109,8 @@ class SharedPages {
 
 class Registration;
 
-// A device that executes peers' work itself. Of the atomics it does 64-bit add and compare-swap.
+// Registers memory with a device that executes peers' work itself. Of the atomics, a device does
+// only 64-bit add and compare-swap.
 class Registrar {
  public:
   enum class Lifetime : std::uint8_t {

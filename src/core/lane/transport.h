@@ -67,7 +67,7 @@ class Transport {
   virtual ~Transport() = default;
 
   virtual TransportId id() const = 0;
-  // Its driver's.
+  // As TransportDriver::name.
   virtual std::string_view name() const = 0;
   virtual Scope scope() const { return Scope::kAnyPeer; }
   // The lanes that it may add before new peers should use another transport. Negative beyond that.
@@ -76,7 +76,7 @@ class Transport {
   virtual std::string variant() const { return {}; }
   // Null unless its lanes have a device.
   virtual Registrar* registrar() { return nullptr; }
-  // Null unless its lanes have mapped_access. That is also how it fails: any memory will do.
+  // Null if its lanes have no mapped_access, or if it fails. The caller then uses private memory.
   virtual std::unique_ptr<SharedPages> AllocateShared(std::size_t /*size*/) { return nullptr; }
 
   // Only these two may block, and only to resolve a name. `host_port` has no scheme.
@@ -129,8 +129,7 @@ struct TransportDriver {
   std::string_view stands_in_for{};
   // Every device that it sees, usable or not.
   std::vector<HostInfo::Device> (*inspect)(const Settings& settings);
-  // Fails with ENODEV if there is no device for it, which in automatic choice is not worth a
-  // warning.
+  // Fails with ENODEV if it has no device, which in automatic choice is not worth a warning.
   absl::AnyInvocable<Result<std::unique_ptr<Transport>>(Runtime&, EventLoop&) const> open;
 };
 

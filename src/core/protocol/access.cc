@@ -88,8 +88,7 @@ void AccessQueue::StartFence(Access& access) {
 void AccessQueue::Pump() {
   if (waiting_.empty() || backend_ == nullptr) return;
   while (Access* access = waiting_.front()) {
-    // One that guesses holds up the rest, so that a burst of them do not spoil each other's
-    // guesses.
+    // An emulated atomic holds up the rest, or a burst of them would spoil each other's guesses.
     if (access->guesses_) {
       if (access->done_ == access->posted_) {
         access->posted_ += backend_->Post(access->NextGuess(), *access);

@@ -1,5 +1,4 @@
-// Cuts accesses to a peer's memory into the work that a RemoteAccess takes, and adds up the
-// results.
+// Cuts accesses to a peer's memory into Work for a RemoteAccess, and adds up the results.
 #pragma once
 
 #include <cstdint>
@@ -12,7 +11,8 @@ namespace towline::core {
 
 class AccessQueue;
 
-// Any number of pieces of one kind, in one region, with one outcome.
+// A put, get or atomic in progress, or the read of a rendezvous: any number of pieces in one
+// region, with one outcome.
 class Access : public ListLink<Access>, private WorkToken {
  public:
   using Piece = GetPiece;  // A put only reads its buffer.

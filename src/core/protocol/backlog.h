@@ -11,6 +11,7 @@
 
 namespace towline::core {
 
+// A send that waits for credit, as the matching queues see it.
 struct BacklogEntry : UnexpectedEntry, ListLink<BacklogEntry> {
   explicit BacklogEntry(SendOperation& send) : send(send) {}
 

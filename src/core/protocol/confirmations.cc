@@ -6,6 +6,7 @@
 
 namespace towline::core {
 
+// A flush or a close.
 struct Confirmations::Pending : Operation, ListLink<Confirmations> {
   Pending(Confirmations& owner, std::uint64_t id)
       : Operation(owner.context_), channel(owner.channel_), id(id) {}

@@ -8,8 +8,8 @@
 
 namespace towline::core {
 
-// The ledger of an endpoint's pending flushes and closes, and of what they may claim (G4). Each has
-// an id among those of the sends and one-sided operations, and confirms the lower ones.
+// An endpoint's pending flushes and closes, and whether they may report success (G4). Each takes an
+// id from the same counter as sends and one-sided operations, and confirms the lower ones.
 class Confirmations {
  public:
   Confirmations(Context& context, Channel& channel) : context_(context), channel_(channel) {}

@@ -26,8 +26,7 @@ struct Context : Runtime {
   // (G8). Only for where no other library code is on the stack.
   virtual void OnOutOfMemory() noexcept = 0;
 
-  // A std::bad_alloc from a callback is the application's own, and leaves Progress like any other
-  // exception.
+  // A std::bad_alloc from a callback is the application's own, so Progress lets it through.
   template <typename Call>
   void CallApplication(Call call) {
     try {

@@ -123,7 +123,7 @@ void Lookahead::OnPermitUsed() {
 
 bool Lookahead::Expects(const MessageHeader& out_of_turn) const {
   if (out_of_turn.active()) {
-    // One with no handler holds back no permit, so a peer must not be free to send such.
+    // A message with no handler holds back no permit, so a peer must not be free to send those.
     const auto id = static_cast<HandlerId>(out_of_turn.tag);
     return permit_open_ && (out_of_turn.rendezvous() || out_of_turn.length == 0) &&
            (handler_removed_ || context_.active_messages.handlers().contains(id));

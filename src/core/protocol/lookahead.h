@@ -13,8 +13,8 @@
 
 namespace towline::core {
 
-// Reaches the messages that wait at a sender for which there is no room, so that a posted receive
-// gets its message however many unreceived ones are ahead of it (G7).
+// Lets a receiver with no credit to give ask for particular messages that wait at the sender. So a
+// posted receive gets its message however many unreceived ones are ahead of it (G7).
 //
 // For each filter that a receive or probe has, it sends a query. The sender's Backlog answers with
 // the first waiting message that matches, announced by an RTS, out of turn and free of credit. So

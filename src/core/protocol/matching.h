@@ -144,8 +144,7 @@ class UnexpectedQueue {
  private:
   using Order = IntrusiveList<UnexpectedEntry, ByAge>;
 
-  // Hashes its entries only when it is asked, so a program pays only for the indexes that its
-  // receives use.
+  // Hashes its entries only on demand, so a program pays only for the indexes that it uses.
   template <typename Link>
   class Index {
    public:

@@ -145,7 +145,7 @@ Operation& OneSided::StartBatch(const RegionKey& key, Work::Kind kind,
                 .local = local.data(),
                 .size = local.size()};
   };
-  // All before any, so that a refused batch has touched nothing.
+  // Every piece is checked before any starts, so that a refused batch has touched nothing.
   for (std::size_t i = 0; i < std::max<std::size_t>(pieces.size(), 1); ++i) {
     const Status status = CheckAgainst(key, work_of(i));
     if (status.ok()) continue;

@@ -27,9 +27,8 @@ struct OperationInfo {
   std::string_view awaits{};  // While it is pending.
 };
 
-// What a Request refers to, unless its call succeeded at once. It is made with one handle,
-// completes once, and returns to the pool when it is complete, its callback has run and no handle
-// is left.
+// What a Request refers to, unless its call succeeded at once. It starts with one handle, and
+// returns to the pool once it has completed, its callback has run and no handle is left.
 class Operation : public Task {
  public:
   // For a call that is refused, or has nothing to wait for.

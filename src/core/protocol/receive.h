@@ -15,7 +15,7 @@ namespace towline::core {
 
 class InboundTransfer;
 
-// Where a claim leaves its message, and how.
+// A claim matches a message without receiving it. This is the Message handle that gets it.
 struct Claim {
   Message* handle = nullptr;
   void (*hand_over)(UnexpectedMessage& message, Message& handle) = nullptr;

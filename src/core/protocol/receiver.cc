@@ -183,8 +183,8 @@ void Receiver::OnStarved() {
 
 void Receiver::OnLastMessage() {
   if (lookahead_ != nullptr) {
-    // Only a sender that has been denied credit leaves any. It has failed the messages that they
-    // had passed, so receiving them would hide a gap.
+    // Only a sender that has been denied credit leaves RTSs out of turn. It has failed the messages
+    // that they had passed, so receiving them would hide a gap.
     for (UnexpectedEntry* rts : lookahead_->FindAll(kAnyTag)) {
       Refuse(static_cast<UnexpectedMessage&>(*rts));
     }

@@ -93,7 +93,7 @@ class Receiver : public ListLink<Context> {
   // As ReceiveWindow::Owner.
   void OnStarved();
 
-  // For a matched receive, whose message stays for the next.
+  // Cancels a matched receive. Its message stays for the next.
   void Interrupt(ReceiveOperation& receive, Code why);
 
   // For its transfers.
@@ -174,8 +174,7 @@ class Receiver : public ListLink<Context> {
   EndpointId source_;
   Filling filling_;
   IntrusiveList<ReceiveOperation, Receiver> directed_;
-  IntrusiveList<UnexpectedMessage, Receiver>
-      messages_;  // Those that can still be received, oldest first.
+  IntrusiveList<UnexpectedMessage, Receiver> messages_;    // Still receivable, oldest first.
   FlatMap<std::uint64_t, UnexpectedMessage*> unanswered_;  // Those that their sender waits for.
   std::unique_ptr<Lookahead> lookahead_;                   // While the sender lacks room.
   std::uint64_t first_unconfirmed_age_ = 0;

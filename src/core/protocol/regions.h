@@ -38,6 +38,7 @@ struct RegionTable {
 // What a Region handle owns.
 class RegionCore {
  public:
+  // What a region needs of its worker.
   struct Owner {
     Context& context;
     WorkerId worker;

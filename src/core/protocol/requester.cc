@@ -23,7 +23,7 @@ std::size_t Requester::Post(const Work& work, WorkToken& token) {
   const Gather data =
       work.kind == Work::Kind::kPut ? Gather(Bytes(work.local, chunk.size)) : Gather();
   Open& open = pool_.New<Open>();
-  open_.PushBack(open);  // First, so that Clear finds it if Send runs out of memory.
+  open_.PushBack(open);  // First, so that Clear finds it if sending runs out of memory.
   const Lane::SendResult result = channel_.SendData(AccessRequest{chunk}, data, open);
   if (result == Lane::SendResult::kBusy) {
     pool_.Delete(open);

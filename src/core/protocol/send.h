@@ -63,7 +63,7 @@ struct OutgoingMessage {
   const std::byte* user_header = nullptr;
 };
 
-// Registered memory of a send's, which the receiver's device may read.
+// The sender's side of a ReadWindow: the registration that lets the receiver's device read it.
 struct OpenWindow : ListLink<OpenWindow> {
   OpenWindow(Registration registration, std::uint64_t offset)
       : registration(std::move(registration)), offset(offset) {}

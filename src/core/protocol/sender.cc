@@ -62,7 +62,7 @@ bool Sender::TakeTurn(SendOperation& send) {
   MessageHeader header = send.header;
   if (header.length > context_.settings.eager_limit) header.flags |= MessageHeader::kReadyToSend;
   const std::uint64_t cost = CreditCost(header.payload_bytes());
-  // An eager message that is dear can make do with the cost of an RTS.
+  // Short of credit, a large eager message goes as a rendezvous, whose RTS costs less.
   const bool has_choice = !header.rendezvous() && header.length != 0 && EagerBalance(cost) != cost;
   const SendCredit::Plan plan =
       has_choice ? credit.Choose(EagerBalance(cost), CreditCost(header.descriptor_bytes()))
@@ -260,8 +260,7 @@ void Sender::Withdraw(SendOperation& send, Code why) {
   if (held_up_others && channel_.open()) OnSendable();
 }
 
-// A rendezvous waits for kReceived: until then its receive may be cancelled, and the data needed
-// again.
+// A rendezvous waits for kReceived: until then a cancelled receive may need the data again.
 void Sender::FinishIfSent(SendOperation& send) {
   if (send.stage == SendOperation::Stage::kSent && send.frames_in_lane == 0 &&
       !send.header.awaits_answer()) {

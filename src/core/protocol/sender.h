@@ -74,8 +74,8 @@ class Sender {
  private:
   friend SendOperation;
 
-  // The balance at which a message of this cost goes eagerly. A dear one leaves as much credit as
-  // it takes, so that RTSs and small messages can still follow it. For a cheap one, a rendezvous
+  // The balance at which a message of this cost goes eagerly. A large one must leave as much credit
+  // as it takes, so that RTSs and small messages can still follow it. For a small one, a rendezvous
   // would save too little.
   static constexpr std::uint64_t EagerBalance(std::uint64_t cost) {
     return cost > 2 * kMessageOverhead ? 2 * cost : cost;
@@ -128,7 +128,7 @@ class Sender {
 
   Context& context_;
   Channel& channel_;
-  // Of payloads. It is 0 before the channel opens, and once sends are refused.
+  // WriteNow takes smaller payloads. 0 before the channel opens, and once sends are refused.
   std::size_t write_now_below_ = 0;
   std::uint64_t next_id_ = 1;  // For sends, one-sided operations, flushes and closes alike.
   IntrusiveList<SendOperation, Sender> sends_;            // All that are pending, by id.

@@ -14,14 +14,15 @@ class InboundTransfer;
 class Receiver;
 
 // A message that could not go straight into a posted receive: none matched, it is an active
-// message, or it needs an answer. It occupies its credit until it is destroyed. A Message handle
-// owns one. As a task, it is an active message on the way to its handler.
+// message, or it needs an answer. So every RTS is one, even if its receive is posted. It occupies
+// its credit until it is destroyed. A Message handle owns one. As a task, it is an active message
+// on the way to its handler.
 class UnexpectedMessage final : public Task, public UnexpectedEntry, public ListLink<Receiver> {
  public:
   enum class Place : std::uint8_t {
     kNowhere,          // Its frame is still coming in, or it is between two of the others.
     kUnexpectedQueue,  // In the worker's, where receives find it.
-    kLookahead,        // It came out of turn, and is in its endpoint's.
+    kLookahead,        // It came out of turn, and waits in its endpoint's Lookahead.
     kMatched,          // Its data is on the way to a receive, whose cancelling would put it back.
     kTaskQueue,        // On the way to its handler.
     kUnhandled,        // Waiting for a handler to be set.

@@ -78,9 +78,9 @@ class IncomingConnection final : public ListLink<AcceptContext>, private HalfOpe
 // port scanner or another protocol.
 class AcceptQueue {
  public:
-  // Beyond either, the one that has been silent longest is dropped. A real client then retries.
-  // All connections of a burst are silent at first, so the low limit spares those within
-  // kHelloGrace.
+  // Beyond either limit, the one that has been silent longest is dropped. A real client then
+  // retries. All of a burst are silent at first, so the low limit counts only those that are
+  // overdue: silent past kHelloGrace.
   static constexpr std::size_t kMaxOverdue = 256;
   static constexpr std::size_t kMaxSilent = 65'536;
 

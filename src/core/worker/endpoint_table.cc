@@ -107,8 +107,7 @@ void EndpointTable::Admit(std::unique_ptr<IncomingConnection> incoming) {
   }
 
   // The peer has moved on from any earlier endpoint, which ends when its own lane says so. If this
-  // is the earlier one, it was closed before it had connected, and still has its messages to
-  // deliver.
+  // hello is the earlier one's, that was closed while it dialled and has messages to deliver.
   Ref endpoint = Accept(*incoming);
   const EndpointId id = endpoint->channel().id();
   if (paired == nullptr || hello.incarnation > paired->endpoint->channel().peer_incarnation()) {
@@ -255,7 +254,7 @@ void EndpointTable::Open(Entry& entry, IncomingConnection& incoming) {
                incoming.hello(), chosen_by_peer_);
 }
 
-// Thousands of endpoints tend to have the same.
+// Thousands of endpoints tend to have the same transport reason.
 SharedText EndpointTable::Share(std::string reason) {
   if (!last_reason_ || *last_reason_ != reason) {
     last_reason_ = std::make_shared<std::string>(std::move(reason));

@@ -53,9 +53,9 @@ class EndpointTable final : private EndpointCore::Registry {
   struct Entry {
     Ref<EndpointCore> endpoint;
     std::unique_ptr<Dialer> dialer{};
-    std::unique_ptr<IncomingConnection>
-        crossed{};               // The peer's own dial, while ours may still win.
-    std::uint64_t answered = 0;  // As in our hello.
+    // The peer's own dial, while ours may still win.
+    std::unique_ptr<IncomingConnection> crossed{};
+    std::uint64_t answered = 0;  // As Hello::answered, in ours.
   };
 
   // An endpoint that a peer opened and the application has not taken yet. It holds a handle count.

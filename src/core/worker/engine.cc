@@ -12,19 +12,20 @@ namespace {
 
 // While busy lanes are read directly, the quiet ones are looked at this often.
 constexpr Duration kLoopInterval = std::chrono::microseconds(30);
-// If there are none, the loop has only new connections, hang-ups and devices' events to tell of.
+// With no quiet lanes, the loop tells only of new connections, hang-ups and devices' events.
 constexpr Duration kIdleLoopInterval = std::chrono::milliseconds(1);
 
 // How often a wait polls one transport between two rounds of Progress. If others are busy they wait
 // for these, well under a microsecond.
 constexpr int kSpinsBesideOthers = 64;
-// If not, only timers and new connections wait, for some microseconds.
+// With no other transport busy, only timers and new connections wait, for some microseconds.
 constexpr int kSpinsAlone = 2048;
 
 Status CannotUse(std::string_view transport, const Status& why) {
   return {why.code(), Formatted("cannot use %s: %s", transport, why.message()), why.system_error()};
 }
 
+// Marks where this round stops in the task queue.
 struct EndOfRound final : Task {
   void Run() override {}
   void Discard() override {}

@@ -65,7 +65,8 @@ void ListenerCore::OnHello(std::unique_ptr<IncomingConnection> incoming) {
   if (!TaskQueue::Linked(*this)) context_.tasks.PushBack(*this);
 }
 
-// If not, the dialer has been told. The application sees it only on the lane that it will keep.
+// If it may not, the dialer has been told to move or refused. So the application sees a dialer only
+// on the lane that it will keep.
 bool ListenerCore::MayStay(IncomingConnection& incoming) const {
   const std::vector<TransportId>& theirs = incoming.hello().transports;
   if (std::vector<Contact> contacts = incoming.UsableContacts(better_); !contacts.empty()) {

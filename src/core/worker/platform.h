@@ -25,7 +25,7 @@ Result<Settings> ResolveSettings(const WorkerOptions& options, const Platform& p
 
 // Every transport's, and then those that the settings name and no transport knows.
 std::vector<HostInfo::Device> ListDevices(const Settings& settings, const Platform& platform);
-// Fails if the settings name only such. One list may serve hosts that differ.
+// Fails only if no transport knows any device that is named: one list may serve hosts that differ.
 Status CheckDeviceNames(const Settings& settings, const Platform& platform);
 
 }  // namespace towline::core

@@ -32,8 +32,7 @@ class WorkerCore final : public RefCounted, public Context {
   WorkerId id() const { return ticket_.worker; }
   WorkerCounters counters() const;
 
-  // Stands for every operation that could not be made for lack of memory. The worker keeps a
-  // handle.
+  // Stands for every operation that could not be allocated. The worker keeps a handle to it.
   Operation& out_of_memory() { return out_of_memory_; }
 
   // Not OK after Shutdown. Check it before calling any of the six below.

@@ -34,7 +34,7 @@ bool CompletionQueue::Await(std::uint64_t id, absl::FunctionRef<bool(const ibv_w
 
 bool CompletionQueue::Arm() {
   if (!std::exchange(armed_, true)) ibv_req_notify_cq(cq_.get(), 0);
-  Gather();  // The request does not cover what came before it.
+  Gather();  // Arming does not cover completions that came before it.
   return !has_backlog();
 }
 

@@ -9,8 +9,8 @@
 
 namespace towline::ib {
 
-// A completion queue that can be slept on. Completions pass through a backlog of ours, so they can
-// be taken off the device at moments when they must not be acted on.
+// A completion queue that can be slept on. Completions pass through a buffer of ours, the backlog,
+// so they can be taken off the device at moments when they must not be acted on.
 class CompletionQueue {
  public:
   // It has that size, or the largest that the device allows.
@@ -58,7 +58,7 @@ class CompletionQueue {
   int fd() const { return channel_->fd; }
   // Makes fd() quiet again.
   void TakeEvents();
-  // Has the loop wake for fd(), and do that.
+  // Has the loop wake when fd() is readable, and call TakeEvents.
   Status WakeUp(core::EventLoop& loop);
 
  private:

@@ -84,7 +84,7 @@ class ControlThread {
     runner_->Wake();
   }
 
-  // For the thread, but for the channel's address.
+  // For the control thread only, except for SetupChannel::address.
   SetupChannel& channel() { return channel_; }
 
   // For the Runner. Step returns when it is next due, and fd() is readable if that is earlier.

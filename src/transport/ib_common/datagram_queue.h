@@ -10,15 +10,14 @@
 namespace towline::ib {
 
 // A UD queue pair, with its buffers and its completion queue. One bad send puts a queue pair in
-// error, so this one starts itself again, under the same number. To others that is a few lost
-// packets.
+// error, so this one restarts itself under the same number. Peers see only a few lost packets.
 class DatagramQueue {
  public:
-  // The device puts these in front of each datagram. Its reader may overwrite them.
+  // The GRH, which the device puts in front of each datagram. Its reader may overwrite it.
   static constexpr std::size_t kRouteHeaderBytes = 40;
 
   struct Shape {
-    std::uint32_t key;    // Only queues with the same one can talk.
+    std::uint32_t key;    // The Q_Key.
     std::uint32_t sends;  // A power of two.
     std::uint32_t send_bytes;
     std::uint32_t receives;

@@ -39,7 +39,7 @@ class Device {
   std::uint8_t initiator_depth() const { return Depth(limits_.max_qp_init_rd_atom); }
   std::uint8_t responder_depth() const { return Depth(limits_.max_qp_rd_atom); }
 
-  // Soft-RoCE never says kQueueDrained.
+  // Soft-RoCE never reports kQueueDrained.
   bool reports_drained_queues() const { return !is_soft_roce(); }
   // Soft-RoCE keeps an RC queue pair's first IP route, even through a reset.
   bool reconnects_to_other_ports() const { return !is_soft_roce(); }

@@ -92,8 +92,8 @@ class Lane : public stream::PacketLane<Lane>,
   virtual MutableBytes NewPacket(std::size_t least, std::size_t most) = 0;
   virtual void Commit() = 0;
   virtual void OnOpened() {}
-  // In each Service while it is open: posts again the RDMA work that a stop has left. It may make
-  // upcalls. Returns whether the core waits to post more.
+  // In each Service while it is open: posts again the RDMA work that a stopped queue pair has left.
+  // It may make upcalls. Returns whether the core waits to post more.
   virtual bool ResumeRdma() { return false; }
   // In each Service once it has opened: sends credit, acknowledgements and repeats.
   virtual void SendControl() = 0;

@@ -29,13 +29,12 @@ class Memory final : public core::Registrar {
 
   explicit Memory(const Device& device) : device_(device) {}
 
-  // A region's key says this, for DC too.
+  // The transport that a region's key names. DC shares RC's registrations, and so its id.
   core::TransportId id() const override { return core::TransportId::kRc; }
   Result<core::Registration> Register(MutableBytes memory, Rights rights,
                                       Lifetime lifetime) override;
 
-  // A region that covers `memory`. If there is one, `user` hears of revokes until it unlinks
-  // itself.
+  // A region that covers `memory`. If there is one, `user` hears of revokes until it is unlinked.
   Found Find(Bytes memory, bool for_writing, User& user);
   // For one local piece of work. Null if it cannot be registered.
   MrPtr Pin(MutableBytes memory, bool for_writing) const;

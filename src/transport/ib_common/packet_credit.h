@@ -22,7 +22,7 @@ inline constexpr PacketNumber kFirstPacket = 0xffff'ffe0;
 inline constexpr int kMinWindow = 4;
 inline constexpr int kMaxWindow = 48;
 
-// The sender's side.
+// The sender's side: the packets that it may still send.
 struct PacketCredit {
   int available() const { return core::Distance(next, limit); }
   void Raise(PacketNumber to) {
@@ -39,7 +39,7 @@ struct PacketCredit {
   PacketNumber limit = kFirstPacket;
 };
 
-// The receive buffers of one transport.
+// Counts one transport's free receive buffers. CreditBudget, in the core, counts messages' bytes.
 struct ReceiveBudget {
   int ungranted;   // No sender has credit for them.
   int unassigned;  // Windows may still take them. Negative if the smallest windows exceed them.

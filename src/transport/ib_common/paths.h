@@ -11,16 +11,15 @@ namespace towline::ib {
 // An address handle. Whoever sends along it holds it until the send completes.
 using Path = std::shared_ptr<ibv_ah>;
 
-// The paths from our port to others. It may block for a moment, so it belongs on the control
-// thread.
+// Makes and caches address handles. It may block for a moment, so it belongs on the control thread.
 class Paths {
  public:
   Paths(const Device& device, std::launch launch) : device_(device), launch_(launch) {}
 
-  // Null means not yet, and a failure never.
+  // A null path means ask again later. A failure is final.
   Result<Path> Resolve(const PortAddress& port);
-  // A path keeps the MAC address that it was made with, so one that has gone
-  // silent is made anew. It serves until a later call finds its successor ready.
+  // A path keeps the MAC address that it was made with, so one that has gone silent is made anew.
+  // It serves until a later call finds its successor ready.
   void Refresh(const PortAddress& port);
 
  private:

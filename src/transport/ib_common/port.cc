@@ -91,7 +91,8 @@ Status Examine(ibv_context* context, const core::Settings& settings, Port& port)
     return {Code::kUnavailable, port.device + " is neither InfiniBand nor RoCE", ENODEV};
   }
   ibv_port_attr attributes{};
-  // The name is also a macro's. The function fills the fields of old, which are all that we read.
+  // The parentheses bypass the macro of that name. The function fills only the original fields,
+  // which are all that we read.
   auto* old_fields = reinterpret_cast<_compat_ibv_port_attr*>(&attributes);
   if (const int error = (Verbs().ibv_query_port)(context, port.number, old_fields)) {
     return VerbsFailure("query port " + port.name(), error);

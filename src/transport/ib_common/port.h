@@ -42,6 +42,7 @@ struct DatagramAddress {
   std::uint32_t qp = 0;
 };
 
+// A port of an RDMA device on this host.
 struct Port {
   std::size_t mtu_bytes() const { return std::size_t{128} << mtu; }
   std::string name() const;  // As "mlx5_0:1".

@@ -15,7 +15,7 @@ constexpr std::uint8_t kNotReadyDelay = 12;  // 0.64 ms.
 constexpr Duration TimeoutOf(std::uint8_t code) { return Duration(std::int64_t{4096} << code); }
 
 // A device may take four times the nominal timeout, and an idle lane is probed only now and then.
-// So all retries together get an eighth of the peer timeout, though never less than a second.
+// So all retries together get at most an eighth of the peer timeout, but no less than 0.9 s.
 std::uint8_t TimeoutCode(Duration peer_timeout) {
   std::uint8_t code = 15;
   while (code < 18 && (kRetries + 1) * TimeoutOf(code + 1) <= peer_timeout / 8) ++code;

@@ -34,7 +34,7 @@ class RcQueuePair {
     std::uint64_t send_psn = 0;
     std::uint64_t receive_psn = 0;
     unsigned access = 0;  // What the peer may do to our memory through it.
-    // For a receive, without limit. If not, a send that finds none fails after some milliseconds.
+    // Whether RNR retries are endless. If not, a send that finds no receive fails soon.
     bool waits_for_receiver = false;
   };
 

@@ -16,8 +16,7 @@ namespace towline::ib {
 // atomics may have been executed, so they fail.
 class RdmaQueue final : public core::RemoteAccess, private Memory::User {
  public:
-  // Where the work is posted: an rc::Initiator or a dc::SendQueue. None of its methods makes
-  // upcalls.
+  // Where the work is posted: an rc::Initiator or a dc::SendQueue. It makes no upcalls.
   class SendQueue {
    public:
     // False from Replace until there can be another.
@@ -102,7 +101,7 @@ class RdmaQueue final : public core::RemoteAccess, private Memory::User {
   const Terms& terms_;
   core::IntrusiveList<Entry, Entry> posted_;
   core::IntrusiveList<Entry, Entry> flushed_;
-  std::uint64_t completed_ = 0;  // The newest of posted_ that is known to be.
+  std::uint64_t completed_ = 0;  // The newest id in posted_ that is known to have completed.
   // Of posted_.
   std::size_t requests_ = 0;
   std::size_t reads_ = 0;  // The requests that are reads or atomics.

@@ -15,10 +15,9 @@ namespace towline::ib {
 
 // Requests and replies over a small UD queue pair, between control threads.
 //
-// Each packet has an explicit type, and the random id of its exchange. A request is repeated until
-// its own reply arrives, and nothing else counts as one. The answering side keeps no state here:
-// its owner must answer a repeated request as it did the first. Whatever fits no exchange is
-// dropped.
+// Each packet has a type, and the random id of its exchange. A request is repeated until its own
+// reply arrives, and a packet that fits no exchange is dropped. The answering side keeps no state
+// here: its owner must answer a repeated request as it did the first.
 class SetupChannel {
  public:
   using Id = std::uint64_t;
@@ -42,8 +41,7 @@ class SetupChannel {
   // does. A failure that the peer answers with has that code too.
   using Outcome = Result<Reply>;
   using OnOutcome = absl::AnyInvocable<void(const Outcome&)>;
-  // A reply's body or a failure. With neither for now, the asker learns that we live, and asks
-  // again.
+  // A reply's body or a failure. If neither is ready, the asker is told to wait and ask again.
   using Answer = std::optional<Result<Body>>;
   using OnRequest = absl::AnyInvocable<Answer(const Request&)>;
 

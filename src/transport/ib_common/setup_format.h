@@ -66,7 +66,8 @@ struct Destination {
   Service service = 0;
 };
 
-// What each side tells the other when they connect. A transport leaves 0 what it does not use.
+// The queue pair numbers and limits that each side tells the other when they connect. A transport
+// leaves 0 what it does not use.
 struct Terms {
   void Encode(core::WireWriter& out) const {
     out.PutBytes(Compose(mtu, read_depth, back_end, max_message, qp, initiator, target, key));

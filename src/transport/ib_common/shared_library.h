@@ -42,7 +42,7 @@ class SharedLibrary {
   const char* missing_version_ = nullptr;
 };
 
-// The process's one `Table`, which is a SharedLibrary.
+// Loads a SharedLibrary's `Table` of functions on first use, once for the process.
 template <typename Table>
 class OnDemand {
  public:

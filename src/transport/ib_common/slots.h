@@ -10,7 +10,7 @@
 
 namespace towline::ib {
 
-// Equal buffers in one registration, for copies that the device reads or fills.
+// Bounce buffers of one size in one registration, which the device reads or fills.
 class SlotArray {
  public:
   Status Open(const Device& device, std::size_t count, std::size_t slot_bytes);
@@ -41,7 +41,7 @@ class SlotPool {
   struct Slot {
     MutableBytes bytes;
     Slot* next = nullptr;  // Among the free ones, or in a PostedSlots.
-    // Of the packet in it.
+    // The work request id and the size of the packet in it.
     std::uint64_t work = 0;
     std::size_t used = 0;
   };

@@ -13,7 +13,7 @@
 
 namespace towline::ib {
 
-// The data path is not here: verbs.h has it inline, as calls through the device's context.
+// The data path is not here: <infiniband/verbs.h> has it inline, as calls through the context.
 struct VerbsLibrary : SharedLibrary {
   VerbsLibrary() : SharedLibrary("libibverbs.so.1", "libibverbs1") {}
 
@@ -83,9 +83,10 @@ constexpr unsigned FlagIf(bool condition, unsigned flag) { return condition ? fl
 // tells it. Null, with errno, on failure.
 QpPtr CreateWithInlineData(ibv_pd* domain, ibv_qp_init_attr& attributes);
 
+// One ibv_modify_qp: the next state, and the mask of attributes that it takes.
 struct Transition {
   ibv_qp_state state;
-  int fields = 0;  // Beside the state.
+  int fields = 0;  // Without IBV_QP_STATE.
 };
 // Takes it through each in turn. Returns 0, or the errno of the first that fails.
 int ModifyQueuePair(ibv_qp& qp, ibv_qp_attr attributes,
@@ -98,8 +99,7 @@ Status VerbsFailure(std::string_view action, int error);
 // nothing about that work: Adapter::CauseOfFlush looks for the cause.
 Status WorkFailure(std::string_view what, ibv_wc_status status);
 
-// Makes it non-blocking, and has forked children close it. False, with errno, if memory has run
-// out.
+// Makes it non-blocking, and has forked children close it. False, with errno, if out of memory.
 [[nodiscard]] bool AdoptEventDescriptor(const core::ForkLock& lock, int fd);
 // Has the loop call `handler` whenever `fd` is readable, for as long as `watcher` lasts.
 Status WatchInput(core::FdWatcher& watcher, core::EventLoop& loop, int fd,
