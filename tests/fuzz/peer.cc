@@ -71,7 +71,7 @@ class Duel {
       case 1: return SayMessage();
       case 2: {
         const core::Work work{.kind = static_cast<core::Work::Kind>(choices_.Byte() % 4),
-                              .op = static_cast<core::Update>(choices_.Byte() % 7),
+                              .op = static_cast<core::AtomicKind>(choices_.Byte() % 7),
                               .region = core::RegionKey::Decode(Encoded(region_.key())).token,
                               .offset = choices_.Number(),
                               .size = Size()};

@@ -63,8 +63,8 @@ class RawVerbs : public TransportTest {
 
   ibv_wc NextCompletion() {
     RunUntil([this] {
-      cq.Gather();
-      return !cq.backlog().empty();
+      cq.PollBatch();
+      return !cq.polled().empty();
     });
     return cq.Pop();
   }

@@ -150,7 +150,7 @@ TEST(Golden, ControlFrames) {
                kEncodeHeader, core::ReadWindow::Decode);
   ExpectGolden(
       core::AccessRequest{{.kind = core::Work::Kind::kAtomic,
-                           .op = core::Update::kCompareSwap,
+                           .op = core::AtomicKind::kCompareSwap,
                            .region = {0xa1, 0xa2},
                            .offset = 16,
                            .size = 8,

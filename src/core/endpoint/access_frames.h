@@ -27,7 +27,7 @@ struct AccessRequest {
   static std::optional<AccessRequest> Decode(Bytes header, std::size_t payload_size) {
     if (header.size() != encoded_size()) return std::nullopt;
     const Work work{.kind = Load<Work::Kind>(&header[1]),
-                    .op = Load<Update>(&header[2]),
+                    .op = Load<AtomicKind>(&header[2]),
                     .region = {Load<std::uint64_t>(&header[8]), Load<std::uint64_t>(&header[16])},
                     .offset = Load<std::uint64_t>(&header[24]),
                     .size = Load<std::uint32_t>(&header[4]),
@@ -36,7 +36,7 @@ struct AccessRequest {
     const bool size_ok = work.kind == Work::Kind::kAtomic
                              ? work.size == 4 || work.size == 8
                              : work.size != 0 && work.size <= kMaxAccessChunk;
-    const bool ok = size_ok && work.kind <= Work::Kind::kAtomic && work.op <= Update::kXor &&
+    const bool ok = size_ok && work.kind <= Work::Kind::kAtomic && work.op <= AtomicKind::kXor &&
                     payload_size == (work.kind == Work::Kind::kPut ? work.size : 0);
     return ok ? std::optional(AccessRequest{work}) : std::nullopt;
   }

@@ -19,7 +19,7 @@ using SharedText = std::shared_ptr<const std::string>;
 
 // An endpoint's state below any message protocol: who the peer is, its Session, the credit in both
 // directions, the control frames, and how it ends.
-class Channel final : public ReceiveWindow::Owner {
+class Channel final : public CreditWindow::Owner {
  public:
   // What kAbort may carry of a fault's message.
   static constexpr std::size_t kMaxAbortReason = 256;
@@ -28,7 +28,7 @@ class Channel final : public ReceiveWindow::Owner {
    public:
     // The channel has opened, or has gained room or credit.
     virtual void OnSendable() = 0;
-    // As ReceiveWindow::Owner.
+    // As CreditWindow::Owner.
     virtual void OnStarved() = 0;
     virtual void OnPeerClosing() = 0;
     // The last call. The lane is closed, and status() is final.
@@ -98,7 +98,7 @@ class Channel final : public ReceiveWindow::Owner {
   Session& session() { return session_; }
   SendCredit& credit() { return credit_; }
   const SendCredit& credit() const { return credit_; }
-  ReceiveWindow& window() { return window_; }
+  CreditWindow& window() { return window_; }
   Counters& counters() { return counters_; }
 
   EndpointId id() const { return id_; }
@@ -133,7 +133,7 @@ class Channel final : public ReceiveWindow::Owner {
   ControlQueue controls_;
   Counters counters_;
   SendCredit credit_;
-  ReceiveWindow window_;
+  CreditWindow window_;
   CloseHandshake close_;
   bool ended_ = false;
   bool inbound_gap_ = false;

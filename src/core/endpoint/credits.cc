@@ -16,8 +16,8 @@ constexpr std::uint64_t kEndedEndpointBytes = 2048;
 
 }  // namespace
 
-ReceiveWindow::ReceiveWindow(Runtime& runtime, CreditBudget& budget, Owner& owner,
-                             EndpointId endpoint)
+CreditWindow::CreditWindow(Runtime& runtime, CreditBudget& budget, Owner& owner,
+                           EndpointId endpoint)
     : runtime_(runtime),
       budget_(budget),
       owner_(owner),
@@ -29,7 +29,7 @@ ReceiveWindow::ReceiveWindow(Runtime& runtime, CreditBudget& budget, Owner& owne
   granted_ = size_;
 }
 
-bool ReceiveWindow::OnRequest(const Control& request) {
+bool CreditWindow::OnRequest(const Control& request) {
   const std::uint64_t ideal = request.value;
   const std::uint64_t minimal = request.id;
   if (minimal > std::min(ideal, kMaxRtsCost) || ideal > 2 * CreditCost(kMaxFramePayload)) {
@@ -44,20 +44,20 @@ bool ReceiveWindow::OnRequest(const Control& request) {
   return true;
 }
 
-bool ReceiveWindow::OnReturn(std::uint64_t amount) {
+bool CreditWindow::OnReturn(std::uint64_t amount) {
   if (amount > granted_) return false;
   granted_ -= amount;
   Resize(size_ - amount);
   return true;
 }
 
-void ReceiveWindow::Overdraw(std::uint64_t bytes) {
+void CreditWindow::Overdraw(std::uint64_t bytes) {
   overdraft_ += bytes;
   budget_.overdraft += bytes;
   budget_.held += bytes;
 }
 
-void ReceiveWindow::Repay(std::uint64_t bytes) {
+void CreditWindow::Repay(std::uint64_t bytes) {
   if (stage_ == Stage::kChannelEnded) return Release(bytes);
   overdraft_ -= bytes;
   budget_.overdraft -= bytes;
@@ -65,18 +65,18 @@ void ReceiveWindow::Repay(std::uint64_t bytes) {
   RegrantIfDue();
 }
 
-void ReceiveWindow::RetrySoon() {
+void CreditWindow::RetrySoon() {
   if (!request_) return;
   retry_delay_ = kFirstRetry;
   retry_.Start(retry_delay_);
 }
 
-void ReceiveWindow::Deny() {
+void CreditWindow::Deny() {
   EndRequest();
   owner_.SendControl({.type = FrameType::kCreditDenied});
 }
 
-void ReceiveWindow::Finish() {
+void CreditWindow::Finish() {
   if (stage_ != Stage::kOpen) return;
   stage_ = Stage::kFinished;
   --budget_.windows;
@@ -85,7 +85,7 @@ void ReceiveWindow::Finish() {
   Regrant();
 }
 
-void ReceiveWindow::OnChannelEnded() {
+void CreditWindow::OnChannelEnded() {
   if (stage_ == Stage::kChannelEnded) return;
   Finish();
   Resize(0);
@@ -95,12 +95,12 @@ void ReceiveWindow::OnChannelEnded() {
   Regrant();
 }
 
-std::uint64_t ReceiveWindow::FairLimit() const {
+std::uint64_t CreditWindow::FairLimit() const {
   const std::uint64_t others = std::min(budget_.committed() - size_, budget_.total);
   return std::max(kMinBytes, (budget_.total - others) / 2);
 }
 
-void ReceiveWindow::Resize(std::uint64_t size) {
+void CreditWindow::Resize(std::uint64_t size) {
   std::uint64_t& sum = stage_ == Stage::kChannelEnded ? budget_.leftover : budget_.reserved;
   sum = sum - size_ + size;
   size_ = size;
@@ -109,11 +109,11 @@ void ReceiveWindow::Resize(std::uint64_t size) {
 
 // Normally when a quarter of the window is free, but at any change while the sender waits or the
 // window is being wound down.
-void ReceiveWindow::UpdateRegrantAt() {
+void CreditWindow::UpdateRegrantAt() {
   regrant_at_ = request_ || stage_ != Stage::kOpen ? UINT64_MAX : size_ - (size_ / 4);
 }
 
-void ReceiveWindow::Regrant() {
+void CreditWindow::Regrant() {
   if (stage_ == Stage::kChannelEnded) return Resize(held_ == 0 ? 0 : held_ + kEndedEndpointBytes);
   if (stage_ == Stage::kFinished) return Resize(held_);
 
@@ -132,7 +132,7 @@ void ReceiveWindow::Regrant() {
   owner_.SendControl(credit);
 }
 
-void ReceiveWindow::KeepSenderWaiting() {
+void CreditWindow::KeepSenderWaiting() {
   if (!retry_.running()) {
     if (retry_delay_ == kLastRetry / 2) {
       runtime_.log(LogLevel::kWarning,
@@ -147,7 +147,7 @@ void ReceiveWindow::KeepSenderWaiting() {
   owner_.OnStarved();
 }
 
-void ReceiveWindow::EndRequest() {
+void CreditWindow::EndRequest() {
   request_.reset();
   retry_.Stop();
   retry_delay_ = {};

@@ -33,7 +33,7 @@ struct CreditBudget {
 // One endpoint's share of the budget. It starts small and doubles when the sender runs dry, up to
 // half of what the other endpoints leave. So busy endpoints converge on equal shares, and there is
 // always some left for a new one.
-class ReceiveWindow {
+class CreditWindow {
  public:
   class Owner : public ControlSink {
    public:
@@ -47,10 +47,10 @@ class ReceiveWindow {
   // Every endpoint has this much, whatever the others hold, so none is ever shut out.
   static constexpr std::uint64_t kMinBytes = 4 * kMessageOverhead;
 
-  ReceiveWindow(Runtime& runtime, CreditBudget& budget, Owner& owner, EndpointId endpoint);
-  ReceiveWindow(const ReceiveWindow&) = delete;
-  ReceiveWindow& operator=(const ReceiveWindow&) = delete;
-  ~ReceiveWindow() { OnChannelEnded(); }
+  CreditWindow(Runtime& runtime, CreditBudget& budget, Owner& owner, EndpointId endpoint);
+  CreditWindow(const CreditWindow&) = delete;
+  CreditWindow& operator=(const CreditWindow&) = delete;
+  ~CreditWindow() { OnChannelEnded(); }
 
   // What the peer may still spend. At first, the credit for the handshake to grant.
   std::uint64_t granted() const { return granted_; }
@@ -130,7 +130,7 @@ class ReceiveWindow {
   Duration retry_delay_{};
 };
 
-// The sender's side of a ReceiveWindow.
+// The sender's side of a CreditWindow.
 class SendCredit {
  public:
   enum class Plan : std::uint8_t { kIdeal, kMinimal, kWait };

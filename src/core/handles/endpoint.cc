@@ -2,10 +2,10 @@
 
 namespace towline {
 
+using core::AtomicKind;
 using core::Handles;
 using core::OutgoingMessage;
 using core::RegionKey;
-using core::Update;
 
 namespace {
 
@@ -28,15 +28,15 @@ template <typename MakeMessage>
   });
 }
 
-Update UpdateOf(AtomicOp op) {
+AtomicKind KindOf(AtomicOp op) {
   switch (op) {
-    case AtomicOp::kAdd: return Update::kAdd;
-    case AtomicOp::kSwap: return Update::kSwap;
-    case AtomicOp::kAnd: return Update::kAnd;
-    case AtomicOp::kOr: return Update::kOr;
-    case AtomicOp::kXor: return Update::kXor;
+    case AtomicOp::kAdd: return AtomicKind::kAdd;
+    case AtomicOp::kSwap: return AtomicKind::kSwap;
+    case AtomicOp::kAnd: return AtomicKind::kAnd;
+    case AtomicOp::kOr: return AtomicKind::kOr;
+    case AtomicOp::kXor: return AtomicKind::kXor;
   }
-  return Update{UINT8_MAX};  // Which is refused.
+  return AtomicKind{UINT8_MAX};  // Which is refused.
 }
 
 Request StartAtomic(core::EndpointCore* endpoint, const RemoteKey& remote, core::Work work) {
@@ -146,19 +146,19 @@ Request Endpoint::Get(const RemoteKey& key, std::span<const GetPiece> pieces,
 Request Endpoint::Atomic32(const RemoteKey& key, std::uint64_t offset, AtomicOp op,
                            std::uint32_t operand) {
   return StartAtomic(core_.get(), key,
-                     {.op = UpdateOf(op), .offset = offset, .size = 4, .operand = operand});
+                     {.op = KindOf(op), .offset = offset, .size = 4, .operand = operand});
 }
 
 Request Endpoint::Atomic64(const RemoteKey& key, std::uint64_t offset, AtomicOp op,
                            std::uint64_t operand) {
   return StartAtomic(core_.get(), key,
-                     {.op = UpdateOf(op), .offset = offset, .size = 8, .operand = operand});
+                     {.op = KindOf(op), .offset = offset, .size = 8, .operand = operand});
 }
 
 Request Endpoint::CompareSwap32(const RemoteKey& key, std::uint64_t offset, std::uint32_t expected,
                                 std::uint32_t desired) {
   return StartAtomic(core_.get(), key,
-                     {.op = Update::kCompareSwap,
+                     {.op = AtomicKind::kCompareSwap,
                       .offset = offset,
                       .size = 4,
                       .operand = desired,
@@ -168,7 +168,7 @@ Request Endpoint::CompareSwap32(const RemoteKey& key, std::uint64_t offset, std:
 Request Endpoint::CompareSwap64(const RemoteKey& key, std::uint64_t offset, std::uint64_t expected,
                                 std::uint64_t desired) {
   return StartAtomic(core_.get(), key,
-                     {.op = Update::kCompareSwap,
+                     {.op = AtomicKind::kCompareSwap,
                       .offset = offset,
                       .size = 8,
                       .operand = desired,

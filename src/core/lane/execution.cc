@@ -43,12 +43,12 @@ Status ToStatus(AccessResult result) {
 
 std::uint64_t Apply(const Work& atomic, std::uint64_t old) {
   switch (atomic.op) {
-    case Update::kAdd: return old + atomic.operand;
-    case Update::kSwap: return atomic.operand;
-    case Update::kCompareSwap: return old == atomic.expected ? atomic.operand : old;
-    case Update::kAnd: return old & atomic.operand;
-    case Update::kOr: return old | atomic.operand;
-    case Update::kXor: break;
+    case AtomicKind::kAdd: return old + atomic.operand;
+    case AtomicKind::kSwap: return atomic.operand;
+    case AtomicKind::kCompareSwap: return old == atomic.expected ? atomic.operand : old;
+    case AtomicKind::kAnd: return old & atomic.operand;
+    case AtomicKind::kOr: return old | atomic.operand;
+    case AtomicKind::kXor: break;
   }
   return old ^ atomic.operand;
 }

@@ -34,7 +34,7 @@ struct DeviceKey {
 };
 
 // What an atomic does. The numbers are those on the wire.
-enum class Update : std::uint8_t { kAdd, kSwap, kCompareSwap, kAnd, kOr, kXor };
+enum class AtomicKind : std::uint8_t { kAdd, kSwap, kCompareSwap, kAnd, kOr, kXor };
 
 // One contiguous put, get or atomic on a peer's memory.
 struct Work {
@@ -54,7 +54,7 @@ struct Work {
   }
 
   Kind kind{};
-  Update op{};
+  AtomicKind op{};
   RegionToken region{};  // Zero for the read of a rendezvous, whose key lasts for one operation.
   DeviceKey device{};
   std::uint64_t shared_at = 0;  // As SharedPages::place.

@@ -20,7 +20,7 @@ void Access::Withdraw() {
   Unlink();
   if (queue == nullptr || queue->backend_ == nullptr) return;
   if (done_ != posted_) queue->backend_->Reclaim(*this);
-  if (guesses_) queue->Pump();
+  if (emulated_) queue->Pump();
 }
 
 void Access::Finish(const Status& status, std::uint64_t fetched) {
@@ -32,10 +32,10 @@ void Access::OnWorkDone(const Status& status, std::size_t size, std::uint64_t fe
   done_ += size;
   if (!status.ok()) {
     // A wrong guess changes nothing, but another piece may have.
-    return Finish(guesses_ || posted_ == size ? status : status.WithDelivery(Delivery::kUnknown),
+    return Finish(emulated_ || posted_ == size ? status : status.WithDelivery(Delivery::kUnknown),
                   0);
   }
-  if (guesses_) return OnGuessed(fetched);
+  if (emulated_) return OnGuessed(fetched);
   if (done_ == posted_ && work_.size == 0) Finish({}, fetched);
 }
 
@@ -51,7 +51,7 @@ std::uint64_t Access::Field(std::uint64_t word) const {
 Work Access::NextGuess() const {
   const std::uint64_t mask = work_.size == 4 ? std::uint64_t{UINT32_MAX} << Shift() : UINT64_MAX;
   Work swap = work_;
-  swap.op = Update::kCompareSwap;
+  swap.op = AtomicKind::kCompareSwap;
   swap.offset -= work_.offset % 8;
   swap.size = 8;
   swap.expected = guess_;
@@ -69,8 +69,8 @@ void AccessQueue::Start(Access& access) {
   if (!access.Advance()) return access.OnFinished({}, 0);
   const Work& work = access.work_;
   const bool device_has_it =
-      work.size == 8 && (work.op == Update::kAdd || work.op == Update::kCompareSwap);
-  access.guesses_ =
+      work.size == 8 && (work.op == AtomicKind::kAdd || work.op == AtomicKind::kCompareSwap);
+  access.emulated_ =
       work.kind == Work::Kind::kAtomic && atomics_ == Atomics::kOfADevice && !device_has_it;
   access.queue_ = this;
   const bool first = waiting_.empty();
@@ -89,7 +89,7 @@ void AccessQueue::Pump() {
   if (waiting_.empty() || backend_ == nullptr) return;
   while (Access* access = waiting_.front()) {
     // An emulated atomic holds up the rest, or a burst of them would spoil each other's guesses.
-    if (access->guesses_) {
+    if (access->emulated_) {
       if (access->done_ == access->posted_) {
         access->posted_ += backend_->Post(access->NextGuess(), *access);
       }

@@ -53,7 +53,7 @@ class Access : public ListLink<Access>, private WorkToken {
   AccessQueue* queue_ = nullptr;
   std::uint64_t posted_ = 0;
   std::uint64_t done_ = 0;
-  bool guesses_ = false;
+  bool emulated_ = false;
   std::uint64_t guess_ = 0;
 };
 

@@ -159,7 +159,8 @@ Operation& OneSided::StartBatch(const RegionKey& key, Work::Kind kind,
 }
 
 Operation& OneSided::Atomic(const RegionKey& key, const Work& work) {
-  if (work.op > Update::kXor) return Refuse({Code::kInvalidArgument, "no such atomic operation"});
+  if (work.op > AtomicKind::kXor)
+    return Refuse({Code::kInvalidArgument, "no such atomic operation"});
   if (const Status status = CheckAgainst(key, work); !status.ok()) return Refuse(status);
   return Start(context_.pool.New<AccessOperation>(*this, key, work, PooledArray<Access::Piece>(),
                                                   AccessOptions()));

@@ -157,12 +157,12 @@ void Receiver::OnInTurn(std::uint64_t id) {
   }
   channel_.window().Hold(kMessageOverhead);
   message->header.flags &= static_cast<std::uint8_t>(~MessageHeader::kOutOfTurn);
-  TakeTurn(*message);
+  PlaceInOrder(*message);
   channel_.window().Repay(kMessageOverhead);
 }
 
 // An RTS that came out of turn becomes the youngest of the ordinary messages.
-void Receiver::TakeTurn(UnexpectedMessage& message) {
+void Receiver::PlaceInOrder(UnexpectedMessage& message) {
   const bool unmatched = message.place == Place::kLookahead;
   Unlist(message);
   message.age = context_.next_message_age++;

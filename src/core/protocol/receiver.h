@@ -90,7 +90,7 @@ class Receiver : public ListLink<Context> {
   [[nodiscard]] bool OnControl(const Control& control);
   // The peer has sent kEnd.
   void OnLastMessage();
-  // As ReceiveWindow::Owner.
+  // As CreditWindow::Owner.
   void OnStarved();
 
   // Cancels a matched receive. Its message stays for the next.
@@ -130,7 +130,7 @@ class Receiver : public ListLink<Context> {
   void FailDirected();
   void OnArrived(UnexpectedMessage& message);
   void OnInTurn(std::uint64_t id);
-  void TakeTurn(UnexpectedMessage& message);
+  void PlaceInOrder(UnexpectedMessage& message);
   bool MatchOrRefuse(UnexpectedMessage& message);
   void Enqueue(UnexpectedMessage& message);
   void Restore(UnexpectedMessage& message);

@@ -37,7 +37,7 @@ Ref<EndpointCore> EndpointTable::ConnectToWorker(const Ticket& ticket, Dialer::P
   const Entry* paired = FindPaired(ticket.worker);
   if (paired != nullptr && paired->endpoint->channel().status().ok()) {
     Ref endpoint(*paired->endpoint);
-    if (unclaimed_.erase(endpoint->channel().id()) == 0) endpoint->AddHandle();
+    if (untaken_.erase(endpoint->channel().id()) == 0) endpoint->AddHandle();
     return endpoint;
   }
 
@@ -116,23 +116,23 @@ void EndpointTable::Admit(std::unique_ptr<IncomingConnection> incoming) {
     if (IsUnseen(*paired)) endpoint->receiver().AdoptSource(paired->endpoint->receiver().source());
     RememberPast(endpoint->channel());
   }
-  context_.tasks.PushBack(unclaimed_.try_emplace(id, *this, std::move(endpoint)).first->second);
+  context_.tasks.PushBack(untaken_.try_emplace(id, *this, std::move(endpoint)).first->second);
 }
 
 void EndpointTable::SetEndpointHandler(SharedHandler<EndpointCore&> handler) {
   std::swap(endpoint_handler_, handler);
-  for (Task& task : parked_) static_cast<Unclaimed&>(task).parked = false;
+  for (Task& task : parked_) static_cast<Untaken&>(task).parked = false;
   context_.tasks.Prepend(parked_);
 }
 
-void EndpointTable::Announce(Unclaimed& unclaimed) {
-  const Ref endpoint(*unclaimed.endpoint);
+void EndpointTable::Announce(Untaken& untaken) {
+  const Ref endpoint(*untaken.endpoint);
   const auto handler = endpoint_handler_;
   if (handler == nullptr && !endpoint->channel().ended()) {
-    unclaimed.parked = true;
-    return parked_.PushBack(unclaimed);
+    untaken.parked = true;
+    return parked_.PushBack(untaken);
   }
-  unclaimed_.erase(endpoint->channel().id());
+  untaken_.erase(endpoint->channel().id());
   if (handler != nullptr) (*handler)(*endpoint);
 }
 
@@ -143,7 +143,7 @@ EndpointCore* EndpointTable::Find(EndpointId id) {
 
 void EndpointTable::AbortAll(const Status& cause, bool tell_peers) noexcept {
   for (auto& [id, entry] : entries_) entry.crossed.reset();
-  unclaimed_.clear();
+  untaken_.clear();
   while (!entries_.empty()) {
     const Ref endpoint(*entries_.begin()->second.endpoint);
     endpoint->Terminate(cause, tell_peers);
@@ -168,9 +168,9 @@ void EndpointTable::OnEndpointEnded(EndpointCore& endpoint) {
   // If it is no longer the pair's, its successor has adopted its messages.
   const bool leaves_unseen =
       paired != nullptr && &*paired->endpoint == &endpoint && IsUnseen(*paired);
-  if (const auto unclaimed = unclaimed_.find(channel.id());
-      unclaimed != unclaimed_.end() && unclaimed->second.parked) {
-    unclaimed_.erase(unclaimed);
+  if (const auto untaken = untaken_.find(channel.id());
+      untaken != untaken_.end() && untaken->second.parked) {
+    untaken_.erase(untaken);
   }
   const auto node = entries_.extract(channel.id());
   if (paired == &node.mapped()) paired_.erase(channel.peer());
@@ -206,7 +206,7 @@ void EndpointTable::Pair(Entry& entry) {
 }
 
 bool EndpointTable::IsUnseen(const Entry& entry) const {
-  return endpoint_handler_ == nullptr && unclaimed_.contains(entry.endpoint->channel().id());
+  return endpoint_handler_ == nullptr && untaken_.contains(entry.endpoint->channel().id());
 }
 
 void EndpointTable::RememberUnseen(EndpointCore& endpoint) {

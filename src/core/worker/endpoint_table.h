@@ -59,12 +59,12 @@ class EndpointTable final : private EndpointCore::Registry {
   };
 
   // An endpoint that a peer opened and the application has not taken yet. It holds a handle count.
-  struct Unclaimed final : Task {
-    Unclaimed(EndpointTable& table, Ref<EndpointCore> endpoint)
+  struct Untaken final : Task {
+    Untaken(EndpointTable& table, Ref<EndpointCore> endpoint)
         : table(table), endpoint(std::move(endpoint)) {}
 
     void Run() override { table.Announce(*this); }
-    void Discard() override { table.unclaimed_.erase(endpoint->channel().id()); }
+    void Discard() override { table.untaken_.erase(endpoint->channel().id()); }
 
     EndpointTable& table;
     Ref<EndpointCore> endpoint;
@@ -84,7 +84,7 @@ class EndpointTable final : private EndpointCore::Registry {
   void Dial(Entry& entry, Dialer::Plan plan, Hello hello, Duration timeout);
   void OnDialed(Entry& entry, Result<Dialer::Connected> result);
   void Open(Entry& entry, IncomingConnection& incoming);
-  void Announce(Unclaimed& unclaimed);
+  void Announce(Untaken& untaken);
   SharedText Share(std::string reason);
 
   Context& context_;
@@ -99,7 +99,7 @@ class EndpointTable final : private EndpointCore::Registry {
   // The sources of messages that came on a pair which ended before the application had seen it.
   FlatMap<WorkerId, EndpointId> unseen_sources_;
   std::size_t sweep_unseen_at_ = 0;
-  NodeMap<EndpointId, Unclaimed> unclaimed_;
+  NodeMap<EndpointId, Untaken> untaken_;
   TaskQueue parked_;  // For want of a handler.
   SharedHandler<EndpointCore&> endpoint_handler_;
   SharedText last_reason_;

@@ -21,24 +21,24 @@ void CompletionQueue::MakeRoom() {
 // By the real clock, whatever the worker's is: it bounds how long the caller is held up.
 bool CompletionQueue::Await(std::uint64_t id, absl::FunctionRef<bool(const ibv_wc&)> ours) {
   const auto deadline = std::chrono::steady_clock::now() + std::chrono::milliseconds(2);
-  for (std::size_t seen = 0;; GatherAll()) {
-    for (const ibv_wc& completion : backlog().subspan(seen)) {
+  for (std::size_t seen = 0;; PollAll()) {
+    for (const ibv_wc& completion : polled().subspan(seen)) {
       if (!ours(completion)) continue;
       if (completion.status != IBV_WC_SUCCESS) return false;
       if (completion.wr_id >= id) return true;
     }
-    seen = backlog().size();
+    seen = polled().size();
     if (std::chrono::steady_clock::now() > deadline) return false;
   }
 }
 
 bool CompletionQueue::Arm() {
   if (!std::exchange(armed_, true)) ibv_req_notify_cq(cq_.get(), 0);
-  Gather();  // Arming does not cover completions that came before it.
-  return !has_backlog();
+  PollBatch();  // Arming does not cover completions that came before it.
+  return !has_polled();
 }
 
-Status CompletionQueue::WakeUp(core::EventLoop& loop) {
+Status CompletionQueue::WatchIn(core::EventLoop& loop) {
   return WatchInput(watcher_, loop, fd(), [this](auto) { TakeEvents(); });
 }
 

@@ -9,7 +9,7 @@
 
 namespace towline::ib {
 
-// A completion queue that can be slept on. Completions pass through a buffer of ours, the backlog,
+// A completion queue that can be slept on. Completions pass through a buffer of ours, polled(),
 // so they can be taken off the device at moments when they must not be acted on.
 class CompletionQueue {
  public:
@@ -19,15 +19,15 @@ class CompletionQueue {
   ibv_cq* get() const { return cq_.get(); }
   std::size_t size() const { return static_cast<std::size_t>(cq_->cqe); }
 
-  // Moves one batch to the backlog. Returns whether the device may have more.
-  bool Gather() {
+  // Moves one batch to polled(). Returns whether the device may have more.
+  bool PollBatch() {
     if (end_ != 0) MakeRoom();
     const int count = ibv_poll_cq(cq_.get(), kBatch, &entries_[end_]);
     if (count > 0) end_ += static_cast<std::size_t>(count);
     return count == kBatch;
   }
-  void GatherAll() {
-    while (Gather()) {
+  void PollAll() {
+    while (PollBatch()) {
     }
   }
   // For those that somebody else has taken off the device.
@@ -37,12 +37,12 @@ class CompletionQueue {
       entries_[end_++] = completion;
     }
   }
-  bool has_backlog() const { return end_ != 0; }
-  std::span<const ibv_wc> backlog() const {
+  bool has_polled() const { return end_ != 0; }
+  std::span<const ibv_wc> polled() const {
     return std::span(entries_).subspan(next_, end_ - next_);
   }
 
-  // Takes the oldest of the backlog, which must not be empty.
+  // Takes the oldest of polled(), which must not be empty.
   ibv_wc Pop() {
     const ibv_wc oldest = entries_[next_];
     if (++next_ == end_) next_ = end_ = 0;
@@ -50,16 +50,16 @@ class CompletionQueue {
   }
 
   // Whether work up to `id` succeeds within a moment, among the completions that are `ours`. They
-  // stay in the backlog.
+  // stay in polled().
   bool Await(std::uint64_t id, absl::FunctionRef<bool(const ibv_wc&)> ours);
 
-  // Returns true if the backlog is empty and fd() will be readable after the next completion.
+  // Returns true if polled() is empty and fd() will be readable after the next completion.
   bool Arm();
   int fd() const { return channel_->fd; }
   // Makes fd() quiet again.
   void TakeEvents();
   // Has the loop wake when fd() is readable, and call TakeEvents.
-  Status WakeUp(core::EventLoop& loop);
+  Status WatchIn(core::EventLoop& loop);
 
  private:
   static constexpr int kBatch = 32;

@@ -137,7 +137,7 @@ SetupChannel::Answer Connector::OnConnect(const SetupChannel::Request& request,
   if (transport == transports_.end() || !(*transport)->IsListening(service)) {
     return SetupChannel::Unknown();
   }
-  if ((*transport)->backlog_is_full()) return std::nullopt;
+  if ((*transport)->has_too_many_events()) return std::nullopt;
 
   Record& record = Add(**transport, DrawId(), {request.from, request.path});
   Status status = (*transport)->control().Prepare(record);

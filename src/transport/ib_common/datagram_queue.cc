@@ -42,7 +42,7 @@ Status DatagramQueue::Start() {
                                      {IBV_QPS_RTR},
                                      {IBV_QPS_RTS, IBV_QP_SQ_PSN}});
   if (error != 0) return VerbsFailure("start a UD queue pair", error);
-  cq_.GatherAll();  // So that restarts cannot overrun it.
+  cq_.PollAll();  // So that restarts cannot overrun it.
   receives_.PostAll(qp_.get(), nullptr, epoch_);
   return {};
 }

@@ -51,11 +51,11 @@ class DatagramQueue {
   // Whether any send up to the last signalled one has yet to leave.
   bool has_signalled_sends() const { return completed_ < signalled_; }
 
-  // Acts on the completions that cq() has gathered. Returns whether there were any. `on_datagram`
+  // Acts on the completions that cq() has polled. Returns whether there were any. `on_datagram`
   // gets its bytes, which last only for that call, and the number of its sender's queue pair.
   bool Dispatch(const auto& on_datagram, const auto& on_fault) {
-    const bool any = cq_.has_backlog();
-    while (cq_.has_backlog()) {
+    const bool any = cq_.has_polled();
+    while (cq_.has_polled()) {
       const ibv_wc done = cq_.Pop();
       if ((done.wr_id & kEpochMask) != epoch_) continue;
       if (done.status != IBV_WC_SUCCESS) [[unlikely]] {

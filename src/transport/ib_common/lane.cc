@@ -72,7 +72,7 @@ bool Lane::Service() {
   }
   if (transport_.adapter().halted()) return progressed;
   if (closed()) Linger();
-  if (opened()) SendControl();
+  if (opened()) SendCreditAndAcks();
   if (stage_ != Stage::kEnded || (opened() && !Drain())) return progressed;
   transport_.Remove(*this);
   return true;

@@ -96,7 +96,7 @@ class Lane : public stream::PacketLane<Lane>,
   // It may make upcalls. Returns whether the core waits to post more.
   virtual bool ResumeRdma() { return false; }
   // In each Service once it has opened: sends credit, acknowledgements and repeats.
-  virtual void SendControl() = 0;
+  virtual void SendCreditAndAcks() = 0;
   // Once this returns, neither our RDMA work nor the peer's touches the application's memory (G2).
   virtual void OnClosed() = 0;
   // May put bytes that were sent, but may have been lost, in front of those of a kDisconnect.

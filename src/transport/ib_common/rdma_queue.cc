@@ -25,7 +25,8 @@ const char* NameOf(Kind kind) {
 ibv_wr_opcode OpcodeOf(const core::Work& work) {
   if (work.kind == Kind::kPut) return IBV_WR_RDMA_WRITE;
   if (work.kind == Kind::kGet) return IBV_WR_RDMA_READ;
-  return work.op == core::Update::kAdd ? IBV_WR_ATOMIC_FETCH_AND_ADD : IBV_WR_ATOMIC_CMP_AND_SWP;
+  return work.op == core::AtomicKind::kAdd ? IBV_WR_ATOMIC_FETCH_AND_ADD
+                                           : IBV_WR_ATOMIC_CMP_AND_SWP;
 }
 
 }  // namespace
@@ -93,7 +94,7 @@ std::uint64_t RdmaQueue::AddRequest(const core::Work& work, const ibv_sge& data,
   const std::uint64_t address = work.device.address + work.offset;
   if (work.kind != Kind::kAtomic) {
     request.wr.rdma = {address, work.device.key};
-  } else if (work.op == core::Update::kAdd) {
+  } else if (work.op == core::AtomicKind::kAdd) {
     request.wr.atomic = {address, work.operand, 0, work.device.key};
   } else {
     request.wr.atomic = {address, work.expected, work.operand, work.device.key};

@@ -42,7 +42,7 @@ void ReceiveQueue::PostReleased() {
 Status SharedQueues::Open(const Device& device, core::EventLoop& loop, std::size_t sends,
                           std::size_t packet_bytes) {
   Status status = cq.Open(device, kReceives + sends);
-  if (status.ok()) status = cq.WakeUp(loop);
+  if (status.ok()) status = cq.WatchIn(loop);
   if (status.ok()) status = receives.Open(device, kReceives, packet_bytes, stream::kMaxPreamble);
   if (status.ok()) status = slots.Open(device, kSendSlots, kSlotBytes);
   if (!status.ok()) return status;

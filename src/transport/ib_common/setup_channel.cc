@@ -122,7 +122,7 @@ void SetupChannel::Receive() {
 }
 
 bool SetupChannel::HasSentAll() {
-  queue_.cq().GatherAll();
+  queue_.cq().PollAll();
   queue_.Dispatch([](Bytes, std::uint32_t) {}, [](const DatagramQueue::Fault&) {});
   return !queue_.has_signalled_sends();
 }

@@ -51,7 +51,7 @@ Status Transport::OpenDatagrams(const DatagramQueue::Shape& shape) {
   datagrams_ = std::make_unique<DatagramQueue>(device(), shape);
   if (Status status = datagrams_->Open(); !status.ok()) return status;
   terms_.qp = datagrams_->address().qp;
-  return datagrams_->cq().WakeUp(adapter_->loop());
+  return datagrams_->cq().WatchIn(adapter_->loop());
 }
 
 void Transport::Start(TransportControl& control) {
@@ -141,7 +141,7 @@ void Transport::PostEstablished(const Connection& connection, std::optional<Serv
 [[gnu::noinline]] bool Transport::RunEvents() {
   std::vector<CallQueue::Call> events = events_.TakeAll();
   // An event may say that a peer has gone. All that it sent must be read before its lane fails.
-  GatherCompletions();
+  PollAllCompletions();
   for (CallQueue::Call& event : events) event();
   return true;
 }

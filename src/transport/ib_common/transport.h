@@ -22,7 +22,7 @@ class Transport : public core::Transport, public core::ListLink<Adapter> {
     core::TransportId id;
     std::string_view name;
     // Callers are told to wait while the worker has yet to take this many events.
-    std::size_t backlog;
+    std::size_t max_events;
   };
 
   // `Derived` has kTraits.
@@ -87,7 +87,7 @@ class Transport : public core::Transport, public core::ListLink<Adapter> {
   TransportControl& control() const { return *control_; }
   const Terms& terms() const { return terms_; }
   bool IsListening(Service service) const;
-  bool backlog_is_full() const { return events_.size() >= traits_.backlog; }
+  bool has_too_many_events() const { return events_.size() >= traits_.max_events; }
   // Has the worker call `event` when it next polls, and wakes it.
   void PostEvent(CallQueue::Call event);
   // The same, with the lane of that connection, unless it is gone by then.
@@ -136,7 +136,7 @@ class Transport : public core::Transport, public core::ListLink<Adapter> {
   // whether there were any. `now` may be out of date.
   virtual bool PollDevice(core::Instant now) = 0;
   // Takes all completions off the device, for the next PollDevice to act on.
-  virtual void GatherCompletions() = 0;
+  virtual void PollAllCompletions() = 0;
   // As Arm, for the derived class's completion queues.
   virtual bool ArmDevice() = 0;
   // Stops work that the lanes do not stop themselves. It needs no memory, and may be repeated.

@@ -111,7 +111,7 @@ bool DcLane::ResumeRdma() {
   return queue_.rdma().TakeCoreWaits();
 }
 
-void DcLane::SendControl() {
+void DcLane::SendCreditAndAcks() {
   if (closed() && !broken()) queue_.Resume();
   if (up()) SendCreditUpdates();
   queue_.Yield();

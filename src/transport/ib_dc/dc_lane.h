@@ -27,7 +27,7 @@ class DcLane final : public ib::Lane {
   void OnOpened() override;
   void OnPeerAlive() override { queue_.OnPeerAlive(); }
   bool ResumeRdma() override;
-  void SendControl() override;
+  void SendCreditAndAcks() override;
   void OnClosed() override;
   bool has_work_in_flight() const override { return queue_.has_unconfirmed_packets(); }
   bool Drain() override;

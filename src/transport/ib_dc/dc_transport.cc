@@ -82,8 +82,8 @@ std::unique_ptr<ib::Lane> DcTransport::MakeLane(ib::ConnectionId id) {
 }
 
 bool DcTransport::PollDevice(core::Instant now) {
-  completions_.Locked([](ib::CompletionQueue& cq) { return cq.Gather(); });
-  const bool looks = !queues_.cq.has_backlog() || batching().round % kPollsBetweenUpdates == 0;
+  completions_.Locked([](ib::CompletionQueue& cq) { return cq.PollBatch(); });
+  const bool looks = !queues_.cq.has_polled() || batching().round % kPollsBetweenUpdates == 0;
   bool progressed = looks && TakeCreditUpdates(now);
   progressed |= TakeCompletions();
   credit_pool_.Serve();
@@ -92,12 +92,12 @@ bool DcTransport::PollDevice(core::Instant now) {
 
 bool DcTransport::TakeCompletions() {
   ib::CompletionQueue& cq = queues_.cq;
-  if (!cq.has_backlog()) return false;
+  if (!cq.has_polled()) return false;
   do {
     const ibv_wc completion = cq.Pop();
     (completion.wr_id & ib::ReceiveQueue::kIdBit) != 0 ? OnReceive(completion)
                                                        : pool_->OnCompletion(completion);
-  } while (cq.has_backlog());
+  } while (cq.has_polled());
   OnBuffersFreed();
   return true;
 }
@@ -119,9 +119,9 @@ inline void DcTransport::OnReceive(const ibv_wc& completion) {
 }
 
 [[gnu::noinline]] bool DcTransport::TakeCreditUpdates(core::Instant now) {
-  datagrams().cq().GatherAll();
+  datagrams().cq().PollAll();
   const core::Instant earliest = std::exchange(updates_read_at_, now);
-  if (!datagrams().cq().has_backlog()) return false;
+  if (!datagrams().cq().has_polled()) return false;
   TakeEvents();  // The first update of a connection can be quicker than our last look at them.
   const auto on_datagram = [&](Bytes datagram, std::uint32_t) {
     const std::optional<CreditUpdate> update = CreditUpdate::Decode(datagram);

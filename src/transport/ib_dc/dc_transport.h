@@ -41,7 +41,7 @@ class DcTransport final : public ib::Transport {
  private:
   std::unique_ptr<ib::Lane> MakeLane(ib::ConnectionId id) override;
   bool PollDevice(core::Instant now) override;
-  void GatherCompletions() override { completions_.GatherAll(); }
+  void PollAllCompletions() override { completions_.PollAll(); }
   bool ArmDevice() override;
   void StopDevice() noexcept override;
 

@@ -110,16 +110,16 @@ void InitiatorPool::Withdraw(Borrower& borrower) {
   if (initiator.lock.TryLock(initiator.posted)) {
     back_end_.Reset(initiator.index());
     initiator.lock.Unlock(initiator.posted);
-    completions_.GatherAll();  // So that resets cannot overrun the queue.
-    PublishBacklog();
+    completions_.PollAll();  // So that resets cannot overrun the queue.
+    PublishPolled();
   }
   initiator.done = initiator.posted;
   initiator.failed = initiator.refused = false;
 }
 
 // For the control thread, which cannot look there itself, and the worker may now compute for long.
-void InitiatorPool::PublishBacklog() {
-  for (const ibv_wc& completion : completions_.queue().backlog()) {
+void InitiatorPool::PublishPolled() {
+  for (const ibv_wc& completion : completions_.queue().polled()) {
     if ((completion.wr_id & ib::ReceiveQueue::kIdBit) != 0) continue;
     Initiator& initiator = initiators_[InitiatorOf(completion.wr_id)];
     if (completion.wr_id > initiator.done) initiator.lock.MarkDone(completion.wr_id);
@@ -140,7 +140,7 @@ bool InitiatorPool::Await(WorkId id) {
     return completion.wr_id > initiator.done && completion.wr_id <= initiator.posted;
   };
   const bool done = completions_.Locked([&](auto& queue) { return queue.Await(id, outstanding); });
-  PublishBacklog();
+  PublishPolled();
   return done;
 }
 

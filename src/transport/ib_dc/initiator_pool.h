@@ -105,7 +105,7 @@ class InitiatorPool {
   void TakeBack(Initiator& initiator);
   void Reset(Initiator& initiator);
   void Return(Initiator& initiator);
-  void PublishBacklog();
+  void PublishPolled();
 
   LockedCompletions& completions_;
   BackEnd& back_end_;

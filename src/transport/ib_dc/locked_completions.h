@@ -33,7 +33,7 @@ class LockedCompletions {
     }
     return action(queue_);
   }
-  void GatherAll() { Locked(std::mem_fn(&ib::CompletionQueue::GatherAll)); }
+  void PollAll() { Locked(std::mem_fn(&ib::CompletionQueue::PollAll)); }
 
   // The control thread's side. It visits all that the worker has yet to take. Returns false, having
   // done nothing, if the worker is polling just now.

@@ -71,7 +71,7 @@ void Initiator::Destroy() {
   pair_ = {};
   stale_ = UINT64_MAX;
   // Some devices leave its completions in the queue, where they would outlast their entries.
-  if (!rdma_.idle() && !transport_.adapter().halted()) transport_.queues().cq.GatherAll();
+  if (!rdma_.idle() && !transport_.adapter().halted()) transport_.queues().cq.PollAll();
   rdma_.OnStopped();
 }
 

@@ -216,7 +216,7 @@ bool RcLane::ResumeRdma() {
   return initiator_.rdma().TakeCoreWaits();
 }
 
-void RcLane::SendControl() {
+void RcLane::SendCreditAndAcks() {
   if (flushed_ && !broken()) Break(transport_.adapter().CauseOfFlush(packets_.number()));
   if (up() && (window_.owes_update() || given_back_ != 0) && HasRoom()) {
     AddSend({}, 0);
@@ -250,8 +250,8 @@ bool RcLane::Drain() {
   if (!flushed && teardown_ != Teardown::kTimedOut) return false;
   // Its last completions must not be left for the next queue pair of that number.
   ib::CompletionQueue& cq = transport_.queues().cq;
-  cq.GatherAll();
-  if (std::ranges::count(cq.backlog(), packets_.number(), &ibv_wc::qp_num) == 0) return true;
+  cq.PollAll();
+  if (std::ranges::count(cq.polled(), packets_.number(), &ibv_wc::qp_num) == 0) return true;
   Schedule();
   return false;
 }

@@ -51,7 +51,7 @@ class RcLane final : public ib::Lane {
   void OnOpened() override { peer_is_connected_ = events_ != nullptr; }
   void OnPeerSilent(const Status& cause) override;
   bool ResumeRdma() override;
-  void SendControl() override;
+  void SendCreditAndAcks() override;
   void OnClosed() override;
   bool has_work_in_flight() const override {
     return teardown_ == Teardown::kNotBegun && completed_ != posted_;

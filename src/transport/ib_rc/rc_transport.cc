@@ -110,8 +110,8 @@ inline RcLane* RcTransport::LaneOf(std::uint32_t queue_pair) {
 
 bool RcTransport::PollDevice(core::Instant) {
   ib::CompletionQueue& cq = queues_.cq;
-  cq.Gather();
-  if (!cq.has_backlog()) return false;
+  cq.PollBatch();
+  if (!cq.has_polled()) return false;
   do {
     const ibv_wc completion = cq.Pop();
     RcLane* lane = LaneOf(completion.qp_num);
@@ -123,7 +123,7 @@ bool RcTransport::PollDevice(core::Instant) {
     } else if (lane != nullptr) {
       lane->OnWorkCompleted(completion);
     }
-  } while (cq.has_backlog());
+  } while (cq.has_polled());
   return true;
 }
 

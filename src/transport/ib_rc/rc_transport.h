@@ -65,7 +65,7 @@ class RcTransport final : public ib::Transport {
  private:
   std::unique_ptr<ib::Lane> MakeLane(ib::ConnectionId id) override;
   bool PollDevice(core::Instant now) override;
-  void GatherCompletions() override { queues_.cq.GatherAll(); }
+  void PollAllCompletions() override { queues_.cq.PollAll(); }
   bool ArmDevice() override { return queues_.cq.Arm(); }
   void StopDevice() noexcept override;
   void OnQueueDrained(std::uint32_t queue_pair) override;

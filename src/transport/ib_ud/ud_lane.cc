@@ -59,7 +59,7 @@ bool UdLane::OnPacket(const Header& header, MutableBytes payload, core::Instant 
   return useful;
 }
 
-void UdLane::SendControl() {
+void UdLane::SendCreditAndAcks() {
   if (broken()) return;
   if (TransmitPackets() && connection_.has_ack() && transport_.HasDatagramRoom(*this)) {
     Transmit(connection_.TakeAck());

@@ -20,7 +20,7 @@ class UdLane final : public ib::Lane {
   MutableBytes NewPacket(std::size_t least, std::size_t most) override;
   void Commit() override;
   void OnOpened() override { connection_.Open(peer().id); }
-  void SendControl() override;
+  void SendCreditAndAcks() override;
   void OnClosed() override;
   void ExtendTail(std::vector<std::byte>& tail) override;
   bool has_work_in_flight() const override { return transport_.datagrams().has_signalled_sends(); }

@@ -25,8 +25,8 @@ std::unique_ptr<ib::Lane> UdTransport::MakeLane(ib::ConnectionId id) {
 }
 
 bool UdTransport::PollDevice(core::Instant now) {
-  datagrams().cq().Gather();
-  if (datagrams().cq().has_backlog()) {
+  datagrams().cq().PollBatch();
+  if (datagrams().cq().has_polled()) {
     now = runtime().clock->Now();  // Round trips are measured by it.
   }
   return datagrams().Dispatch(

@@ -28,7 +28,7 @@ class UdTransport final : public ib::Transport {
 
   std::unique_ptr<ib::Lane> MakeLane(ib::ConnectionId id) override;
   bool PollDevice(core::Instant now) override;
-  void GatherCompletions() override { datagrams().cq().GatherAll(); }
+  void PollAllCompletions() override { datagrams().cq().PollAll(); }
   bool ArmDevice() override { return true; }
 
   void OnDatagram(MutableBytes datagram, core::Instant now);

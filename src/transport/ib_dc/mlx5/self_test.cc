@@ -48,7 +48,7 @@ class Loopback {
     }
     ib::CompletionQueue& cq = queues_.cq;
     for (; completions != 0; --completions) {
-      for (cq.Gather(); !cq.has_backlog(); cq.Gather()) {
+      for (cq.PollBatch(); !cq.has_polled(); cq.PollBatch()) {
         transport_.adapter().threading().pause(std::chrono::microseconds(20));
         if (transport_.runtime().clock->Now() >= deadline_) {
           return TestFailure(std::string(what) + " did not complete");
