@@ -65,8 +65,8 @@ class [[nodiscard]] Request {
   // an earlier timeout.
   Request WithTimeout(Timeout timeout) &&;
 
-  // Yields the Completion, resuming the coroutine from Progress. Destroying a suspended coroutine
-  // is safe, and drops its Request like any other.
+  // Yields the Completion, at once if it is done and otherwise from Progress. Destroying a
+  // suspended coroutine is safe, and drops its Request like any other.
   Awaiter operator co_await();
 
  private:

@@ -26,7 +26,7 @@ enum class Code : std::uint8_t {
   kClosed,       // This side closed it, or shut down sending.
   kAborted,      // This side aborted it, or shut the worker down.
   kPeerClosed,   // The peer ended cleanly.
-  kPeerAborted,  // The peer aborted, dropped its endpoint, or gave up its close.
+  kPeerAborted,  // The peer aborted, dropped its endpoint, or cut its close short.
   kPeerLost,     // The peer died or the link fell silent.
   kRefused,      // Nobody who could accept answered at that address.
   kRejected,     // The listener's application said no.

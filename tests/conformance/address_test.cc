@@ -146,6 +146,16 @@ TEST_P(ByAddress, AWorkerThatIsGoneRefuses) {
   EXPECT_FAILS(Await(outgoing.Send(1)), Code::kRefused, Delivery::kNotDelivered);
 }
 
+TEST_P(ByAddress, AWorkerThatShutsDownRefusesThoseWhoWaitedThoughItNeverPollsAgain) {
+  Worker& busy = AddWorker();
+  const Address address = Must(busy.Advertise());
+  Pause(busy);
+  Endpoint waiting = Must(AddWorker().Connect(address, {.timeout = kForever}));
+  RunFor(300ms);
+  busy.Shutdown();
+  EXPECT_FAILS(Await(waiting.Flush()), Code::kRefused);
+}
+
 TEST_P(ByAddress, AnEmptyAddressOrPrivateDataIsRefused) {
   EXPECT_FAILS(alice.Connect(Address()), Code::kInvalidArgument);
   EXPECT_FAILS(alice.Connect(bobs, {.private_data = BytesOf("x")}), Code::kInvalidArgument);

@@ -65,6 +65,20 @@ class Processes : public TransportTest {
 };
 TOWLINE_RUN_ON(ProcessTransports(), Processes);
 
+// Its last frame confirms our messages, and is written in the Progress that completes its Close.
+TEST_P(Processes, APeerThatExitsStraightAfterItsCloseLeavesOursToSucceed) {
+  if (lossy()) GTEST_SKIP() << "nobody is left to repeat that frame if it is lost";
+  for (int round = 0; round < 5; ++round) {
+    const auto child = Spawn([](Endpoint& parent, const Line&) {
+      ASSERT_OK(parent.Receive(1).Wait());
+      _exit(parent.Close().Wait().ok() ? 0 : 1);
+    });
+    ASSERT_OK(Await(peer.Send(1)));
+    RunUntil([this] { return !peer.status().ok(); });
+    ExpectCleanEnd(*child);
+  }
+}
+
 TEST_P(Processes, AKilledPeerWakesASleepingWorkerWithTheCause) {
   const auto child = Spawn([](Endpoint& parent, const Line&) {
     ASSERT_OK(parent.Receive(1).Wait());

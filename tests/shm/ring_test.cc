@@ -37,7 +37,10 @@ class Ring : public testing::Test, public RingEnds, public FrameSink<shm::RingRe
     return core::Scatter(landing.payload);
   }
   void OnPayloadEnd() override { received.push_back(std::move(landing)); }
-  bool WantsMore() override { return awaited == 0 || --awaited != 0; }
+  bool WantsMore() override {
+    if (awaited == 0) return true;
+    return --awaited != 0;
+  }
 
   bool WriteInPlace(Bytes header, Bytes payload) {
     const core::FrameSpace space = writer.Reserve(header.size(), payload.size());

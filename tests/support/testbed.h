@@ -33,8 +33,7 @@ std::vector<std::string> RdmaDevices();
 //   mlx5    DC has that back end.
 //   lean    DC has one initiator, and each worker a peer that never polls.
 //   mixed   Workers choose by themselves, among all transports. The first two are placed so that
-//   they
-//           take the named one, and the rest so that they take the others.
+//           they take the named one, and the rest so that they take the others.
 std::vector<std::string_view> ProcessTransports();  // Between processes too.
 std::vector<std::string_view> Transports();
 std::vector<std::string_view> TransportsOf(std::string_view kind);

@@ -28,6 +28,18 @@ TEST_P(UdFaults, APeerThatComputesForMinutesStaysAliveWithOrWithoutDataWaiting) 
   EXPECT_TRUE(SameBytes(buffer, data));
 }
 
+TEST_P(UdFaults, APeerThatFallsSilentBeforeItHasAnsweredTheHelloIsNotDialledAgain) {
+  Worker& busy = AddWorker();
+  const Address address = Must(busy.Advertise());
+  Pause(busy);
+  Endpoint waiting = Must(bob.Connect(address, {.timeout = kForever}));
+  RunFor(1s);
+  fabric().faults().partitioned = true;
+  const Duration start = now();
+  EXPECT_FAILS(Await(waiting.Flush()), Code::kPeerLost);
+  EXPECT_LT(now() - start, kDefaultPeerTimeout + 7s);
+}
+
 TEST_P(UdFaults, AWorkerThatComputesDoesNotTakeItsOwnSilenceForThePeers) {
   Request send = to_bob.Send(7, BytesOf("x"));
   Pause(alice);

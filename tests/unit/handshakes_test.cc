@@ -11,10 +11,9 @@ namespace {
 
 using core::CloseHandshake;
 using core::FrameType;
-using core::Handshake;
 using core::Hello;
 
-std::optional<Hello> Deliver(const Hello& hello, Handshake& to) {
+std::optional<Hello> Deliver(const Hello& hello, core::Handshake& to) {
   const std::vector<std::byte> payload = hello.EncodePayload();
   const auto room = to.OnFrame(core::EncodedHeader(hello).bytes(), payload.size());
   if (!room) return std::nullopt;
@@ -25,8 +24,8 @@ std::optional<Hello> Deliver(const Hello& hello, Handshake& to) {
 TEST(OpeningHandshake, EachSideTakesOneFrameAndOnlyInItsTurn) {
   const Hello hello{.type = FrameType::kHello, .features = 5, .worker = WorkerId{1}};
   const Hello welcome{.type = FrameType::kWelcome, .worker = WorkerId{2}};
-  Handshake dialer(Handshake::Role::kDialer);
-  Handshake acceptor(Handshake::Role::kAcceptor);
+  core::Handshake dialer(core::Handshake::Role::kDialer);
+  core::Handshake acceptor(core::Handshake::Role::kAcceptor);
   EXPECT_FALSE(Deliver(welcome, dialer));
 
   dialer.OnSent();
@@ -36,19 +35,19 @@ TEST(OpeningHandshake, EachSideTakesOneFrameAndOnlyInItsTurn) {
   acceptor.OnSent();
   EXPECT_EQ(Deliver(welcome, dialer).value().worker, WorkerId{2});
   EXPECT_FALSE(Deliver(welcome, dialer));
-  EXPECT_EQ(dialer.state(), Handshake::State::kDone);
-  EXPECT_EQ(acceptor.state(), Handshake::State::kDone);
+  EXPECT_EQ(dialer.state(), core::Handshake::State::kDone);
+  EXPECT_EQ(acceptor.state(), core::Handshake::State::kDone);
 }
 
 TEST(OpeningHandshake, AnotherVersionsPayloadIsSkippedAndOursIsBounded) {
   const core::EncodedHeader old_hello(Hello{.type = FrameType::kHello, .version = {1, 0}});
-  Handshake acceptor(Handshake::Role::kAcceptor);
+  core::Handshake acceptor(core::Handshake::Role::kAcceptor);
   EXPECT_TRUE(acceptor.OnFrame(old_hello.bytes(), core::kMaxFramePayload).value().empty());
   EXPECT_EQ(acceptor.OnPayloadEnd().value().version.major, 1);
 
   const core::EncodedHeader hello(Hello{.type = FrameType::kHello});
-  EXPECT_FALSE(
-      Handshake(Handshake::Role::kAcceptor).OnFrame(hello.bytes(), Hello::kMaxPayload + 1));
+  EXPECT_FALSE(core::Handshake(core::Handshake::Role::kAcceptor)
+                   .OnFrame(hello.bytes(), Hello::kMaxPayload + 1));
 }
 
 // Takes one direction through its three steps.

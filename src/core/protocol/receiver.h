@@ -135,7 +135,7 @@ class Receiver : public ListLink<Context> {
   void Enqueue(UnexpectedMessage& message);
   void Restore(UnexpectedMessage& message);
   void Unlist(UnexpectedMessage& message);
-  void HandOver(UnexpectedMessage& message, ReceiveOperation& claim);
+  void HandOver(UnexpectedMessage& message, ReceiveOperation& receive);
 
   UnexpectedMessage* FindUnanswered(std::uint64_t id) const;
   InboundTransfer* FindTransfer(std::uint64_t id) const;

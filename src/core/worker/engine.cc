@@ -96,6 +96,14 @@ void Engine::Stop() {
   while (Task* task = context_.tasks.PopFront()) task->Discard();
 }
 
+void Engine::DropUnseenLanes() {
+  unreported_progress_ |= Guard(false, [this] {
+    bool progressed = false;
+    for (const auto& transport : transports_) progressed |= transport->Poll(context_.clock->Now());
+    return progressed;
+  });
+}
+
 bool Engine::Progress() {
   return Guard(true, [this] { return ProgressOnce(); });
 }

@@ -25,6 +25,9 @@ class Engine {
   void HaltTransports() noexcept {
     for (const auto& transport : transports_) transport->Halt();
   }
+  // Once all lanes and acceptors are closed. A transport may have accepted more that it has not
+  // handed up yet, and their dialers must not wait for a Progress that may never come.
+  void DropUnseenLanes();
   bool stopped() const { return loop_ == nullptr; }
 
   // Those that may carry data, best first. Never empty while running.

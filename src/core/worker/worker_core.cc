@@ -190,7 +190,10 @@ void WorkerCore::SetMessageHandler(HandlerId id, SharedHandler<UnexpectedMessage
   for (const auto& [source, lookahead] : lookaheads) lookahead->OnHandler(id, set);
 }
 
-void WorkerCore::Shutdown() noexcept { Stop(shut_down_, /*tell_peers=*/true); }
+void WorkerCore::Shutdown() noexcept {
+  Stop(shut_down_, /*tell_peers=*/true);
+  engine_.DropUnseenLanes();
+}
 
 // A frame may be half written, and the peer must not take an abort frame for the rest of it.
 void WorkerCore::OnOutOfMemory() noexcept {

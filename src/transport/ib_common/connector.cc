@@ -230,8 +230,10 @@ void Connector::OnAnswer(Record& record, const Status& answer) {
   if (!answer.ok()) {
     Status cause(Code::kPeerLost, std::string(answer.message()), answer.system_error());
     if (answer.system_error() == ETIMEDOUT) {
-      cause = {Code::kPeerLost, "no sign of life within the peer timeout of " +
-                                    FormatDuration(adapter_.device().peer_timeout())};
+      cause = {Code::kPeerLost,
+               "no sign of life within the peer timeout of " +
+                   FormatDuration(adapter_.device().peer_timeout()),
+               ETIMEDOUT};
     }
     return Report(record, [cause](Lane& lane) { lane.OnPeerSilent(cause); });
   }

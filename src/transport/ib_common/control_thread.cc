@@ -7,12 +7,16 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
+#include <condition_variable>
 #include <csignal>
 
 #include "core/base/unique_fd.h"
 
 namespace towline::ib {
 namespace {
+
+// The thread may be in a call that waits a second for a neighbour.
+constexpr Duration kLongestWait = std::chrono::milliseconds(100);
 
 class PosixRunner final : public ControlThread::Runner {
  public:
@@ -38,14 +42,32 @@ class PosixRunner final : public ControlThread::Runner {
     return error;
   }
 
-  void Wake() override { eventfd_write(doorbell_.get(), 1); }
+  void Wake() override {
+    ++wakes_;
+    eventfd_write(doorbell_.get(), 1);
+  }
+
+  void AwaitStep() override {
+    std::unique_lock lock(mutex_);
+    stepped_.wait_for(lock, kLongestWait, [this] { return wakes_served_ == wakes_; });
+  }
 
  private:
   static void* Main(void* self) {
     pthread_setname_np(pthread_self(), "towline-control");
     auto& runner = *static_cast<PosixRunner*>(self);
-    while (runner.running_) runner.SleepUntil(runner.control_.Step());
+    while (runner.running_) runner.SleepUntil(runner.Step());
     return nullptr;
+  }
+
+  core::Instant Step() {
+    const std::uint64_t wakes = wakes_;
+    const core::Instant due = control_.Step();
+    if (control_.channel().congested()) return due;
+    const std::lock_guard lock(mutex_);
+    wakes_served_ = wakes;
+    stepped_.notify_one();
+    return due;
   }
 
   void SleepUntil(core::Instant due) {
@@ -62,6 +84,10 @@ class PosixRunner final : public ControlThread::Runner {
 
   ControlThread& control_;
   std::atomic<bool> running_ = false;
+  std::atomic<std::uint64_t> wakes_ = 0;
+  std::mutex mutex_;
+  std::condition_variable stepped_;
+  std::uint64_t wakes_served_ = 0;
   pthread_t thread_{};
   const core::UniqueFd doorbell_ =
       core::UniqueFd::Open([] { return eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC); });

@@ -64,6 +64,8 @@ class ControlThread {
 
     // Has it call Step again.
     virtual void Wake() = 0;
+    // As ControlThread::AwaitCommands.
+    virtual void AwaitStep() {}
   };
 
   // A Runner that is a sleeping thread, which takes no signals.
@@ -82,6 +84,10 @@ class ControlThread {
     if (!running()) return;
     commands_.Push(std::move(command));
     runner_->Wake();
+  }
+  // Waits a moment for the commands so far to have run, and for their requests to have left.
+  void AwaitCommands() {
+    if (running()) runner_->AwaitStep();
   }
 
   // For the control thread only, except for SetupChannel::address.

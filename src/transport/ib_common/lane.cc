@@ -95,6 +95,7 @@ void Lane::Linger() {
   if (up() && unwritten_bytes() > Connector::kMaxTail) WriteBatch();
   if (up() && unwritten_bytes() <= Connector::kMaxTail) {
     std::vector<std::byte> tail = TakeUnwritten();
+    if (!tail.empty()) transport_.OnTailLeftToControlThread();
     const std::uint64_t end = bytes_sent_ + tail.size();
     ExtendTail(tail);
     const std::uint64_t offset = end - tail.size();

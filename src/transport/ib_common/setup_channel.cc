@@ -75,11 +75,13 @@ SetupChannel::Outcome SetupChannel::ParseReply(core::WireReader in, const Path& 
 
 core::Instant SetupChannel::Send() {
   const core::Instant now = clock_.Now();
+  congested_ = false;
   while (!schedule_.empty()) {
     const auto [due, id] = *schedule_.begin();
     if (due > now) return due;
     // The rest is for replies. A completion will wake us.
-    if (queue_.room() <= kSetupQueue.sends / 2) return now + kFirstInterval;
+    congested_ = queue_.room() <= kSetupQueue.sends / 2;
+    if (congested_) return now + kFirstInterval;
     if (const Status status = Repeat(id, asking_.at(id)); !status.ok()) {
       Conclude(id, status);
       return now;  // That may have given our owner work.

@@ -80,6 +80,9 @@ class Transport : public core::Transport, public core::ListLink<Adapter> {
   void PostDatagrams() {
     if (!servicing_) datagrams_->Post();
   }
+  // The poll then waits for those bytes to leave. A process may exit as soon as its Close has
+  // returned, and the peer's close needs them.
+  void OnTailLeftToControlThread() { has_unsent_tails_ = true; }
   // Forgets a lane that has nothing more to do, and deletes it once it has been serviced.
   void Remove(Lane& lane);
 
@@ -168,6 +171,7 @@ class Transport : public core::Transport, public core::ListLink<Adapter> {
   core::IntrusiveList<Lane, AwaitsBuffers> awaiting_buffers_;
   core::IntrusiveList<Lane, DatagramQueue> awaiting_datagrams_;
   bool servicing_ = false;
+  bool has_unsent_tails_ = false;
   std::uint64_t busy_until_round_ = 0;
 };
 

@@ -85,7 +85,7 @@ ib::SetupChannel::Answer RcControl::OnRequest(ib::Connection& connection, ib::Re
   }
   // A repeated or late request must not reset a target that is in use again.
   if (attach.serial > state.their_serial) {
-    const Status status =
+    Status status =
         target->Connect(connection.peer, {.peer_qp = attach.initiator,
                                           .receive_psn = attach.psn,
                                           .access = ib::FullAccess(transport_.device())});
