@@ -2,6 +2,7 @@
 #include <malloc.h>
 
 #include <array>
+#include <atomic>
 #include <cstdlib>
 #include <new>
 
@@ -11,6 +12,8 @@ namespace {
 
 // The control thread allocates for its keepalives, every few seconds whatever the traffic.
 thread_local std::size_t allocations = 0;  // NOLINT(*-non-const-global-variables)
+// Not all of malloc's: what libibverbs takes for a queue pair depends on the device.
+std::atomic<std::size_t> bytes_in_use = 0;  // NOLINT(*-non-const-global-variables)
 
 }  // namespace
 
@@ -18,11 +21,18 @@ thread_local std::size_t allocations = 0;  // NOLINT(*-non-const-global-variable
 // NOLINTBEGIN(*-no-malloc)
 [[gnu::noinline]] void* operator new(std::size_t size) {
   ++allocations;
-  if (void* block = std::malloc(size)) return block;
-  throw std::bad_alloc();
+  void* block = std::malloc(size);
+  if (block == nullptr) throw std::bad_alloc();
+  bytes_in_use += malloc_usable_size(block);
+  return block;
 }
-[[gnu::noinline]] void operator delete(void* block) noexcept { std::free(block); }
-[[gnu::noinline]] void operator delete(void* block, std::size_t) noexcept { std::free(block); }
+[[gnu::noinline]] void operator delete(void* block) noexcept {
+  bytes_in_use -= malloc_usable_size(block);
+  std::free(block);
+}
+[[gnu::noinline]] void operator delete(void* block, std::size_t) noexcept {
+  operator delete(block);
+}
 // NOLINTEND(*-no-malloc)
 
 namespace towline::test {
@@ -94,14 +104,14 @@ TEST_P(Allocation, AnIdleEndpointTakesAtMostFourKiB) {
   constexpr std::size_t kLinks = 200;
   std::vector<Link> links;
   links.reserve(kLinks);
-  const std::size_t before = mallinfo2().uordblks;
+  const std::size_t before = bytes_in_use;
   while (links.size() < kLinks) {
     Link& added = links.emplace_back(Connect(alice, bob));
     const Request send = added.client.Send(1);
     ASSERT_OK(Await(added.server.Receive(1)));
   }
   RunUntilQuiet();
-  const std::size_t each = (mallinfo2().uordblks - before) / (2 * kLinks);
+  const std::size_t each = (bytes_in_use - before) / (2 * kLinks);
   std::cout << "An idle endpoint takes " << each << " bytes.\n";
   EXPECT_GT(each, 0);
   EXPECT_LE(each, 4 * kKiB);

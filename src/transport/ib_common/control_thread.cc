@@ -63,7 +63,7 @@ class PosixRunner final : public ControlThread::Runner {
   core::Instant Step() {
     const std::uint64_t wakes = wakes_;
     const core::Instant due = control_.Step();
-    if (control_.channel().congested()) return due;
+    if (control_.channel().is_sending()) return due;  // A completion will wake us.
     const std::lock_guard lock(mutex_);
     wakes_served_ = wakes;
     stepped_.notify_one();

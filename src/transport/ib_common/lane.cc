@@ -95,12 +95,11 @@ void Lane::Linger() {
   if (up() && unwritten_bytes() > Connector::kMaxTail) WriteBatch();
   if (up() && unwritten_bytes() <= Connector::kMaxTail) {
     std::vector<std::byte> tail = TakeUnwritten();
-    if (!tail.empty()) transport_.OnTailLeftToControlThread();
     const std::uint64_t end = bytes_sent_ + tail.size();
     ExtendTail(tail);
     const std::uint64_t offset = end - tail.size();
     stage_ = Stage::kDisconnecting;
-    transport_.connector().Disconnect(id_, offset, std::move(tail));
+    transport_.Disconnect(id_, offset, std::move(tail));
   }
   if (stage_ == Stage::kConnecting || broken_) stage_ = Stage::kEnded;
   if (!up()) DropOutput();

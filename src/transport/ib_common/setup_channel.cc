@@ -75,13 +75,11 @@ SetupChannel::Outcome SetupChannel::ParseReply(core::WireReader in, const Path& 
 
 core::Instant SetupChannel::Send() {
   const core::Instant now = clock_.Now();
-  congested_ = false;
   while (!schedule_.empty()) {
     const auto [due, id] = *schedule_.begin();
     if (due > now) return due;
     // The rest is for replies. A completion will wake us.
-    congested_ = queue_.room() <= kSetupQueue.sends / 2;
-    if (congested_) return now + kFirstInterval;
+    if (queue_.room() <= kSetupQueue.sends / 2) return now + kFirstInterval;
     if (const Status status = Repeat(id, asking_.at(id)); !status.ok()) {
       Conclude(id, status);
       return now;  // That may have given our owner work.
@@ -126,7 +124,7 @@ void SetupChannel::Receive() {
 bool SetupChannel::HasSentAll() {
   queue_.cq().PollAll();
   queue_.Dispatch([](Bytes, std::uint32_t) {}, [](const DatagramQueue::Fault&) {});
-  return !queue_.has_signalled_sends();
+  return !is_sending();
 }
 
 void SetupChannel::OnPacket(Bytes packet, std::uint32_t sender_qp) {

@@ -73,8 +73,8 @@ class SetupChannel {
   void Ignore() { queue_.cq().TakeEvents(); }
   // Sends the requests that are due. Returns when it is next due.
   core::Instant Send();
-  // Whether the last Send has left some for want of room.
-  bool congested() const { return congested_; }
+  // Whether the device has yet to send some, as of the last Receive.
+  bool is_sending() const { return queue_.has_signalled_sends(); }
   // Readable when it is due earlier.
   int fd() { return queue_.cq().fd(); }
 
@@ -108,7 +108,6 @@ class SetupChannel {
   DatagramQueue queue_;
   std::map<Id, Exchange> asking_;
   std::set<std::pair<core::Instant, Id>> schedule_;
-  bool congested_ = false;
   std::map<std::uint64_t, core::Instant> muted_until_;  // By a digest of the port.
 };
 

@@ -180,7 +180,7 @@ void Transport::Flush() {
   progressed |= scheduler_.ServiceDue();
   servicing_ = false;
   if (datagrams_ != nullptr) datagrams_->Post();
-  if (std::exchange(has_unsent_tails_, false)) connector().thread().AwaitCommands();
+  if (std::exchange(has_unsent_disconnects_, false)) connector().thread().AwaitCommands();
   scheduler_.DeleteDeferred();
   return progressed || scheduler_.has_due();
 }

@@ -80,9 +80,12 @@ class Transport : public core::Transport, public core::ListLink<Adapter> {
   void PostDatagrams() {
     if (!servicing_) datagrams_->Post();
   }
-  // The poll then waits for those bytes to leave. A process may exit as soon as its Close has
-  // returned, and the peer's close needs them.
-  void OnTailLeftToControlThread() { has_unsent_tails_ = true; }
+  // As Connector::Disconnect, but the poll waits for it to leave. A process may exit as soon as its
+  // Close has returned, and the peer's close needs those bytes.
+  void Disconnect(ConnectionId id, std::uint64_t offset, std::vector<std::byte> tail) {
+    connector().Disconnect(id, offset, std::move(tail));
+    has_unsent_disconnects_ = true;
+  }
   // Forgets a lane that has nothing more to do, and deletes it once it has been serviced.
   void Remove(Lane& lane);
 
@@ -171,7 +174,7 @@ class Transport : public core::Transport, public core::ListLink<Adapter> {
   core::IntrusiveList<Lane, AwaitsBuffers> awaiting_buffers_;
   core::IntrusiveList<Lane, DatagramQueue> awaiting_datagrams_;
   bool servicing_ = false;
-  bool has_unsent_tails_ = false;
+  bool has_unsent_disconnects_ = false;
   std::uint64_t busy_until_round_ = 0;
 };
 

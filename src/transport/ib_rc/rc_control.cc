@@ -6,18 +6,20 @@
 namespace towline::rc {
 
 Status RcControl::OpenInitiator(State& state) const {
-  return state.unfinished.initiator.Open(transport_.device(),
-                                         {transport_.queues().cq.get(), nullptr, kQueueDepth});
+  state.unfinished = std::make_unique<QueuePairs>();
+  return state.unfinished->initiator.Open(transport_.device(),
+                                          {transport_.queues().cq.get(), nullptr, kQueueDepth});
 }
 
 Status RcControl::Prepare(ib::Connection& connection) {
   const ib::SharedQueues& queues = transport_.queues();
   State& state = states_[connection.id];
-  auto& [packets, initiator, target] = state.unfinished;
+  Status status = OpenInitiator(state);
+  auto& [packets, initiator, target] = *state.unfinished;
   state.target = target = std::make_shared<ib::RcQueuePair>();
-  Status status =
-      packets.Open(transport_.device(), {queues.cq.get(), queues.srq.get(), kQueueDepth});
-  if (status.ok()) status = OpenInitiator(state);
+  if (status.ok()) {
+    status = packets.Open(transport_.device(), {queues.cq.get(), queues.srq.get(), kQueueDepth});
+  }
   if (status.ok()) status = target->Open(transport_.device(), {queues.cq.get(), nullptr, 0});
   connection.terms.qp = packets.number();
   connection.terms.initiator = initiator.number();
@@ -26,7 +28,7 @@ Status RcControl::Prepare(ib::Connection& connection) {
 }
 
 Result<RcControl::Handover> RcControl::Establish(ib::Connection& connection) {
-  QueuePairs pairs = std::move(states_.at(connection.id).unfinished);
+  QueuePairs pairs = std::move(*std::exchange(states_.at(connection.id).unfinished, nullptr));
   const ib::Peer& peer = connection.peer;
   // The peer probes with empty writes. Credit keeps a receiver ready, and only if hundreds of peers
   // send at once does the device have to wait for it, which is no failure.
@@ -54,7 +56,7 @@ void RcControl::ReplaceInitiator(ib::ConnectionId id) {
   transport_.connector().thread().Command([this, id] {
     State& state = states_.at(id);
     if (const Status status = OpenInitiator(state); !status.ok()) return ReportAttached(id, status);
-    ib::RcQueuePair& initiator = state.unfinished.initiator;
+    ib::RcQueuePair& initiator = state.unfinished->initiator;
     const ib::Peer& peer = transport_.connector().Get(id).peer;
     const auto psn = static_cast<std::uint32_t>(core::DrawRandom());
     state.exchange = transport_.connector().thread().channel().Ask(
@@ -70,8 +72,9 @@ void RcControl::ReplaceInitiator(ib::ConnectionId id) {
 
 void RcControl::ReportAttached(ib::ConnectionId id, const Status& status) {
   transport_.PostEvent<RcLane>(
-      id, [status, initiator = std::move(states_.at(id).unfinished.initiator)](
-              RcLane& lane) mutable { lane.OnAttached(status, std::move(initiator)); });
+      id, [status, pairs = std::move(states_.at(id).unfinished)](RcLane& lane) mutable {
+        lane.OnAttached(status, std::move(pairs->initiator));
+      });
 }
 
 ib::SetupChannel::Answer RcControl::OnRequest(ib::Connection& connection, ib::RequestType type,

@@ -28,7 +28,7 @@ class RcControl final : public ib::TransportControl {
 
  private:
   struct State {
-    QueuePairs unfinished;  // Until they are handed to the lane.
+    std::unique_ptr<QueuePairs> unfinished;  // Until they are handed to the lane.
     std::weak_ptr<ib::RcQueuePair> target;
     ib::SetupChannel::Id exchange = 0;
     // Of the latest kAttach each way.
