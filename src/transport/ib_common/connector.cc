@@ -81,14 +81,19 @@ void Connector::Forget(ConnectionId id) {
 void Connector::ResetAll() {
   const core::Clock& clock = *adapter_.runtime().clock;
   const core::Instant deadline = clock.Now() + kLongestResetAll;
-  for (const auto& [id, record] : records_) {
-    SendReset(record);
-    // Destroying the queue pair would discard it.
+  // Destroying the queue pair would discard what it has yet to send.
+  const auto await_sent = [&] {
     while (!thread_.channel().HasSentAll()) {
-      if (clock.Now() >= deadline) return;
+      if (clock.Now() >= deadline) return false;
       adapter_.threading().pause(std::chrono::microseconds(10));
     }
+    return true;
+  };
+  for (const auto& [id, record] : records_) {
+    if (!thread_.channel().has_room() && !await_sent()) return;
+    SendReset(record);
   }
+  await_sent();
 }
 
 void Connector::SendReset(const Record& record) {
@@ -182,6 +187,9 @@ SetupChannel::Answer Connector::OnRequest(const SetupChannel::Request& request) 
   }
   Record& record = found->second;
   if (type == RequestType::kReset) {
+    // Nobody is left to answer a keepalive, and our worker may not take the news for long.
+    record.Unlink();
+    thread_.channel().Cancel(std::exchange(record.exchange, 0));
     if (!std::exchange(record.heard_reset, true)) ReportGone(record, Forgotten());
   } else if (type == RequestType::kDisconnect) {
     const auto offset = in.Get<std::uint64_t>();

@@ -73,6 +73,7 @@ class SetupChannel {
   void Ignore() { queue_.cq().TakeEvents(); }
   // Sends the requests that are due. Returns when it is next due.
   core::Instant Send();
+  bool has_room() const { return queue_.room() != 0; }
   // Whether the device has yet to send some, as of the last Receive.
   bool is_sending() const { return queue_.has_signalled_sends(); }
   // Readable when it is due earlier.
