@@ -16,7 +16,10 @@ BINARIES = ROOT / "build/release/bin"
 RUN_LIMIT_S = 120
 KIB = 1024
 MIB = 1024 * KIB
-DEFAULTS = {k: v for k, v in os.environ.items() if not k.startswith("TOWLINE_")}
+DEFAULTS = {k: v for k, v in os.environ.items() if not k.startswith(("TOWLINE_", "UCX_"))}
+# By operation: the tests of ucx_perftest for latency and for bandwidth.
+UCX_TESTS = {"tag": ("tag_lat", "tag_bw"), "message": ("ucp_am_lat", "ucp_am_bw"), "put": (None, "ucp_put_bw"),
+             "get": ("ucp_get", "ucp_get"), "atomic": ("ucp_fadd", None)}
 
 
 @dataclass(frozen=True)
@@ -28,6 +31,7 @@ class Case:
     iterations: int
     target: float | None
     flags: tuple[str, ...] = ()  # For towline perf.
+    op: str = "tag"  # As its --op.
 
     def show(self, us):
         """A time per message, in this case's unit."""
@@ -69,7 +73,8 @@ def serving(command_for, env):
         try:
             # Without connecting: a server would take any connection for its client.
             deadline = time.monotonic() + 60
-            while f":{port:04X} 00000000:0000 0A" not in Path("/proc/net/tcp").read_text("ascii"):
+            sockets = Path(f"/proc/{server.pid}/net/tcp")
+            while server.poll() is not None or f":{port:04X} 00000000:0000 0A" not in sockets.read_text("ascii"):
                 if time.monotonic() > deadline or server.poll() is not None:
                     sys.exit(f"compare: {command[0]} did not start listening")
                 time.sleep(0.01)
@@ -83,21 +88,23 @@ def numeric_rows(report):
 
 
 # Each run_* returns microseconds per message. Clients run on CPU 1, servers on CPU 0.
-def run_towline(case, *arguments, env=DEFAULTS, iterations=None, within=()):
-    row = json.loads(output_of(*within, BINARIES / "towline", "perf", *arguments, *case.flags, "--cpu", 1,
+def run_towline(case, *arguments, env=DEFAULTS, iterations=None):
+    row = json.loads(output_of(BINARIES / "towline", "perf", *arguments, *case.flags, "--cpu", 1, "--op", case.op,
                                "--test", case.test, "--size", case.size, "--window", case.window,
                                "--iterations", iterations or case.iterations, "--json", env=env))
     return 1e6 / row["messages_per_s"]
 
 
-def run_ucx(perftest, case, server_env, client_env):
-    test = ["-t", "tag_lat"] if case.test == "latency" else ["-t", "tag_bw", "-O", case.window]
-    with serving(lambda port: [perftest, "-p", port, "-c", 0], DEFAULTS | server_env) as port:
-        report = output_of(perftest, "127.0.0.1", "-p", port, "-c", 1, *test, "-s", case.size,
-                           "-n", case.iterations, "-w", case.iterations // 10, "-f",
+def run_ucx(perftest, case, server_env, client_env, address="127.0.0.1", server_within=()):
+    test = UCX_TESTS[case.op][case.test == "bandwidth"]
+    with serving(lambda port: [*server_within, perftest, "-p", port, "-c", 0], DEFAULTS | server_env) as port:
+        report = output_of(perftest, address, "-p", port, "-c", 1, "-t", test, "-O", case.window, "-s", case.size,
+                           "-n", case.iterations, "-w", case.iterations // 10 + 1, "-f",
                            env=DEFAULTS | client_env)
-    # The columns are iterations, then the median, recent and overall time per message.
-    return float(numeric_rows(report)[-1][3])
+    # The overall time has three decimals, and the overall rate none, so the larger is the more exact.
+    row = numeric_rows(report)[-1]
+    us, per_second = float(row[3]), float(row[-1])
+    return us if us > 10 else 1e6 / per_second
 
 
 def ucx_version(perftest):

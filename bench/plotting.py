@@ -5,7 +5,6 @@ import subprocess
 # Told apart by their dashes and points too.
 STYLES = {
     "Floor": "linecolor '#888888' dashtype 2 pointtype 1",
-    "libfabric": "linecolor '#009e73' pointtype 8",
     "UCX": "linecolor '#d55e00' pointtype 4",
     "Towline": "linecolor '#0072b2' linewidth 2.5 pointtype 7",
 }

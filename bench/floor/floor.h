@@ -64,8 +64,14 @@ double Time(const Plan& plan, const auto& open) {
   return time.count() / static_cast<double>(plan.echo ? 2 * plan.count : plan.count);
 }
 
-// Busy-polled loopback sockets. An empty congestion control is the system's.
-double TimeSockets(const Plan& plan, std::string_view congestion_control);
+// Where the server's socket is: the path of a network namespace, and an IPv4 address there.
+struct Place {
+  const char* network = nullptr;
+  const char* address = "127.0.0.1";
+};
+
+// Busy-polled sockets. An empty congestion control is the system's.
+double TimeSockets(const Plan& plan, std::string_view congestion_control, const Place& server);
 // One shared cache line each way, for up to 56 bytes.
 double TimeCacheLine(const Plan& plan);
 // Both sides copy, through a shared ring.

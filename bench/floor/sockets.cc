@@ -1,3 +1,5 @@
+#include <arpa/inet.h>
+#include <fcntl.h>
 #include <netinet/in.h>
 #include <netinet/tcp.h>
 #include <sys/socket.h>
@@ -42,17 +44,20 @@ int Socket(std::string_view congestion_control) {
 
 }  // namespace
 
-double TimeSockets(const Plan& plan, std::string_view congestion_control) {
+double TimeSockets(const Plan& plan, std::string_view congestion_control, const Place& server) {
   sockaddr_in place{};
   place.sin_family = AF_INET;
-  place.sin_addr.s_addr = htonl(INADDR_LOOPBACK);
+  place.sin_addr.s_addr = inet_addr(server.address);
   auto* address = reinterpret_cast<sockaddr*>(&place);
   socklen_t length = sizeof place;
+  // A socket stays in the namespace in which it was made.
+  const int client_end = Socket(congestion_control);
+  Require(server.network == nullptr || setns(open(server.network, O_RDONLY), CLONE_NEWNET) == 0,
+          "floor: enter the server's namespace");
   const int listener = Socket(congestion_control);
   Require(bind(listener, address, length) == 0 && listen(listener, 1) == 0 &&
               getsockname(listener, address, &length) == 0,
           "floor: listen");
-  const int client_end = Socket(congestion_control);
   Require(connect(client_end, address, length) == 0, "floor: connect");
   const int server_end = accept(listener, nullptr, nullptr);
   return Time(plan, [&](bool client, pid_t) {
