@@ -25,7 +25,7 @@ void AppendBatch(FrameWriter& writer, Bytes payload, core::SendToken& token) {
       writer.AppendByReference(core::EncodedHeader(header).bytes(), core::Gather(payload));
     } else {
       const core::FrameSpace space = writer.Reserve(header.encoded_size(), payload.size());
-      core::CopySmall(space.payload, payload);
+      core::Copy(space.payload, payload);
       header.EncodeTo(space.header);
     }
     writer.TrackLastFrame(token);
@@ -53,7 +53,7 @@ struct Sink final : core::LaneEvents {
   void OnReadable() override {
     while (const core::Frame frame = reader.Peek()) {
       benchmark::DoNotOptimize(core::MessageHeader::Decode(frame.header, frame.payload_size));
-      core::CopySmall(buffer.data(), frame.data);
+      core::Copy(buffer.data(), frame.data);
       reader.Consume();
       ++frames;
     }

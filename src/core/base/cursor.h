@@ -3,10 +3,10 @@
 
 #include <algorithm>
 #include <cstddef>
-#include <cstring>
 #include <span>
 
 #include "core/base/block_pool.h"
+#include "core/base/copy.h"
 #include "towline/types.h"
 
 namespace towline::core {
@@ -63,26 +63,11 @@ class Cursor {
 using Gather = Cursor<Bytes>;
 using Scatter = Cursor<MutableBytes>;
 
-// As memcpy, but with no call for the sizes that headers and small messages have.
-[[gnu::always_inline]] inline void CopySmall(std::byte* to, Bytes from) {
-  const auto copy_ends = [to, from]<std::size_t kBytes>() {
-    std::memcpy(to, from.data(), kBytes);
-    std::memcpy(to + from.size() - kBytes, from.last(kBytes).data(), kBytes);
-  };
-  if (from.size() - 8 <= 8) {
-    copy_ends.operator()<8>();
-  } else if (from.size() - 16 <= 16) {
-    copy_ends.operator()<16>();
-  } else if (!from.empty()) {
-    std::memcpy(to, from.data(), from.size());
-  }
-}
-
 // Copies what fits, and steps `to` over it.
 inline void Fill(Scatter& to, Bytes from) {
   while (!from.empty() && !to.empty()) {
     const MutableBytes run = to.Next(from.size());
-    std::memcpy(run.data(), from.data(), run.size());
+    CopyLong(run.data(), from.first(run.size()));
     from = from.subspan(run.size());
   }
 }
@@ -92,7 +77,7 @@ template <typename Piece>
 std::byte* Flatten(Cursor<Piece> from, std::byte* to) {
   while (!from.empty()) {
     const Piece run = from.Next();
-    std::memcpy(to, run.data(), run.size());
+    CopyLong(to, run);
     to += run.size();
   }
   return to;

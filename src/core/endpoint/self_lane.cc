@@ -28,7 +28,7 @@ class SelfLane final : public Lane {
   SendResult SendByReference(Bytes header, Gather payload, SendToken&) override {
     const FrameSpace space = ReserveFrame(header.size(), payload.size(), FrameClass::kData);
     if (!space) return SendResult::kBusy;
-    CopySmall(space.header, header);
+    Copy(space.header, header);
     Flatten(payload, space.payload);
     CommitFrame();
     return SendResult::kDone;

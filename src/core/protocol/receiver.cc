@@ -255,7 +255,7 @@ void Receiver::OnTransferred(InboundTransfer& transfer) {
 Envelope Receiver::CopyOut(UnexpectedMessage& message, const Scatter& destination) {
   const Envelope envelope = EnvelopeOf(message.header);
   if (const Bytes data = message.data(); destination.HasRun(data.size())) [[likely]] {
-    CopySmall(destination.data(), data);
+    Copy(destination.data(), data);
   } else {
     Scatter rest = destination;
     Fill(rest, data);

@@ -47,13 +47,13 @@ struct OutgoingMessage {
       Store<std::uint64_t>(to, segment.size());
       to += sizeof(std::uint64_t);
     }
-    if (header.header_bytes != 0) CopySmall(to, {user_header, header.header_bytes});
+    if (header.header_bytes != 0) Copy(to, {user_header, header.header_bytes});
     return to + header.header_bytes;
   }
   [[gnu::always_inline]] void WriteEagerPayload(std::byte* to) const {
     to = WriteDescriptor(to);
     for (const Bytes piece : data) {
-      CopySmall(to, piece);
+      Copy(to, piece);
       to += piece.size();
     }
   }

@@ -49,7 +49,7 @@ class Session {
   // Returns false if the lane is busy.
   template <FrameHeader Header>
   bool SendControl(const Header& header, Bytes payload = {}) {
-    const auto copy = [payload](std::byte* to) { CopySmall(to, payload); };
+    const auto copy = [payload](std::byte* to) { Copy(to, payload); };
     return Write(FrameClass::kControl, header, payload.size(), copy) != SendResult::kBusy;
   }
 
@@ -75,7 +75,7 @@ class Session {
     if (!frame.whole() || !destination.HasRun(frame.data.size())) [[unlikely]] {
       return ConsumeInPieces(frame, destination);
     }
-    CopySmall(destination.data(), frame.data);
+    Copy(destination.data(), frame.data);
     lane_->ConsumeFrame();
     return true;
   }

@@ -6,9 +6,9 @@
 
 #include <algorithm>
 #include <chrono>
-#include <cstring>
 #include <utility>
 
+#include "core/base/copy.h"
 #include "transport/shm/segment.h"
 
 namespace towline::shm {
@@ -23,7 +23,9 @@ constexpr std::uint32_t kLapsPerChoice = 8;
 // Going past the cache must win clearly, because it also has the reader fetch from memory.
 constexpr int kClearWin = 4;
 
-void CopyThroughCache(std::byte* to, const std::byte* from) { std::memcpy(to, from, kMaxPiece); }
+void CopyThroughCache(std::byte* to, const std::byte* from) {
+  core::CopyLong(to, {from, kMaxPiece});
+}
 
 void CopyPastCache(std::byte* to, const std::byte* from) {
 #ifdef __SSE2__

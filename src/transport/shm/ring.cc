@@ -43,7 +43,7 @@ bool RingWriter::Write(Bytes header, core::Gather& payload) {
     const core::FrameSpace space = Reserve(header.size(), payload.size());
     if (!space) return false;
     core::Flatten(std::exchange(payload, {}), space.payload);
-    core::CopySmall(space.header, header);
+    core::Copy(space.header, header);
     Commit();
     return true;
   }
@@ -58,7 +58,7 @@ bool RingWriter::Write(Bytes header, core::Gather& payload) {
       core::Flatten(payload.Take(size), piece());
     }
     // Last, since the reader's polling takes the cell's line away between our stores.
-    core::CopySmall(cell().bytes.data(), std::exchange(header, {}));
+    core::Copy(cell().bytes.data(), std::exchange(header, {}));
     PublishPiece(prefix, size);
   }
   return wrote;

@@ -1,0 +1,30 @@
+// Copies of message data.
+#pragma once
+
+#include <cstddef>
+#include <cstring>
+
+#include "towline/types.h"
+
+namespace towline::core {
+
+// As memcpy. For some KiB and more, libc's uses `rep movsb`, which on AMD Zen is five times slower
+// at some distances between the buffers, such as that from a large malloc to a page.
+void CopyLong(std::byte* to, Bytes from);
+
+// The same, but with no call for the sizes that headers and small messages have.
+[[gnu::always_inline]] inline void Copy(std::byte* to, Bytes from) {
+  const auto copy_ends = [to, from]<std::size_t kBytes>() {
+    std::memcpy(to, from.data(), kBytes);
+    std::memcpy(to + from.size() - kBytes, from.last(kBytes).data(), kBytes);
+  };
+  if (from.size() - 8 <= 8) {
+    copy_ends.operator()<8>();
+  } else if (from.size() - 16 <= 16) {
+    copy_ends.operator()<16>();
+  } else if (!from.empty()) {
+    CopyLong(to, from);
+  }
+}
+
+}  // namespace towline::core
