@@ -43,7 +43,8 @@ class [[nodiscard]] Request {
   // Drives the worker until the operation completes. Returns at once if it has. Inside a callback
   // it moves data but runs no other callback.
   Completion Wait() {
-    return succeeded_on_ ? Completion{.status = {}, .envelope = envelope_} : WaitForOperation();
+    return succeeded_on_ ? Completion{.status = {}, .envelope = envelope_, .fetched = fetched_}
+                         : WaitForOperation();
   }
 
   // Hands the operation over to the worker, which calls `callback` from Progress once it is
@@ -78,6 +79,7 @@ class [[nodiscard]] Request {
   core::Handle<core::Operation> operation_;
   core::Handle<core::Context> succeeded_on_;
   Envelope envelope_;
+  std::uint64_t fetched_ = 0;
 };
 
 // Only for the compiler.

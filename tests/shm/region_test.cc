@@ -63,6 +63,40 @@ TEST_P(MappedRegion, NeedsNoProgressOfItsOwnerButARegisteredOneDoes) {
   EXPECT_OK(Await(waits));
 }
 
+TEST_P(MappedRegion, OnceItIsMappedAnAccessIsDoneWhenItsCallReturns) {
+  const Region region = Must(bob.Allocate(8));
+  const RemoteKey key = region.key();
+  ASSERT_OK(Await(to_bob.Atomic64(key, 0, AtomicOp::kSwap, 5)));
+  Request add = to_bob.Atomic64(key, 0, AtomicOp::kAdd, 2);
+  ASSERT_TRUE(add.done());
+  EXPECT_EQ(add.Wait().fetched, 5);
+  EXPECT_EQ(add.operator co_await().await_resume().fetched, 5);
+  std::uint64_t fetched = 0;
+  add.OnComplete([&fetched](const Completion& done) { fetched = done.fetched; });
+  alice.Progress();
+  EXPECT_EQ(fetched, 5);
+
+  Buffer back(3);
+  EXPECT_TRUE(to_bob.Put(key, 0, BytesOf("abc")).done());
+  EXPECT_TRUE(to_bob.Get(key, 0, back).done());
+  EXPECT_EQ(TextOf(back), "abc");
+  EXPECT_FAILS(Await(to_bob.Put(key, 6, back)), Code::kRemoteAccess, Delivery::kNotDelivered);
+  const Request closing = to_bob.CloseSend();
+  EXPECT_FAILS(Await(to_bob.Put(key, 0, back)), Code::kClosed, Delivery::kNotDelivered);
+}
+
+TEST_P(MappedRegion, SpinningOnARemoteWordStillServesThePeer) {
+  const Region lock = Must(bob.Allocate(8));
+  Buffer memory(1);
+  const Region registered = Must(alice.Register(memory));
+  ASSERT_OK(Await(to_bob.Atomic64(lock.key(), 0, AtomicOp::kAdd, 0)));
+  const Request put = to_alice.Put(registered.key(), 0, BytesOf("x"));
+  for (int spins = 0; TextOf(memory) != "x"; ++spins) {
+    ASSERT_LT(spins, 1000);
+    ASSERT_OK(to_bob.Atomic64(lock.key(), 0, AtomicOp::kAdd, 0).Wait());
+  }
+}
+
 TEST_P(MappedRegion, KeepsItsBytesAndItsHolesWhenItIsRevoked) {
   Region region = Must(bob.Allocate(1024 * kMiB));
   const RemoteKey key = region.key();
@@ -167,6 +201,10 @@ class StoppedWriter : public MappedRegion {
  protected:
   // A peer halts halfway through the copy of a put, which must then fail with `code`.
   void ExpectShutOutBy(const std::function<void(Region&, Endpoint&)>& shut_out, Code code) {
+    for (const bool mapped_before : {false, true}) ExpectShutOutBy(shut_out, code, mapped_before);
+  }
+  void ExpectShutOutBy(const std::function<void(Region&, Endpoint&)>& shut_out, Code code,
+                       bool mapped_before) {
     constexpr std::size_t kSize = 512 * kKiB;
     Endpoint accepted;
     const Listener listener = Must(
@@ -177,6 +215,7 @@ class StoppedWriter : public MappedRegion {
       Endpoint owner = Must(worker.Connect(address));
       ASSERT_OK(owner.Flush().Wait());
       const Region source = Must(worker.Allocate(kSize));
+      if (mapped_before) ASSERT_OK(owner.Put(key, 0, BytesOf("x")).Wait());
       OnFirstRead(&source.bytes()[kSize / 2], [&parent] {
         parent.Say("halfway");
         parent.Hear();

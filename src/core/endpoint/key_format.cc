@@ -9,7 +9,6 @@ namespace {
 
 constexpr std::uint8_t kKeyFormat = 1;
 constexpr std::size_t kKeyBodyBytes = RemoteKey::kBytes - sizeof(std::uint32_t);
-enum KeyFlag : std::uint8_t { kMayGet = 1, kMayPut = 2, kMayAtomic = 4, kAtomicsByNic = 8 };
 
 std::uint32_t KeyChecksum(Bytes key) {
   return static_cast<std::uint32_t>(Digest(key.first(kKeyBodyBytes)));
@@ -42,20 +41,6 @@ Status RegionKey::Check(Bytes bytes) {
     return bad(Formatted("it has format %d, and this library reads %d", format, kKeyFormat));
   }
   return {};
-}
-
-RegionKey RegionKey::Decode(Bytes bytes) {
-  const auto flags = Load<std::uint8_t>(&bytes[1]);
-  return {.worker = Load<WorkerId>(&bytes[16]),
-          .token = {Load<std::uint64_t>(&bytes[24]), Load<std::uint64_t>(&bytes[32])},
-          .size = Load<std::uint64_t>(&bytes[40]),
-          .rights = {.get = (flags & kMayGet) != 0,
-                     .put = (flags & kMayPut) != 0,
-                     .atomic = (flags & kMayAtomic) != 0},
-          .atomics_by = (flags & kAtomicsByNic) != 0 ? AtomicsBy::kNic : AtomicsBy::kCpu,
-          .transport = Load<TransportId>(&bytes[2]),
-          .device = {Load<std::uint64_t>(&bytes[8]), Load<std::uint32_t>(&bytes[4])},
-          .shared_at = Load<std::uint64_t>(&bytes[48])};
 }
 
 }  // namespace towline::core

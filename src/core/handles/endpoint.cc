@@ -6,6 +6,7 @@ using core::AtomicKind;
 using core::Handles;
 using core::OutgoingMessage;
 using core::RegionKey;
+using core::Work;
 
 namespace {
 
@@ -39,15 +40,19 @@ AtomicKind KindOf(AtomicOp op) {
   return AtomicKind{UINT8_MAX};  // Which is refused.
 }
 
-Request StartAtomic(core::EndpointCore* endpoint, const RemoteKey& remote, core::Work work) {
+[[gnu::always_inline]] inline Request StartAccess(core::EndpointCore* endpoint,
+                                                  const RemoteKey& key, Work work,
+                                                  const AccessOptions& options) {
   if (endpoint == nullptr) return {};
-  const RegionKey key = RegionKey::Decode(remote.bytes());
-  work.kind = core::Work::Kind::kAtomic;
-  work.region = key.token;
-  work.device = key.device;
-  work.shared_at = key.shared_at;
   return Handles::Start(endpoint->context(),
-                        [&] { return &endpoint->one_sided().Atomic(key, work); });
+                        [&](std::uint64_t& fetched) __attribute__((always_inline)) {
+                          return endpoint->one_sided().Start(key, work, options, fetched);
+                        });
+}
+
+Request StartAtomic(core::EndpointCore* endpoint, const RemoteKey& key, Work work) {
+  work.kind = Work::Kind::kAtomic;
+  return StartAccess(endpoint, key, work, {});
 }
 
 }  // namespace
@@ -117,8 +122,10 @@ std::uint64_t Endpoint::Discard() {
 
 Request Endpoint::Put(const RemoteKey& key, std::uint64_t offset, Bytes data,
                       const AccessOptions& options) {
-  const PutPiece piece{offset, data};
-  return Put(key, std::span(&piece, 1), options);
+  auto* local = const_cast<std::byte*>(data.data());
+  return StartAccess(
+      core_.get(), key,
+      {.kind = Work::Kind::kPut, .offset = offset, .local = local, .size = data.size()}, options);
 }
 
 Request Endpoint::Put(const RemoteKey& key, std::span<const PutPiece> pieces,
@@ -131,8 +138,10 @@ Request Endpoint::Put(const RemoteKey& key, std::span<const PutPiece> pieces,
 
 Request Endpoint::Get(const RemoteKey& key, std::uint64_t offset, MutableBytes buffer,
                       const AccessOptions& options) {
-  const GetPiece piece{offset, buffer};
-  return Get(key, std::span(&piece, 1), options);
+  return StartAccess(
+      core_.get(), key,
+      {.kind = Work::Kind::kGet, .offset = offset, .local = buffer.data(), .size = buffer.size()},
+      options);
 }
 
 Request Endpoint::Get(const RemoteKey& key, std::span<const GetPiece> pieces,

@@ -49,8 +49,8 @@ struct Handles {
   }
 
   // Runs the body of a public call that returns a Request. The body returns its operation, or null
-  // if it has succeeded at once, and may take the Envelope to set in that case. If memory runs out,
-  // the worker fails and the Request says so (G8).
+  // if it has succeeded at once, and may take the Envelope or the fetched value to set in that
+  // case. If memory runs out, the worker fails and the Request says so (G8).
   template <typename Body>
   [[gnu::always_inline]] static Request Start(Context& context, Body body) {
     Request request;
@@ -58,6 +58,8 @@ struct Handles {
     try {
       if constexpr (std::is_invocable_v<Body, Envelope&>) {
         operation = body(request.envelope_);
+      } else if constexpr (std::is_invocable_v<Body, std::uint64_t&>) {
+        operation = body(request.fetched_);
       } else {
         operation = body();
       }

@@ -70,10 +70,9 @@ Request Request::WithTimeout(Timeout timeout) && {
 Request::Awaiter::Awaiter(Request& request) {
   if (request.succeeded_on_) {
     request_ =
-        core::Handles::Start(*request.succeeded_on_, [&](Envelope& received) -> core::Operation* {
-          received = request.envelope_;
-          return nullptr;
-        });
+        core::Handles::Start(*request.succeeded_on_, []() -> core::Operation* { return nullptr; });
+    request_.envelope_ = request.envelope_;
+    request_.fetched_ = request.fetched_;
   }
   if (!request.operation_) return;
   if (!request.done() && request.operation_->has_callback()) {

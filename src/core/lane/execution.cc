@@ -16,16 +16,6 @@ Word UpdateWord(const Work& atomic, std::byte* address) {
 
 }  // namespace
 
-AccessResult CheckAccess(std::uint64_t size, Rights rights, std::uint64_t address,
-                         const Work& work) {
-  if (work.size > size || work.offset > size - work.size) return AccessResult::kOutOfBounds;
-  bool allowed = work.kind == Work::Kind::kPut ? rights.put : rights.get;
-  if (work.kind == Work::Kind::kAtomic) {
-    allowed = rights.atomic && (address + work.offset) % work.size == 0;
-  }
-  return allowed ? AccessResult::kDone : AccessResult::kForbidden;
-}
-
 Status ToStatus(AccessResult result) {
   const auto untouched = [](const char* why) {
     return Status(Code::kRemoteAccess, why).WithDelivery(Delivery::kNotDelivered);

@@ -15,8 +15,16 @@ enum class AccessResult : std::uint8_t {
 };
 
 // Whether a region of that size and at that address allows the work.
-AccessResult CheckAccess(std::uint64_t size, Rights rights, std::uint64_t address,
-                         const Work& work);
+inline AccessResult CheckAccess(std::uint64_t size, Rights rights, std::uint64_t address,
+                                const Work& work) {
+  if (work.size > size || work.offset > size - work.size) return AccessResult::kOutOfBounds;
+  bool allowed = work.kind == Work::Kind::kPut ? rights.put : rights.get;
+  if (work.kind == Work::Kind::kAtomic) {
+    allowed = rights.atomic && (address + work.offset) % work.size == 0;
+  }
+  return allowed ? AccessResult::kDone : AccessResult::kForbidden;
+}
+
 Status ToStatus(AccessResult result);
 
 // The value that an atomic leaves in place of `old`.

@@ -82,6 +82,13 @@ class WorkToken {
 // Carries out work, in no promised order, until its lane fails or is closed.
 class RemoteAccess {
  public:
+  // After the last two, Post the work. If it was cut short, that will fail, and tell why.
+  enum class Executed : std::uint8_t { kAll, kNothing, kCutShort };
+
+  // Carries out the work within this call, if our own CPU can. Nothing is reported of it.
+  virtual Executed ExecuteNow(const Work& /*work*/, std::uint64_t& /*fetched*/) {
+    return Executed::kNothing;
+  }
   // Takes the first bytes of `work` and returns how many. After 0, the lane's OnWritable follows.
   virtual std::size_t Post(const Work& work, WorkToken& token) = 0;
   // Must follow each run of posts, before any other call.

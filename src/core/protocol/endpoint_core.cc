@@ -11,11 +11,6 @@ EndpointCore::EndpointCore(Context& context, Registry& registry, EndpointId id, 
       receiver_(context, channel_, *this, id),
       channel_(context, context.budget, *this, dispatcher_, id, peer, std::move(peer_name)) {}
 
-OneSided& EndpointCore::one_sided() {
-  if (one_sided_ == nullptr) one_sided_ = std::make_unique<OneSided>(context_, channel_, sender_);
-  return *one_sided_;
-}
-
 void EndpointCore::OnSendable() {
   messages_first_ = !messages_first_;  // Neither may keep the lane to itself.
   if (messages_first_) sender_.OnSendable();

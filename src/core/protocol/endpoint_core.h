@@ -33,7 +33,12 @@ class EndpointCore final : public RefCounted, public Task, private Channel::Owne
   Channel& channel() { return channel_; }
   Sender& sender() { return sender_; }
   Receiver& receiver() { return receiver_; }
-  OneSided& one_sided();
+  OneSided& one_sided() {
+    if (one_sided_ == nullptr) [[unlikely]] {
+      one_sided_ = std::make_unique<OneSided>(context_, channel_, sender_);
+    }
+    return *one_sided_;
+  }
 
   // These count the application's interest; a handle also holds a reference.
   void AddHandle() { ++handles_; }

@@ -1,7 +1,6 @@
 #include "core/protocol/one_sided.h"
 
 #include "core/base/format.h"
-#include "core/protocol/regions.h"
 
 namespace towline::core {
 namespace {
@@ -43,7 +42,8 @@ class OneSided::AccessOperation final : public Operation, public Access, public 
         options_(options) {}
 
   void Fail(const Status& cause) {
-    const Status failure = cause.peer_name().empty() ? owner_.channel_.Attribute(cause) : cause;
+    Status failure = cause.peer_name().empty() ? owner_.channel_.Attribute(cause) : cause;
+    if (cut_short) failure = failure.WithDelivery(Delivery::kUnknown);
     const bool may_land = by_device && work().kind != Work::Kind::kGet &&
                           failure.delivery() == Delivery::kUnknown && owner_.channel_.open();
     may_land ? ConcludeAndFence(failure) : Conclude(failure);
@@ -55,6 +55,7 @@ class OneSided::AccessOperation final : public Operation, public Access, public 
   const bool is_atomic;
   const bool by_nic;
   bool by_device = false;
+  bool cut_short = false;  // Part of it landed before this operation was made.
 
  private:
   void OnFinished(const Status& status, std::uint64_t fetched) override {
@@ -154,16 +155,21 @@ Operation& OneSided::StartBatch(const RegionKey& key, Work::Kind kind,
   }
   PooledArray<Access::Piece> more(context_.pool, pieces.empty() ? 0 : pieces.size() - 1);
   for (std::size_t i = 1; i < pieces.size(); ++i) more.span()[i - 1] = AsPiece(pieces[i]);
-  return Start(
+  return Admit(
       context_.pool.New<AccessOperation>(*this, key, work_of(0), std::move(more), options));
 }
 
-Operation& OneSided::Atomic(const RegionKey& key, const Work& work) {
-  if (work.op > AtomicKind::kXor)
+Operation& OneSided::MakeOperation(const RemoteKey& remote, const Work& work,
+                                   const AccessOptions& options, bool cut_short) {
+  if (work.op > AtomicKind::kXor) {
     return Refuse({Code::kInvalidArgument, "no such atomic operation"});
+  }
+  const RegionKey key = RegionKey::Decode(remote.bytes());
   if (const Status status = CheckAgainst(key, work); !status.ok()) return Refuse(status);
-  return Start(context_.pool.New<AccessOperation>(*this, key, work, PooledArray<Access::Piece>(),
-                                                  AccessOptions()));
+  auto& access =
+      context_.pool.New<AccessOperation>(*this, key, work, PooledArray<Access::Piece>(), options);
+  access.cut_short = cut_short;
+  return Admit(access);
 }
 
 Operation& OneSided::Refuse(const Status& why) {
@@ -171,7 +177,7 @@ Operation& OneSided::Refuse(const Status& why) {
                               channel_.Attribute(why).WithDelivery(Delivery::kNotDelivered));
 }
 
-Operation& OneSided::Start(AccessOperation& access) {
+Operation& OneSided::Admit(AccessOperation& access) {
   return access.Launch([&] {
     if (const Status refusal = sender_.Admit(access); !refusal.ok()) {
       access.Fail(refusal.WithDelivery(Delivery::kNotDelivered));
@@ -199,6 +205,7 @@ void OneSided::Route(AccessOperation& access) {
   }
   RemoteAccess* mapped = access.shared ? channel_.session().lane().mapped_access() : nullptr;
   if (mapped == nullptr) return by_software().queue.Start(access);
+  mapped_ = mapped;
   if (!by_lane_) by_lane_.emplace(*mapped, AccessQueue::Atomics::kAll);
   by_lane_->Start(access);
 }
@@ -234,6 +241,7 @@ void OneSided::OnSendable() {
 
 void OneSided::OnChannelEnded() {
   const Status& cause = channel_.cause();
+  mapped_ = nullptr;
   responder_.Clear();
   if (by_lane_) by_lane_->FailAll(cause);
   if (by_software_ != nullptr) {

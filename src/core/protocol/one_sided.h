@@ -8,6 +8,7 @@
 #include "core/endpoint/channel.h"
 #include "core/endpoint/key_format.h"
 #include "core/protocol/access.h"
+#include "core/protocol/regions.h"
 #include "core/protocol/requester.h"
 #include "core/protocol/responder.h"
 #include "core/protocol/sender.h"
@@ -25,7 +26,21 @@ class OneSided {
                  const AccessOptions& options);
   Operation& Get(const RegionKey& key, std::span<const GetPiece> pieces,
                  const AccessOptions& options);
-  Operation& Atomic(const RegionKey& key, const Work& work);
+  // One put, get or atomic. `work` lacks what the key says. Returns null if it has succeeded
+  // already, and has then set `fetched`.
+  [[gnu::always_inline]] Operation* Start(const RemoteKey& remote, Work& work,
+                                          const AccessOptions& options, std::uint64_t& fetched) {
+    const RegionKey key = RegionKey::Decode(remote.bytes());
+    work.region = key.token;
+    work.device = key.device;
+    work.shared_at = key.shared_at;
+    auto executed = RemoteAccess::Executed::kNothing;
+    if (mapped_ != nullptr && !options.notify && IsPlain(key, work) && sender_.AdmitNow()) {
+      executed = mapped_->ExecuteNow(work, fetched);
+    }
+    if (executed == RemoteAccess::Executed::kAll) return nullptr;
+    return &MakeOperation(remote, work, options, executed == RemoteAccess::Executed::kCutShort);
+  }
 
   // For a rendezvous. The lane must have a device.
   void StartRead(Access& access) { ByDevice().Start(access); }
@@ -50,10 +65,19 @@ class OneSided {
     AccessQueue queue{requester, AccessQueue::Atomics::kAll};
   };
 
+  // Whether it is sure to be routed to a mapping, if there is one.
+  bool IsPlain(const RegionKey& key, const Work& work) const {
+    return key.worker == channel_.peer() && work.size != 0 &&
+           CheckAccess(key, work) == AccessResult::kDone &&
+           (work.kind != Work::Kind::kAtomic ||
+            (key.atomics_by == AtomicsBy::kCpu && work.op <= AtomicKind::kXor));
+  }
+  Operation& MakeOperation(const RemoteKey& remote, const Work& work, const AccessOptions& options,
+                           bool cut_short);
   template <typename Piece>
   Operation& StartBatch(const RegionKey& key, Work::Kind kind, std::span<const Piece> pieces,
                         const AccessOptions& options);
-  Operation& Start(AccessOperation& access);
+  Operation& Admit(AccessOperation& access);
   Operation& Refuse(const Status& why);
   void Route(AccessOperation& access);
   AccessQueue& ByDevice();
@@ -62,6 +86,7 @@ class OneSided {
   Context& context_;
   Channel& channel_;
   Sender& sender_;
+  RemoteAccess* mapped_ = nullptr;  // The lane's, from its first use until the channel ends.
   IntrusiveList<Access, Access> unrouted_;  // Calls made before the channel opened.
   std::optional<AccessQueue> by_lane_;      // Its device or its mappings; no lane has both.
   std::unique_ptr<BySoftware> by_software_;

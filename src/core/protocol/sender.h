@@ -54,6 +54,11 @@ class Sender {
 
   // Fails if no more may be sent.
   Status Admit(PendingAccess& access);
+  // The same for one that may complete within its call, and returns whether.
+  bool AdmitNow() {
+    if (refusal_.ok()) confirmations_.OnActivity();
+    return refusal_.ok();
+  }
   // Sends an empty message, even if sending has been shut down since Admit.
   void Notify(PendingAccess& access, Tag tag, std::uint32_t immediate);
   // An operation has failed with nobody to see it, so later flushes and closes must fail (G4).

@@ -24,15 +24,44 @@ Guarded Update(const Guard& guard, const core::Work& atomic, std::byte* word, st
   }
 }
 
-Guarded Touch(const Guard& guard, const core::Work& work, std::byte* remote,
-              std::uint64_t& fetched) {
-  if (work.kind == Kind::kAtomic) return Update(guard, work, remote, fetched);
-  if (work.kind == Kind::kPut) return GuardedCopy(guard, remote, work.local, work.size);
-  const Guarded get = GuardedCopy(guard, work.local, remote, work.size);
-  return get == Guarded::kDone ? get : Guarded::kRefused;  // Half a get has had no effect.
+}  // namespace
+
+[[gnu::always_inline]] inline Guarded MappedAccess::Touch(const PeerArena::Region& region,
+                                                          const core::Work& work,
+                                                          std::uint64_t& fetched) {
+  const Guard guard{region.header->open, work.region[0], theirs_.ended};
+  std::byte* const remote = &region.bytes[work.offset];
+  // The owner shuts the guard and then reads this, so it either waits for us or is seen by us.
+  ours_.accessing = work.shared_at;
+  Guarded result = Guarded::kRefused;
+  if (work.kind == Kind::kAtomic) {
+    result = Update(guard, work, remote, fetched);
+  } else if (work.kind == Kind::kPut) {
+    result = GuardedCopy(guard, remote, work.local, work.size);
+  } else if (GuardedCopy(guard, work.local, remote, work.size) == Guarded::kDone) {
+    result = Guarded::kDone;  // Half a get has had no effect.
+  }
+  ours_.accessing.store(0, std::memory_order_release);
+  return result;
 }
 
-}  // namespace
+// The budget holds here too. So a program that spins on a remote word still polls now and then, as
+// the peer that it waits for may need.
+MappedAccess::Executed MappedAccess::ExecuteNow(const core::Work& work, std::uint64_t& fetched) {
+  const std::size_t cost = std::max(work.size, kLeastWorkCost);
+  if (spent_ >= kBudgetPerRound || cost > kBudgetPerRound) return Executed::kNothing;
+  const PeerArena::Region* region = arena_.FindMapped(work.shared_at, work.region);
+  if (region == nullptr ||
+      core::CheckAccess(region->bytes.size(), region->rights, 0, work) !=
+          core::AccessResult::kDone ||
+      !owner_.CheckPeerIsThere()) {
+    return Executed::kNothing;
+  }
+  if (std::exchange(spent_, spent_ + cost) == 0) owner_.OnPosted();
+  const Guarded result = Touch(*region, work, fetched);
+  if (result == Guarded::kDone) return Executed::kAll;
+  return result == Guarded::kRefused ? Executed::kNothing : Executed::kCutShort;
+}
 
 std::size_t MappedAccess::Post(const core::Work& work, core::WorkToken& token) {
   if (spent_ >= kBudgetPerRound) {
@@ -57,12 +86,7 @@ Status MappedAccess::Execute(const core::Work& work, std::uint64_t& fetched) {
   const PeerArena::Region& region = **found;
   const core::AccessResult check = core::CheckAccess(region.bytes.size(), region.rights, 0, work);
   if (check != core::AccessResult::kDone) return core::ToStatus(check);
-
-  // The owner shuts the guard and then reads this, so it either waits for us or is seen by us.
-  ours_.accessing = work.shared_at;
-  const Guarded result = Touch({region.header->open, work.region[0], theirs_.ended}, work,
-                               &region.bytes[work.offset], fetched);
-  ours_.accessing.store(0, std::memory_order_release);
+  const Guarded result = Touch(region, work, fetched);
   if (result == Guarded::kDone) return {};
   return core::ToStatus(result == Guarded::kRefused ? core::AccessResult::kNoRegion
                                                     : core::AccessResult::kCutShort);

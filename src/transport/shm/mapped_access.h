@@ -26,6 +26,7 @@ class MappedAccess final : public core::RemoteAccess {
   MappedAccess(Owner& owner, PeerArena& arena, Segment& ours, const Segment& theirs)
       : owner_(owner), arena_(arena), ours_(ours), theirs_(theirs) {}
 
+  Executed ExecuteNow(const core::Work& work, std::uint64_t& fetched) override;
   std::size_t Post(const core::Work& work, core::WorkToken& token) override;
   void Commit() override { owner_.OnPosted(); }
   void Reclaim(const core::WorkToken& token) override;
@@ -44,6 +45,7 @@ class MappedAccess final : public core::RemoteAccess {
   };
 
   Status Execute(const core::Work& work, std::uint64_t& fetched);
+  Guarded Touch(const PeerArena::Region& region, const core::Work& work, std::uint64_t& fetched);
 
   Owner& owner_;
   PeerArena& arena_;

@@ -28,6 +28,7 @@ PeerArena::Window::Window(PeerArena& arena, std::uint64_t number, Mapping mappin
 }
 
 PeerArena::Window::~Window() {
+  arena.last_found_ = nullptr;
   std::vector<Window*>& all = arena.cache_.windows_;
   all.back()->index_in_cache = index_in_cache;
   all[index_in_cache] = all.back();
@@ -37,12 +38,17 @@ PeerArena::Window::~Window() {
 Result<const PeerArena::Region*> PeerArena::Find(std::uint64_t place,
                                                  const core::RegionToken& token) {
   UnmapRevoked();
+  if (const Region* mapped = FindMapped(place, token)) return mapped;
+  last_found_ = nullptr;
+  return Map(place, token);
+}
+
+const PeerArena::Region* PeerArena::Search(std::uint64_t place, const core::RegionToken& token) {
   const auto window = windows_.find(place / kWindowBytes);
-  if (window == windows_.end()) return Map(place, token);
+  if (window == windows_.end()) return nullptr;
   const auto region = window->second.regions.find(place);
-  if (region == window->second.regions.end()) return Map(place, token);
-  if (region->second.token != token) return NoRegion();
-  return &region->second;
+  if (region == window->second.regions.end() || region->second.token != token) return nullptr;
+  return last_found_ = &region->second;
 }
 
 Result<const PeerArena::Region*> PeerArena::Map(std::uint64_t place,
@@ -68,6 +74,7 @@ Result<const PeerArena::Region*> PeerArena::Map(std::uint64_t place,
     return NoRegion();
   }
   return &((*window)->regions[place] = {
+               place,
                shared,
                pages.subspan(PageSize(), header.size),
                token,
@@ -109,6 +116,7 @@ void PeerArena::UnmapRevoked() {
 }
 
 void PeerArena::Unmap(std::uint64_t place) {
+  last_found_ = nullptr;
   const auto window = windows_.find(place / kWindowBytes);
   if (window == windows_.end()) return;
   const auto region = window->second.regions.extract(place);

@@ -16,6 +16,7 @@ class PeerArena {
  public:
   // The header is the peer's to change, so what bounds our accesses is kept here.
   struct Region {
+    std::uint64_t place;
     const RegionHeader* header;
     MutableBytes bytes;
     core::RegionToken token;
@@ -41,6 +42,12 @@ class PeerArena {
 
   // The result lasts until the next call to any arena of the cache.
   Result<const Region*> Find(std::uint64_t place, const core::RegionToken& token);
+  // The same, but null unless it is mapped already. It may have been revoked since.
+  const Region* FindMapped(std::uint64_t place, const core::RegionToken& token) {
+    const bool as_before =
+        last_found_ != nullptr && last_found_->place == place && last_found_->token == token;
+    return as_before ? last_found_ : Search(place, token);
+  }
   void UnmapRevoked();
   // For good.
   void Close();
@@ -60,6 +67,7 @@ class PeerArena {
     core::FlatMap<std::uint64_t, Region> regions;  // By place.
   };
 
+  const Region* Search(std::uint64_t place, const core::RegionToken& token);
   Result<const Region*> Map(std::uint64_t place, const core::RegionToken& token);
   Result<Window*> MapWindow(std::uint64_t number, std::size_t size);
   void Unmap(std::uint64_t place);
@@ -68,6 +76,7 @@ class PeerArena {
   const ArenaHeader& header_;
   const std::uint64_t visitor_bit_;
   Cache& cache_;
+  const Region* last_found_ = nullptr;  // Null after any change to the mappings.
   core::NodeMap<std::uint64_t, Window> windows_;
   std::uint64_t revocations_seen_ = 0;
 };
