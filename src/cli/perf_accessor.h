@@ -54,8 +54,10 @@ class Accessor {
 
  private:
   Status Reap(std::size_t slot) {
-    if (!slots_.request(slot)) return {};
-    Completion done = Await(worker_, plan_, std::move(slots_.request(slot)));
+    Request request = std::move(slots_.request(slot));
+    if (!request) return {};
+    while (plan_.poll && !request.done()) worker_.Progress();
+    Completion done = request.Wait();
     fetched_ += done.fetched;
     if (!done.ok() || !plan_.verify || plan_.op == Op::kAtomic) return done.status;
     const MutableBytes buffer = slots_.buffer(slot);

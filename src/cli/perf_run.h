@@ -38,12 +38,6 @@ struct Plan {
   bool unregistered = false;  // Only the client needs to know.
 };
 
-// Waits as the plan says.
-inline Completion Await(Worker& worker, const Plan& plan, Request request) {
-  while (plan.poll && !request.done()) worker.Progress();
-  return request.Wait();
-}
-
 // For latency, these are half a round trip, or the whole of a one-sided operation. For bandwidth,
 // the time per message, with percentiles taken over windows of messages.
 struct Measurement {

@@ -92,7 +92,7 @@ TEST_P(MappedRegion, SpinningOnARemoteWordStillServesThePeer) {
   ASSERT_OK(Await(to_bob.Atomic64(lock.key(), 0, AtomicOp::kAdd, 0)));
   const Request put = to_alice.Put(registered.key(), 0, BytesOf("x"));
   for (int spins = 0; TextOf(memory) != "x"; ++spins) {
-    ASSERT_LT(spins, 1000);
+    ASSERT_LT(spins, 50'000);
     ASSERT_OK(to_bob.Atomic64(lock.key(), 0, AtomicOp::kAdd, 0).Wait());
   }
 }

@@ -20,6 +20,8 @@ constexpr Duration kIdleLoopInterval = std::chrono::milliseconds(1);
 constexpr int kSpinsBesideOthers = 64;
 // With no other transport busy, only timers and new connections wait, for some microseconds.
 constexpr int kSpinsAlone = 2048;
+// A shorter one would overrun its timeout by too much.
+constexpr Duration kShortestWaitToSpin = std::chrono::milliseconds(1);
 
 Status CannotUse(std::string_view transport, const Status& why) {
   return {why.code(), Formatted("cannot use %s: %s", transport, why.message()), why.system_error()};
@@ -215,9 +217,25 @@ bool Engine::ProgressUntil(Duration timeout, Done done) {
   }
 }
 
+// As SpinUntil, but until anything has happened, whose callbacks it then runs.
+bool Engine::SpinUntilProgress() {
+  return Guard(true, [this] {
+    while (spins_left_ > 0) {
+      --spins_left_;
+      if (!spun_on_->Poll(now_)) continue;
+      spun_on_->Flush();
+      if (RunTasks()) FlushTransports();
+      return true;
+    }
+    return false;
+  });
+}
+
 bool Engine::Wait(Duration timeout) {
-  return ProgressUntil(timeout,
-                       [this](bool progressed) { return mailbox_.TakeWake() || progressed; });
+  const bool may_spin = timeout >= kShortestWaitToSpin;
+  return ProgressUntil(timeout, [this, may_spin](bool progressed) {
+    return mailbox_.TakeWake() || progressed || (may_spin && SpinUntilProgress());
+  });
 }
 
 void Engine::ProgressUntilDone(const Operation& operation) {

@@ -87,6 +87,7 @@ class Engine {
       return false;
     });
   }
+  bool SpinUntilProgress();
   void ProgressUntilDone(const Operation& operation);
   template <typename Done>
   bool ProgressUntil(Duration timeout, Done done);

@@ -9,7 +9,8 @@ namespace {
 
 using Kind = core::Work::Kind;
 
-// In bytes, so that a large access holds up nothing else for long. Small work counts for more.
+// In bytes, so that a large access holds up nothing else for long. Small work that is posted counts
+// for more.
 constexpr std::size_t kBudgetPerRound = std::size_t{1} << 20;
 constexpr std::size_t kLeastWorkCost = 4096;
 
@@ -48,7 +49,7 @@ Guarded Update(const Guard& guard, const core::Work& atomic, std::byte* word, st
 // The budget holds here too. So a program that spins on a remote word still polls now and then, as
 // the peer that it waits for may need.
 MappedAccess::Executed MappedAccess::ExecuteNow(const core::Work& work, std::uint64_t& fetched) {
-  const std::size_t cost = std::max(work.size, kLeastWorkCost);
+  const std::size_t cost = std::max(work.size, kCacheLine);
   if (spent_ >= kBudgetPerRound || cost > kBudgetPerRound) return Executed::kNothing;
   const PeerArena::Region* region = arena_.FindMapped(work.shared_at, work.region);
   if (region == nullptr ||

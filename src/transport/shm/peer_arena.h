@@ -44,8 +44,8 @@ class PeerArena {
   Result<const Region*> Find(std::uint64_t place, const core::RegionToken& token);
   // The same, but null unless it is mapped already. It may have been revoked since.
   const Region* FindMapped(std::uint64_t place, const core::RegionToken& token) {
-    const bool as_before =
-        last_found_ != nullptr && last_found_->place == place && last_found_->token == token;
+    const bool as_before = last_found_ != nullptr && last_found_->place == place &&
+                           last_found_->token[0] == token[0] && last_found_->token[1] == token[1];
     return as_before ? last_found_ : Search(place, token);
   }
   void UnmapRevoked();

@@ -9,7 +9,7 @@ namespace {
 
 // After a payload this large the next is likely large too. Reading far ahead would then save no
 // system call, and cost a second copy of what was read.
-constexpr std::size_t kLargePayload = std::size_t{16} << 10;
+constexpr std::size_t kLargePayload = std::size_t{48} << 10;
 constexpr std::size_t kShortLookAhead = 512;
 
 }  // namespace
