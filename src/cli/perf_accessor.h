@@ -46,6 +46,7 @@ class Accessor {
   Status Drain() {
     for (std::size_t slot = 0; slot < slots_.window(); ++slot) {
       if (Status status = Reap(slot); !status.ok()) return status;
+      slots_.request(slot) = {};
     }
     // Each add has fetched another of the counter's values.
     if (plan_.op == Op::kAtomic && fetched_ != started_ * (started_ - 1) / 2) ++damaged_;
@@ -54,7 +55,7 @@ class Accessor {
 
  private:
   Status Reap(std::size_t slot) {
-    Request request = std::move(slots_.request(slot));
+    Request& request = slots_.request(slot);
     if (!request) return {};
     while (plan_.poll && !request.done()) worker_.Progress();
     Completion done = request.Wait();

@@ -183,6 +183,15 @@ TEST_P(MappedRegion, NoAccessToADeadOwnerSucceeds) {
   EXPECT_FAILS(owner.Put(key, 0, BytesOf("x")).Wait(), Code::kPeerLost, Delivery::kNotDelivered);
 }
 
+TEST_P(MappedRegion, ItsThreadEndsWithTheWorkerThoughTheRegionIsKept) {
+  const Resources before = Resources::OfThisProcess();
+  Worker& owner = AddWorker();
+  const Region region = Must(owner.Allocate(8));
+  EXPECT_EQ(Resources::OfThisProcess().threads, before.threads + 1);
+  owner = {};
+  RunUntil([&before] { return Resources::OfThisProcess().threads == before.threads; });
+}
+
 // For a child. The first read of that page of its own calls `action`, in the middle of whatever
 // read.
 void OnFirstRead(std::byte* page, std::function<void()> action) {
@@ -309,9 +318,9 @@ TEST_P(MappedRegion, ACopyOrAnAtomicThatIsStoppedAndResumedGoesOnExactly) {
 }
 
 TEST_P(MappedRegion, ThousandsTakeNoDescriptorsAndAFreedOnesKeyReachesNoOther) {
+  const RemoteKey stale = Must(bob.Allocate(8)).key();
   const Resources before = Resources::OfThisProcess();
   std::deque<Region> regions;
-  const RemoteKey stale = Must(bob.Allocate(8)).key();
   for (int i = 0; i < 5000; ++i) {
     const Region& region = regions.emplace_back(Must(bob.Allocate(8)));
     ASSERT_OK(Await(to_bob.Atomic64(region.key(), 0, AtomicOp::kAdd, 1)));

@@ -41,7 +41,7 @@ AtomicKind KindOf(AtomicOp op) {
 }
 
 [[gnu::always_inline]] inline Request StartAccess(core::EndpointCore* endpoint,
-                                                  const RemoteKey& key, Work work,
+                                                  const RemoteKey& key, const Work& work,
                                                   const AccessOptions& options) {
   if (endpoint == nullptr) return {};
   return Handles::Start(endpoint->context(),
@@ -50,7 +50,8 @@ AtomicKind KindOf(AtomicOp op) {
                         });
 }
 
-Request StartAtomic(core::EndpointCore* endpoint, const RemoteKey& key, Work work) {
+[[gnu::always_inline]] inline Request StartAtomic(core::EndpointCore* endpoint,
+                                                  const RemoteKey& key, Work work) {
   work.kind = Work::Kind::kAtomic;
   return StartAccess(endpoint, key, work, {});
 }

@@ -26,14 +26,22 @@ class OneSided {
                  const AccessOptions& options);
   Operation& Get(const RegionKey& key, std::span<const GetPiece> pieces,
                  const AccessOptions& options);
-  // One put, get or atomic. `work` lacks what the key says. Returns null if it has succeeded
+  // One put, get or atomic. `call` lacks what the key says. Returns null if it has succeeded
   // already, and has then set `fetched`.
-  [[gnu::always_inline]] Operation* Start(const RemoteKey& remote, Work& work,
+  [[gnu::always_inline]] Operation* Start(const RemoteKey& remote, const Work& call,
                                           const AccessOptions& options, std::uint64_t& fetched) {
     const RegionKey key = RegionKey::Decode(remote.bytes());
-    work.region = key.token;
-    work.device = key.device;
-    work.shared_at = key.shared_at;
+    // Field by field: a copy of a whole struct would stall on the stores that have just filled it.
+    const Work work{call.kind,
+                    call.op,
+                    {key.token[0], key.token[1]},
+                    {key.device.address, key.device.key},
+                    key.shared_at,
+                    call.offset,
+                    call.local,
+                    call.size,
+                    call.operand,
+                    call.expected};
     auto executed = RemoteAccess::Executed::kNothing;
     if (mapped_ != nullptr && !options.notify && IsPlain(key, work) && sender_.AdmitNow()) {
       executed = mapped_->ExecuteNow(work, fetched);

@@ -1,15 +1,14 @@
 #include "transport/ib_common/control_thread.h"
 
 #include <poll.h>
-#include <pthread.h>
 #include <sys/eventfd.h>
 
 #include <algorithm>
 #include <array>
 #include <cerrno>
 #include <condition_variable>
-#include <csignal>
 
+#include "core/base/thread.h"
 #include "core/base/unique_fd.h"
 
 namespace towline::ib {
@@ -22,24 +21,16 @@ class PosixRunner final : public ControlThread::Runner {
  public:
   explicit PosixRunner(ControlThread& control) : control_(control) {}
   ~PosixRunner() override {
-    if (!running_.exchange(false)) return;
+    running_ = false;
     Wake();
-    pthread_join(thread_, nullptr);
+    thread_.Join();
   }
 
-  // Returns 0 or an errno.
-  int Start() {
-    if (!doorbell_.valid()) return errno;
-    sigset_t all{};
-    sigfillset(&all);
-    pthread_attr_t attributes{};
-    pthread_attr_init(&attributes);
-    pthread_attr_setsigmask_np(&attributes, &all);
-    running_ = true;
-    const int error = pthread_create(&thread_, &attributes, Main, this);
-    pthread_attr_destroy(&attributes);
-    if (error != 0) running_ = false;
-    return error;
+  Status Start() {
+    if (!doorbell_.valid()) return {Code::kUnavailable, "cannot start a thread", errno};
+    return thread_.Start("towline-control", [this] {
+      while (running_) SleepUntil(Step());
+    });
   }
 
   void Wake() override {
@@ -53,13 +44,6 @@ class PosixRunner final : public ControlThread::Runner {
   }
 
  private:
-  static void* Main(void* self) {
-    pthread_setname_np(pthread_self(), "towline-control");
-    auto& runner = *static_cast<PosixRunner*>(self);
-    while (runner.running_) runner.SleepUntil(runner.Step());
-    return nullptr;
-  }
-
   core::Instant Step() {
     const std::uint64_t wakes = wakes_;
     const core::Instant due = control_.Step();
@@ -83,12 +67,12 @@ class PosixRunner final : public ControlThread::Runner {
   }
 
   ControlThread& control_;
-  std::atomic<bool> running_ = false;
+  std::atomic<bool> running_ = true;
   std::atomic<std::uint64_t> wakes_ = 0;
   std::mutex mutex_;
   std::condition_variable stepped_;
   std::uint64_t wakes_served_ = 0;
-  pthread_t thread_{};
+  core::Thread thread_;
   const core::UniqueFd doorbell_ =
       core::UniqueFd::Open([] { return eventfd(0, EFD_NONBLOCK | EFD_CLOEXEC); });
 };
@@ -97,9 +81,7 @@ class PosixRunner final : public ControlThread::Runner {
 
 Result<std::unique_ptr<ControlThread::Runner>> ControlThread::Spawn(ControlThread& thread) {
   auto runner = std::make_unique<PosixRunner>(thread);
-  if (const int error = runner->Start()) {
-    return Status(Code::kUnavailable, "cannot start a thread", error);
-  }
+  if (Status status = runner->Start(); !status.ok()) return status;
   return std::unique_ptr<Runner>(std::move(runner));
 }
 

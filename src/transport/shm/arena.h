@@ -19,6 +19,7 @@ inline constexpr std::uint64_t kWindowBytes = std::uint64_t{8} << 20;
 struct ArenaHeader {
   // Set by whoever has rung a doorbell, so that an owner that is awake need not ask the kernel.
   std::atomic<std::uint32_t> rung;
+  alignas(64) std::atomic<std::uint32_t> life_sign;  // See LifeSign.
   // How many mapped regions have been revoked, and a ring of the latest places, for peers to unmap.
   alignas(128) std::atomic<std::uint64_t> revocations;
   std::array<std::atomic<std::uint64_t>, 256> revoked;

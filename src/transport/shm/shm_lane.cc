@@ -6,6 +6,7 @@
 #include <chrono>
 
 #include "transport/shm/lane_set.h"
+#include "transport/shm/life_sign.h"
 
 namespace towline::shm {
 namespace {
@@ -16,8 +17,6 @@ constexpr std::size_t kMaxUnsentFrames = 64;
 constexpr std::uint8_t kSweepsAfterAsking = 2;
 constexpr Duration kBetweenDescriptorRetries = std::chrono::milliseconds(10);
 constexpr Duration kBetweenTrims = std::chrono::seconds(1);
-// Asking the kernel costs several small accesses. An answer this old is as fresh as a network's.
-constexpr Duration kBetweenLifeChecks = std::chrono::microseconds(10);
 
 }  // namespace
 
@@ -146,11 +145,9 @@ void ShmLane::OnPosted() {
 // A dead owner's pages stay mapped here, so an access to them would seem to succeed.
 bool ShmLane::CheckPeerIsThere() {
   if (!failure_.ok()) return false;
-  if (theirs_.As<Segment>().ended == 0) {
-    const core::Instant now = lanes_.runtime().clock->Now();
-    if (now < known_alive_until_) return true;
-    known_alive_until_ = now + kBetweenLifeChecks;
-    if (!doorbell_.HasHungUp()) return true;
+  if (theirs_.As<Segment>().ended == 0 &&
+      (LifeSign::Shows(their_header_.As<ArenaHeader>().life_sign) || !doorbell_.HasHungUp())) {
+    return true;
   }
   Fail(core::HungUp());
   return false;

@@ -153,7 +153,6 @@ class ShmLane final : public core::Lane,
   Mapping their_header_;  // Of its arena.
   std::optional<PeerArena> their_arena_;
   std::optional<MappedAccess> access_;
-  core::Instant known_alive_until_{};
   core::Timer timer_;  // For another try at sending descriptors, and later for giving pages back.
   Status failure_;
 };

@@ -2,6 +2,7 @@
 
 #include "core/base/random.h"
 #include "transport/shm/lane_set.h"
+#include "transport/shm/life_sign.h"
 #include "transport/sockets/accept_loop.h"
 
 namespace towline::shm {
@@ -44,6 +45,7 @@ class ShmTransport final : public core::Transport {
   std::string_view name() const override { return "shm"; }
   Scope scope() const override { return Scope::kThisHost; }
   std::unique_ptr<core::SharedPages> AllocateShared(std::size_t size) override {
+    life_sign_.Begin();
     return lanes_.arena().Allocate(size);
   }
 
@@ -76,6 +78,7 @@ class ShmTransport final : public core::Transport {
 
  private:
   LaneSet lanes_;
+  LifeSign life_sign_{lanes_.arena().header().life_sign};
 };
 
 }  // namespace
