@@ -7,7 +7,7 @@ import statistics
 import subprocess
 import sys
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -59,7 +59,7 @@ def output_of(*command, env=None):
     done = subprocess.run([str(word) for word in command], env=env, text=True,
                           capture_output=True, timeout=RUN_LIMIT_S, check=False)
     if done.returncode != 0:
-        sys.exit(f"compare: {command[0]} failed: {(done.stderr or done.stdout).strip()}")
+        sys.exit(f"compare: {command[0]} ended with {done.returncode}: {(done.stderr or done.stdout).strip()}")
     return done.stdout
 
 
@@ -95,7 +95,15 @@ def run_towline(case, *arguments, env=DEFAULTS, iterations=None):
     return 1e6 / row["messages_per_s"]
 
 
-def run_ucx(perftest, case, server_env, client_env, address="127.0.0.1", server_within=()):
+def run_ucx(*arguments):
+    # Over TCP, ucx_perftest now and then dies of SIGPIPE because its server has left first.
+    for _ in range(4):
+        with suppress(SystemExit):
+            return run_ucx_once(*arguments)
+    return run_ucx_once(*arguments)
+
+
+def run_ucx_once(perftest, case, server_env, client_env, address="127.0.0.1", server_within=()):
     test = UCX_TESTS[case.op][case.test == "bandwidth"]
     with serving(lambda port: [*server_within, perftest, "-p", port, "-c", 0], DEFAULTS | server_env) as port:
         report = output_of(perftest, address, "-p", port, "-c", 1, "-t", test, "-O", case.window, "-s", case.size,
