@@ -88,7 +88,7 @@ TEST_P(Processes, AKilledPeerWakesASleepingWorkerWithTheCause) {
   const Completion received = peer.Receive(1).WithTimeout(120s).Wait();
   EXPECT_FAILS(received, Code::kPeerLost);
   EXPECT_EQ(received.status.transport(), transport());
-  EXPECT_NE(received.status.system_error(), ETIMEDOUT);
+  EXPECT_EQ(received.status.system_error() == ETIMEDOUT, LifeIsShownByAThread());
 }
 
 TEST_P(Processes, ASenderKilledAtEachStepOfARendezvousCostsNothing) {
