@@ -1,4 +1,5 @@
 // Making, changing and destroying verbs objects.
+#include <dlfcn.h>
 #include <gtest/gtest.h>
 #include <sys/mman.h>
 
@@ -462,7 +463,9 @@ void* Interpose(std::string_view name, void* real) {
   extern "C" Returned __wrap_##name parameters
 
 TOWLINE_WRAP(dlvsym, void*, (void* library, const char* name, const char* version)) {
-  return Interpose(name, __real_dlvsym(library, name, version));
+  void* real = __real_dlvsym(library, name, version);
+  // Clang's ASan looks functions up like this as it starts, before instrumented code can run.
+  return library == RTLD_NEXT ? real : Interpose(name, real);
 }
 
 TOWLINE_WRAP(munmap, int, (void* address, std::size_t size)) {
