@@ -7,6 +7,8 @@
 
 #include <algorithm>
 
+#include "provider/info.h"
+
 namespace towline::provider {
 namespace {
 

@@ -4,6 +4,7 @@
 #include <chrono>
 
 #include "absl/container/inlined_vector.h"
+#include "provider/info.h"
 
 namespace towline::provider {
 namespace {
