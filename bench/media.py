@@ -4,6 +4,7 @@ import argparse
 import os
 import subprocess
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -67,6 +68,29 @@ def second_namespace():
             for link in "lo", "veth":
                 output_of(*within, "ip", "link", "set", link, "up")
         yield holder.pid
+
+
+@contextmanager
+def shaped_links(process: int, megabits: tuple[int, ...]) -> Iterator[None]:
+    """Joins the two namespaces by one veth pair for each rate, the first of which exists already."""
+    names = ["veth", *(f"veth{link}" for link in range(1, len(megabits)))]
+    for link, (name, rate) in enumerate(zip(names, megabits)):
+        if link:
+            output_of("ip", "link", "add", name, "type", "veth", "peer", "name", name, "netns", process)
+        for host, within in enumerate((entering(process), ()), 1):
+            if link:
+                output_of(*within, "ip", "address", "add", f"10.0.{link}.{host}/24", "dev", name)
+                output_of(*within, "ip", "link", "set", name, "up")
+            output_of(*within, "tc", "qdisc", "replace", "dev", name, "root", "tbf", "rate", f"{rate}mbit",
+                      "burst", "256k", "limit", "8m")
+    time.sleep(1.1)  # The kernel reports an interface as running up to a second late.
+    try:
+        yield
+    finally:
+        for name in names[1:]:
+            output_of("ip", "link", "delete", name)
+        for within in entering(process), ():
+            output_of(*within, "tc", "qdisc", "delete", "dev", "veth", "root")
 
 
 def isolate(parser: argparse.ArgumentParser, *targets: str) -> None:

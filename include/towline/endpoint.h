@@ -4,6 +4,7 @@
 #include <span>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "towline/callback.h"
 #include "towline/detail/handle.h"
@@ -122,11 +123,13 @@ class Endpoint {
   WorkerId peer() const;
   // Where the peer is, for people.
   std::string peer_name() const;
-  // Both are empty until connected. The name is static text. The reason is for people: why it has
-  // no better transport.
+  // Both are empty until connected. The name is static text, and may change in a failover. The
+  // reason is for people: why it began with no better transport.
   std::string_view transport() const;
   std::string transport_reason() const;
   Counters counters() const;
+  // Its connections at this moment. None while it connects or fails over, or once it has ended.
+  std::vector<LaneInfo> lanes() const;
 
  private:
   friend core::Handles;

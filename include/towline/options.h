@@ -78,6 +78,11 @@ struct WorkerOptions {
   // TOWLINE_RECEIVE_BUFFERS: of 4 KiB, for each RDMA transport. Default: 512, or fewer if little
   // memory can be locked.
   std::optional<int> receive_buffers{};
+  // TOWLINE_RAILS: the most links over which an endpoint spreads its bulk data. With 1 it still
+  // fails over. Default: 8.
+  std::optional<int> rails{};
+  // TOWLINE_LANES_PER_LINK: the connections that bulk data takes on each of them. Default: 1.
+  std::optional<int> lanes_per_link{};
 };
 
 struct ConnectOptions {

@@ -21,7 +21,7 @@ enum class Code : std::uint8_t {
   kWithdrawn,     // The sender cancelled a message that this receive had matched.
   kNoMessage,     // Probe found nothing yet.
   kRemoteAccess,  // The key is wrong or revoked, or does not cover the access.
-  kInterrupted,   // A put or atomic was flushed when one beside it failed or was cancelled.
+  kInterrupted,   // A NIC's atomic was in flight as its lane, or the work beside it, failed.
   // The endpoint ended, or never came up.
   kClosed,       // This side closed it, or shut down sending.
   kAborted,      // This side aborted it, or shut the worker down.

@@ -5,6 +5,8 @@
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <string>
+#include <string_view>
 #include <type_traits>
 
 namespace towline {
@@ -78,6 +80,25 @@ struct Counters {
   std::uint64_t unexpected_messages = 0;  // Tagged messages that came before their receive.
   std::uint64_t credit_waits = 0;         // Times that sending paused to ask for credit.
   std::uint64_t control_frames = 0;       // Answers, credit and the like, sent beside messages.
+  std::uint64_t failovers = 0;            // Times that it went on after losing a lane in use.
+};
+
+enum class LaneRole : std::uint8_t {
+  kPrimary,  // It carries the small messages, and its share of the large ones.
+  kRail,     // It carries its share of the large ones.
+  kStandby,  // We send nothing on it until another fails.
+};
+// "primary", "rail" or "standby". The text is static.
+std::string_view ToString(LaneRole role);
+
+// One of an endpoint's connections to its peer.
+struct LaneInfo {
+  std::string_view transport;  // Static text.
+  std::string peer_name;
+  LaneRole role = LaneRole::kPrimary;
+  bool stalled = false;  // Its link seems to be down, and there is no other yet.
+  std::uint64_t bytes_sent = 0;
+  std::uint64_t bytes_received = 0;
 };
 
 struct WorkerCounters {

@@ -50,6 +50,30 @@ std::string Printable(std::string_view text) {
   return line;
 }
 
+std::string DescribeLanes(const Endpoint& endpoint) {
+  const std::vector<LaneInfo> lanes = endpoint.lanes();
+  const std::uint64_t failovers = endpoint.counters().failovers;
+  if (lanes.size() <= 1 && failovers == 0) return {};
+  std::string text;
+  for (const LaneInfo& lane : lanes) {
+    absl::StrAppendFormat(&text, "%s lane to %s over %s: %d bytes sent, %d received\n",
+                          ToString(lane.role), Printable(lane.peer_name), lane.transport,
+                          lane.bytes_sent, lane.bytes_received);
+  }
+  return text + absl::StrFormat("failovers: %d", failovers);
+}
+
+std::string LanesAsJson(const Endpoint& endpoint) {
+  std::string lanes;
+  for (const LaneInfo& lane : endpoint.lanes()) {
+    absl::StrAppendFormat(
+        &lanes, R"(%s{"peer":%s,"transport":%s,"role":"%s","bytes_sent":%d,"bytes_received":%d})",
+        lanes.empty() ? "" : ",", JsonString(lane.peer_name), JsonString(lane.transport),
+        ToString(lane.role), lane.bytes_sent, lane.bytes_received);
+  }
+  return absl::StrFormat(R"("lanes":[%s],"failovers":%d)", lanes, endpoint.counters().failovers);
+}
+
 std::string JsonString(std::string_view text) {
   std::string json = "\"";
   for (const char c : text) {

@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "towline/endpoint.h"
 #include "towline/status.h"
 
 namespace towline::cli {
@@ -25,6 +26,11 @@ std::string FormatTable(const std::vector<std::vector<std::string>>& rows);
 
 // With control characters escaped, so that it stays one line and cannot steer a terminal.
 std::string Printable(std::string_view text);
+
+// One line for each lane, and one for the failovers. Empty if it has only ever had one lane.
+std::string DescribeLanes(const Endpoint& endpoint);
+// The same as the JSON members "lanes" and "failovers", and never empty.
+std::string LanesAsJson(const Endpoint& endpoint);
 
 // Quoted and escaped.
 std::string JsonString(std::string_view text);

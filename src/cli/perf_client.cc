@@ -36,20 +36,22 @@ std::vector<Plan> MakePlans(const PerfOptions& options) {
   return plans;
 }
 
-std::string FormatRow(const Plan& plan, const Measurement& result, std::string_view transport,
+std::string FormatRow(const Plan& plan, const Measurement& result, const Endpoint& server,
                       bool json, bool first) {
   const char* test = kTestNames[static_cast<std::size_t>(plan.test)];
   const char* op = kOpNames[static_cast<std::size_t>(plan.op)];
   const double rate = 1e6 / result.mean_us;
   const double mib_per_s = rate * static_cast<double>(plan.size) / (1 << 20);
   const bool beside = plan.beside != 0;
+  const std::string_view transport = server.transport();
   if (json) {
     return absl::StrFormat(
         R"({"test":"%s","op":"%s","transport":%s,"size":%d,"iterations":%d,"latency_us":%.4f,)"
-        R"("p50_us":%.4f,"p99_us":%.4f,"messages_per_s":%.1f,"mib_per_s":%.3f%s})",
+        R"("p50_us":%.4f,"p99_us":%.4f,"messages_per_s":%.1f,"mib_per_s":%.3f%s,%s})",
         test, op, JsonString(transport), plan.size, plan.iterations, result.mean_us, result.p50_us,
         result.p99_us, rate, mib_per_s,
-        beside ? absl::StrFormat(R"(,"beside_mib_per_s":%.3f)", result.beside_mib_per_s) : "");
+        beside ? absl::StrFormat(R"(,"beside_mib_per_s":%.3f)", result.beside_mib_per_s) : "",
+        LanesAsJson(server));
   }
   std::string text;
   if (first) {
@@ -106,8 +108,11 @@ Status MeasureAgainst(const std::string& host_port, const std::vector<Plan>& pla
     const Result<Measurement> result = RunAsClient(*worker, *server, plan);
     if (!result.ok()) return result.status();
     const bool first = &plan == &plans.front();
-    Status status = PrintLine(FormatRow(plan, *result, server->transport(), options.json, first));
+    Status status = PrintLine(FormatRow(plan, *result, *server, options.json, first));
     if (!status.ok()) return status;
+  }
+  if (const std::string lanes = DescribeLanes(*server); !options.json && !lanes.empty()) {
+    if (Status status = PrintLine(lanes); !status.ok()) return status;
   }
   return server->Close().Wait().status;
 }

@@ -46,8 +46,10 @@ TEST_P(Diagnosis, ASnapshotShowsEndpointsOperationsAndMessages) {
   RunUntil([&] { return odd.Probe(0x11).ok() && !log().empty(); });
 
   const std::string text = odd.Snapshot();
-  EXPECT_EQ(std::ranges::count(text, '\n'), 5) << text;
+  EXPECT_EQ(std::ranges::count(text, '\n'), 6) << text;
   EXPECT_CONTAINS(text, " transport=" + std::string(alices.server.transport()));
+  EXPECT_CONTAINS(text, "\nlane endpoint=1 peer=");
+  EXPECT_CONTAINS(text, " role=primary stalled=false bytes_sent=");
   EXPECT_CONTAINS(text, "\npending op=receive endpoint=1 peer=");
   EXPECT_CONTAINS(text, " tag=0x22 awaits=\"a message\"\nunreceived kind=active endpoint=1");
   EXPECT_CONTAINS(text, " tag=0x11 length=614400 sender_waits=true\n");

@@ -183,11 +183,10 @@ TEST_P(OneSided, AForgedKeyFailsThatOperationAndTheTargetIsUntouched) {
       Forged(unwritable.key(), [](auto& key) { key.rights = {true, true, true}; });
   const Buffer data(10);
   for (const auto& [key, offset] : {std::pair(longer, 95U), {guessed, 0U}, {mightier, 0U}}) {
-    // Where the refusal is lost on the way, all that shows is that the queue pair stopped.
     const Status status = Await(to_bob.Put(key, offset, data, {.notify = 1})).status;
-    if (!lossy() || status.code() != Code::kInterrupted) {
-      EXPECT_FAILS(status, Code::kRemoteAccess, Delivery::kNotDelivered);
-    }
+    EXPECT_FAILS(status, Code::kRemoteAccess);
+    // If a refusal is lost on the way, the put is repeated with no word on its first try.
+    if (!lossy()) EXPECT_EQ(status.delivery(), Delivery::kNotDelivered);
   }
   EXPECT_FAILS(Await(to_bob.Atomic32(mightier, 4, AtomicOp::kSwap, 0)), Code::kRemoteAccess);
   ExpectEndpointWorks();
@@ -213,10 +212,7 @@ TEST_P(OneSided, ARevokedKeyFailsEvenIfItsMemoryIsRegisteredAgain) {
   Request receive = to_bob.Receive(1, message);
 
   EXPECT_FAILS(Await(refused), Code::kRemoteAccess);
-  if (!Await(put_beside).ok()) {
-    EXPECT_FAILS(put_beside.Wait(), Code::kInterrupted, Delivery::kUnknown);
-  }
-  for (Request* request : {&get_beside, &send, &receive}) EXPECT_OK(Await(*request));
+  for (Request* request : {&put_beside, &get_beside, &send, &receive}) EXPECT_OK(Await(*request));
   EXPECT_TRUE(SameBytes(buffer, other.bytes()));
   EXPECT_TRUE(SameBytes(message, other.bytes()));
   EXPECT_FALSE(Await(to_bob.Put(stale, 0, data)).ok());

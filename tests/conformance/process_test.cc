@@ -93,6 +93,7 @@ TEST_P(Processes, AKilledPeerWakesASleepingWorkerWithTheCause) {
 
 TEST_P(Processes, ASenderKilledAtEachStepOfARendezvousCostsNothing) {
   enum class Step : std::uint8_t { kConnected, kOffered, kAccepted, kStreaming };
+  Must(worker.Advertise());  // Or its first endpoint would open that acceptor, for further lanes.
   const Resources baseline = Resources::OfThisProcess();
   for (const Step step : {Step::kConnected, Step::kOffered, Step::kAccepted, Step::kStreaming}) {
     SCOPED_TRACE(static_cast<int>(step));

@@ -172,11 +172,14 @@ TEST_P(Mixing, AReadIntoARegionThatMovesMeanwhileLandsInItsNewPages) {
   EXPECT_TRUE(SameBytes(region.bytes(), data));
 }
 
-TEST_P(Mixing, LosingTheAdapterLeavesTheOtherTransportsWorking) {
+TEST_P(Mixing, LosingTheAdapterMovesItsEndpointsToTheLastResort) {
   fabric().Unplug("model0");
-  RunUntil([this] { return !links[1].client.status().ok() && !links[2].client.status().ok(); });
-  ExpectTraffic(links[0].client, links[0].server, kRendezvousSize);
-  ExpectTraffic(links[3].client, links[3].server, kRendezvousSize);
+  for (Link& link : links) {
+    ExpectTraffic(link.client, link.server, kRendezvousSize);
+    ExpectTraffic(link.server, link.client, kRendezvousSize);
+  }
+  EXPECT_EQ(links[1].client.transport(), "memory");
+  EXPECT_EQ(links[2].client.transport(), "memory");
   EXPECT_EQ(ByAddress(hub, remote).transport(), "memory");
 }
 

@@ -116,16 +116,15 @@ TEST_P(DataPath, EndpointsThatEndInMidTrafficAreDrainedSoNoSharedReceiveIsLost) 
   EXPECT_EQ(tally.queue_pairs, 2);
 }
 
-TEST_P(DataPath, ALostRefusalInterruptsThePutAndTheEndpointGoesOn) {
+TEST_P(DataPath, APutThatIsNotAcknowledgedIsPostedAgain) {
   Testbed::Link link = bed.Connect(alice, bob);
   const Region region = Must(bob.Allocate(8));
   bed.fabric().faults().work = [first = true](ibv_wr_opcode opcode) mutable {
     return opcode == IBV_WR_RDMA_WRITE && std::exchange(first, false) ? IBV_WC_RETRY_EXC_ERR
                                                                       : IBV_WC_SUCCESS;
   };
-  EXPECT_FAILS(bed.Await(link.client.Put(region.key(), 0, BytesOf("x"))), Code::kInterrupted,
-               Delivery::kUnknown);
   EXPECT_OK(bed.Await(link.client.Put(region.key(), 0, BytesOf("x"))));
+  EXPECT_EQ(TextOf(region.bytes().first(1)), "x");
 }
 
 }  // namespace

@@ -14,7 +14,7 @@ class Lingering : public ModelTest {
   }
 
   void ExpectNoLanes() {
-    bed.RunFor(10s);
+    bed.RunFor(30s);
     EXPECT_EQ(bed.fabric().tally().queue_pairs, 2);
   }
 

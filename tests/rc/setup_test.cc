@@ -110,7 +110,8 @@ TEST_P(SettingUp, ASilentLinkFailsAnIdleEndpointInTimeButAShortOutageDoesNot) {
   fabric.SetPort("model0", false);
   const Duration start = bed.now();
   bed.RunUntil([&link] { return !link.client.status().ok() && !link.server.status().ok(); });
-  EXPECT_LT(bed.now() - start, 20s);
+  EXPECT_GT(bed.now() - start, 20s);
+  EXPECT_LT(bed.now() - start, 30s);
   EXPECT_FAILS(link.server.status(), Code::kPeerLost);
   EXPECT_CONTAINS(link.client.status().message(), "our port model0:1 is down");
 

@@ -5,22 +5,23 @@
 
 namespace towline::simulation {
 
-// In the order of the table in Strike. The first two must be survived. A fault excuses failures, so
-// none is drawn that could have no effect.
+// In the order of the table in Strike. The first four must be survived. A fault excuses failures,
+// so none is drawn that could have no effect.
 std::vector<unsigned> Simulation::FaultWeights(const Scenario& scenario) {
-  if (scenario.gentle) return {10, 10};
   const unsigned streams = scenario.Has("memory") ? 1 : 0;
+  const unsigned spare_links = scenario.links > 1 ? streams : 0;
+  if (scenario.gentle) return {10, 10, 20 * streams, 10 * spare_links};
   const unsigned rdma = scenario.has_rdma() ? 1 : 0;
-  return {10,        10, 5 * rdma, 10 * (streams | rdma), 5 * rdma, 10 * streams, 20 * rdma,
-          10 * rdma, 10, rdma};
+  return {10,       10,           20 * streams, 10 * spare_links, 5 * rdma, 10 * (streams | rdma),
+          5 * rdma, 10 * streams, 20 * rdma,    10 * rdma,        10,       rdma};
 }
 
 void Simulation::Strike() {
-  static constexpr std::array kFaults{&Simulation::Stall,        &Simulation::Replay,
-                                      &Simulation::Stop,         &Simulation::Partition,
-                                      &Simulation::TakePortDown, &Simulation::Reset,
-                                      &Simulation::FailWork,     &Simulation::FailAllocation,
-                                      &Simulation::Crash,        &Simulation::Unplug};
+  static constexpr std::array kFaults{
+      &Simulation::Stall,          &Simulation::Replay, &Simulation::ResetLane,
+      &Simulation::CutSpareLink,   &Simulation::Stop,   &Simulation::Partition,
+      &Simulation::TakePortDown,   &Simulation::Reset,  &Simulation::FailWork,
+      &Simulation::FailAllocation, &Simulation::Crash,  &Simulation::Unplug};
   const auto fault = kFaults.at(faults_.Roll(random()));
   (this->*fault)(random().Between(0, hosts_.size() - 1));
 }
@@ -77,6 +78,18 @@ void Simulation::Stall(Node node) {
 void Simulation::Replay(Node) {
   world_.Note("!! old datagrams come again");
   world_.fabric().ReplayDatagrams();
+}
+
+void Simulation::ResetLane(Node) {
+  world_.Note("!! a lane is reset");
+  world_.network().ResetSurvivable(random().Between(0, 1000));
+}
+
+// Listeners are on link 0, so endpoints can always be opened.
+void Simulation::CutSpareLink(Node node) {
+  const auto link = static_cast<std::uint8_t>(random().Between(1, world_.scenario().links - 1));
+  ForAWhile("sees a spare link cut", node,
+            [this, link](bool on) { world_.network().Cut(link, on); });
 }
 
 void Simulation::Stop(Node node) {

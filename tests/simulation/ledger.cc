@@ -285,7 +285,8 @@ bool Ledger::MayFailWith(const Operation& operation, const Completion& completio
            (operation.area->when_revoked || Between(link.owner, link.peer).disturbed);
   }
   if (code == Code::kInterrupted) {
-    return operation.writes() && (world_.scenario().Has("rc") || world_.scenario().Has("dc"));
+    return operation.kind == Kind::kAtomic &&
+           (world_.scenario().Has("rc") || world_.scenario().Has("dc"));
   }
   return MayEndWith(link.owner, link.peer, code);
 }

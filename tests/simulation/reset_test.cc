@@ -90,21 +90,20 @@ class Conversation {
   Listener listener_;
 };
 
-TEST(Reset, AtEveryByteEachOperationEndsOnceAndTellsTheTruth) {
-  int failed_conversations = 0;
+TEST(Reset, AtEveryByteIsSurvived) {
+  int resets = 0;
   for (std::uint64_t byte = 0; !HasFailure(); ++byte) {
     SCOPED_TRACE(byte);
     Testbed bed("memory", byte);
+    bed.Quieten();
     Conversation conversation(bed);
     bed.network().ResetAt(byte);
     conversation.Run();
-    const bool went_well = conversation.Audit();
-    failed_conversations += went_well ? 0 : 1;
-    if (bed.network().bytes_carried() >= byte) continue;
-    EXPECT_TRUE(went_well) << "with no reset";
-    break;
+    EXPECT_TRUE(conversation.Audit());
+    resets += bed.network().connections_made() > 1 ? 1 : 0;
+    if (bed.network().bytes_carried() < byte) break;
   }
-  EXPECT_GT(failed_conversations, 500);
+  EXPECT_GT(resets, 500);
 }
 
 }  // namespace

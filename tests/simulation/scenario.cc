@@ -20,8 +20,10 @@ void DrawTraffic(Random& random, Scenario& scenario) {
     scenario.steps = static_cast<int>(random.Between(100, 400));
     return;
   }
-  scenario.transports = OneOf(random, {"memory", "memory", "shm", "shm", "rc", "rc", "ud", "ud",
-                                       "dc", "dc", "dc", "shm,rc,ud,memory"});
+  scenario.transports =
+      OneOf(random, {"memory", "memory", "shm", "shm", "rc", "rc", "ud", "ud", "dc", "dc", "dc",
+                     "shm,rc,ud,memory", "rc,memory", "dc,memory"});
+  scenario.links = static_cast<std::uint8_t>(random.Between(1, 3));
   scenario.largest = OneOf<std::size_t>(random, {300, 5000, 5000, 70'000, 70'000, 300'000});
   if (random.OneIn(100)) scenario.largest = 1'200'000;
   scenario.steps = static_cast<int>(random.Between(20, scenario.largest > 5000 ? 300 : 900));

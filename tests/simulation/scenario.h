@@ -24,6 +24,7 @@ struct Scenario {
   std::vector<model::DeviceSpec> devices;  // One for each node.
   std::vector<WorkerOptions> workers;
   std::size_t nodes_per_host = 1;  // Those of one host can share memory.
+  std::uint8_t links = 1;          // Of the memory transport.
   bool crowd = false;              // Hundreds of nodes, which talk to node 0 alone.
   // At the start, the others send node 0 this many bursts, for which its budget is too small.
   std::size_t floods = 0;

@@ -53,6 +53,8 @@ class Simulation {
   void DisturbAll();
   void Stall(Node node);
   void Replay(Node node);
+  void ResetLane(Node node);
+  void CutSpareLink(Node node);
   void Stop(Node node);
   void Partition(Node node);
   void TakePortDown(Node node);

@@ -11,27 +11,10 @@
 #include "absl/strings/str_split.h"
 #include "simulation/simulation.h"
 #include "support/process.h"
+#include "support/seeds.h"
 
 namespace towline::simulation {
 namespace {
-
-struct Seeds {
-  static Seeds FromEnvironment() {
-    const char* text = std::getenv("TOWLINE_TEST_SEEDS");  // NOLINT(*-mt-unsafe)
-    const std::pair<std::string, std::string> ends =
-        absl::StrSplit(text == nullptr ? "1-500" : text, absl::MaxSplits('-', 1));
-    Seeds seeds;
-    if (!absl::SimpleAtoi(ends.first, &seeds.first) ||
-        !absl::SimpleAtoi(ends.second.empty() ? ends.first : ends.second, &seeds.last) ||
-        seeds.last < seeds.first) {
-      throw std::invalid_argument("TOWLINE_TEST_SEEDS must be FIRST-LAST, or one seed");
-    }
-    return seeds;
-  }
-
-  std::uint64_t first = 0;
-  std::uint64_t last = 0;
-};
 
 std::string TraceOf(std::uint64_t seed) {
   Simulation simulation(seed);
@@ -51,7 +34,7 @@ class WholeStack : public testing::Test {
 };
 
 TEST_F(WholeStack, KeepsTheGuarantees) {
-  const auto [first, last] = Seeds::FromEnvironment();
+  const auto [first, last] = test::Seeds::FromEnvironment();
   std::cout << "TOWLINE_TEST_SEEDS=" << first << '-' << last << '\n';
   // Faulting the workers' buffers in anew would take as long as all else.
   mallopt(M_MMAP_THRESHOLD, 32 << 20);  // NOLINT(*-mt-unsafe)
@@ -74,7 +57,7 @@ TEST_F(WholeStack, KeepsTheGuarantees) {
 }
 
 TEST_F(WholeStack, ASeedReplaysExactly) {
-  const auto [first, last] = Seeds::FromEnvironment();
+  const auto [first, last] = test::Seeds::FromEnvironment();
   for (std::uint64_t seed = first; seed <= first + ((last - first) / 20); ++seed) {
     const std::string one = TraceOf(seed);
     const std::string other = TraceOf(seed);

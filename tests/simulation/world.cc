@@ -28,6 +28,7 @@ World::World(std::uint64_t seed, std::ostream* echo)
       fabric_(network_.platform().clock, (seed * kStreams) + kDevices),
       isolations_(nodes()) {
   for (const model::DeviceSpec& device : scenario_.devices) fabric_.AddDevice(device);
+  network_.SetLinks(scenario_.links);
   Note("%s", scenario_.ToString());
 }
 

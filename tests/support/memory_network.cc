@@ -11,6 +11,7 @@
 
 #include "core/base/intrusive_list.h"
 #include "core/base/wire.h"
+#include "core/endpoint/hello.h"
 #include "support/random.h"
 #include "transport/stream/frame_reader.h"
 #include "transport/stream/frame_writer.h"
@@ -21,6 +22,7 @@ namespace {
 using Port = std::uint16_t;
 
 constexpr std::size_t kPipeCapacity = std::size_t{96} << 10;
+constexpr Duration kStallTime = std::chrono::milliseconds(300);
 constexpr std::string_view kName = "memory";
 
 using Connection = MemoryNetwork::Connection;
@@ -32,9 +34,16 @@ struct Backlog {
 
 std::string NameOf(Port port) { return std::string(kName) + ':' + std::to_string(port); }
 
-core::Contact ContactOf(Port port) {
+std::uint8_t LinkOf(const core::Contact& contact) {
+  core::WireReader in(contact.bytes);
+  in.Get<Port>();
+  return in.Get<std::uint8_t>();
+}
+
+core::Contact ContactOf(Port port, std::uint8_t link = 0) {
   core::WireWriter out;
   out.Put(port);
+  out.Put(link);
   return {core::TransportId::kTest, false, std::move(out).Finish()};
 }
 
@@ -52,6 +61,10 @@ struct MemoryNetwork::State final : core::Clock {
   Backlog tests_own;
   std::vector<std::weak_ptr<Connection>> connections;
   std::set<std::size_t> isolated;
+  std::set<std::size_t> firewalled;
+  std::uint8_t links = 1;
+  std::set<std::uint8_t> cut_links;
+  std::map<std::uint8_t, std::size_t> rates;
   Port last_port = 0;
   std::uint64_t bytes_carried = 0;
   std::uint64_t reset_at = UINT64_MAX;
@@ -75,14 +88,22 @@ class MemoryLane final : public core::Lane {
         in_(side == Side::kClient ? connection_->to_client : connection_->to_server),
         out_(side == Side::kClient ? connection_->to_server : connection_->to_client),
         name_(side == Side::kClient ? NameOf(port) : "a client of " + NameOf(port)),
-        owes_writable_(side == Side::kClient) {}
+        owes_writable_(side == Side::kClient),
+        says_hello_(side == Side::kClient),
+        read_at_(network.now) {}
   ~MemoryLane() override = default;
 
   core::FrameSpace ReserveFrame(std::size_t header_size, std::size_t payload_size,
                                 core::FrameClass frame_class) override {
-    return Refuses(frame_class) ? core::FrameSpace() : writer_.Reserve(header_size, payload_size);
+    if (Refuses(frame_class)) return {};
+    const core::FrameSpace space = writer_.Reserve(header_size, payload_size);
+    reserved_ = {space.payload, payload_size};
+    return space;
   }
   bool CommitFrame() override {
+    if (core::Hello hello; std::exchange(says_hello_, false) && hello.DecodePayload(reserved_)) {
+      connection_->joins = hello.join.has_value();
+    }
     Write(network_.random.Skewed(kPipeCapacity));
     return writer_.idle();
   }
@@ -96,16 +117,25 @@ class MemoryLane final : public core::Lane {
   }
   bool Reclaim(const core::SendToken& token) override { return writer_.Reclaim(token); }
   core::Frame PeekFrame() override { return reader_.Peek(); }
-  void ConsumeFrame() override { reader_.Consume(); }
+  void ConsumeFrame() override {
+    ++in_.frames_read;
+    reader_.Consume();
+  }
   std::size_t Redirect(core::Scatter replacement) override { return reader_.Redirect(replacement); }
   std::size_t chunk_bytes() const override { return std::size_t{48} << 10; }
   std::string_view transport() const override { return kName; }
   std::string peer_name() const override { return name_; }
+  core::Link link() const override { return {.id = connection_->link}; }
+  bool LeadsTo(const core::Contact& contact) const override {
+    return LinkOf(contact) == connection_->link;
+  }
+  Traffic traffic() const override { return traffic_; }
 
   bool closed() const { return out_.finished; }
 
   bool Poll(Duration peer_timeout) {
-    if (GivesUpOnSilence(peer_timeout)) return true;
+    if (GivesUpOnSilence(peer_timeout) || ReportsStall()) return true;
+    if (says_hello_ && silent_since_) return false;  // It has yet to connect.
     bool progressed = Write(1 + network_.random.Skewed(kPipeCapacity));
     while (core::SendToken* token = closed() ? nullptr : writer_.PopSent()) {
       token->OnSent();
@@ -129,14 +159,32 @@ class MemoryLane final : public core::Lane {
   bool GivesUpOnSilence(Duration peer_timeout) {
     const std::size_t client = connection_->client_host;
     const std::size_t server = connection_->server_host;
-    const bool cut = client != server &&
-                     (network_.isolated.contains(client) || network_.isolated.contains(server));
+    const bool cut = network_.cut_links.contains(connection_->link) || connection_->firewalled ||
+                     (client != server &&
+                      (network_.isolated.contains(client) || network_.isolated.contains(server)));
     silent_since_ = cut ? silent_since_.value_or(network_.now) : std::optional<core::Instant>();
     if (!cut || network_.now - *silent_since_ < peer_timeout) return false;
     connection_->reset = true;
     out_.bytes.clear();
     events_->OnLaneFailed({Code::kPeerLost, "the pipe fell silent", ETIMEDOUT});
     return true;
+  }
+
+  // As over TCP, only a side that has sent something can tell.
+  bool ReportsStall() {
+    const bool stalled =
+        silent_since_ && network_.now - *silent_since_ >= kStallTime && !out_.bytes.empty();
+    if (std::exchange(stalled_, stalled) == stalled) return false;
+    events_->OnStalled(stalled);
+    return true;
+  }
+
+  // What the link's rate allows now.
+  std::size_t Allowance() {
+    const auto rate = network_.rates.find(connection_->link);
+    if (rate == network_.rates.end()) return SIZE_MAX;
+    if (std::exchange(read_at_, network_.now) != network_.now) allowance_ = rate->second;
+    return allowance_;
   }
 
   bool Write(std::size_t limit) {
@@ -152,6 +200,7 @@ class MemoryLane final : public core::Lane {
       if (written == limit) break;
     }
     writer_.MarkWritten(written);
+    traffic_.sent += written;
     network_.bytes_carried += written;
     if (network_.bytes_carried == network_.reset_at) {
       network_.reset_at = UINT64_MAX;
@@ -168,8 +217,11 @@ class MemoryLane final : public core::Lane {
       return true;
     }
     const stream::FrameReader::ReadPlan plan = reader_.Plan(network_.read_space);
-    const std::size_t size =
-        std::min({plan.total, in_.bytes.size(), 1 + network_.random.Skewed(kPipeCapacity)});
+    const std::size_t size = std::min(
+        {plan.total, in_.bytes.size(), Allowance(), 1 + network_.random.Skewed(kPipeCapacity)});
+    if (size == 0) return false;
+    allowance_ -= std::min(allowance_, size);
+    traffic_.received += size;
     Bytes rest = Bytes(in_.bytes).first(size);
     for (const iovec& piece : plan.vectors) {
       const Bytes part = rest.first(std::min(rest.size(), piece.iov_len));
@@ -195,6 +247,12 @@ class MemoryLane final : public core::Lane {
   Connection::Direction& out_;
   const std::string name_;
   bool owes_writable_;
+  bool says_hello_;  // Its next frame is the dialer's first.
+  bool stalled_ = false;
+  Bytes reserved_;
+  Traffic traffic_;
+  core::Instant read_at_;
+  std::size_t allowance_ = 0;
   std::optional<core::Instant> silent_since_;
   stream::FrameReader reader_;
   stream::FrameWriter writer_;
@@ -211,7 +269,12 @@ class MemoryAcceptor final : public core::Acceptor, public core::ListLink<Memory
     for (const auto& connection : backlog.callers) connection->reset = true;
   }
 
-  std::vector<core::Contact> contacts() const override { return {ContactOf(port_)}; }
+  std::vector<core::Contact> contacts() const override {
+    std::vector<core::Contact> contacts;
+    for (std::uint8_t link = 0; link < network_.links; ++link)
+      contacts.push_back(ContactOf(port_, link));
+    return contacts;
+  }
   std::string address() const override { return NameOf(port_); }
   Port port() const override { return port_; }
 
@@ -250,6 +313,10 @@ class MemoryTransport final : public core::Transport {
     return Listen(NameOf(0), std::move(handler));
   }
 
+  std::optional<core::Link> LinkTo(const core::Contact& contact) override {
+    return core::Link{.id = LinkOf(contact)};
+  }
+
   Result<core::LanePtr> Dial(const core::Contact& contact) override {
     const auto port = core::WireReader(contact.bytes).Get<Port>();
     const auto listener = network_.listening.find(port);
@@ -262,11 +329,13 @@ class MemoryTransport final : public core::Transport {
       --network_.connections_to_reset;
       connection->reset = true;
     }
+    connection->link = LinkOf(contact);
+    connection->firewalled = network_.firewalled.contains(host_);
     connection->client_host = host_;
     connection->server_host = listener->second->host;
     std::erase_if(network_.connections, [](const auto& known) { return known.expired(); });
     network_.connections.push_back(connection);
-    listener->second->callers.push_back(connection);
+    if (!connection->firewalled) listener->second->callers.push_back(connection);
     return AddLane(connection, MemoryLane::Side::kClient, port);
   }
 
@@ -341,6 +410,32 @@ void MemoryNetwork::ResetAllOf(std::size_t host) {
 void MemoryNetwork::Isolate(std::size_t host, bool isolated) {
   state_->isolated.erase(host);
   if (isolated) state_->isolated.insert(host);
+}
+
+void MemoryNetwork::SetLinks(std::uint8_t count) { state_->links = count; }
+
+void MemoryNetwork::Cut(std::uint8_t link, bool cut) {
+  state_->cut_links.erase(link);
+  if (cut) state_->cut_links.insert(link);
+}
+
+void MemoryNetwork::Shape(std::uint8_t link, std::size_t bytes_per_millisecond) {
+  state_->rates[link] = bytes_per_millisecond;
+}
+
+void MemoryNetwork::ForbidDialling(std::size_t host) { state_->firewalled.insert(host); }
+
+void MemoryNetwork::ResetSurvivable(std::uint64_t n) {
+  std::vector<std::shared_ptr<Connection>> survivable;
+  for (const auto& known : state_->connections) {
+    const auto connection = known.lock();
+    if (connection == nullptr || connection->reset) continue;
+    // The second frame has the sender's contacts.
+    const int frames =
+        std::min(connection->to_client.frames_read, connection->to_server.frames_read);
+    if (connection->joins || frames > 2) survivable.push_back(connection);
+  }
+  if (!survivable.empty()) survivable[n % survivable.size()]->reset = true;
 }
 
 std::shared_ptr<Connection> MemoryNetwork::Dial(std::uint16_t port) {

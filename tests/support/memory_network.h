@@ -18,6 +18,7 @@ class MemoryNetwork {
     struct Direction {
       std::vector<std::byte> bytes;
       bool finished = false;
+      int frames_read = 0;
     };
 
     Direction to_server;
@@ -25,6 +26,9 @@ class MemoryNetwork {
     bool reset = false;
     std::size_t client_host = 0;
     std::size_t server_host = 0;
+    std::uint8_t link = 0;
+    bool firewalled = false;
+    bool joins = false;  // Its hello asks to join a session.
   };
 
   // `stream` selects the random cuts.
@@ -46,6 +50,18 @@ class MemoryNetwork {
   void ResetAllOf(std::size_t host);
   // Nothing gets from it to another host, or back. A lane fails after its worker's peer_timeout.
   void Isolate(std::size_t host, bool isolated);
+
+  // Every acceptor has a contact on each link, and a listener's address is on link 0.
+  void SetLinks(std::uint8_t count);
+  // It then carries nothing. A lane on it stalls, and fails after its worker's peer_timeout.
+  void Cut(std::uint8_t link, bool cut);
+  // For each direction of each connection.
+  void Shape(std::uint8_t link, std::size_t bytes_per_millisecond);
+  // What that host dials is never answered, as behind a firewall.
+  void ForbidDialling(std::size_t host);
+  // Resets the n-th of the connections whose loss must be survived, if there are any: all but those
+  // that are still opening an endpoint.
+  void ResetSurvivable(std::uint64_t n);
 
   // A connection whose one end is the test's. Accept returns null if nobody has called.
   std::shared_ptr<Connection> Dial(std::uint16_t port);

@@ -21,7 +21,7 @@ namespace {
 
 // Long enough for a loaded machine under a sanitizer or an emulator. No test depends on being
 // faster.
-constexpr Duration kRealPatience = 180s;
+constexpr Duration kRealPatience = 20s;
 constexpr Duration kVirtualPatience = 24h;
 constexpr Duration kQuietTime = 10ms;
 
@@ -117,7 +117,9 @@ Worker& Testbed::AddWorker(WorkerOptions options, std::optional<core::HostId> ho
 Result<Worker> Testbed::TryWorker(WorkerOptions options, std::optional<core::HostId> host) {
   const bool may_fail = allocations_may_fail;
   const SpareAllocations harness;
-  core::Platform platform = network_ ? network_->platform() : core::Platform();
+  core::Platform platform =
+      network_ ? network_->platform(static_cast<std::size_t>(host.value_or(core::HostId{})))
+               : core::Platform();
   if (Has("mixed")) PlaceInMixture(options, platform);
   platform.host = host.value_or(platform.host);
   if (!options.transports) options.transports = transport();
@@ -199,6 +201,7 @@ bool Testbed::Step() {
   bool progressed = false;
   // A callback may add a worker.
   for (std::size_t i = 0, count = workers_.size(); i < count; ++i) {  // NOLINT(*-loop-convert)
+    if (on_turn_) on_turn_(workers_[i]);
     if (!paused_.contains(&workers_[i])) progressed |= workers_[i].Progress();
   }
   if (fabric_) progressed |= fabric_->TakeActivity();

@@ -87,6 +87,9 @@ class Testbed {
   void Pause(Worker& worker) { paused_.insert(&worker); }
   void Resume(Worker& worker) { paused_.erase(&worker); }
 
+  // It is called before each Progress, for workers that live in different network namespaces.
+  void OnTurn(std::function<void(const Worker&)> enter) { on_turn_ = std::move(enter); }
+
   // One Progress of each. Returns whether anything happened.
   bool Step();
   // Drives the workers until `done`. If that never comes, throws, which fails the test.
@@ -108,6 +111,7 @@ class Testbed {
 
   // On the workers' clock, which is virtual for the memory transport and the model.
   Duration now() const;
+  bool has_virtual_clock() const { return network_.has_value(); }
   const std::string& log() const { return log_; }
   // The log is then no longer printed.
   void Quieten() { quiet_ = true; }
@@ -127,6 +131,7 @@ class Testbed {
   bool quiet_ = false;
   std::deque<Worker> workers_;
   std::set<const Worker*> paused_;
+  std::function<void(const Worker&)> on_turn_;
   Duration idle_since_{};
 };
 

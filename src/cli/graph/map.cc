@@ -1,7 +1,6 @@
 #include "cli/graph/map.h"
 
 #include <algorithm>
-#include <cmath>
 #include <sstream>
 
 #include "absl/strings/numbers.h"
@@ -17,7 +16,8 @@ bool DecodeReadings(std::istream& lines, std::vector<Reading>& readings) {
     if (!std::getline(lines, line)) return false;
     if (line.starts_with('!')) {
       reading.error = Printable(line.substr(1));
-    } else if (!absl::SimpleAtod(line, &reading.mib_per_s) || !std::isfinite(reading.mib_per_s)) {
+    } else if (!(std::istringstream(line) >> reading.mib_per_s >> reading.lanes >>
+                 reading.failovers)) {
       return false;
     }
   }
@@ -34,7 +34,8 @@ std::string EncodeRow(std::size_t rank, const Row& row) {
   std::string text = absl::StrFormat("%d\n", rank);
   for (const auto* readings : {&row.sent, &row.received}) {
     for (const Reading& reading : *readings) {
-      text += reading.ok() ? absl::StrFormat("%.9g\n", reading.mib_per_s)
+      text += reading.ok() ? absl::StrFormat("%.9g %d %d\n", reading.mib_per_s, reading.lanes,
+                                             reading.failovers)
                            : absl::StrFormat("!%s\n", Printable(reading.error));
     }
   }

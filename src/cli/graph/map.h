@@ -14,6 +14,8 @@ struct Reading {
 
   double mib_per_s = 0;
   std::string error{};
+  std::size_t lanes = 1;  // That were in use at the end.
+  std::uint64_t failovers = 0;
 };
 
 // One rank's readings, by the other rank.

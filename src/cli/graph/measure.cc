@@ -105,6 +105,9 @@ bool Settle(Peers& peers, std::size_t rank, const Flow& flow, Reading& reading) 
   if (!flow.done()) return false;
   if (flow.rate().ok()) {
     reading.mib_per_s = *flow.rate();
+    reading.lanes = static_cast<std::size_t>(std::ranges::count_if(
+        peers[rank].lanes(), [](const LaneInfo& lane) { return lane.role != LaneRole::kStandby; }));
+    reading.failovers = peers[rank].counters().failovers;
   } else if (reading.ok()) {
     reading.error = peers.CauseOf(rank, flow.rate().status());
     peers.GiveUp(rank, reading.error);

@@ -39,9 +39,12 @@ Status PrintTables(const Map& map, const Load& load) {
   if (status.ok()) status = PrintTable(map, "Recv", "from", got);
   const char* gap = "\n";
   map.ForEachPair([&](std::size_t from, std::size_t to, const Reading& reading) {
-    if (reading.ok() || !status.ok()) return;
-    status = PrintLine(absl::StrFormat("%sFailed %s -> %s: %s", std::exchange(gap, ""),
-                                       map.name(from), map.name(to), reading.error));
+    if (!status.ok() || (reading.ok() && reading.lanes <= 1 && reading.failovers == 0)) return;
+    const std::string lanes =
+        absl::StrFormat("%d in use, failovers: %d", reading.lanes, reading.failovers);
+    status = PrintLine(absl::StrFormat("%s%s %s -> %s: %s", std::exchange(gap, ""),
+                                       reading.ok() ? "Lanes" : "Failed", map.name(from),
+                                       map.name(to), reading.ok() ? lanes : reading.error));
   });
   return status;
 }
@@ -50,10 +53,11 @@ Status PrintJson(const Map& map) {
   Status status;
   map.ForEachPair([&status](std::size_t from, std::size_t to, const Reading& reading) {
     if (!status.ok()) return;
-    status = PrintLine(
-        absl::StrFormat(R"({"from":%d,"to":%d,"mib_per_s":%s,"error":%s})", from, to,
-                        reading.ok() ? absl::StrFormat("%.6g", reading.mib_per_s) : "null",
-                        reading.ok() ? "null" : JsonString(reading.error)));
+    status = PrintLine(absl::StrFormat(
+        R"({"from":%d,"to":%d,"mib_per_s":%s,"error":%s,"lanes":%d,"failovers":%d})", from, to,
+        reading.ok() ? absl::StrFormat("%.6g", reading.mib_per_s) : "null",
+        reading.ok() ? "null" : JsonString(reading.error), reading.ok() ? reading.lanes : 0,
+        reading.failovers));
   });
   return status;
 }

@@ -261,6 +261,9 @@ Result<Settings> Settings::Resolve(const WorkerOptions& options) {
                    settings.rc_queue_pairs);
   resolver.Resolve("receive_buffers", options.receive_buffers,
                    AutomaticOrCount{{kLeastReceiveBuffers, 8192}}, settings.receive_buffers);
+  resolver.Resolve("rails", options.rails, CountRange{1, 16}, settings.rails);
+  resolver.Resolve("lanes_per_link", options.lanes_per_link, CountRange{1, 4},
+                   settings.lanes_per_link);
   if (!resolver.status.ok()) return resolver.status;
 
   for (std::string& name : settings.transports) absl::AsciiStrToLower(&name);

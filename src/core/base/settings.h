@@ -57,6 +57,8 @@ struct Settings {
   std::uint64_t rdma_mtu = 4096;
   int rc_queue_pairs = 1;
   int receive_buffers = kAutomatic;
+  int rails = 8;
+  int lanes_per_link = 1;
 
   // Each of the above with its origin, for people.
   std::vector<HostInfo::Setting> report;

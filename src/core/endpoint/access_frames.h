@@ -9,7 +9,7 @@
 
 namespace towline::core {
 
-// Requests that may await their responses. This bounds what the target queues for them to 1 MiB
+// Requests that may await their responses. This bounds what the target queues for them to 2 MiB
 // (G7). Fewer would leave a long link idle during a batch of small pieces.
 inline constexpr std::size_t kMaxOpenRequests = 16384;
 inline constexpr std::size_t kMaxAccessChunk = std::size_t{512} << 10;

@@ -1,31 +1,42 @@
 #include "core/endpoint/channel.h"
 
+#include <tuple>
 #include <utility>
+
+#include "core/base/random.h"
 
 namespace towline::core {
 
-Channel::Channel(Runtime& runtime, CreditBudget& budget, Owner& owner, LaneEvents& reader,
-                 EndpointId id, WorkerId peer, std::string peer_name)
+Channel::Channel(Runtime& runtime, LocalNetwork& network, CreditBudget& budget, Owner& owner,
+                 LaneEvents& reader, EndpointId id, WorkerId peer, std::string peer_name)
     : runtime_(runtime),
       owner_(owner),
-      reader_(reader),
+      network_(network),
+      session_(runtime, reader),
       credit_(runtime, *this, counters_),
       window_(runtime, budget, *this, id),
       id_(id),
       peer_(peer),
-      peer_name_(std::move(peer_name)) {}
+      peer_name_(std::move(peer_name)),
+      secret_{{DrawRandom(), DrawRandom()}} {}
 
-Hello Channel::Introduce(FrameType type, WorkerId self, HostId host) const {
+Hello Channel::Introduce(FrameType type) const {
   return {.type = type,
-          .worker = self,
+          .worker = network_.self(),
           .incarnation = static_cast<std::uint64_t>(id_),
           .credit = window_.granted(),
-          .host = host};
+          .host = network_.here(),
+          .session = secret_};
 }
 
-void Channel::Open(LanePtr lane, const Hello& peer, SharedText transport_reason) {
+void Channel::Open(LanePtr lane, const Hello& peer, SharedText transport_reason,
+                   std::optional<Route> dialled) {
   transport_reason_ = std::move(transport_reason);
-  session_.Open(std::move(lane), reader_);
+  if (lane->can_fail() && peer.session) {
+    paths_ = std::make_unique<PathManager>(runtime_, network_, *this, peer, lane->transport(),
+                                           std::move(dialled));
+  }
+  session_.Open(std::move(lane), paths_.get());
   peer_ = peer.worker;
   peer_incarnation_ = peer.incarnation;
   peer_features_ = peer.features;
@@ -34,7 +45,31 @@ void Channel::Open(LanePtr lane, const Hello& peer, SharedText transport_reason)
   credit_.Open(peer.credit);
   Log(LogLevel::kInfo, "op=connect open to worker %s at %s over %s (%s)", FormatWorkerId(peer_),
       peer_name_, transport_, *transport_reason_);
+  if (paths_ != nullptr) paths_->Start();
   owner_.OnSendable();
+}
+
+void Channel::OnPrimaryChosen() {
+  if (session_.primary() != nullptr) transport_ = session_.lane().transport();
+}
+
+std::vector<LaneInfo> Channel::lanes() {
+  std::vector<LaneInfo> lanes;
+  for (const Path& path : session_.paths()) {
+    const Lane& lane = *path.lane;
+    const auto other = path.is_rail ? LaneRole::kRail : LaneRole::kStandby;
+    // A lane that cannot fail is the only one that its endpoint ever has.
+    const Lane::Traffic traffic =
+        lane.can_fail() ? lane.traffic()
+                        : Lane::Traffic{counters_.bytes_sent, counters_.bytes_received};
+    lanes.push_back({.transport = lane.transport(),
+                     .peer_name = lane.peer_name(),
+                     .role = &path == session_.primary() ? LaneRole::kPrimary : other,
+                     .stalled = path.stalled,
+                     .bytes_sent = traffic.sent,
+                     .bytes_received = traffic.received});
+  }
+  return lanes;
 }
 
 void Channel::SendControl(const Control& control) {
@@ -66,6 +101,8 @@ bool Channel::OnControl(const Control& control) {
       EndIfClosed();
       return true;
     case FrameType::kFin: return OnFin();
+    case FrameType::kRetire:
+    case FrameType::kRetired: return paths_ != nullptr && paths_->OnControl(control);
     default: return false;
   }
 }
@@ -159,6 +196,12 @@ void Channel::OnLaneFailed(const Status& cause) {
   Fail(cause);
 }
 
+void Channel::OnPeerClosedUnheard(const Status& cause) {
+  // Without these two steps of ours it could not have completed.
+  if (close_.outbound().finished && close_.inbound().confirmed) std::ignore = close_.OnEndAck();
+  OnLaneFailed(cause);
+}
+
 void Channel::EndIfClosed() {
   if (close_.complete() && !congested()) End(status_);
 }
@@ -166,6 +209,7 @@ void Channel::EndIfClosed() {
 void Channel::End(const Status& cause) {
   if (std::exchange(ended_, true)) return;
   cause_ = cause;
+  if (paths_ != nullptr) paths_->Stop();
   session_.Close();
   controls_ = {};
   credit_.Finish();

@@ -6,6 +6,7 @@
 #include <string>
 #include <string_view>
 #include <utility>
+#include <vector>
 
 #include "core/base/runtime.h"
 #include "core/endpoint/close_handshake.h"
@@ -13,6 +14,7 @@
 #include "core/endpoint/credits.h"
 #include "core/endpoint/frames.h"
 #include "core/endpoint/hello.h"
+#include "core/endpoint/path_manager.h"
 #include "core/session/session.h"
 
 namespace towline::core {
@@ -34,6 +36,8 @@ class Channel final : public CreditWindow::Owner {
     // As CreditWindow::Owner.
     virtual void OnStarved() = 0;
     virtual void OnPeerClosing() = 0;
+    // The lane whose Lane::Device was in use has been closed, and the session goes on.
+    virtual void OnDeviceLost() = 0;
     // The last call. The lane is closed, and status() is final.
     virtual void OnEnded() = 0;
 
@@ -42,12 +46,14 @@ class Channel final : public CreditWindow::Owner {
   };
 
   // `reader` gets the lane's upcalls, once there is a lane.
-  Channel(Runtime& runtime, CreditBudget& budget, Owner& owner, LaneEvents& reader, EndpointId id,
-          WorkerId peer, std::string peer_name);
+  Channel(Runtime& runtime, LocalNetwork& network, CreditBudget& budget, Owner& owner,
+          LaneEvents& reader, EndpointId id, WorkerId peer, std::string peer_name);
 
   // Our half of the handshake.
-  Hello Introduce(FrameType type, WorkerId self, HostId host) const;
-  void Open(LanePtr lane, const Hello& peer, SharedText transport_reason);
+  Hello Introduce(FrameType type) const;
+  // `dialled` is how we reached the peer, unless it was the peer that dialled.
+  void Open(LanePtr lane, const Hello& peer, SharedText transport_reason,
+            std::optional<Route> dialled = std::nullopt);
 
   bool open() const { return session_.open(); }
   bool ended() const { return ended_; }
@@ -65,8 +71,10 @@ class Channel final : public CreditWindow::Owner {
 
   // As Session::SendData, while open.
   template <FrameHeader Header>
-  Lane::SendResult SendData(const Header& header, const Gather& payload, SendToken& token) {
-    return congested() ? Lane::SendResult::kBusy : session_.SendData(header, payload, token);
+  Lane::SendResult SendData(const Header& header, const Gather& payload, SendToken& token,
+                            Borrow borrow) {
+    return congested() ? Lane::SendResult::kBusy
+                       : session_.SendData(header, payload, token, borrow);
   }
   // Queues the frame if the lane is busy. Does nothing unless open.
   void SendControl(const Control& control) override;
@@ -86,7 +94,13 @@ class Channel final : public CreditWindow::Owner {
   // What the lane and the peer's frames report. Those that return bool return false if the frame
   // breaks the protocol.
   void OnWritable();
+  // No lane is to be had any more.
   void OnLaneFailed(const Status& cause);
+  // The same, but the peer has said that it completed the close. Its last frames were lost.
+  void OnPeerClosedUnheard(const Status& cause);
+  // For its PathManager.
+  void OnDeviceLost() { owner_.OnDeviceLost(); }
+  void OnPrimaryChosen();
   [[nodiscard]] bool OnCreditSpent(std::uint64_t cost) {
     return window_.Spend(cost, controls_.unsent_credit());
   }
@@ -107,6 +121,16 @@ class Channel final : public CreditWindow::Owner {
   }
 
   Session& session() { return session_; }
+  // Null unless the session is or was resumable.
+  PathManager* paths() const { return paths_.get(); }
+  // Whether one-sided work may start: there is a lane, and no write of an earlier one can land.
+  bool settled() const {
+    return session_.primary() != nullptr && (paths_ == nullptr || !paths_->awaits_fence());
+  }
+  // What the peer must show to join the session (G9).
+  const Secret& secret() const { return secret_; }
+  // As Endpoint::lanes.
+  std::vector<LaneInfo> lanes();
   SendCredit& credit() { return credit_; }
   const SendCredit& credit() const { return credit_; }
   CreditWindow& window() { return window_; }
@@ -139,7 +163,7 @@ class Channel final : public CreditWindow::Owner {
 
   Runtime& runtime_;
   Owner& owner_;
-  LaneEvents& reader_;
+  LocalNetwork& network_;
   Session session_;
   ControlQueue controls_;
   Counters counters_;
@@ -159,6 +183,8 @@ class Channel final : public CreditWindow::Owner {
   std::string peer_name_;
   std::string_view transport_;
   SharedText transport_reason_;
+  const Secret secret_;
+  std::unique_ptr<PathManager> paths_;
 };
 
 }  // namespace towline::core

@@ -36,7 +36,7 @@ class ControlQueue {
     if (front().type == FrameType::kCreditGrant) credit_ -= front().value;
     if (++next_ < frames_.size()) return;
     frames_.clear();
-    next_ = grant_ = flushed_ = denied_ = forgotten_ = 0;
+    next_ = grant_ = flushed_ = denied_ = forgotten_ = retired_ = 0;
   }
 
  private:
@@ -46,6 +46,7 @@ class ControlQueue {
     if (type == FrameType::kCreditGrant) return &grant_;
     if (type == FrameType::kFlushed) return &flushed_;
     if (type == FrameType::kForgotten) return &forgotten_;
+    if (type == FrameType::kRetired) return &retired_;
     return type == FrameType::kCreditDenied ? &denied_ : nullptr;
   }
 
@@ -57,6 +58,7 @@ class ControlQueue {
   Position flushed_ = 0;
   Position denied_ = 0;
   Position forgotten_ = 0;
+  Position retired_ = 0;
 };
 
 }  // namespace towline::core

@@ -157,7 +157,8 @@ void Dialer::OnReply(Attempt& attempt, Hello reply) {
   if (reply.type == FrameType::kWelcome &&
       (!hello_.ticket || hello_.ticket->worker == reply.worker)) {
     std::string reason = selector_.Explain(*attempt.route.transport, reply.host);
-    return Finish(Connected{attempt.half_open->TakeLane(), std::move(reply), std::move(reason)});
+    return Finish(Connected{attempt.half_open->TakeLane(), std::move(reply), std::move(reason),
+                            attempt.route});
   }
   // Anything else shows that this is not the peer that we want.
   OnRefusal(attempt,
@@ -185,6 +186,8 @@ void Dialer::OnRefusal(Attempt& attempt, const Hello& refusal) {
       if (hello_.ticket) break;
       return Finish(Rejection(attempt.half_open->lane(), refusal.data));
     case Refusal::kWrongWorker:
+    case Refusal::kNoSession:
+    case Refusal::kClosed:
     case Refusal::kVersion: break;
   }
   GiveUpOn(

@@ -21,6 +21,7 @@ class Dialer {
     LanePtr lane;
     Hello welcome;
     std::string reason;  // Why it has that transport.
+    Route route;
   };
   // Called once, perhaps from Start. It must destroy the Dialer.
   using Done = absl::AnyInvocable<void(Result<Connected>)>;

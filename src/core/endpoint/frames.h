@@ -7,7 +7,7 @@
 #include <optional>
 
 #include "core/base/wire.h"
-#include "core/session/frame_header.h"
+#include "core/session/frame_io.h"
 #include "towline/types.h"
 
 namespace towline::core {
@@ -56,6 +56,10 @@ enum class FrameType : std::uint8_t {
   kNoMatch = 31,    // Nothing matches query `detail` yet. It stands until something does.
   kInTurn = 32,     // This is the place of RTS `id`, which came out of turn. It costs credit.
   kForgotten = 33,  // Answers kForget.
+  // About the session's paths: see path_manager.h.
+  kContacts = 34,  // Its payload says where I accept further lanes.
+  kRetire = 35,    // Number `id`: I have closed my end of path `value`, so close yours.
+  kRetired = 36,   // Answers every kRetire up to `id`.
 };
 
 struct EndFlags {
@@ -68,7 +72,7 @@ inline constexpr std::uint32_t kMaxQueries = 1 << 20;
 
 enum class DeclineReason : std::uint32_t { kDeclined = 0, kClosing = 1, kTruncated = 2 };
 
-// The header of most frames. Only kChunk, kAccessResponse and kAbort have a payload.
+// The header of most frames. Only kChunk, kAccessResponse, kAbort and kContacts have a payload.
 struct Control {
   static constexpr std::size_t encoded_size() { return 24; }
   void EncodeTo(std::byte* to) const {

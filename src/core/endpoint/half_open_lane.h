@@ -3,7 +3,7 @@
 #include <chrono>
 
 #include "core/endpoint/handshake.h"
-#include "core/session/session.h"
+#include "core/session/frame_io.h"
 
 namespace towline::core {
 
@@ -28,8 +28,8 @@ class HalfOpenLane final : private LaneEvents {
   };
 
   HalfOpenLane(LanePtr lane, Handshake::Role role, Observer& observer)
-      : observer_(observer), handshake_(role) {
-    session_.Open(std::move(lane), *this);
+      : observer_(observer), handshake_(role), lane_(std::move(lane)) {
+    lane_->Bind(*this);
   }
   HalfOpenLane(const HalfOpenLane&) = delete;
   HalfOpenLane& operator=(const HalfOpenLane&) = delete;
@@ -38,20 +38,20 @@ class HalfOpenLane final : private LaneEvents {
   // Once. A lane's first frame can find it busy only if it is about to fail.
   void Send(const Hello& hello) {
     handshake_.OnSent();
-    session_.SendControl(hello, hello.EncodePayload());
+    WriteFrame(*lane_, FrameClass::kControl, EncodedHeader(hello).bytes(), hello.EncodePayload());
   }
 
-  const Lane& lane() const { return session_.lane(); }
-  LanePtr TakeLane() { return session_.Close(); }
+  Lane& lane() const { return *lane_; }
+  LanePtr TakeLane() { return std::move(lane_); }
 
  private:
   // Only one frame is read: those after it are for the endpoint.
   void OnReadable() override {
-    const Frame frame = session_.Peek();
+    const Frame frame = lane_->PeekFrame();
     if (!frame) return;
     const std::optional<MutableBytes> room = handshake_.OnFrame(frame.header, frame.payload_size);
     if (!room) return FailMalformed();
-    if (session_.Consume(frame, Scatter(*room))) OnPayloadEnd();
+    if (ReadFrame(*lane_, frame, Scatter(*room))) OnPayloadEnd();
   }
   void OnPayloadEnd() override {
     std::optional<Hello> hello = handshake_.OnPayloadEnd();
@@ -68,7 +68,7 @@ class HalfOpenLane final : private LaneEvents {
 
   Observer& observer_;
   Handshake handshake_;
-  Session session_;
+  LanePtr lane_;
 };
 
 }  // namespace towline::core

@@ -21,6 +21,8 @@ enum class Field : std::uint16_t {
   kDivertible = 7,
   kAnswered = 8,
   kReferral = 9,
+  kSession = 10,
+  kJoin = kRequired | 11,
 };
 
 constexpr std::uint8_t kHostOnly = 0x80;  // In a contact's first byte, beside its transport.
@@ -56,6 +58,13 @@ bool DecodeField(Field field, WireReader value, Hello& hello) {
     case Field::kAnswered: hello.answered = value.Get<std::uint64_t>(); return value.ok();
     case Field::kReferral:
       hello.referral = Referral{{value.Get<std::uint64_t>(), value.Get<std::uint64_t>()}};
+      return value.ok();
+    case Field::kSession:
+      hello.session = Secret{{value.Get<std::uint64_t>(), value.Get<std::uint64_t>()}};
+      return value.ok();
+    case Field::kJoin:
+      hello.join =
+          Join{value.Get<WorkerId>(), value.Get<std::uint64_t>(), value.Get<std::uint64_t>()};
       return value.ok();
     case Field::kDivertible: hello.divertible = true; return true;
   }
@@ -112,6 +121,8 @@ std::vector<std::byte> Hello::EncodePayload() const {
   if (referral) {
     PutScalars(out, Field::kReferral, referral->token[0], referral->token[1]);
   }
+  if (session) PutScalars(out, Field::kSession, session->token[0], session->token[1]);
+  if (join) PutScalars(out, Field::kJoin, join->worker, join->incarnation, join->path);
   if (!data.empty()) PutField(out, Field::kData, data);
   if (type == FrameType::kRefusal) PutScalars(out, Field::kRefusal, refusal);
   if (!transports.empty()) PutField(out, Field::kTransports, std::as_bytes(std::span(transports)));

@@ -30,28 +30,36 @@ struct ProtocolVersion {
 };
 inline constexpr ProtocolVersion kProtocolVersion{2, 0};
 
+// Unguessable, so that whoever shows it must have been given it.
+struct Secret {
+  // In constant time, so that a dialer cannot learn it piece by piece.
+  bool operator==(const Secret& other) const {
+    return ((token[0] ^ other.token[0]) | (token[1] ^ other.token[1])) == 0;
+  }
+
+  std::array<std::uint64_t, 2> token{};
+};
+
 // The part of a worker address that a dialer must show to be let in (G9).
 struct Ticket {
-  // In constant time, so that a dialer cannot learn the token piece by piece.
   bool operator==(const Ticket& other) const {
-    return worker == other.worker &&
-           ((token[0] ^ other.token[0]) | (token[1] ^ other.token[1])) == 0;
+    return worker == other.worker && Secret{token} == Secret{other.token};
   }
 
   WorkerId worker = WorkerId::kNone;
   std::array<std::uint64_t, 2> token{};
 };
 
-// A secret that a listener gives to the dialers that it moves to a better transport. Those
-// transports can be reached from anywhere, so only this shows that a dialer first came to the
-// address where the listener was told to listen (G9).
-struct Referral {
-  // In constant time, as for a ticket.
-  bool operator==(const Referral& other) const {
-    return ((token[0] ^ other.token[0]) | (token[1] ^ other.token[1])) == 0;
-  }
+// What a listener gives to the dialers that it moves to a better transport. Those transports can be
+// reached from anywhere, so only this shows that a dialer first came to the address where the
+// listener was told to listen (G9).
+using Referral = Secret;
 
-  std::array<std::uint64_t, 2> token{};
+// Asks to add a lane to the session of an open endpoint.
+struct Join {
+  WorkerId worker = WorkerId::kNone;
+  std::uint64_t incarnation = 0;  // Of that worker's endpoint.
+  std::uint64_t path = 0;         // The PathId for the lane.
 };
 
 enum class Refusal : std::uint8_t {
@@ -62,6 +70,9 @@ enum class Refusal : std::uint8_t {
   kMove = 4,         // Dial these contacts instead.
   kNoTransport = 5,  // We may use none of the same transports.
   kPeerLimit = 6,    // This transport has too many peers. Only in answer to a divertible hello.
+  // To a join, from the right worker.
+  kNoSession = 7,  // That endpoint has ended.
+  kClosed = 8,     // It has ended with the last step of a close, and so had all your messages.
 };
 
 // Any of the three frames of the handshake. They share one layout.
@@ -95,6 +106,11 @@ struct Hello {
   // A hello: an incarnation of the receiver that an earlier endpoint has been opened with.
   std::uint64_t answered = 0;
   std::optional<Referral> referral{};  // A listener's order to move, and the hellos that follow it.
+  std::optional<Join> join{};
+  // In the first handshake, the secret that the sender issues to the receiver for joining their
+  // session. It has none if either side leaves this out. In a join and its welcome, the secret that
+  // the sender was issued.
+  std::optional<Secret> session{};
 };
 
 }  // namespace towline::core

@@ -50,6 +50,7 @@ class SelfLane final : public Lane {
   std::size_t chunk_bytes() const override { return kChunkBytes; }
   std::string_view transport() const override { return "self"; }
   std::string peer_name() const override { return "this worker"; }
+  bool can_fail() const override { return false; }
 
  private:
   static constexpr std::size_t kChunkBytes = std::size_t{128} << 10;

@@ -223,4 +223,17 @@ std::string Endpoint::transport_reason() const {
 }
 Counters Endpoint::counters() const { return core_ ? core_->channel().counters() : Counters{}; }
 
+std::string_view ToString(LaneRole role) {
+  switch (role) {
+    case LaneRole::kPrimary: return "primary";
+    case LaneRole::kRail: return "rail";
+    case LaneRole::kStandby: break;
+  }
+  return "standby";
+}
+
+std::vector<LaneInfo> Endpoint::lanes() const {
+  return core_ ? core_->channel().lanes() : std::vector<LaneInfo>();
+}
+
 }  // namespace towline

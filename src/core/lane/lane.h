@@ -8,6 +8,7 @@
 #include <string_view>
 
 #include "core/base/cursor.h"
+#include "core/base/intrusive_list.h"
 #include "core/lane/remote_access.h"
 #include "towline/status.h"
 #include "towline/types.h"
@@ -17,6 +18,16 @@ namespace towline::core {
 // A frame is a header of 1 to kMaxFrameHeader bytes and a payload. Lanes read neither.
 inline constexpr std::size_t kMaxFrameHeader = 56;
 inline constexpr std::size_t kMaxFramePayload = (std::size_t{1} << 24) - 1;
+// Every lane that can fail has room to build a payload of this size, and none prefers a larger one.
+inline constexpr std::size_t kMaxReservedPayload = 4096;
+
+struct Contact;
+
+// Our end of the way to a peer: a network interface, or a port.
+struct Link {
+  std::uint32_t id = 0;        // Among those of its transport.
+  std::uint32_t megabits = 0;  // Its nominal speed, or 0 if that is unknown.
+};
 
 enum class FrameClass : std::uint8_t {
   // Part of an operation. It may wait in a batch for the next poll, because the operation stays
@@ -52,6 +63,9 @@ class SendToken {
   // A pending frame has left. Frames leave in order. The rules of LaneEvents apply.
   virtual void OnSent() = 0;
 
+  // A Session links its records of this token's frames here, to spare Reclaim a search.
+  mutable IntrusiveList<ListLink<SendToken>, SendToken> frames;
+
  protected:
   ~SendToken() = default;
 };
@@ -66,6 +80,9 @@ class LaneEvents {
   virtual void OnPayloadEnd() = 0;
   // The lane has come up, or has room again after refusing a frame.
   virtual void OnWritable() = 0;
+  // There is evidence that its link carries nothing for now, or that it does again. A peer that
+  // computes is no such evidence.
+  virtual void OnStalled(bool /*stalled*/) {}
   // The last upcall, after every frame that had arrived. Close the lane before reusing its buffers.
   virtual void OnLaneFailed(const Status& cause) = 0;
 
@@ -73,9 +90,26 @@ class LaneEvents {
   ~LaneEvents() = default;
 };
 
+// Where incoming frames are parsed.
+class FrameSource {
+ public:
+  // Shows the next frame, if one is at hand. Outside OnReadable, only a lane whose frames wait in
+  // its memory anyway will have any.
+  virtual Frame PeekFrame() = 0;
+  // Frees the memory of the frame that was shown. If that was not whole, the rest of its payload is
+  // discarded until Redirect says where it goes.
+  virtual void ConsumeFrame() = 0;
+  // Until OnPayloadEnd: what is still to come lands in `destination`, at its offset in the payload,
+  // as far as it fits. Any earlier destination is given back. Returns how many bytes have arrived.
+  virtual std::size_t Redirect(Scatter destination) = 0;
+
+ protected:
+  ~FrameSource() = default;
+};
+
 // One connection of a transport. It carries frames reliably and in order until it fails, once.
 // Frames are built and parsed in the lane's memory; only large payloads go by reference.
-class Lane {
+class Lane : public FrameSource {
  public:
   enum class SendResult : std::uint8_t {
     kDone,     // It has left.
@@ -93,8 +127,8 @@ class Lane {
   void Bind(LaneEvents& events) { events_ = &events; }
 
   // Returns room for a frame, or none if the lane is busy, as for SendResult::kBusy. The payload
-  // may have up to max_inline_payload() bytes, or 32 KiB if this is the lane's first frame. Fill it
-  // in and commit it before any other call.
+  // may have up to max_inline_payload() bytes or, if the lane can_fail, kMaxReservedPayload. That
+  // of the first frame may have 32 KiB. Fill it in and commit it before any other call.
   virtual FrameSpace ReserveFrame(std::size_t header_size, std::size_t payload_size,
                                   FrameClass frame_class) = 0;
   // Returns whether the frame has left. If not, it will, and TrackLastFrame asks to hear of that.
@@ -105,16 +139,6 @@ class Lane {
   // Gives back the buffers of the token's pending frames. They still travel, unreported. Returns
   // whether they had all left already.
   virtual bool Reclaim(const SendToken& token) = 0;
-
-  // Shows the next frame, if one is at hand. Outside OnReadable, only a lane whose frames wait in
-  // its memory anyway will have any.
-  virtual Frame PeekFrame() = 0;
-  // Frees the memory of the frame that was shown. If that was not whole, the rest of its payload is
-  // discarded until Redirect says where it goes.
-  virtual void ConsumeFrame() = 0;
-  // Until OnPayloadEnd: what is still to come lands in `destination`, at its offset in the payload,
-  // as far as it fits. Any earlier destination is given back. Returns how many bytes have arrived.
-  virtual std::size_t Redirect(Scatter destination) = 0;
 
   // How the lane reaches the peer's memory by itself, and opens ours: by RDMA, or on one host with
   // the CPU. The pointers are null if it cannot.
@@ -140,6 +164,20 @@ class Lane {
   virtual std::string_view transport() const = 0;
   virtual std::string peer_name() const = 0;
 
+  // Whether it can fail while both workers live. If so, its session keeps frames for replay.
+  virtual bool can_fail() const { return true; }
+  // Its session has somewhere else to go, so OnStalled is worth some traffic of its own.
+  virtual void WatchForStalls() {}
+  virtual Link link() const { return {}; }
+  // Whether this contact of its transport is at the address that the lane is connected to.
+  virtual bool LeadsTo(const Contact& /*contact*/) const { return true; }
+  // The bytes of its frames so far, if it counts them.
+  struct Traffic {
+    std::uint64_t sent = 0;
+    std::uint64_t received = 0;
+  };
+  virtual Traffic traffic() const { return {}; }
+
  protected:
   explicit Lane(std::size_t max_inline_payload) : max_inline_payload_(max_inline_payload) {}
   virtual ~Lane() = default;
@@ -154,7 +192,10 @@ class Lane {
 
 using LanePtr = std::unique_ptr<Lane, Lane::Closer>;
 
-// How a lane fails when the peer's end goes. The core knows whether that was expected.
+// How a lane fails when the peer's end goes. The core knows whether that was expected. No
+// `system_error` means that the peer has closed it in order, as the kernel does for a dead process.
+// A lane that has been silent for the whole peer timeout fails with ETIMEDOUT, and one whose peer
+// has said that its whole worker is gone with ESHUTDOWN.
 inline Status HungUp(int system_error = 0) {
   return {Code::kPeerLost, "the connection ended without a goodbye", system_error};
 }

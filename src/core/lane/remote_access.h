@@ -98,7 +98,7 @@ class RemoteAccess {
   // Must follow each run of posts, before any other call.
   virtual void Commit() = 0;
   // Gives back the token's buffers and reports no more of it, waiting at most a bounded time for
-  // the local device. Puts and atomics in flight beside it may then fail with Code::kInterrupted.
+  // the local device. Atomics in flight beside it may then fail with Code::kInterrupted.
   virtual void Reclaim(const WorkToken& token) = 0;
 
  protected:

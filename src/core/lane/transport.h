@@ -4,6 +4,7 @@
 #include <cerrno>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -96,7 +97,15 @@ class Transport {
   // Accepts on the worker's devices, for its address or for callers whom a listener moves here.
   // Fails with ENODEV if the settings leave it none.
   virtual Result<std::unique_ptr<Acceptor>> Advertise(Acceptor::Handler handler) = 0;
+  // False if an acceptor that nobody has asked for might take the port that a later one needs.
+  virtual bool has_ports_to_spare() const { return true; }
+  // As Advertise, for peers on this host alone. Null if it has no address that is only for those.
+  virtual Result<std::unique_ptr<Acceptor>> AdvertiseOnLoopback(Acceptor::Handler /*handler*/) {
+    return std::unique_ptr<Acceptor>();
+  }
 
+  // The link that a lane to this contact would take now. None if it could not lead to the peer.
+  virtual std::optional<Link> LinkTo(const Contact& /*contact*/) { return Link(); }
   // The lane reports OnWritable when it is up. If it never comes up, it fails with Code::kRefused,
   // or with Code::kPeerLost after peer_timeout of silence.
   virtual Result<LanePtr> Dial(const Contact& contact) = 0;

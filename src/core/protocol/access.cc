@@ -15,6 +15,20 @@ bool Access::Advance() {
   return work_.size != 0;
 }
 
+void Access::Rewind() {
+  work_.offset = first_.offset;
+  work_.local = first_.buffer.data();
+  work_.size = first_.buffer.size();
+  more_ = all_more_;
+  posted_ = done_ = 0;
+}
+
+void Access::BecomeFence() {
+  work_ = {.kind = Work::Kind::kFence, .size = 1};
+  more_ = {};
+  posted_ = done_ = 0;
+}
+
 void Access::Withdraw() {
   AccessQueue* queue = std::exchange(queue_, nullptr);
   Unlink();
@@ -78,13 +92,6 @@ void AccessQueue::Start(Access& access) {
   if (first) Pump();
 }
 
-void AccessQueue::StartFence(Access& access) {
-  access.work_ = {.kind = Work::Kind::kFence, .size = 1};
-  access.more_ = {};
-  access.posted_ = access.done_ = 0;
-  Start(access);
-}
-
 void AccessQueue::Pump() {
   if (waiting_.empty() || backend_ == nullptr) return;
   if (!backend_->available()) [[unlikely]] {
@@ -115,11 +122,13 @@ void AccessQueue::Pump() {
 
 void AccessQueue::RefuseWaiting() {
   IntrusiveList<Access, Access> refused = std::move(waiting_);
-  while (Access* access = refused.front()) {
-    access->Finish(Status(Code::kUnavailable, "the endpoint cannot have a queue pair for RDMA")
-                       .WithDelivery(Delivery::kNotDelivered),
-                   0);
-  }
+  while (Access* access = refused.front()) Refuse(*access);
+}
+
+void AccessQueue::Refuse(Access& access) {
+  access.Finish(Status(Code::kUnavailable, "the endpoint cannot have a queue pair for RDMA")
+                    .WithDelivery(Delivery::kNotDelivered),
+                0);
 }
 
 void AccessQueue::FailAll(const Status& cause) {

@@ -8,6 +8,7 @@
 #include "core/base/task.h"
 #include "core/endpoint/credits.h"
 #include "core/endpoint/hello.h"
+#include "core/endpoint/path_manager.h"
 #include "core/protocol/active_messages.h"
 #include "core/protocol/matching.h"
 #include "core/protocol/regions.h"
@@ -18,7 +19,7 @@ class Lookahead;
 class Receiver;
 
 // What the endpoints of one worker share.
-struct Context : Runtime {
+struct Context : Runtime, LocalNetwork {
   Context(Settings settings, Log log, std::shared_ptr<const Clock> clock, HostId host)
       : Runtime(std::move(settings), std::move(log), std::move(clock)), host(host) {}
 
@@ -42,6 +43,8 @@ struct Context : Runtime {
   bool ShouldStopReading() const {
     return awaited_done != nullptr && *awaited_done && posted.oldest() == nullptr;
   }
+
+  HostId here() const final { return host; }
 
   const HostId host;
   const bool* awaited_done = nullptr;  // During a spinning wait: whether it has what it wants.

@@ -9,13 +9,18 @@ EndpointCore::EndpointCore(Context& context, Registry& registry, EndpointId id, 
     : context_(context),
       registry_(registry),
       receiver_(context, channel_, *this, id),
-      channel_(context, context.budget, *this, dispatcher_, id, peer, std::move(peer_name)) {}
+      channel_(context, context, context.budget, *this, dispatcher_, id, peer,
+               std::move(peer_name)) {}
 
 void EndpointCore::OnSendable() {
   messages_first_ = !messages_first_;  // Neither may keep the lane to itself.
   if (messages_first_) sender_.OnSendable();
   if (one_sided_ != nullptr) one_sided_->OnSendable();
   if (!messages_first_) sender_.OnSendable();
+}
+
+void EndpointCore::OnDeviceLost() {
+  if (one_sided_ != nullptr) one_sided_->OnDeviceLost();
 }
 
 void EndpointCore::DropHandle() {

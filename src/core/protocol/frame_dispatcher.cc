@@ -60,6 +60,7 @@ inline void FrameDispatcher::SendResponses() {
 
 [[gnu::noinline]] void FrameDispatcher::Dispatch(const Frame& frame) {
   Channel& channel = endpoint_.channel();
+  if (SessionFrame::Is(frame.header)) return channel.session().ConsumeOwn(frame);
   const auto type = Load<FrameType>(frame.header.data());
   if (type == FrameType::kMessage) {
     const std::optional header = MessageHeader::Decode(frame.header, frame.payload_size);
@@ -83,7 +84,9 @@ std::optional<Scatter> FrameDispatcher::Route(FrameType type, const Frame& frame
   }
   if (type == FrameType::kReadWindow) {
     const std::optional window = ReadWindow::Decode(frame.header);
-    const bool can_read = endpoint_.channel().session().lane().device().access != nullptr;
+    // A session may have lost its device while the frame was on its way.
+    const Session& session = endpoint_.channel().session();
+    const bool can_read = session.lane().device().access != nullptr || session.resumable();
     if (!window || size != 0 || !can_read) return std::nullopt;
     endpoint_.receiver().OnReadWindow(*window);
     return Scatter();
@@ -97,8 +100,13 @@ std::optional<Scatter> FrameDispatcher::Route(FrameType type, const Frame& frame
       return endpoint_.one_sided().OnResponse(*control, size);
     case FrameType::kAbort:
       recipient_ = Recipient::kAbort;
-      abort_reason_.resize(std::min(size, Channel::kMaxAbortReason));
-      return Scatter(abort_reason_);
+      payload_.resize(std::min(size, Channel::kMaxAbortReason));
+      return Scatter(payload_);
+    case FrameType::kContacts:
+      if (endpoint_.channel().paths() == nullptr) return std::nullopt;
+      recipient_ = Recipient::kPaths;
+      payload_.resize(std::min(size, PathManager::kMaxContactBytes));
+      return Scatter(payload_);
     default: return size == 0 && OnControl(*control) ? std::optional(Scatter()) : std::nullopt;
   }
 }
@@ -126,6 +134,8 @@ bool FrameDispatcher::OnControl(const Control& control) {
     case FrameType::kCreditGrant:
     case FrameType::kCreditRequest:
     case FrameType::kCreditReturn:
+    case FrameType::kRetire:
+    case FrameType::kRetired:
     case FrameType::kEndAck:
     case FrameType::kFin: return endpoint_.channel().OnControl(control);
     case FrameType::kEnd:
@@ -138,6 +148,7 @@ bool FrameDispatcher::OnControl(const Control& control) {
     case FrameType::kMessage:
     case FrameType::kChunk:
     case FrameType::kAbort:
+    case FrameType::kContacts:
     case FrameType::kReadWindow:
     case FrameType::kAccessRequest:
     case FrameType::kAccessResponse: break;
@@ -158,14 +169,17 @@ void FrameDispatcher::EndFrame() {
       return endpoint_.one_sided().responder().OnRequestEnd();
     case Recipient::kRequester: return endpoint_.one_sided().OnResponseEnd();
     case Recipient::kAbort: return OnAborted();
+    case Recipient::kPaths:
+      if (endpoint_.channel().paths()->OnContacts(std::exchange(payload_, {}))) return;
+      return endpoint_.channel().Violation("its contacts twice");
   }
 }
 
 void FrameDispatcher::OnAborted() {
   OnLaneFailed({Code::kPeerAborted,
-                abort_reason_.empty()
+                payload_.empty()
                     ? "it aborted, dropped the endpoint, or gave up its close"
-                    : "it reports " + Quote(AsText(abort_reason_), Channel::kMaxAbortReason)});
+                    : "it reports " + Quote(AsText(payload_), Channel::kMaxAbortReason)});
 }
 
 void FrameDispatcher::OnWritable() { endpoint_.channel().OnWritable(); }

@@ -19,7 +19,7 @@ class FrameDispatcher final : public LaneEvents {
 
  private:
   // Who waits for the end of the current frame's payload.
-  enum class Recipient : std::uint8_t { kReceiver, kResponder, kRequester, kAbort };
+  enum class Recipient : std::uint8_t { kReceiver, kResponder, kRequester, kAbort, kPaths };
 
   void OnReadable() override;
   void OnPayloadEnd() override;
@@ -37,8 +37,8 @@ class FrameDispatcher final : public LaneEvents {
 
   EndpointCore& endpoint_;
   Recipient recipient_ = Recipient::kReceiver;
-  bool has_responses_ = false;  // They wait for the end of the turn, so that they can merge.
-  std::vector<std::byte> abort_reason_;
+  bool has_responses_ = false;      // They wait for the end of the turn, so that they can merge.
+  std::vector<std::byte> payload_;  // Of kAbort or kContacts.
 };
 
 }  // namespace towline::core

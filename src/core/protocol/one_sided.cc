@@ -49,17 +49,27 @@ class OneSided::AccessOperation final : public Operation, public Access, public 
     may_land ? ConcludeAndFence(failure) : Conclude(failure);
   }
 
+  bool is_fence() const { return work().kind == Work::Kind::kFence; }
+  void OnFenced() {
+    Sender& sender = owner_.sender_;
+    ListLink<PendingAccess>::Unlink();
+    DropHandle();
+    sender.SendDueBarriers();
+  }
+
   const WorkerId worker;
   const TransportId transport;
   const bool shared;
   const bool is_atomic;
   const bool by_nic;
   bool by_device = false;
-  bool cut_short = false;  // Part of it landed before this operation was made.
+  bool cut_short = false;  // Part of it may have landed before it was started, or started again.
+  std::uint8_t devices_lost = 0;
 
  private:
   void OnFinished(const Status& status, std::uint64_t fetched) override {
-    if (work().kind == Work::Kind::kFence) return OnFenced();
+    if (owner_.losing_device_ && !status.ok()) return OnDeviceLost();
+    if (is_fence()) return OnFenced();
     if (status.code() == Code::kUnavailable && by_device && !is_atomic && owner_.channel_.open()) {
       by_device = false;  // It could not start.
       return owner_.by_software().queue.Start(*this);
@@ -68,6 +78,22 @@ class OneSided::AccessOperation final : public Operation, public Access, public 
     completion_.fetched = fetched;
     if (!options_.notify) return Conclude({});
     owner_.sender_.Notify(*this, *options_.notify, options_.immediate);
+  }
+
+  // It starts again once the peer has closed its end of that lane too. A put or get can be repeated
+  // while it is pending, but an atomic that the NIC may have executed cannot.
+  void OnDeviceLost() {
+    const bool began = delivery() == Delivery::kUnknown;
+    if (is_atomic && began && !is_fence()) {
+      return Fail(Status(Code::kInterrupted, "its lane failed while it was in flight")
+                      .WithDelivery(Delivery::kUnknown));
+    }
+    if (began && !is_fence()) {
+      cut_short = true;
+      ++devices_lost;
+      Rewind();
+    }
+    owner_.unrouted_.PushBack(*this);
   }
 
   // A put has had its effect, whatever became of the notification. A get has no other.
@@ -92,14 +118,9 @@ class OneSided::AccessOperation final : public Operation, public Access, public 
     if (dropped()) owner_.sender_.OnDropped(PendingAccess::id);
     AddHandle();
     Complete(failure);
-    owner_.ByLane().StartFence(*this);
-  }
-
-  void OnFenced() {
-    Sender& sender = owner_.sender_;
-    ListLink<PendingAccess>::Unlink();
-    DropHandle();
-    sender.SendDueBarriers();
+    BecomeFence();
+    owner_.by_lane_ && !owner_.losing_device_ ? owner_.by_lane_->Start(*this)
+                                              : owner_.unrouted_.PushBack(*this);
   }
 
   void Interrupt(Code why) override {
@@ -113,7 +134,7 @@ class OneSided::AccessOperation final : public Operation, public Access, public 
     std::string_view awaits = by_device ? "the peer's device" : "the peer's progress";
     if (is_atomic) kind = "atomic";
     if (notification != nullptr) awaits = "its notification to leave";
-    if (!owner_.channel_.open()) awaits = "the connection";
+    if (!owner_.channel_.settled()) awaits = "the connection";
     return {.kind = kind, .channel = &owner_.channel_, .awaits = awaits};
   }
   void Recycle() override { context().pool.Delete(*this); }
@@ -185,7 +206,7 @@ Operation& OneSided::Admit(AccessOperation& access) {
   return access.Launch([&] {
     if (const Status refusal = sender_.Admit(access); !refusal.ok()) {
       access.Fail(refusal.WithDelivery(Delivery::kNotDelivered));
-    } else if (channel_.open()) {
+    } else if (channel_.settled()) {
       Route(access);
     } else {
       unrouted_.PushBack(access);
@@ -197,13 +218,16 @@ void OneSided::Route(AccessOperation& access) {
   const auto refuse = [&access](Code code, const char* why) {
     access.Fail(Status(code, why).WithDelivery(Delivery::kNotDelivered));
   };
+  // It has waited for the peer to close a lane, after which nothing of that lane's can land.
+  if (access.is_fence()) return access.OnFenced();
   if (access.worker != channel_.peer()) {
     return refuse(Code::kRemoteAccess, "the key belongs to another worker");
   }
   const Registrar* device = channel_.session().lane().device().registrar;
   const bool reachable = device != nullptr && device->id() == access.transport &&
                          access.transport != TransportId::kNone;
-  access.by_device = reachable && (!access.is_atomic || access.by_nic);
+  // Work that has twice been in flight as its lane failed may be what made it fail.
+  access.by_device = reachable && (access.is_atomic ? access.by_nic : access.devices_lost < 2);
   if (access.by_device) return ByLane().Start(access);
   if (access.is_atomic && access.by_nic) {
     return refuse(Code::kRemoteAccess, "this region's atomics are its NIC's, and need RDMA");
@@ -238,12 +262,28 @@ void OneSided::OnResponseEnd() {
 }
 
 void OneSided::OnSendable() {
-  while (Access* access = unrouted_.PopFront()) Route(static_cast<AccessOperation&>(*access));
+  while (!unrouted_.empty() && channel_.settled()) {
+    Route(static_cast<AccessOperation&>(*unrouted_.PopFront()));
+  }
   if (by_lane_) by_lane_->Pump();
   responses_first_ = !responses_first_;
   if (responses_first_) responder_.Pump();
   if (by_software_ != nullptr) by_software_->queue.Pump();
   if (!responses_first_) responder_.Pump();
+}
+
+void OneSided::StartRead(Access& access) {
+  const bool has_device = channel_.session().lane().device().access != nullptr;
+  has_device ? ByLane().Start(access) : AccessQueue::Refuse(access);
+}
+
+// The read of a rendezvous fails, and its transfer then asks for chunks.
+void OneSided::OnDeviceLost() {
+  if (!by_lane_) return;
+  losing_device_ = true;
+  by_lane_->FailAll({Code::kUnavailable, "its lane has failed"});
+  losing_device_ = false;
+  by_lane_.reset();
 }
 
 void OneSided::OnChannelEnded() {
@@ -256,7 +296,9 @@ void OneSided::OnChannelEnded() {
     by_software_->queue.FailAll(cause);
   }
   while (Access* access = unrouted_.PopFront()) {
-    static_cast<AccessOperation&>(*access).Fail(cause.WithDelivery(Delivery::kNotDelivered));
+    auto& operation = static_cast<AccessOperation&>(*access);
+    operation.is_fence() ? operation.OnFenced()
+                         : operation.Fail(cause.WithDelivery(Delivery::kNotDelivered));
   }
 }
 

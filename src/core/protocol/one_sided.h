@@ -53,11 +53,13 @@ class OneSided {
     return &MakeOperation(remote, work, options, executed == RemoteAccess::Executed::kCutShort);
   }
 
-  // For a rendezvous. The lane must have a device.
-  void StartRead(Access& access) { ByLane().Start(access); }
+  // For a rendezvous.
+  void StartRead(Access& access);
 
   // The channel has opened, or has gained room.
   void OnSendable();
+  // As Channel::Owner.
+  void OnDeviceLost();
   void OnChannelEnded();
 
   // For the peer's frames.
@@ -91,11 +93,12 @@ class OneSided {
   Channel& channel_;
   Sender& sender_;
   RemoteAccess* mapped_ = nullptr;  // The lane's, from its first use until the channel ends.
-  IntrusiveList<Access, Access> unrouted_;  // Calls made before the channel opened.
+  IntrusiveList<Access, Access> unrouted_;  // Until the channel is settled.
   std::optional<AccessQueue> by_lane_;      // To its device, or its mappings.
   std::unique_ptr<BySoftware> by_software_;
   Responder responder_;
   bool responses_first_ = false;
+  bool losing_device_ = false;  // During OnDeviceLost.
 };
 
 }  // namespace towline::core

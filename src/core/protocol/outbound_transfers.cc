@@ -44,7 +44,7 @@ bool OutboundTransfers::SendNextPart(SendOperation& send) {
       lane.PrefersWindow(run)) {
     return open_windows_ < ReadWindow::kMaxOpen && OpenWindowOn(send, *device, run);
   }
-  const Gather chunk = send.unsent.First(lane.ChunkBytesAt(run.data()));
+  const Gather chunk = send.unsent.First(channel_.session().ChunkBytesAt(run.data()));
   const Control header{.type = FrameType::kChunk, .id = send.header.id, .value = send.offset};
   if (!send.Transmit(header, chunk)) return false;
   send.unsent.Skip(chunk.size());

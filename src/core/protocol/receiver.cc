@@ -324,6 +324,9 @@ void Receiver::Dispatch(UnexpectedMessage& message) {
 
 [[gnu::noinline]] void Receiver::AnswerReceived(UnexpectedMessage& message, std::size_t capacity) {
   const MessageHeader& header = message.header;
+  if (header.length > channel_.session().lane().max_inline_payload()) {
+    channel_.session().AcknowledgeIfOwed();
+  }
   if (header.synchronous() && header.length > capacity) {
     return Decline(message, DeclineReason::kTruncated);
   }

@@ -20,12 +20,13 @@ std::size_t Requester::Post(const Work& work, WorkToken& token) {
   if (full()) return 0;
   AccessRequest request{work};
   Work& chunk = request.work;
-  chunk.size = std::min({work.size, channel_.session().lane().chunk_bytes(), kMaxAccessChunk});
+  chunk.size = std::min({work.size, channel_.session().chunk_bytes(), kMaxAccessChunk});
   const Gather data =
       work.kind == Work::Kind::kPut ? Gather(Bytes(work.local, chunk.size)) : Gather();
   Open& open = pool_.New<Open>();
   open_.PushBack(open);  // First, so that Clear finds it if sending runs out of memory.
-  const Lane::SendResult result = channel_.SendData(request, data, open);
+  const Lane::SendResult result =
+      channel_.SendData(request, data, open, Borrow::kUntilAcknowledged);
   if (result == Lane::SendResult::kBusy) {
     pool_.Delete(open);
     return 0;

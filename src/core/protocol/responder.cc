@@ -33,7 +33,10 @@ Scatter Responder::OnRequest(const Work& work) {
     return {};
   }
   response.region = region;
-  if (work.kind == Work::Kind::kPut) return Scatter(place);
+  if (work.kind == Work::Kind::kPut) {
+    owes_ack_ |= place.size() > channel_.session().lane().max_inline_payload();
+    return Scatter(place);
+  }
   response.data = place.data();
   response.size = static_cast<std::uint32_t>(place.size());
   return {};
@@ -51,13 +54,15 @@ void Responder::OnRequestEnd() {
 }
 
 void Responder::Pump() {
+  if (std::exchange(owes_ack_, false)) channel_.session().AcknowledgeIfOwed();
   while (Response* response = unsent_.front()) {
     const Control header{.type = FrameType::kAccessResponse,
                          .detail = static_cast<std::uint32_t>(response->result),
                          .id = response->further,
                          .value = response->fetched};
     const Lane::SendResult result =
-        channel_.SendData(header, Gather(Bytes(response->data, response->size)), *response);
+        channel_.SendData(header, Gather(Bytes(response->data, response->size)), *response,
+                          Borrow::kUntilAcknowledged);
     if (result == Lane::SendResult::kBusy) return;
     unanswered_ -= 1U + response->further;
     if (result == Lane::SendResult::kDone) {

@@ -36,7 +36,7 @@ class Responder final : private RegionUser {
     Responder& responder;
     std::uint64_t fetched = 0;
     const RegionCore* region = nullptr;  // While its memory is still to be touched.
-    const std::byte* data = nullptr;     // A get's. Not a span, to fit the pool's blocks of 64.
+    const std::byte* data = nullptr;     // A get's.
     std::uint32_t size = 0;
     std::uint16_t further = 0;  // The later requests that it answers too.
     AccessResult result = AccessResult::kDone;
@@ -51,6 +51,7 @@ class Responder final : private RegionUser {
   IntrusiveList<Response, Responder> unsent_;
   IntrusiveList<Response, Responder> in_lane_;
   std::size_t unanswered_ = 0;
+  bool owes_ack_ = false;  // For a put whose data the peer's session has borrowed.
 };
 
 }  // namespace towline::core

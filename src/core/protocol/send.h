@@ -103,7 +103,10 @@ struct SendOperation final : Operation,
   // Sends one of its frames. Returns false if the lane is busy.
   template <FrameHeader Header>
   bool Transmit(const Header& frame, Gather payload = {}) {
-    const Lane::SendResult result = channel.SendData(frame, payload, *this);
+    const Borrow borrow = header.awaits_answer() && !header.answered_on_arrival()
+                              ? Borrow::kUntilAcknowledged
+                              : Borrow::kUntilSent;
+    const Lane::SendResult result = channel.SendData(frame, payload, *this, borrow);
     if (result == Lane::SendResult::kPending) ++frames_in_lane;
     return result != Lane::SendResult::kBusy;
   }

@@ -1,37 +1,88 @@
 #pragma once
 
 #include <cstddef>
-#include <utility>
+#include <cstdint>
+#include <memory>
+#include <optional>
 
+#include "core/base/runtime.h"
 #include "core/lane/lane.h"
-#include "core/session/frame_header.h"
+#include "core/session/frame_io.h"
+#include "core/session/path.h"
+#include "core/session/reorder_buffer.h"
+#include "core/session/replay_log.h"
 
 namespace towline::core {
 
-// Owns the lane to one peer. Every frame of every kind is written and read through here, so the
-// layers above never see which lane carries it.
+// One reliable, ordered stream of frames to a peer and one back, over lanes that come and go. The
+// layers above never see which lane carries a frame.
+//
+// Frames are numbered without saying so: each lane counts, and a kSequence frame resets its count
+// when the sender has used another lane meanwhile. The receiver delivers them by number, holds
+// those that come early and drops those that it has. The sender keeps what is unacknowledged, and
+// sends it again when a lane is dropped. So striping and failover are one mechanism.
+//
+// A session whose lane cannot fail is not resumable, and does none of that. session.cc has the
+// paths, session_output.cc the sending and session_input.cc the receiving.
 class Session {
  public:
   using SendResult = Lane::SendResult;
 
-  void Open(LanePtr lane, LaneEvents& events) {
-    lane_ = std::move(lane);
-    lane_->Bind(events);
-  }
-  // Hands the lane over to another session, or closes it if the result is dropped.
-  LanePtr Close() { return std::move(lane_); }
-  bool open() const { return lane_ != nullptr; }
+  // Decides which paths a resumable session has: its PathManager.
+  class Owner {
+   public:
+    // It must drop the path, or close the session.
+    virtual void OnPathFailed(Path& path, const Status& cause) = 0;
+    // Path::stalled has changed.
+    virtual void OnPathStalled() = 0;
+    // Some more megabytes have passed in large frames. It must not call the session.
+    virtual void OnBulk() = 0;
 
-  // All that follows needs the session to be open, except for Peek.
+   protected:
+    ~Owner() = default;
+  };
 
-  // For what the lane is and can do.
+  // `reader` gets the upcalls that a lone lane would make.
+  Session(Runtime& runtime, LaneEvents& reader);
+  Session(const Session&) = delete;
+  Session& operator=(const Session&) = delete;
+  ~Session() { Close(); }
+
+  // It is resumable if it has an owner.
+  void Open(LanePtr lane, Owner* owner);
+  // Closes its lanes. This needs no memory.
+  void Close();
+  bool open() const { return !paths_.empty() || resumable(); }
+  bool resumable() const { return owner_ != nullptr; }
+
+  // For the owner. Each change to the paths is followed by Arrange.
+  Paths& paths() { return paths_; }
+  Path& AddPath(LanePtr lane, PathId id);
+  void DropPath(Path& path);
+  // Small frames take the primary, which is null only if there is no path. Large ones take the
+  // rails, if there are any.
+  void Arrange(Path* primary);
+  // Sends what is due again, and then tells the reader that there is room.
+  void Resume();
+  Path* primary() const { return primary_; }
+  const ReplayLog& log() const { return log_; }
+
+  // The primary's, for what it is and can do. Between paths, one that is always busy.
   Lane& lane() const { return *lane_; }
+  // As Lane::ChunkBytesAt, and Lane::chunk_bytes.
+  std::size_t ChunkBytesAt(const std::byte* source) const;
+  std::size_t chunk_bytes() const;
 
   // Builds a frame in the lane. `write_payload` is given a std::byte* with room for `payload_size`
   // bytes, which must not pass the lane's max_inline_payload.
   template <FrameHeader Header, typename WritePayload>
   [[gnu::always_inline]] SendResult Write(FrameClass frame_class, const Header& header,
                                           std::size_t payload_size, WritePayload write_payload) {
+    const std::size_t record = ReplayLog::RecordBytes(header.encoded_size(), payload_size);
+    if (resumable() && !(on_primary_ && log_.HasRoomFor(record)) &&
+        !PrepareToWrite(frame_class, record)) [[unlikely]] {
+      return SendResult::kBusy;
+    }
     Lane& lane = *lane_;
     const FrameSpace space = lane.ReserveFrame(header.encoded_size(), payload_size, frame_class);
     if (!space) [[unlikely]] {
@@ -41,23 +92,28 @@ class Session {
     // that away from us again during a long copy.
     write_payload(space.payload);
     header.EncodeTo(space.header);
+    if (resumable()) log_.Append(header, {space.payload, payload_size});
     return lane.CommitFrame() ? SendResult::kDone : SendResult::kPending;
   }
   // After a Write that is pending: the token hears when that frame has left.
-  void TrackLastFrame(SendToken& token) { lane_->TrackLastFrame(token); }
+  void TrackLastFrame(SendToken& token) {
+    lane_->TrackLastFrame(resumable() ? log_.TrackLast(token, *primary_) : token);
+  }
 
-  // Returns false if the lane is busy.
+  // Returns false if it is busy.
   template <FrameHeader Header>
   bool SendControl(const Header& header, Bytes payload = {}) {
     const auto copy = [payload](std::byte* to) { Copy(to, payload); };
     return Write(FrameClass::kControl, header, payload.size(), copy) != SendResult::kBusy;
   }
 
-  // For a payload of any size. If the frame is pending, the token hears when it has left.
+  // For a payload of any size. If the frame is pending, the token hears when the session has done
+  // with its buffers.
   template <FrameHeader Header>
-  SendResult SendData(const Header& header, const Gather& payload, SendToken& token) {
+  SendResult SendData(const Header& header, const Gather& payload, SendToken& token,
+                      Borrow borrow) {
     if (payload.size() > lane_->max_inline_payload()) {
-      return lane_->SendByReference(EncodedHeader(header).bytes(), payload, token);
+      return SendLarge(EncodedHeader(header).bytes(), payload, token, borrow);
     }
     const auto copy = [&payload](std::byte* to) {
       if (payload.HasRun(payload.size())) return Copy(to, {payload.data(), payload.size()});
@@ -68,33 +124,109 @@ class Session {
     return result;
   }
   // As Lane::Reclaim.
-  bool Reclaim(const SendToken& token) { return lane_->Reclaim(token); }
+  bool Reclaim(const SendToken& token) {
+    return resumable() ? log_.Reclaim(token) : lane_->Reclaim(token);
+  }
 
-  // As Lane::PeekFrame.
-  Frame Peek() { return open() ? lane_->PeekFrame() : Frame(); }
-  // Moves the frame's payload to `destination`, as far as it fits. Returns false if the rest has
-  // yet to arrive, which OnPayloadEnd will report.
+  // As FrameSource::PeekFrame.
+  Frame Peek() { return source_->PeekFrame(); }
+  // As ReadFrame.
   [[gnu::always_inline]] bool Consume(const Frame& frame, const Scatter& destination) {
     if (!frame.whole() || !destination.HasRun(frame.data.size())) [[unlikely]] {
       return ConsumeInPieces(frame, destination);
     }
     Copy(destination.data(), frame.data);
-    lane_->ConsumeFrame();
+    source_->ConsumeFrame();
+    CountReceived(frame.payload_size);
     return true;
   }
-  // As Lane::Redirect.
-  std::size_t Redirect(Scatter destination) { return lane_->Redirect(destination); }
+  // In place of Consume, for one that SessionFrame::Is.
+  void ConsumeOwn(const Frame& frame);
+  // As FrameSource::Redirect.
+  std::size_t Redirect(Scatter destination);
+  // Before an answer that completes an operation of the peer's. Its session would otherwise have to
+  // copy what it has borrowed from that operation.
+  void AcknowledgeIfOwed() {
+    if (resumable() && unacknowledged_ != 0) Acknowledge();
+  }
+  // On the paths in use, or on this one. Even if it has said the same before, which may have been
+  // lost with a path.
+  void Acknowledge();
+  void SendAck(Path& path);
 
  private:
-  [[gnu::noinline]] bool ConsumeInPieces(const Frame& frame, Scatter destination) {
-    Scatter rest = destination;
-    Fill(rest, frame.data);
-    lane_->ConsumeFrame();
-    if (!frame.whole()) lane_->Redirect(destination);
-    return frame.whole();
-  }
+  friend Path;
 
-  LanePtr lane_;
+  // What a frame counts for beside its payload, so that small ones are acknowledged in hundreds.
+  static constexpr std::size_t kWeightOfFrame = 2048;
+
+  // The frame whose payload is on its way to the reader's buffers.
+  struct Unfinished {
+    std::size_t size;
+    Scatter destination;
+  };
+
+  void CountBulk(std::size_t bytes);
+  void Violation(const char* what);
+
+  // Sending.
+  bool PrepareToWrite(FrameClass frame_class, std::size_t record_bytes);
+  bool MakeRoom(FrameClass frame_class, std::size_t record_bytes);
+  bool SwitchTo(Path& path, FrameNumber number, FrameClass frame_class);
+  Path* ChooseFor(std::size_t bytes, Borrow borrow);
+  SendResult SendLarge(Bytes header, Gather payload, SendToken& token, Borrow borrow);
+  SendResult Transmit(Path& path, Bytes header, TrackedFrame& frame);
+  bool Replay(const ReplayLog::Record& record);
+  void OnAck(Path& path, const SessionFrame& ack);
+
+  // Receiving.
+  [[gnu::always_inline]] void CountReceived(std::size_t payload_size) {
+    if (!resumable()) return;
+    ++received_;
+    CountToAcknowledge(payload_size);
+  }
+  [[gnu::always_inline]] void CountToAcknowledge(std::size_t payload_size) {
+    unacknowledged_ += payload_size + kWeightOfFrame;
+    if (unacknowledged_ >= acknowledge_at_) [[unlikely]] {
+      OnAckThreshold();
+    }
+  }
+  bool ConsumeInPieces(const Frame& frame, Scatter destination);
+  void OnReadable(Path& path);
+  void OnPayloadEnd(Path& path);
+  void ReadFrom(Path* path);
+  void ReadOutOfTurn(Path& path);
+  void ConsumeOwn(Path& path, const Frame& frame);
+  void TakeOverUnfinished(Path* path, FrameSource& source, const Frame& frame);
+  void Finish();
+  void OnEarlyFrameEnd(Path& path);
+  void DeliverEarly();
+  void OnAckThreshold();
+
+  Owner* owner_ = nullptr;
+  Lane* lane_;
+  FrameSource* source_;  // Of the frame that Peek shows.
+  Runtime& runtime_;
+  LaneEvents& reader_;
+  Paths paths_;
+  Path* primary_ = nullptr;
+  std::uint32_t bulk_bytes_ = 0;  // Since the last Owner::OnBulk.
+  bool striping_ = false;
+
+  bool on_primary_ = false;      // A new frame may go straight to the primary.
+  bool blocked_ = false;         // The reader waits for an acknowledgement to make room.
+  std::uint32_t run_bytes_ = 0;  // Given to writing_ since it was last chosen.
+  Path* writing_ = nullptr;      // The path that counts the next frame right by itself, if any.
+  ReplayLog log_;
+
+  FrameNumber received_ = 0;  // All below it have been delivered.
+  std::size_t unacknowledged_ = 0;
+  std::size_t acknowledge_at_ = 0;
+  // The path that is at frame received_, if any. Its position is not kept up meanwhile.
+  Path* reading_ = nullptr;
+  std::optional<Unfinished> unfinished_;
+  std::unique_ptr<ReorderBuffer> early_;  // Once a frame has come early.
+  Timer delayed_ack_;
 };
 
 }  // namespace towline::core

@@ -37,18 +37,12 @@ IncomingConnection::~IncomingConnection() {
   if (queue_ == nullptr) --shared_.unanswered;
 }
 
-std::vector<Contact> IncomingConnection::UsableContacts(
-    std::span<const std::unique_ptr<Acceptor>> acceptors) const {
-  std::vector<Contact> contacts;
-  for (const auto& acceptor : acceptors) {
-    for (Contact& contact : acceptor->contacts()) {
-      if (contacts.size() == kMaxContacts || (contact.host_only && hello_.host != context().host) ||
-          std::ranges::count(hello_.transports, contact.transport) == 0) {
-        continue;
-      }
-      contacts.push_back(std::move(contact));
-    }
-  }
+std::vector<Contact> IncomingConnection::Usable(std::vector<Contact> contacts) const {
+  std::erase_if(contacts, [this](const Contact& contact) {
+    return (contact.host_only && hello_.host != context().host) ||
+           std::ranges::count(hello_.transports, contact.transport) == 0;
+  });
+  contacts.resize(std::min(contacts.size(), kMaxContacts));
   return contacts;
 }
 
@@ -132,6 +126,12 @@ std::unique_ptr<IncomingConnection> AcceptQueue::Take(std::uint64_t serial) {
 
 void AcceptQueue::PassOn(std::uint64_t serial) {
   std::unique_ptr<IncomingConnection> incoming = Take(serial);
+  if (incoming->hello().join) {
+    if (!shared_.join(*incoming)) {
+      shared_.CountStranger(incoming->peer_name(), "it lacks the secret of the session");
+    }
+    return;
+  }
   // The limit is for listeners: a hello with a ticket is answered without the application.
   if (!incoming->hello().ticket && shared_.unanswered > AcceptContext::kMaxUnanswered) {
     return incoming->Refuse(Refusal::kTryAgain);

@@ -28,6 +28,8 @@ struct AcceptContext {
   void LogFailure(std::string_view peer_name, const Status& cause);
 
   Context& context;
+  // A lane may join a session by way of any acceptor. Returns false if it is a stranger's.
+  absl::AnyInvocable<bool(IncomingConnection&)> join;
   IntrusiveList<IncomingConnection, AcceptContext> connections{};  // Whoever owns them.
   std::size_t unanswered = 0;
   std::uint64_t strangers_dropped = 0;
@@ -48,8 +50,10 @@ class IncomingConnection final : public ListLink<AcceptContext>, private HalfOpe
   // Not OK once the lane is gone.
   const Status& failure() const { return failure_; }
 
-  // Those of `acceptors` that its dialer could move to.
-  std::vector<Contact> UsableContacts(std::span<const std::unique_ptr<Acceptor>> acceptors) const;
+  // It needs failure() to be OK.
+  Lane& lane() const { return half_open_->lane(); }
+  // Those of `contacts` that its dialer could move to.
+  std::vector<Contact> Usable(std::vector<Contact> contacts) const;
 
   // Each of these lets go of the lane. Welcome needs failure() to be OK.
   LanePtr Welcome(const Hello& welcome);

@@ -8,6 +8,7 @@ namespace towline::core {
 namespace {
 
 constexpr std::size_t kRememberedPairs = 256;
+constexpr std::size_t kRememberedSessions = 4096;
 
 void Accumulate(Counters& total, const Counters& part) {
   total.messages_sent += part.messages_sent;
@@ -18,6 +19,7 @@ void Accumulate(Counters& total, const Counters& part) {
   total.unexpected_messages += part.unexpected_messages;
   total.credit_waits += part.credit_waits;
   total.control_frames += part.control_frames;
+  total.failovers += part.failovers;
 }
 
 }  // namespace
@@ -26,7 +28,7 @@ Ref<EndpointCore> EndpointTable::ConnectToListener(Dialer::Plan plan, std::strin
                                                    Bytes private_data, Duration timeout) {
   Entry& entry = Add(WorkerId::kNone, std::move(name));
   Ref endpoint(*entry.endpoint);
-  Hello hello = endpoint->channel().Introduce(FrameType::kHello, self_, context_.host);
+  Hello hello = endpoint->channel().Introduce(FrameType::kHello);
   hello.data.assign(private_data.begin(), private_data.end());
   Dial(entry, std::move(plan), std::move(hello), timeout);
   return endpoint;
@@ -44,7 +46,7 @@ Ref<EndpointCore> EndpointTable::ConnectToWorker(const Ticket& ticket, Dialer::P
   Entry& entry = Add(ticket.worker, "worker " + FormatWorkerId(ticket.worker));
   Pair(entry);
   Ref endpoint(*entry.endpoint);
-  Hello hello = endpoint->channel().Introduce(FrameType::kHello, self_, context_.host);
+  Hello hello = endpoint->channel().Introduce(FrameType::kHello);
   hello.ticket = ticket;
   if (paired != nullptr) {
     entry.answered = std::max(paired->answered, paired->endpoint->channel().peer_incarnation());
@@ -119,6 +121,27 @@ void EndpointTable::Admit(std::unique_ptr<IncomingConnection> incoming) {
   context_.tasks.PushBack(untaken_.try_emplace(id, *this, std::move(endpoint)).first->second);
 }
 
+bool EndpointTable::Join(IncomingConnection& incoming) {
+  const Hello& hello = incoming.hello();
+  const core::Join join = hello.join.value_or(core::Join());
+  const auto refuse = [&incoming](Refusal refusal) {
+    incoming.Refuse(refusal);
+    return refusal != Refusal::kWrongWorker;
+  };
+  if (join.worker != self_) return refuse(Refusal::kWrongWorker);
+  EndpointCore* endpoint = Find(EndpointId{join.incarnation});
+  if (endpoint == nullptr) {
+    const bool closed = std::ranges::count(closed_sessions_, hello.session) != 0;
+    return refuse(closed ? Refusal::kClosed : Refusal::kNoSession);
+  }
+  Channel& channel = endpoint->channel();
+  if (hello.session != channel.secret()) return refuse(Refusal::kWrongWorker);
+  PathManager* paths = channel.paths();
+  if (paths == nullptr || !paths->Suits(incoming.lane())) return refuse(Refusal::kTryAgain);
+  paths->Adopt(incoming.Welcome(paths->Introduce(FrameType::kWelcome)), join.path);
+  return true;
+}
+
 void EndpointTable::SetEndpointHandler(SharedHandler<EndpointCore&> handler) {
   std::swap(endpoint_handler_, handler);
   for (Task& task : parked_) static_cast<Untaken&>(task).parked = false;
@@ -177,6 +200,10 @@ void EndpointTable::OnEndpointEnded(EndpointCore& endpoint) {
   earlier_dials_.erase({channel.peer(), channel.id()});
   if (leaves_unseen) RememberUnseen(endpoint);
   if (!channel.failed()) RememberPast(channel);
+  if (!channel.failed() && channel.close().complete() && channel.paths() != nullptr) {
+    if (closed_sessions_.size() == kRememberedSessions) closed_sessions_.pop_front();
+    closed_sessions_.push_back(channel.secret());
+  }
   // We have given up our dial, but the peer still wants its own.
   if (node.mapped().crossed != nullptr) Admit(std::move(node.mapped().crossed));
 }
@@ -237,7 +264,8 @@ void EndpointTable::OnDialed(Entry& entry, Result<Dialer::Connected> result) {
   Channel& channel = endpoint->channel();
   const bool replaced = earlier_dials_.erase({channel.peer(), channel.id()}) != 0;
   if (result.ok()) {
-    channel.Open(std::move(result->lane), result->welcome, Share(std::move(result->reason)));
+    channel.Open(std::move(result->lane), result->welcome, Share(std::move(result->reason)),
+                 std::move(result->route));
   } else if (crossed != nullptr && crossed->failure().ok()) {
     Open(entry, *crossed);
   } else {
@@ -250,8 +278,8 @@ void EndpointTable::OnDialed(Entry& entry, Result<Dialer::Connected> result) {
 void EndpointTable::Open(Entry& entry, IncomingConnection& incoming) {
   entry.dialer.reset();
   Channel& channel = entry.endpoint->channel();
-  channel.Open(incoming.Welcome(channel.Introduce(FrameType::kWelcome, self_, context_.host)),
-               incoming.hello(), chosen_by_peer_);
+  channel.Open(incoming.Welcome(channel.Introduce(FrameType::kWelcome)), incoming.hello(),
+               chosen_by_peer_);
 }
 
 // Thousands of endpoints tend to have the same transport reason.

@@ -69,7 +69,12 @@ void ListenerCore::OnHello(std::unique_ptr<IncomingConnection> incoming) {
 // on the lane that it will keep.
 bool ListenerCore::MayStay(IncomingConnection& incoming) const {
   const std::vector<TransportId>& theirs = incoming.hello().transports;
-  if (std::vector<Contact> contacts = incoming.UsableContacts(better_); !contacts.empty()) {
+  std::vector<Contact> contacts;
+  for (const auto& acceptor : better_) {
+    std::ranges::move(acceptor->contacts(), std::back_inserter(contacts));
+  }
+  contacts = incoming.Usable(std::move(contacts));
+  if (!contacts.empty()) {
     incoming.Move(std::move(contacts), referral_);
     return false;
   }

@@ -49,7 +49,19 @@ SnapshotRecord DescribeEndpoint(EndpointCore& endpoint) {
           {"peer_awaits_credit", channel.window().starved()},
           {"held_bytes", channel.window().held()},
           {"messages_sent", channel.counters().messages_sent},
-          {"messages_received", channel.counters().messages_received}};
+          {"messages_received", channel.counters().messages_received},
+          {"failovers", channel.counters().failovers},
+          {"replay_bytes", channel.session().log().bytes()}};
+}
+
+SnapshotRecord DescribeLane(EndpointId endpoint, const LaneInfo& lane) {
+  return {{"endpoint", static_cast<std::uint64_t>(endpoint)},
+          {"peer", lane.peer_name},
+          {"transport", std::string(lane.transport)},
+          {"role", std::string(ToString(lane.role))},
+          {"stalled", lane.stalled},
+          {"bytes_sent", lane.bytes_sent},
+          {"bytes_received", lane.bytes_received}};
 }
 
 void AddEndpoint(SnapshotRecord& record, const Channel& channel) {
@@ -80,8 +92,13 @@ SnapshotRecord DescribeMessage(const UnexpectedMessage& message) {
 
 std::vector<SnapshotSection> Collect(WorkerCore& worker) {
   SnapshotSection endpoints{"endpoint", "endpoints", {}};
-  worker.endpoints().ForEach(
-      [&](EndpointCore& endpoint) { endpoints.records.push_back(DescribeEndpoint(endpoint)); });
+  SnapshotSection lanes{"lane", "lanes", {}};
+  worker.endpoints().ForEach([&](EndpointCore& endpoint) {
+    endpoints.records.push_back(DescribeEndpoint(endpoint));
+    for (const LaneInfo& lane : endpoint.channel().lanes()) {
+      lanes.records.push_back(DescribeLane(endpoint.channel().id(), lane));
+    }
+  });
 
   SnapshotSection operations{"pending", "oldest_operations", {}};
   for (const Task& task : worker.pending) {
@@ -99,7 +116,7 @@ std::vector<SnapshotSection> Collect(WorkerCore& worker) {
   for (const UnexpectedMessage* message : oldest) {
     messages.records.push_back(DescribeMessage(*message));
   }
-  return {std::move(endpoints), std::move(operations), std::move(messages)};
+  return {std::move(endpoints), std::move(lanes), std::move(operations), std::move(messages)};
 }
 
 // Takes the first character off UTF-8 text. A byte that begins none counts as U+FFFD.

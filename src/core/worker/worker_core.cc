@@ -41,7 +41,7 @@ WorkerCore::WorkerCore(Settings settings, Log log, const Platform& platform, con
       ticket_(ticket),
       fork_marker_(std::move(fork_marker)) {
   snapshots_.Start(this->settings.snapshot_interval);
-  accept_queue_.emplace(accept_context_, [this](std::unique_ptr<IncomingConnection> incoming) {
+  acceptors_.emplace(accept_context_, [this](std::unique_ptr<IncomingConnection> incoming) {
     Admit(std::move(incoming));
   });
 }
@@ -86,29 +86,8 @@ Result<std::unique_ptr<ListenerCore>> WorkerCore::Listen(
 }
 
 Result<WorkerAddress> WorkerCore::Advertise() {
-  if (acceptors_.empty()) {
-    std::vector<std::unique_ptr<Acceptor>> acceptors;
-    Status failure;
-    for (Transport* transport : engine_.data_transports()) {
-      Result<std::unique_ptr<Acceptor>> acceptor =
-          transport->Advertise(accept_queue_->HandlerFor(*transport));
-      if (acceptor.ok()) {
-        acceptors.push_back(*std::move(acceptor));
-        continue;
-      }
-      failure = acceptor.status();
-      if (failure.system_error() == ENODEV) continue;
-      if (!settings.transports.empty()) return failure;
-      log(LogLevel::kWarning, "op=address goes on without %s: %s", transport->name(),
-          failure.ToString());
-    }
-    if (acceptors.empty()) return failure;
-    acceptors_ = std::move(acceptors);
-  }
-  WorkerAddress address{.ticket = ticket_, .host = host, .contacts = {}};
-  for (const auto& acceptor : acceptors_) {
-    std::ranges::move(acceptor->contacts(), std::back_inserter(address.contacts));
-  }
+  if (Status status = acceptors_->Advertise(engine_.data_transports()); !status.ok()) return status;
+  WorkerAddress address{.ticket = ticket_, .host = host, .contacts = acceptors_->advertised()};
   if (address.contacts.empty()) {
     return Status(Code::kDevice, "every device of this worker has failed");
   }
@@ -161,6 +140,18 @@ Result<Ref<EndpointCore>> WorkerCore::Connect(const WorkerAddress& address,
                                     options.timeout.value_or(settings.connect_timeout));
 }
 
+// The other RDMA transports would fail together with the home one, whose port they share.
+std::vector<Contact> WorkerCore::JoinContacts(std::string_view home, bool same_host) {
+  std::vector<Contact> contacts;
+  for (Transport* transport : engine_.data_transports()) {
+    if (!acceptors_ || (transport->name() != home && transport != &engine_.bootstrap())) continue;
+    std::ranges::move(acceptors_->JoinContacts(*transport, same_host),
+                      std::back_inserter(contacts));
+  }
+  contacts.resize(std::min(contacts.size(), kMaxContacts));
+  return contacts;
+}
+
 RegionCore::Owner WorkerCore::AsRegionOwner() {
   const auto& transports = engine_.data_transports();
   const auto device = std::ranges::find_if(transports, &Transport::registrar);
@@ -173,7 +164,7 @@ void WorkerCore::Admit(std::unique_ptr<IncomingConnection> incoming) {
     return incoming->Refuse(Refusal::kWrongWorker);
   }
   // One that came by a compact address has seen only one of our contacts so far.
-  std::vector<Contact> contacts = incoming->UsableContacts(acceptors_);
+  std::vector<Contact> contacts = incoming->Usable(acceptors_->advertised());
   const Transport& used = incoming->transport();
   if (!contacts.empty() &&
       (contacts.front().transport != used.id() || used.lanes_below_limit() < 0)) {
@@ -206,8 +197,7 @@ void WorkerCore::OnOutOfMemory() noexcept {
 void WorkerCore::Stop(const Status& cause, bool tell_peers) noexcept {
   if (status_.ok()) status_ = cause;
   snapshots_.Stop();
-  acceptors_.clear();
-  accept_queue_.reset();
+  acceptors_.reset();
   endpoints_.AbortAll(status_, tell_peers);
   regions.RevokeAll();
   for (IncomingConnection& incoming : accept_context_.connections) incoming.HangUp(status_);

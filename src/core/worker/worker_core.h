@@ -13,6 +13,7 @@
 #include "core/worker/endpoint_table.h"
 #include "core/worker/engine.h"
 #include "core/worker/listener_core.h"
+#include "core/worker/own_acceptors.h"
 #include "core/worker/platform.h"
 #include "towline/options.h"
 
@@ -71,6 +72,10 @@ class WorkerCore final : public RefCounted, public Context {
     if (!inherited()) delete this;
   }
 
+  WorkerId self() const override { return id(); }
+  std::span<const Candidate> candidates() const override { return engine_.candidates(); }
+  std::vector<Contact> JoinContacts(std::string_view home, bool same_host) override;
+
   Result<Bootstrap> FindBootstrap(std::string_view address) const;
   void Admit(std::unique_ptr<IncomingConnection> incoming);
   void Stop(const Status& cause, bool tell_peers) noexcept;
@@ -83,11 +88,11 @@ class WorkerCore final : public RefCounted, public Context {
   CompletedOperation out_of_memory_{*this, {OutOfMemory().WithDelivery(Delivery::kUnknown)}};
   Timer snapshots_{timers, [this] { LogSnapshot(); }};
   Engine engine_{*this};
-  AcceptContext accept_context_{*this};
+  AcceptContext accept_context_{
+      *this, [this](IncomingConnection& incoming) { return endpoints_.Join(incoming); }};
   EndpointTable endpoints_{*this, ticket_.worker};
   IntrusiveList<ListenerCore, ListenerCore> listeners_;
-  std::optional<AcceptQueue> accept_queue_;  // For dialers by address.
-  std::vector<std::unique_ptr<Acceptor>> acceptors_;
+  std::optional<OwnAcceptors> acceptors_;  // Until it stops.
 };
 
 }  // namespace towline::core

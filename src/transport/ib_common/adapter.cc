@@ -180,6 +180,7 @@ void Adapter::OnPortEvent(Device::Event::Kind kind) {
     port_down_ = kind == kPortDown;
     outages_ += port_down_ ? 1 : 0;
     runtime_.log(LogLevel::kWarning, "op=device port %s is %s", port, port_down_ ? "down" : "up");
+    for (Transport& transport : transports_) transport.OnPortChanged();
   }
   if (port_down_) return;
   device_->RenewSource();

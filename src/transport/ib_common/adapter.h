@@ -48,6 +48,8 @@ class Adapter {
 
   // For core::Transport::Halt.
   void Halt() noexcept;
+  // As of the events that have been taken.
+  bool port_down() const { return port_down_; }
   bool halted() const { return halted_; }
   // For any thread. The worker fails when it next polls.
   void ReportOutOfMemory() noexcept;

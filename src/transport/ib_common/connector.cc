@@ -26,7 +26,7 @@ void ReportGone(const Connection& connection, const Status& cause) {
 ConnectionId Connector::DrawId() { return core::DrawRandom() | (ConnectionId{1} << 63); }
 
 Status Connector::Forgotten() {
-  return {Code::kPeerLost, "the peer no longer knows the connection", ECONNRESET};
+  return {Code::kPeerLost, "the peer no longer knows the connection", ENOTCONN};
 }
 
 Connector::Connector(Adapter& adapter)
@@ -75,7 +75,7 @@ void Connector::Forget(ConnectionId id) {
   thread_.Command([this, id] {
     const auto found = records_.find(id);
     if (found == records_.end()) return;  // The lane failed before it could connect.
-    SendReset(found->second);
+    SendReset(found->second, /*leaving=*/false);
     Erase(found->second);
   });
 }
@@ -93,14 +93,15 @@ void Connector::ResetAll() {
   };
   for (const auto& [id, record] : records_) {
     if (!thread_.channel().has_room() && !await_sent()) return;
-    SendReset(record);
+    SendReset(record, /*leaving=*/true);
   }
   await_sent();
 }
 
-void Connector::SendReset(const Record& record) {
+void Connector::SendReset(const Record& record, bool leaving) {
   if (record.peer.id == 0 || record.heard_reset) return;
-  thread_.channel().Tell(record.peer, Compose(RequestType::kReset, record.peer.id));
+  thread_.channel().Tell(record.peer, Compose(RequestType::kReset, record.peer.id,
+                                              static_cast<std::uint8_t>(leaving)));
 }
 
 Connector::Record& Connector::Add(Transport& transport, ConnectionId id, const Peer& peer) {
@@ -200,7 +201,10 @@ SetupChannel::Answer Connector::OnRequest(const SetupChannel::Request& request) 
     // Nobody is left to answer a keepalive, and our worker may not take the news for long.
     record.Unlink();
     thread_.channel().Cancel(std::exchange(record.exchange, 0));
-    if (!std::exchange(record.heard_reset, true)) ReportGone(record, Forgotten());
+    const bool leaving = in.Get<std::uint8_t>() != 0;
+    if (!std::exchange(record.heard_reset, true)) {
+      ReportGone(record, leaving ? core::HungUp(ESHUTDOWN) : Forgotten());
+    }
   } else if (type == RequestType::kDisconnect) {
     const auto offset = in.Get<std::uint64_t>();
     if (!std::exchange(record.heard_disconnect, true)) {
@@ -273,7 +277,12 @@ void Connector::OnAnswer(Record& record, const Status& answer) {
   }
   Rest(record);
   if (!std::exchange(record.disconnect, {}).empty()) Report(record, &Lane::OnDisconnectAnswered);
-  if (std::exchange(record.reports_answer, false)) Report(record, &Lane::OnPeerAlive);
+  if (std::exchange(record.reports_answer, false)) {
+    Report(record, [](Lane& lane) {
+      lane.NoteAnswer();
+      lane.OnPeerAlive();
+    });
+  }
 }
 
 }  // namespace towline::ib

@@ -54,6 +54,7 @@ class TransportControl {
 //   kDisconnect   The end of our stream, with its last bytes. They need no credit, and no further
 //                 Progress of ours.
 //   kReset        Sent once, with no reply, so that the peer need not wait for its next keepalive.
+//                 It says whether the whole worker is leaving, so that dialling again is in vain.
 //
 // An outage may begin just as we ask, so the rest between two keepalives never counts as silence.
 // A peer is silent only once one request has gone unanswered for the whole peer timeout (G6).
@@ -100,7 +101,7 @@ class Connector final : private ControlThread::Handler {
   void OnOutOfMemory() noexcept override;
 
   Record& Add(Transport& transport, ConnectionId id, const Peer& peer);
-  void SendReset(const Record& record);
+  void SendReset(const Record& record, bool leaving);
   void Erase(Record& record);
   Status OnConnected(Record& record, const SetupChannel::Outcome& outcome);
   SetupChannel::Answer OnConnect(const SetupChannel::Request& request, core::WireReader in);

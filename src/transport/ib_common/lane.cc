@@ -39,7 +39,9 @@ void Lane::Break(const Status& cause) {
   Fail(cause);
 }
 
-void Lane::OnPeerGone(const Status& cause) { Break(peer_tail_ ? core::HungUp() : cause); }
+void Lane::OnPeerGone(const Status& cause) {
+  Break(peer_tail_ != nullptr && cause.system_error() != ESHUTDOWN ? core::HungUp() : cause);
+}
 
 void Lane::OnPeerDisconnected(std::uint64_t offset, Bytes tail) {
   std::vector<std::byte> bytes(stream::kMaxPreamble + tail.size());
@@ -58,9 +60,24 @@ void Lane::ReadPeerTail() {
   Fail(core::HungUp());
 }
 
+bool Lane::OnStallTick() {
+  using enum StallDetector::Finding;
+  if (closed() || !up()) return false;
+  const StallDetector::Finding finding = detector_.Tick();
+  if (finding == kAskPeer) transport_.connector().CheckPeer(id_);
+  if (silent_ != (finding == kStalled)) Schedule();
+  silent_ = finding == kStalled;
+  return finding != kIdle;
+}
+
 bool Lane::Service() {
   if (peer_tail_ != nullptr) ReadPeerTail();
   bool progressed = false;
+  const bool stalled = silent_ || transport_.adapter().port_down();
+  if (stalled != reported_stalled_ && !closed() && up()) [[unlikely]] {
+    events_->OnStalled(reported_stalled_ = stalled);
+    progressed = true;
+  }
   if (!closed() && !failure_.ok()) {
     ReportSent();
     // Every owner closes the lane in this call.

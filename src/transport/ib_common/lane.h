@@ -7,6 +7,7 @@
 
 #include "core/lane/scheduler.h"
 #include "transport/ib_common/connector.h"
+#include "transport/ib_common/stall_detector.h"
 #include "transport/stream/packet_lane.h"
 
 namespace towline::ib {
@@ -24,6 +25,7 @@ class Lane : public stream::PacketLane<Lane>,
              public core::Scheduled,
              public core::ListLink<Transport>,
              public core::ListLink<AwaitsBuffers>,
+             public core::ListLink<StallDetector>,
              public core::ListLink<DatagramQueue> {
  public:
   Lane(Transport& transport, ConnectionId id);
@@ -31,6 +33,9 @@ class Lane : public stream::PacketLane<Lane>,
 
   std::string_view transport() const final;
   std::string peer_name() const override { return peer_.address.port.ToString(); }
+  void WatchForStalls() final { watches_ = true; }
+  Traffic traffic() const final { return {bytes_sent_, bytes_received_}; }
+
   ConnectionId id() const { return id_; }
   const Peer& peer() const { return peer_; }
   bool opened() const { return peer_.id != 0; }
@@ -42,6 +47,13 @@ class Lane : public stream::PacketLane<Lane>,
   void Fail(const Status& cause);
   // The same, but nothing more can reach the peer.
   void Break(const Status& cause);
+
+  // For the StallDetector: packets or RDMA work are being posted, and the device has completed
+  // some.
+  inline void NoteOutput();
+  void NoteAnswer() { detector_.OnAnswer(); }
+  // Returns whether it needs another.
+  bool OnStallTick();
 
   // Events from the control thread. Only the first makes upcalls.
   void Open(Peer peer, TransportControl::Handover handover);
@@ -70,6 +82,7 @@ class Lane : public stream::PacketLane<Lane>,
   // Hands up the next bytes of the peer's stream. It may overwrite the kMaxPreamble before them.
   void Deliver(MutableBytes bytes) {
     bytes_received_ += bytes.size();
+    NoteAnswer();
     if (has_output() || peer_tail_ != nullptr) Schedule();
     if (closed() || failure_.code() == Code::kProtocol) return;
     if (const Status read = Read(bytes); !read.ok()) [[unlikely]] {
@@ -112,6 +125,7 @@ class Lane : public stream::PacketLane<Lane>,
   MutableBytes AddPacket(std::size_t least, std::size_t most) {
     const MutableBytes packet = NewPacket(least, most);
     bytes_sent_ += packet.size();
+    NoteOutput();
     return packet;
   }
   void Close() final;
@@ -122,6 +136,10 @@ class Lane : public stream::PacketLane<Lane>,
   const ConnectionId id_;
   Stage stage_ = Stage::kConnecting;
   bool broken_ = false;
+  bool watches_ = false;
+  bool silent_ = false;
+  bool reported_stalled_ = false;
+  StallDetector detector_;
   std::uint64_t bytes_sent_ = 0;
   std::uint64_t bytes_received_ = 0;
   std::unique_ptr<Tail> peer_tail_;  // Until the bytes before it have come.

@@ -178,10 +178,11 @@ Status RdmaQueue::OnError(Entry& entry, const ibv_wc& completion) {
   if (completion.status != IBV_WC_REM_ACCESS_ERR) return failure;
   core::WorkToken* const token = std::exchange(entry.token, nullptr);
   const core::Work work = entry.work;
+  const bool repeated = entry.repeated;
   queue_.Replace();
   if (token == nullptr) return {};
   // The key can be revoked between two packets of a write.
-  const bool untouched = work.kind != Kind::kPut || work.size <= kSmallestMtu;
+  const bool untouched = work.kind != Kind::kPut || (work.size <= kSmallestMtu && !repeated);
   token->OnWorkDone(Status(Code::kRemoteAccess, "the key is wrong, or has been revoked: " +
                                                     std::string(failure.message()))
                         .WithDelivery(untouched ? Delivery::kNotDelivered : Delivery::kUnknown),
@@ -194,7 +195,7 @@ bool RdmaQueue::Resume() {
   while (Entry* entry = queue_.usable() ? flushed_.front() : nullptr) {
     core::Work& work = entry->work;
     core::WorkToken& token = *entry->token;
-    if (work.kind != Kind::kGet) {
+    if (work.kind == Kind::kAtomic) {
       Commit();
       const std::size_t size = work.size;
       pool().Delete(*entry);
@@ -206,6 +207,7 @@ bool RdmaQueue::Resume() {
     }
     const std::size_t taken = TryPost(work, token);
     if (taken == 0) break;
+    posted_.back()->repeated = true;
     work.Skip(taken);
     if (work.size == 0) pool().Delete(*entry);
   }

@@ -12,8 +12,8 @@ namespace towline::ib {
 // A lane's RDMA reads, writes and atomics: its puts and gets, and the reads of a rendezvous.
 //
 // Posted work cannot be withdrawn, and an access error flushes all behind it. In both cases the
-// send queue is stopped, and the work goes on with another. Reads are then posted again; writes and
-// atomics may have been executed, so they fail.
+// send queue is stopped, and the work goes on with another. Reads and writes are then posted again.
+// An atomic may have been executed, so it fails.
 class RdmaQueue final : public core::RemoteAccess, private Memory::User {
  public:
   // Where the work is posted: an rc::Initiator or a dc::SendQueue. It makes no upcalls.
@@ -76,6 +76,7 @@ class RdmaQueue final : public core::RemoteAccess, private Memory::User {
     core::WorkToken* token;      // Null once abandoned.
     std::uint64_t id = 0;        // Of its last request.
     std::uint32_t requests = 1;  // A read may take two.
+    bool repeated = false;
     // Where the device finds the local bytes: at most one of these, and none if they are inline.
     SlotPool::Slot* slot = nullptr;
     const ibv_mr* region = nullptr;

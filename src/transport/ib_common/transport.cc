@@ -128,6 +128,18 @@ void Transport::Remove(Lane& lane) {
   scheduler_.DeferDelete(lane);
 }
 
+void Transport::WatchForStall(Lane& lane) {
+  if (watched_.empty()) stall_ticks_.Start(StallDetector::kTick);
+  watched_.PushBack(lane);
+}
+
+void Transport::OnStallTick() {
+  for (Lane& lane : watched_) {
+    if (!lane.OnStallTick()) watched_.Remove(lane);
+  }
+  if (!watched_.empty()) stall_ticks_.Start(StallDetector::kTick);
+}
+
 void Transport::PostEvent(CallQueue::Call event) {
   events_.Push(std::move(event));
   adapter_->loop().Interrupt();

@@ -48,6 +48,10 @@ class Transport : public core::Transport, public core::ListLink<Adapter> {
   core::TransportId id() const final { return traits_.id; }
   std::string_view name() const final { return traits_.name; }
   Result<std::unique_ptr<core::Acceptor>> Advertise(core::Acceptor::Handler handler) final;
+  std::optional<core::Link> LinkTo(const core::Contact&) final {
+    if (adapter_->port_down() || !adapter_->status().ok()) return std::nullopt;
+    return core::Link();
+  }
   Result<core::LanePtr> Dial(const core::Contact& contact) override {
     return Connect(contact, Divertible::kNo);
   }
@@ -68,6 +72,8 @@ class Transport : public core::Transport, public core::ListLink<Adapter> {
   // For lanes.
   stream::Batching& batching() { return batching_; }
   void Schedule(Lane& lane) { scheduler_.Schedule(lane); }
+  // Gives the lane ticks, until it needs no more.
+  void WatchForStall(Lane& lane);
   // Has the lane serviced after the next OnBuffersFreed.
   void AwaitBuffers(Lane& lane) { awaiting_buffers_.PushBack(lane); }
   void OnBuffersFreed() {
@@ -115,6 +121,9 @@ class Transport : public core::Transport, public core::ListLink<Adapter> {
   // For the Adapter.
   bool lingering();
   void OnDeviceFailed(const Status& cause);
+  void OnPortChanged() {
+    for (Lane& lane : lanes_) Schedule(lane);
+  }
   void FollowPartition() {
     if (datagrams_ != nullptr) datagrams_->FollowPartition();
   }
@@ -159,6 +168,7 @@ class Transport : public core::Transport, public core::ListLink<Adapter> {
   Result<core::LanePtr> Connect(const core::Contact& contact, Divertible divertible);
   Lane* Search(ConnectionId id);
   bool RunEvents();
+  void OnStallTick();
   bool has_due() const {
     return scheduler_.has_due() || (!awaiting_datagrams_.empty() && datagrams_->room() != 0);
   }
@@ -182,11 +192,20 @@ class Transport : public core::Transport, public core::ListLink<Adapter> {
   core::Scheduler<Lane> scheduler_;
   core::IntrusiveList<Lane, AwaitsBuffers> awaiting_buffers_;
   core::IntrusiveList<Lane, DatagramQueue> awaiting_datagrams_;
+  core::IntrusiveList<Lane, StallDetector> watched_;
+  core::Timer stall_ticks_{runtime().timers, [this] { OnStallTick(); }};
   bool servicing_ = false;
   bool has_unsent_disconnects_ = false;
   std::uint64_t busy_until_round_ = 0;
 };
 
 inline void Lane::Schedule() { transport_.Schedule(*this); }
+
+inline void Lane::NoteOutput() {
+  detector_.OnOutput();
+  if (watches_ && !core::ListLink<StallDetector>::linked()) [[unlikely]] {
+    transport_.WatchForStall(*this);
+  }
+}
 
 }  // namespace towline::ib

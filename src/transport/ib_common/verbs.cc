@@ -111,7 +111,8 @@ Status WorkFailure(std::string_view what, ibv_wc_status status, std::uint32_t ve
   return {silence ? Code::kPeerLost : Code::kDevice,
           core::Formatted("%s %s: %s (work completion status %d, vendor error %#x)", what,
                           silence ? "was not acknowledged" : "failed",
-                          Verbs().ibv_wc_status_str(status), status, vendor_error)};
+                          Verbs().ibv_wc_status_str(status), status, vendor_error),
+          silence ? EHOSTUNREACH : 0};
 }
 
 bool AdoptEventDescriptor(const core::ForkLock& lock, int fd) {

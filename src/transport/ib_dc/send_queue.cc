@@ -40,6 +40,7 @@ SendQueue::SendQueue(DcTransport& transport, DcLane& lane)
 // whose key ends with its endpoint. But a region's key lives on, so work on regions goes to a
 // target that the peer keeps for this lane alone, and destroys when it closes (G2).
 bool SendQueue::Admit(const core::Work& work, std::size_t) {
+  lane_.NoteOutput();
   BackEnd& back_end = transport_.back_end();
   if (region_target_ == 0 && work.region != core::RegionToken() && back_end.shares_target()) {
     if (!std::exchange(asked_for_region_target_, true)) {
@@ -108,6 +109,7 @@ void SendQueue::OnCompletion(const ibv_wc& completion) {
   slots_.ReturnUpTo(completion.wr_id);
   if (!rdma_.idle()) std::ignore = rdma_.OnCompletion(completion);
   silences_ = 0;
+  lane_.NoteAnswer();
   const bool waits = rdma_.core_waits() || rdma_.has_flushed() || !unsent_.empty();
   waits || static_cast<DcLane&>(lane_).has_more() ? lane_.Schedule() : Yield();
 }

@@ -24,6 +24,7 @@ Initiator::Initiator(RcTransport& transport, RcLane& lane, std::uint8_t index)
       index_(index) {}
 
 bool Initiator::Admit(const core::Work&, std::size_t held) {
+  lane_.NoteOutput();
   if (stage_ == Stage::kUnused) [[unlikely]] {
     transport_.Attach(lane_.id(), index_);
     stage_ = Stage::kFirstAttach;
@@ -73,7 +74,10 @@ void Initiator::OnBusy() { transport_.AwaitBuffers(lane_); }
 
 void Initiator::OnCompletion(const ibv_wc& completion) {
   if (completion.wr_id <= stale_) return;
-  if (completion.status == IBV_WC_SUCCESS) silences_ = 0;
+  if (completion.status == IBV_WC_SUCCESS) {
+    silences_ = 0;
+    lane_.NoteAnswer();
+  }
   Status failure = rdma_.OnCompletion(completion);
   if (failure.ok()) return;
   if (completion.status == IBV_WC_RETRY_EXC_ERR && ++silences_ <= kMaxSilences) return Replace();

@@ -107,7 +107,8 @@ void UdLane::OnTimer() {
   Break({Code::kPeerLost,
          core::Formatted("the peer answers, but packets of up to %d bytes do not reach it; "
                          "check the MTU of the network between",
-                         peer().terms.mtu_bytes())});
+                         peer().terms.mtu_bytes()),
+         ETIMEDOUT});
 }
 
 }  // namespace towline::ud

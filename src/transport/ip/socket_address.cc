@@ -69,6 +69,12 @@ SocketAddress::SocketAddress(const sockaddr* address) {
 }
 
 // A contact is the port, then 4 or 16 bytes of address, then an IPv6 scope if there is one.
+Bytes SocketAddress::host_bytes() const {
+  if (family() == AF_INET) return std::as_bytes(std::span(&storage_.v4.sin_addr, 1));
+  const Bytes bytes = std::as_bytes(std::span(&storage_.v6.sin6_addr, 1));
+  return IN6_IS_ADDR_V4MAPPED(&storage_.v6.sin6_addr) ? bytes.last(sizeof(in_addr)) : bytes;
+}
+
 core::Contact SocketAddress::ToContact() const {
   core::WireWriter out;
   out.Put(port());

@@ -36,6 +36,7 @@ class SocketAddress {
   bool self_assigned() const;  // In 169.254.0.0/16.
 
   std::string host() const;
+  Bytes host_bytes() const;  // Of an IPv4 address if it is one that is mapped into IPv6.
   std::string ToString() const;
 
   bool operator==(const SocketAddress& other) const { return ToString() == other.ToString(); }

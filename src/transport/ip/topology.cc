@@ -7,39 +7,14 @@
 #include <algorithm>
 #include <array>
 #include <cerrno>
-#include <cstring>
 #include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "core/base/unique_fd.h"
+#include "transport/ip/netlink.h"
 
 namespace towline::ip {
 namespace {
-
-// Zeroes stand in for what `bytes` lacks.
-template <typename Plain>
-Plain Front(Bytes bytes) {
-  Plain value{};
-  if (!bytes.empty()) std::memcpy(&value, bytes.data(), std::min(sizeof value, bytes.size()));
-  return value;
-}
-
-// Netlink pads each part to four bytes.
-Bytes After(Bytes bytes, std::size_t size) {
-  return bytes.subspan(std::min((size + 3) & ~std::size_t{3}, bytes.size()));
-}
-
-// Empty if there is none.
-Bytes FindAttribute(Bytes attributes, int type) {
-  while (true) {
-    const auto header = Front<rtattr>(attributes);
-    if (header.rta_len < sizeof header || header.rta_len > attributes.size()) return {};
-    if ((header.rta_type & NLA_TYPE_MASK) == type) {
-      return After(attributes.first(header.rta_len), sizeof header);
-    }
-    attributes = After(attributes, header.rta_len);
-  }
-}
 
 std::string_view AsName(Bytes attribute) {
   const std::string_view text(reinterpret_cast<const char*>(attribute.data()), attribute.size());
@@ -88,8 +63,7 @@ Reach ReachOfKind(std::string_view kind) {
 }  // namespace
 
 Result<Topology> Topology::Read() {
-  const auto netlink = core::UniqueFd::Open(
-      [] { return socket(AF_NETLINK, SOCK_RAW | SOCK_CLOEXEC, NETLINK_ROUTE); });
+  const core::UniqueFd netlink = OpenNetlink(0);
   if (!netlink.valid()) return NetlinkFailure();
   Topology topology;
   Status status = Dump<ifinfomsg>(netlink.get(), RTM_GETLINK,

@@ -54,6 +54,7 @@ class ShmLane final : public core::Lane,
   std::size_t chunk_bytes() const override { return std::size_t{64} << 10; }
   std::string_view transport() const override { return "shm"; }
   std::string peer_name() const override { return doorbell_.peer_name(); }
+  bool can_fail() const override { return false; }
 
   // For the LaneSet. Poll looks at the rings, and Service does what was scheduled. Both may make
   // upcalls, and return whether anything happened.

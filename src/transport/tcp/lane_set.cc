@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <functional>
 
 #include "transport/tcp/tcp_lane.h"
 
@@ -14,8 +15,19 @@ constexpr std::uint64_t kReadsBeforeUnwatching = 64;
 
 }  // namespace
 
-LaneSet::LaneSet(core::Runtime& runtime, core::EventLoop& loop) : runtime_(runtime), loop_(loop) {}
+LaneSet::LaneSet(core::Runtime& runtime, core::EventLoop& loop)
+    : runtime_(runtime),
+      loop_(loop),
+      links_(loop, std::bind_front(&LaneSet::OnLinkChanged, this)) {}
 LaneSet::~LaneSet() = default;
+
+void LaneSet::Add(TcpLane& lane) { open_.PushBack(lane); }
+
+void LaneSet::OnLinkChanged(std::uint32_t link, bool up) {
+  for (TcpLane& lane : open_) {
+    if (lane.link().id == link) lane.SetStalled(!up);
+  }
+}
 
 void LaneSet::Schedule(TcpLane& lane) { scheduler_.Schedule(lane); }
 
@@ -37,13 +49,13 @@ void LaneSet::DeferDelete(TcpLane& lane) {
     if (hot.lane == &lane) hot = {};
   }
   scheduler_.DeferDelete(lane);
-  --size_;
+  open_.Remove(lane);
 }
 
 bool LaneSet::Poll(core::Instant now) {
   ++batching_.round;
   scheduler_.DeleteDeferred();
-  if (size_ == 0) return false;
+  if (open_.empty()) return false;
   now_ = now;
   bool progressed = scheduler_.ServiceDue();
   for (HotLane& hot : hot_) {
@@ -54,7 +66,7 @@ bool LaneSet::Poll(core::Instant now) {
 }
 
 core::Transport::Activity LaneSet::activity() const {
-  if (size_ == 0) return {};
+  if (open_.empty()) return {};
   return {.bypasses_loop = std::ranges::any_of(hot_, &HotLane::lane), .has_lanes_in_loop = true};
 }
 

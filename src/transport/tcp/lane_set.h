@@ -6,6 +6,7 @@
 #include "core/base/runtime.h"
 #include "core/lane/scheduler.h"
 #include "core/lane/transport.h"
+#include "transport/ip/link_monitor.h"
 #include "transport/stream/stream_lane.h"
 
 namespace towline::tcp {
@@ -24,7 +25,9 @@ class LaneSet {
   stream::ReadSpace& read_space() { return read_space_; }
   stream::Batching& batching() { return batching_; }
 
-  void CountNew() { ++size_; }
+  ip::LinkMonitor& links() { return links_; }
+
+  void Add(TcpLane& lane);
   // Has the lane serviced before the worker next sleeps.
   void Schedule(TcpLane& lane);
   // The lane has just had data. It will be read directly for a while, which saves a system call on
@@ -47,11 +50,13 @@ class LaneSet {
   };
 
   static void Cool(HotLane& hot);
+  void OnLinkChanged(std::uint32_t link, bool up);
 
   core::Runtime& runtime_;
   core::EventLoop& loop_;
   core::Instant now_{};
-  std::size_t size_ = 0;
+  core::IntrusiveList<TcpLane, LaneSet> open_;
+  ip::LinkMonitor links_;
   // Each costs a system call in every poll, so beyond a few, epoll is cheaper.
   std::array<HotLane, 2> hot_{};
   stream::Batching batching_{*runtime_.clock};

@@ -36,7 +36,19 @@ struct ConnectionInfo {
   std::uint32_t retransmissions = 0;  // Of the oldest segment that is unacknowledged.
   std::uint32_t segments_in = 0;      // Of any kind, even the peer's keepalives.
   Duration since_answer{};            // Since data or an acknowledgement came.
+  Duration since_sent{};              // Since data was last sent, or sent again.
+  Duration round_trip{};
 };
+
+inline constexpr Duration kStallCheckInterval = std::chrono::milliseconds(125);
+
+// Whether another link would be the better bet. One timeout of the kernel's, which comes after at
+// least 200 ms, may be congestion. If that retransmission has no answer either, it is hardly that.
+inline bool IsStalled(const ConnectionInfo& info) {
+  return info.state == ConnectionInfo::State::kSending && info.retransmissions != 0 &&
+         info.since_answer >= std::chrono::milliseconds(400) &&
+         info.since_sent >= 2 * info.round_trip;
+}
 
 // Watches one connection while it connects or has data queued. It does no I/O.
 class LivenessMonitor {

@@ -67,7 +67,9 @@ ConnectionInfo QueryConnection(int fd) {
           .retransmissions = info.tcpi_retransmits,
           .segments_in = core::Load<std::uint32_t>(&raw[kSegmentsInOffset]),
           .since_answer = std::chrono::milliseconds(
-              std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv))};
+              std::min(info.tcpi_last_ack_recv, info.tcpi_last_data_recv)),
+          .since_sent = std::chrono::milliseconds(info.tcpi_last_data_sent),
+          .round_trip = std::chrono::microseconds(info.tcpi_rtt)};
 }
 
 }  // namespace towline::tcp

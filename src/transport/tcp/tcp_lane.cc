@@ -69,7 +69,8 @@ TcpLane::TcpLane(LaneSet& lanes, core::UniqueFd socket, const ip::SocketAddress&
       socket_(std::move(socket)),
       liveness_(lanes.runtime().timers, [this] { OnLivenessCheck(); }),
       output_(output) {
-  lanes.CountNew();
+  if (const auto egress = lanes.links().EgressTo(peer)) link_ = egress->link;
+  lanes.Add(*this);
 }
 
 Result<core::LanePtr> TcpLane::Start(LaneSet& lanes, core::UniqueFd socket,
@@ -94,12 +95,23 @@ std::size_t TcpLane::ChunkBytesAt(const std::byte* source) const {
   return lead != 0 && lead < 32 ? kPage + stream::kMaxPreamble : kBytesPerTurn;
 }
 
+bool TcpLane::LeadsTo(const core::Contact& contact) const {
+  const std::optional<ip::SocketAddress> other = ip::SocketAddress::FromContact(contact);
+  return other && ((other->loopback() && peer_.loopback()) ||
+                   std::ranges::equal(other->host_bytes(), peer_.host_bytes()));
+}
+
+void TcpLane::SetStalled(bool stalled) {
+  if (std::exchange(stalled_, stalled) != stalled) Schedule();
+}
+
 bool TcpLane::WriteBatch() {
   bool wrote = false;
   while (output_ == Output::kReady && has_unwritten()) {
     const ssize_t size = SendVectors(socket_.get(), writer().unwritten());
     if (size >= 0) {
       writer().MarkWritten(static_cast<std::size_t>(size));
+      traffic_.sent += static_cast<std::size_t>(size);
       wrote = true;
     } else if (errno == EAGAIN) {
       SetOutput(Output::kBlocked);
@@ -113,6 +125,11 @@ bool TcpLane::WriteBatch() {
 }
 
 bool TcpLane::Service() {
+  if (std::exchange(reported_stalled_, stalled_) != stalled_) [[unlikely]] {
+    Schedule();
+    events_->OnStalled(stalled_);
+    return true;
+  }
   const bool progressed = ServiceOutput();
   if (closed()) return true;
   if (output_ == Output::kBroken) {
@@ -136,6 +153,8 @@ bool TcpLane::Read() {
       return true;
     }
     const auto size = static_cast<std::size_t>(result);
+    traffic_.received += size;
+    SetStalled(false);
     const Status framed = ReadWith([&] { return reader().OnRead(plan, size, space, events_); });
     if (!framed.ok()) Fail(framed);
     if (closed()) return true;
@@ -168,20 +187,26 @@ void TcpLane::OnConnectOutcome() {
 
 void TcpLane::WatchLiveness() {
   const core::Runtime& runtime = lanes_.runtime();
-  monitor_.Start(QueryConnection(socket_.get()), runtime.clock->Now());
-  liveness_.Start(LivenessMonitor::CheckInterval(runtime.settings.peer_timeout));
+  const core::Instant now = runtime.clock->Now();
+  monitor_.Start(QueryConnection(socket_.get()), now);
+  next_verdict_ = now + LivenessMonitor::CheckInterval(runtime.settings.peer_timeout);
+  liveness_.Start(kStallCheckInterval);
 }
 
 void TcpLane::OnLivenessCheck() {
-  using enum LivenessMonitor::Finding;
   const Duration timeout = lanes_.runtime().settings.peer_timeout;
-  switch (monitor_.Check(QueryConnection(socket_.get()), lanes_.runtime().clock->Now(), timeout)) {
-    case kIdle: return;
-    case kWatching: return liveness_.Start(LivenessMonitor::CheckInterval(timeout));
-    case kSilent:
+  const core::Instant now = lanes_.runtime().clock->Now();
+  const ConnectionInfo info = QueryConnection(socket_.get());
+  if (info.state != ConnectionInfo::State::kConnecting) SetStalled(IsStalled(info));
+  if (info.state == ConnectionInfo::State::kIdle) return;
+  if (now >= next_verdict_) {
+    if (monitor_.Check(info, now, timeout) == LivenessMonitor::Finding::kSilent) {
       return Fail({Code::kPeerLost,
                    "no answer within the peer timeout of " + FormatDuration(timeout), ETIMEDOUT});
+    }
+    next_verdict_ = now + LivenessMonitor::CheckInterval(timeout);
   }
+  liveness_.StartAt(std::min(next_verdict_, now + kStallCheckInterval));
 }
 
 void TcpLane::SetOutput(Output output) {

@@ -11,7 +11,9 @@
 namespace towline::tcp {
 
 // One TCP connection.
-class TcpLane final : public stream::StreamLane<TcpLane>, public core::Scheduled {
+class TcpLane final : public stream::StreamLane<TcpLane>,
+                      public core::Scheduled,
+                      public core::ListLink<LaneSet> {
  public:
   static Result<core::LanePtr> Dial(LaneSet& lanes, const ip::SocketAddress& peer);
   static Result<core::LanePtr> Adopt(LaneSet& lanes, core::UniqueFd socket,
@@ -23,12 +25,17 @@ class TcpLane final : public stream::StreamLane<TcpLane>, public core::Scheduled
   std::size_t ChunkBytesAt(const std::byte* source) const override;
   std::string_view transport() const override { return "tcp"; }
   std::string peer_name() const override { return peer_.ToString(); }
+  core::Link link() const override { return link_; }
+  bool LeadsTo(const core::Contact& contact) const override;
+  Traffic traffic() const override { return traffic_; }
 
   // For the LaneSet, while the worker polls. Both return whether anything happened.
   bool Read();
   bool Service();
   // Whether the event loop reports input. If not, only Read finds it.
   void WatchInput(bool watched);
+  // The next Service reports it.
+  void SetStalled(bool stalled);
 
  private:
   friend StreamLane;
@@ -77,9 +84,14 @@ class TcpLane final : public stream::StreamLane<TcpLane>, public core::Scheduled
   core::FdWatcher watcher_;
   core::Timer liveness_;
   LivenessMonitor monitor_;
+  core::Instant next_verdict_{};
+  core::Link link_;
+  Traffic traffic_;
   Output output_;
   int write_error_ = 0;
   bool input_watched_ = true;
+  bool stalled_ = false;
+  bool reported_stalled_ = false;
 };
 
 }  // namespace towline::tcp

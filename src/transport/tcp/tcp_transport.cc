@@ -50,6 +50,23 @@ class TcpTransport final : public core::Transport {
     return TcpAcceptor::Open(lanes_, addresses, TcpAcceptor::Ports::kSeparate, std::move(handler));
   }
 
+  bool has_ports_to_spare() const override { return lanes_.runtime().settings.tcp_ports.any(); }
+
+  Result<std::unique_ptr<core::Acceptor>> AdvertiseOnLoopback(
+      core::Acceptor::Handler handler) override {
+    return Listen("127.0.0.1:0", std::move(handler));
+  }
+
+  // Many hosts have the same address on a bridge for their guests. From here, that leads to us.
+  std::optional<core::Link> LinkTo(const core::Contact& contact) override {
+    const std::optional<ip::SocketAddress> peer = ip::SocketAddress::FromContact(contact);
+    const auto egress = peer ? lanes_.links().EgressTo(*peer) : std::nullopt;
+    const bool usable =
+        egress && !egress->is_local &&
+        (egress->interface.empty() || lanes_.runtime().settings.RankOfDevice(egress->interface));
+    return usable ? std::optional(egress->link) : std::nullopt;
+  }
+
   Result<core::LanePtr> Dial(const core::Contact& contact) override {
     const std::optional<ip::SocketAddress> peer = ip::SocketAddress::FromContact(contact);
     if (!peer) return MalformedContact();

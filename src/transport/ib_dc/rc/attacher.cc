@@ -62,13 +62,25 @@ void Attacher::TellPeer(const Attachment& ended) {
 core::Instant Attacher::Step() {
   const core::Instant now = clock_.Now();
   core::Instant due = core::kNever;
-  for (PoolEntry& entry : entries_) due = std::min(due, Advance(entry, now));
+  for (PoolEntry& entry : entries_) {
+    due = std::min(due, Advance(entry, now));
+    if (!entry.granted.empty()) RequeueIfStuck(entry, now);
+  }
   while (!queued_.empty()) {
     PoolEntry* entry = ChooseEntry(now);
     if (entry == nullptr) return std::min(due, now + kUsualAnswer);
     Ask(*queued_.PopFront(), *entry, now);
   }
   return due;
+}
+
+// Its work had only just begun when it was chosen, and has stood still since.
+void Attacher::RequeueIfStuck(PoolEntry& entry, core::Instant now) {
+  if (now - entry.wanted_at < kUsualAnswer) return;
+  const PoolEntry* other = ChooseEntry(now);
+  if (other == nullptr || (other->connected && other->lock.last() != other->lock.done())) return;
+  TellPeer(*entry.granted.front());
+  queued_.PushBack(*entry.granted.front());
 }
 
 // Of those that nobody else is about to take: a free one, or the one that was used longest ago, and

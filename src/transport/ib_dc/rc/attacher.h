@@ -71,6 +71,7 @@ class Attacher {
     core::Instant seen_at{};
   };
 
+  void RequeueIfStuck(PoolEntry& entry, core::Instant now);
   PoolEntry* ChooseEntry(core::Instant now);
   bool HasCompleted(WorkId work);
   void Ask(Pending& pending, PoolEntry& entry, core::Instant now);

@@ -1,0 +1,305 @@
+#include "core/endpoint/path_dialer.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <chrono>
+#include <utility>
+
+#include "core/base/random.h"
+#include "core/endpoint/channel.h"
+#include "core/endpoint/path_manager.h"
+#include "core/endpoint/rail_set.h"
+#include "towline/units.h"
+
+namespace towline::core {
+namespace {
+
+using namespace std::chrono_literals;
+
+// Both sides notice a need at about the same time. The one that accepted the first lane leaves the
+// other this long, so that their dials seldom cross.
+constexpr Duration kHeadStart = 10ms;
+// A peer that seems dead has this long to dial us: a firewall may have turned down our own dial.
+constexpr Duration kGrace = 500ms;
+// A path that is lost sooner than this has flapped.
+constexpr Duration kLasting = 10s;
+// Rails are looked for this often while bulk data flows, and for this long after it.
+constexpr Duration kBulkInterval = 250ms;
+constexpr unsigned kMostFruitlessOutages = 3;
+
+constexpr Duration Doubled(Duration first, unsigned times, unsigned most) {
+  return times == 0 ? Duration::zero() : first * (1U << std::min(times - 1, most));
+}
+
+// As a dead process's connections end: in order, or by a reset if it had not read everything.
+bool IsHangUp(const Status& cause) {
+  const int error = cause.system_error();
+  return cause.code() == Code::kPeerLost && (error == 0 || error == ECONNRESET || error == EPIPE);
+}
+
+}  // namespace
+
+PathDialer::PathDialer(PathManager& manager)
+    : manager_(manager),
+      runtime_(manager.runtime_),
+      review_(runtime_.timers, [this] { Review(); }),
+      outage_(runtime_.timers, *runtime_.clock, [this] { OnOutageOver(); }),
+      suspicion_(runtime_.timers, *runtime_.clock, [this] { OnSuspicionOver(); }) {
+  // Behind a forwarded port, it is the only route that works.
+  if (manager.dialled_) leads_.emplace_back(*this, *manager.dialled_).is_first = true;
+}
+
+void PathDialer::AddRoutes(std::vector<Route> routes) {
+  for (Route& route : routes) {
+    const auto same = std::ranges::find_if(leads_, [&route](const Lead& lead) {
+      return lead.route.transport == route.transport &&
+             lead.route.contact.bytes == route.contact.bytes;
+    });
+    Lead& lead = same == leads_.end() ? leads_.emplace_back(*this, std::move(route)) : *same;
+    lead.is_lasting = true;
+  }
+  ReviewSoon();
+}
+
+bool PathDialer::HasOtherRouteThan(const Lane& lane) const {
+  return std::ranges::any_of(leads_, [&lane](const Lead& lead) { return !lead.IsAt(lane); });
+}
+
+bool PathDialer::HasOtherTransportThan(const Lane& lane) const {
+  return std::ranges::any_of(leads_, [&lane](const Lead& lead) { return !lead.IsOn(lane); });
+}
+
+Paths& PathDialer::paths() const { return manager_.channel_.session().paths(); }
+
+PathDialer::Need PathDialer::need() const {
+  for (const Path& path : paths()) {
+    if (!path.stalled) return Need::kBetterPaths;
+  }
+  return paths().empty() ? Need::kAnyPath : Need::kSoundPath;
+}
+
+void PathDialer::OnPathAdded(const Path& path) {
+  outage_.Stop();
+  suspicion_.Stop();
+  suspects_ = false;
+  const bool ours = std::ranges::count(leads_, path.id, &Lead::id) != 0;
+  for (Lead& lead : leads_) {
+    const bool needless = lead.IsOn(*path.lane) && lead.link.id == path.lane->link().id;
+    // The peer may have welcomed it already. If both sides then gave way, no lane would be left.
+    const bool gives_way = !lead.said_hello || ours || !manager_.dialled_;
+    if (needless && gives_way) lead.half_open.reset();
+  }
+  ReviewSoon();
+}
+
+void PathDialer::OnPathLost(const Path& path, const Status& cause) {
+  const Instant now = runtime_.clock->Now();
+  for (Lead& lead : leads_) {
+    if (!lead.IsAt(*path.lane)) continue;
+    lead.proven = true;
+    lead.flaps = now - path.opened_at < kLasting ? lead.flaps + 1 : 1;
+    lead.failed_at = now;
+  }
+  if (paths().front() == paths().back()) BeginOutage(cause);
+  ReviewSoon();
+}
+
+void PathDialer::OnBulk() {
+  bulk_at_ = runtime_.clock->Now();
+  if (bulk_at_ - reviewed_at_ >= kBulkInterval || !has_looked_for_rails_) ReviewSoon();
+  has_looked_for_rails_ = true;
+}
+
+void PathDialer::Cancel(PathId id) {
+  for (Lead& lead : leads_) {
+    if (lead.half_open && lead.id == id) lead.half_open.reset();
+  }
+  ReviewSoon();
+}
+
+void PathDialer::ReviewSoon() {
+  const Instant soon = runtime_.clock->Now() + (manager_.dialled_ ? Duration::zero() : kHeadStart);
+  if (soon < review_at_) review_.StartAt(review_at_ = soon);
+}
+
+// A new dial finds a link that has come back sooner than an old one, which has backed off.
+Duration PathDialer::ConnectLimit() const {
+  return std::max<Duration>(1s, runtime_.settings.peer_timeout / 10);
+}
+
+// With a sound path there is no hurry, and a link that flaps does more harm than good.
+Instant PathDialer::NextTry(const Lead& lead, Need need) const {
+  if (need == Need::kBetterPaths) {
+    return lead.failed_at +
+           std::max(Doubled(100ms, lead.failures, 5), Doubled(100ms, lead.flaps, 8));
+  }
+  const unsigned in_vain = std::max(fruitless_outages_, 1U) - 1;
+  return lead.failed_at + Doubled(2ms, lead.failures + in_vain, 7);
+}
+
+void PathDialer::Review() {
+  const Instant now = reviewed_at_ = runtime_.clock->Now();
+  const Need current = need();
+  review_at_ = kNever;
+  Instant next = kNever;
+  for (Lead& lead : leads_) next = std::min(next, Review(lead, current, now));
+  review_.StartAt(review_at_ = std::min(review_at_, next));
+}
+
+// Returns when it should be looked at again.
+Instant PathDialer::Review(Lead& lead, Need need, Instant now) {
+  if (lead.half_open) {
+    if (lead.said_hello && need != Need::kBetterPaths) return kNever;
+    if (!lead.said_hello && lead.urgent && need == Need::kBetterPaths) lead.half_open.reset();
+  }
+  if (lead.half_open) {
+    const Instant limit = After(
+        lead.dialled_at, lead.said_hello ? runtime_.settings.connect_timeout : ConnectLimit());
+    if (now < limit) return limit;
+    lead.half_open.reset();
+    ++lead.failures;
+    lead.failed_at = now;
+  }
+  if (!Wants(lead, need, now)) return kNever;
+  if (const Instant next = NextTry(lead, need); now < next) return next;
+  const std::optional<Link> link = lead.route.transport->LinkTo(lead.route.contact);
+  if (!link && !(lead.is_first && need == Need::kAnyPath)) {
+    ++lead.failures;
+    lead.failed_at = now;
+    return NextTry(lead, need);
+  }
+  if (need == Need::kBetterPaths && !WantsBeside(lead, link.value_or(Link()))) return kNever;
+  lead.urgent = need != Need::kBetterPaths;
+  Dial(lead, link.value_or(Link()));
+  return now + ConnectLimit();
+}
+
+// As far as that can be told without knowing its link.
+bool PathDialer::Wants(const Lead& lead, Need need, Instant now) const {
+  if (need == Need::kAnyPath) return true;
+  if (need == Need::kSoundPath) {
+    // A firewall or a switch may have lost only that one flow. But a device retries by itself, and
+    // giving it up costs the atomics in flight.
+    for (const Path& path : paths()) {
+      if (lead.IsAt(*path.lane) && path.lane->device().access != nullptr) return false;
+    }
+    return true;
+  }
+  const Lane& primary = manager_.channel_.session().lane();
+  if (lead.IsOn(primary)) return now < bulk_at_ + kBulkInterval;
+  return lead.route.transport->name() == manager_.home_;
+}
+
+// Whether it adds anything to the sound paths, and to those that are being dialled.
+bool PathDialer::WantsBeside(const Lead& lead, Link link) const {
+  const Session& session = manager_.channel_.session();
+  const std::string_view transport = lead.route.transport->name();
+  if (!lead.IsOn(session.lane())) {
+    return std::ranges::none_of(leads_, [&lead](const Lead& other) {
+      return other.half_open && other.route.transport == lead.route.transport;
+    });
+  }
+  RailSet rails(runtime_.settings, session.lane());
+  for (const Path& path : paths()) {
+    if (&path != session.primary()) rails.TryAdd(path.lane->transport(), path.lane->link());
+  }
+  for (const Lead& other : leads_) {
+    if (other.half_open) rails.TryAdd(other.route.transport->name(), other.link);
+  }
+  return rails.TryAdd(transport, link);
+}
+
+void PathDialer::Dial(Lead& lead, Link link) {
+  lead.link = link;
+  lead.id = DrawRandom() | 1;
+  lead.dialled_at = runtime_.clock->Now();
+  lead.said_hello = false;
+  Result<LanePtr> lane = lead.route.transport->Dial(lead.route.contact);
+  if (!lane.ok()) return OnFailed(lead, lane.status());
+  lead.half_open.emplace(*std::move(lane), Handshake::Role::kDialer, lead);
+}
+
+void PathDialer::SayHello(Lead& lead) {
+  const Channel& channel = manager_.channel_;
+  Hello hello = manager_.Introduce(FrameType::kHello);
+  hello.join = Join{channel.peer(), channel.peer_incarnation(), lead.id};
+  lead.said_hello = true;
+  lead.half_open->Send(hello);
+}
+
+void PathDialer::OnReply(Lead& lead, const Hello& reply) {
+  Channel& channel = manager_.channel_;
+  if (reply.type == FrameType::kWelcome && reply.session == channel.secret() &&
+      manager_.Suits(lead.half_open->lane())) {
+    LanePtr lane = lead.half_open->TakeLane();
+    lead.half_open.reset();
+    lead.failures = 0;
+    return manager_.Adopt(std::move(lane), lead.id);
+  }
+  const bool refused = reply.type == FrameType::kRefusal && reply.compatible();
+  // While there is a path, the peer's last frames may still come by it, and they say more.
+  if (refused && paths().empty()) {
+    if (reply.refusal == Refusal::kClosed) return channel.OnPeerClosedUnheard(Status(cause_));
+    if (reply.refusal == Refusal::kNoSession) return GiveUp();
+  }
+  const bool another = !refused || reply.refusal == Refusal::kWrongWorker;
+  OnFailed(lead, {Code::kRefused, another ? "what answered is not the peer" : "the peer refused",
+                  another ? ECONNREFUSED : 0});
+}
+
+void PathDialer::OnFailed(Lead& lead, const Status& cause) {
+  manager_.channel_.Log(LogLevel::kDebug, "op=lane attempt failed: %s", cause.ToString());
+  lead.half_open.reset();
+  ++lead.failures;
+  lead.failed_at = runtime_.clock->Now();
+  ReviewSoon();
+  if (!paths().empty()) return;
+  if (cause.system_error() != ECONNREFUSED) return;
+  // A worker accepts at its own contacts for as long as it lives, and loopback has no firewall.
+  if (lead.is_lasting && lead.route.contact.host_only) return Suspect(Duration::zero());
+  if (lead.proven) Suspect(kGrace);
+}
+
+void PathDialer::BeginOutage(const Status& cause) {
+  const Instant now = runtime_.clock->Now();
+  const Duration timeout = runtime_.settings.peer_timeout;
+  const FrameNumber acknowledged = manager_.channel_.session().log().acknowledged();
+  if (std::exchange(acknowledged_, acknowledged) != acknowledged) fruitless_outages_ = 0;
+  if (fruitless_outages_++ == 0) {
+    fruitless_since_ = now;
+    cause_ = cause;
+  }
+  if (fruitless_outages_ > kMostFruitlessOutages && now - fruitless_since_ >= timeout) {
+    return outage_.Start(Duration::zero());
+  }
+  // After ETIMEDOUT the timeout has run already, but the other routes have yet to be tried. And the
+  // peer, which may be the only side that can dial, notices an idle link's silence a little later.
+  outage_.Start(cause.system_error() == ETIMEDOUT ? timeout / 4
+                                                  : timeout + ConnectLimit() + kGrace);
+  if (IsHangUp(cause)) Suspect(kGrace);
+}
+
+void PathDialer::Suspect(Duration grace) {
+  if (!std::exchange(suspects_, true) || grace == Duration::zero()) suspicion_.Start(grace);
+}
+
+bool PathDialer::AwaitsWelcome() const {
+  return std::ranges::any_of(leads_, &Lead::awaits_welcome);
+}
+
+void PathDialer::OnSuspicionOver() {
+  suspects_ = false;
+  if (!AwaitsWelcome()) GiveUp();
+}
+
+void PathDialer::OnOutageOver() {
+  if (AwaitsWelcome()) return outage_.Start(runtime_.settings.peer_timeout);
+  cause_ = {cause_.code(), Formatted("%s; no other lane came up", cause_.message()),
+            cause_.system_error()};
+  GiveUp();
+}
+
+// It destroys this object.
+void PathDialer::GiveUp() { manager_.channel_.OnLaneFailed(Status(cause_)); }
+
+}  // namespace towline::core

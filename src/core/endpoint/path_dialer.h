@@ -1,0 +1,117 @@
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <optional>
+#include <vector>
+
+#include "core/base/timer.h"
+#include "core/endpoint/half_open_lane.h"
+#include "core/endpoint/transport_selector.h"
+#include "core/session/path.h"
+
+namespace towline::core {
+
+class PathManager;
+
+// Dials the lanes that a session lacks, and says when it is in vain. An endpoint has one only once
+// it has had bulk data or trouble.
+//
+//   The session has               It dials
+//   no path                       every route, again and again
+//   only stalled paths            the same, but not where a stalled device leads
+//   only a fallback transport     the home transport, now and then
+//   bulk data                     the links that it could use as rails
+//
+// With no path, the peer is lost after peer_timeout, or much sooner if it seems to have died.
+// Either verdict waits while a lane is up and only lacks its welcome: that peer is alive, and
+// computes.
+class PathDialer {
+ public:
+  explicit PathDialer(PathManager& manager);
+
+  void AddRoutes(std::vector<Route> routes);
+  bool HasOtherRouteThan(const Lane& lane) const;
+  bool HasOtherTransportThan(const Lane& lane) const;
+
+  // None of these calls the manager.
+  void OnPathAdded(const Path& path);
+  // Before it is dropped.
+  void OnPathLost(const Path& path, const Status& cause);
+  void OnBulk();
+  void ReviewSoon();
+  // The peer has retired that path, whose welcome we have yet to read.
+  void Cancel(PathId id);
+
+ private:
+  // One route, and our attempt on it, if any.
+  struct Lead final : HalfOpenLane::Observer {
+    Lead(PathDialer& dialer, Route route) : dialer(dialer), route(std::move(route)) {}
+
+    void OnLaneUp() override { dialer.SayHello(*this); }
+    void OnHello(Hello hello) override { dialer.OnReply(*this, hello); }
+    void OnHandshakeFailed(const Status& cause) override { dialer.OnFailed(*this, cause); }
+
+    bool IsOn(const Lane& lane) const { return route.transport->name() == lane.transport(); }
+    bool IsAt(const Lane& lane) const { return IsOn(lane) && lane.LeadsTo(route.contact); }
+    bool awaits_welcome() const { return half_open && said_hello; }
+
+    PathDialer& dialer;
+    const Route route;
+    bool is_first = false;    // The endpoint's first lane was dialled here, perhaps at a listener.
+    bool is_lasting = false;  // It is one of the peer's own contacts.
+    // A lane to its address has worked. Any other may belong to another host, or to a firewall.
+    bool proven = false;
+    unsigned failures = 0;  // Since its last welcome.
+    unsigned flaps = 0;     // Paths in a row that have not lasted.
+    Instant failed_at{};
+
+    std::optional<HalfOpenLane> half_open;
+    PathId id = 0;
+    Link link;
+    Instant dialled_at{};
+    bool urgent = false;  // It was dialled for want of a sound path, and is needless beside one.
+    bool said_hello = false;
+  };
+
+  enum class Need : std::uint8_t { kAnyPath, kSoundPath, kBetterPaths };
+
+  Paths& paths() const;
+  Need need() const;
+  Duration ConnectLimit() const;
+  Instant NextTry(const Lead& lead, Need need) const;
+  void Review();
+  Instant Review(Lead& lead, Need need, Instant now);
+  bool Wants(const Lead& lead, Need need, Instant now) const;
+  bool WantsBeside(const Lead& lead, Link link) const;
+  void Dial(Lead& lead, Link link);
+  void SayHello(Lead& lead);
+  void OnReply(Lead& lead, const Hello& reply);
+  void OnFailed(Lead& lead, const Status& cause);
+  void BeginOutage(const Status& cause);
+  void Suspect(Duration grace);
+  bool AwaitsWelcome() const;
+  void OnSuspicionOver();
+  void OnOutageOver();
+  void GiveUp();
+
+  PathManager& manager_;
+  Runtime& runtime_;
+  std::list<Lead> leads_;
+  Timer review_;
+  Instant bulk_at_ = Instant::min();
+  Instant review_at_ = kNever;
+  Instant reviewed_at_{};
+  bool has_looked_for_rails_ = false;
+
+  Status cause_;  // Of the outage.
+  PeerTimeout outage_;
+  PeerTimeout suspicion_;
+  bool suspects_ = false;
+  // Outages since the peer last acknowledged anything, as when a link passes only small packets.
+  unsigned fruitless_outages_ = 0;
+  Instant fruitless_since_{};
+  FrameNumber acknowledged_ = 0;
+};
+
+}  // namespace towline::core

@@ -1,0 +1,222 @@
+#include "core/endpoint/path_manager.h"
+
+#include <algorithm>
+#include <cerrno>
+#include <tuple>
+#include <utility>
+
+#include "core/endpoint/channel.h"
+#include "core/endpoint/path_dialer.h"
+#include "core/endpoint/rail_set.h"
+
+namespace towline::core {
+
+PathManager::PathManager(Runtime& runtime, LocalNetwork& network, Channel& channel,
+                         const Hello& peer, std::string_view home, std::optional<Route> dialled)
+    : runtime_(runtime),
+      network_(network),
+      channel_(channel),
+      home_(home),
+      issued_(peer.session.value_or(Secret())),
+      peer_host_(peer.host),
+      dialled_(std::move(dialled)) {}
+
+PathManager::~PathManager() = default;
+
+void PathManager::Start() {
+  WireWriter contacts;
+  PutContacts(contacts, network_.JoinContacts(home_, peer_host_ == network_.here()));
+  // A lane that has carried only its handshake is busy only if it is about to fail.
+  channel_.session().SendControl(Control{.type = FrameType::kContacts}, contacts.bytes());
+}
+
+void PathManager::Stop() { dialer_.reset(); }
+
+bool PathManager::OnContacts(Bytes contacts) {
+  if (!contacts_.empty() || contacts.empty()) return false;
+  contacts_.assign(contacts.begin(), contacts.end());
+  if (dialer_ != nullptr) dialer_->AddRoutes(Routes());
+  for (const Path& path : channel_.session().paths()) WatchIfWorthIt(path);
+  return true;
+}
+
+bool PathManager::has_several_contacts() const {
+  return !contacts_.empty() && contacts_.front() > std::byte{1};
+}
+
+void PathManager::WatchIfWorthIt(const Path& path) const {
+  if (has_several_contacts()) path.lane->WatchForStalls();
+}
+
+std::vector<Route> PathManager::Routes() const {
+  WireReader in(contacts_);
+  return TransportSelector(network_.candidates(), network_.here())
+      .RoutesTo(peer_host_, GetContacts(in));
+}
+
+PathDialer& PathManager::dialer() {
+  if (dialer_ == nullptr) {
+    dialer_ = std::make_unique<PathDialer>(*this);
+    dialer_->AddRoutes(Routes());
+  }
+  return *dialer_;
+}
+
+// Only the home transport may bring a device, so that no operation has work on two at once.
+bool PathManager::Suits(Lane& lane) const {
+  return lane.can_fail() && (IsHome(lane) || lane.device().access == nullptr);
+}
+
+Hello PathManager::Introduce(FrameType type) const {
+  return {.type = type, .worker = network_.self(), .session = issued_};
+}
+
+void PathManager::Adopt(LanePtr lane, PathId id) {
+  Session& session = channel_.session();
+  Path& path = session.AddPath(std::move(lane), id);
+  channel_.Log(LogLevel::kInfo, "op=lane open to %s over %s", path.lane->peer_name(),
+               path.lane->transport());
+  WatchIfWorthIt(path);
+  session.SendAck(path);  // So that the peer replays no more than it must.
+  dialer().OnPathAdded(path);
+  // A peer that has lost so many lanes has also lost those that we have had longest.
+  std::size_t count = 0;
+  for ([[maybe_unused]] const Path& other : session.paths()) ++count;
+  if (count > kMaxPaths) {
+    Drop(*session.paths().front(), {Code::kLimit, "the endpoint has too many lanes"}, false);
+  }
+  OnChanged();
+}
+
+void PathManager::OnPathFailed(Path& path, const Status& cause) {
+  if (IsFinal(path, cause)) return channel_.OnLaneFailed(cause);
+  Drop(path, cause, /*peer_knows=*/false);
+  OnChanged();
+}
+
+bool PathManager::IsFinal(Path& path, const Status& cause) {
+  // Another lane would not mend a bad frame or a bad buffer.
+  if (cause.code() != Code::kPeerLost && cause.code() != Code::kDevice) return true;
+  const Paths& paths = channel_.session().paths();
+  if (paths.front() != paths.back()) return false;
+  if (cause.system_error() == ESHUTDOWN) return true;
+  if (cause.code() == Code::kDevice) return !dialer().HasOtherTransportThan(*path.lane);
+  if (cause.system_error() == ETIMEDOUT) return !dialer().HasOtherRouteThan(*path.lane);
+  // A dialer that hangs up before it has sent its contacts has taken another of its attempts.
+  return cause.system_error() == 0 && contacts_.empty();
+}
+
+void PathManager::OnPathStalled() {
+  dialer().ReviewSoon();
+  OnChanged();
+}
+
+void PathManager::OnBulk() {
+  if (runtime_.settings.lanes_per_link > 1 ||
+      (has_several_contacts() && runtime_.settings.rails > 1)) {
+    dialer().OnBulk();
+  }
+}
+
+void PathManager::Drop(Path& path, const Status& cause, bool peer_knows) {
+  Session& session = channel_.session();
+  const PathId id = path.id;
+  const bool had_device = &path == session.primary() && path.lane->device().access != nullptr;
+  const Status attributed = cause.WithPeer(path.lane->peer_name(), path.lane->transport());
+  channel_.Log(LogLevel::kInfo, "op=lane dropped: %s", attributed.ToString());
+  if (failover_cause_.ok() && (&path == session.primary() || path.is_rail)) {
+    failover_cause_ = attributed;
+  }
+  dialer().OnPathLost(path, cause);
+  session.DropPath(path);
+  if (!peer_knows) {
+    channel_.SendControl({.type = FrameType::kRetire, .id = ++last_retire_, .value = id});
+    if (had_device) fence_ = last_retire_;
+  }
+  if (had_device) channel_.OnDeviceLost();
+}
+
+bool PathManager::OnControl(const Control& control) {
+  if (control.type == FrameType::kRetire) {
+    OnRetire(control.value);
+    channel_.SendControl({.type = FrameType::kRetired, .id = control.id});
+  } else if (control.id > retired_ && control.id <= last_retire_) {
+    retired_ = control.id;
+  } else {
+    return false;
+  }
+  // Either frame follows a replay, whose senders wait to hear that it has arrived.
+  channel_.session().Acknowledge();
+  CountFailover();
+  OnChanged();
+  return true;
+}
+
+void PathManager::OnRetire(PathId id) {
+  if (dialer_ != nullptr) dialer_->Cancel(id);
+  for (Path& path : channel_.session().paths()) {
+    if (path.id != id) continue;
+    return Drop(path, {Code::kPeerLost, "the peer has given it up", ECONNABORTED}, true);
+  }
+}
+
+// Only now, because a peer that dies or leaves ends its lanes one by one, which is no failover.
+void PathManager::CountFailover() {
+  if (failover_cause_.ok()) return;
+  ++channel_.counters().failovers;
+  channel_.Log(LogLevel::kWarning, "op=failover goes on without a lane: %s",
+               std::exchange(failover_cause_, {}).ToString());
+}
+
+// The channel may end here.
+void PathManager::OnChanged() {
+  if (!channel_.open()) return;
+  DropStalledIfAnyIsSound();
+  if (!channel_.open()) return;
+  Arrange();
+  channel_.session().Resume();
+}
+
+void PathManager::DropStalledIfAnyIsSound() {
+  Paths& paths = channel_.session().paths();
+  const auto find = [&paths](bool stalled) -> Path* {
+    for (Path& path : paths) {
+      if (path.stalled == stalled) return &path;
+    }
+    return nullptr;
+  };
+  if (find(false) == nullptr) return;
+  while (Path* stalled = find(true)) {
+    Drop(*stalled, {Code::kPeerLost, "its link is down or silent", EHOSTUNREACH}, false);
+  }
+}
+
+void PathManager::Arrange() {
+  Session& session = channel_.session();
+  const auto merits = [&](const Path& path) {
+    // A path that has a device stays the primary for as long as it lasts.
+    const bool current = &path == session.primary();
+    return std::tuple(IsHome(*path.lane), current && path.lane->device().access != nullptr,
+                      path.lane->link().megabits, current);
+  };
+  Path* primary = nullptr;
+  for (Path& path : session.paths()) {
+    path.is_rail = false;
+    if (primary == nullptr || merits(path) > merits(*primary)) primary = &path;
+  }
+  if (primary != nullptr) AssignRails(*primary);
+  session.Arrange(primary);
+  channel_.OnPrimaryChosen();
+}
+
+void PathManager::AssignRails(const Path& primary) {
+  RailSet rails(runtime_.settings, *primary.lane);
+  Paths& paths = channel_.session().paths();
+  for (Path& path : paths) {
+    path.is_rail = &path == &primary || rails.TryAdd(path.lane->transport(), path.lane->link());
+  }
+  if (rails.size() > 1) return;
+  for (Path& path : paths) path.is_rail = false;
+}
+
+}  // namespace towline::core

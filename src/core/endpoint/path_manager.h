@@ -1,0 +1,105 @@
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string_view>
+#include <vector>
+
+#include "core/base/runtime.h"
+#include "core/endpoint/frames.h"
+#include "core/endpoint/hello.h"
+#include "core/endpoint/transport_selector.h"
+#include "core/session/session.h"
+
+namespace towline::core {
+
+class Channel;
+class PathDialer;
+
+// What an endpoint needs of its worker to open further lanes.
+class LocalNetwork {
+ public:
+  virtual WorkerId self() const = 0;
+  virtual HostId here() const = 0;
+  virtual std::span<const Candidate> candidates() const = 0;
+  // Where the peer of an endpoint that began on transport `home` can join its session.
+  virtual std::vector<Contact> JoinContacts(std::string_view home, bool same_host) = 0;
+
+ protected:
+  ~LocalNetwork() = default;
+};
+
+// Decides which paths a resumable session has, and what each is for.
+//
+// Each side tells the other its contacts once, and then either may dial: a PathDialer does, when
+// there is a need. A path that fails is dropped, and so is one that stalls if another is sound.
+// The peer may not have noticed, so kRetire tells it. Its answer is also the fence: from then on
+// no write that we had posted on that path can land (G2).
+class PathManager final : public Session::Owner {
+ public:
+  static constexpr std::size_t kMaxPaths = 128;
+  static constexpr std::size_t kMaxContactBytes = 1 + (kMaxContacts * (2 + Contact::kMaxBytes));
+
+  // `dialled` is how we reached the peer, unless it was the peer that dialled.
+  PathManager(Runtime& runtime, LocalNetwork& network, Channel& channel, const Hello& peer,
+              std::string_view home, std::optional<Route> dialled);
+  ~PathManager();
+
+  // Once the session is open.
+  void Start();
+  // The channel has ended.
+  void Stop();
+
+  // Whether writes of a device that has been dropped may yet land in the peer's memory.
+  bool awaits_fence() const { return retired_ < fence_; }
+
+  // The peer's frames. These return false if one breaks the protocol.
+  [[nodiscard]] bool OnContacts(Bytes contacts);
+  [[nodiscard]] bool OnControl(const Control& control);
+
+  // Whether the session has a use for this lane.
+  bool Suits(Lane& lane) const;
+  // The welcome to a join, or the start of our own.
+  Hello Introduce(FrameType type) const;
+  // Once the handshake of a join is complete. The channel may end.
+  void Adopt(LanePtr lane, PathId id);
+
+ private:
+  friend PathDialer;
+
+  void OnPathFailed(Path& path, const Status& cause) override;
+  void OnPathStalled() override;
+  void OnBulk() override;
+
+  PathDialer& dialer();
+  std::vector<Route> Routes() const;
+  bool IsHome(const Lane& lane) const { return lane.transport() == home_; }
+  bool has_several_contacts() const;
+  void WatchIfWorthIt(const Path& path) const;
+  bool IsFinal(Path& path, const Status& cause);
+  void Drop(Path& path, const Status& cause, bool peer_knows);
+  void DropStalledIfAnyIsSound();
+  void OnRetire(PathId id);
+  void CountFailover();
+  void Arrange();
+  void AssignRails(const Path& primary);
+  void OnChanged();
+
+  Runtime& runtime_;
+  LocalNetwork& network_;
+  Channel& channel_;
+  const std::string_view home_;  // The first lane's transport. Any other is only a fallback.
+  const Secret issued_;          // By the peer.
+  const HostId peer_host_;
+  const std::optional<Route> dialled_;
+  std::vector<std::byte> contacts_;  // The peer's, as they came. Empty until then.
+  std::uint64_t last_retire_ = 0;
+  std::uint64_t retired_ = 0;
+  std::uint64_t fence_ = 0;  // The kRetire of the last path whose device was in use.
+  Status failover_cause_;    // Until the peer has shown that it has gone on too.
+  std::unique_ptr<PathDialer> dialer_;
+};
+
+}  // namespace towline::core

@@ -1,0 +1,40 @@
+// Spreading bulk data over rails.
+#pragma once
+
+#include <algorithm>
+#include <cstddef>
+
+#include "core/session/path.h"
+
+namespace towline::core {
+
+// Small enough that a message of 1 MiB keeps unequal rails busy in proportion.
+inline constexpr std::size_t kStripeBytes = std::size_t{128} << 10;
+// A link that is this many times slower than the best only stands by.
+inline constexpr unsigned kStandbyRatio = 8;
+
+// The rail that would be first to deliver `bytes` more. Null if none may take them before an
+// acknowledgement has come.
+inline Path* EarliestToFinish(Paths& paths, std::size_t bytes, Instant now) {
+  double best_rate = 0;
+  for (const Path& path : paths) {
+    if (path.is_rail) best_rate = std::max(best_rate, path.meter.rate(now));
+  }
+  Path* earliest = nullptr;
+  double earliest_time = 0;
+  for (Path& path : paths) {
+    double rate = path.meter.rate(now);
+    // A rail gets only a sample until its rate is known: every later frame waits for that.
+    const bool fit =
+        rate == 0 ? path.meter.in_flight() < 2 * kStripeBytes : rate * kStandbyRatio >= best_rate;
+    if (!path.is_rail || !fit) continue;
+    if (rate == 0) rate = best_rate == 0 ? 1 : best_rate;
+    const double time = static_cast<double>(path.meter.in_flight() + bytes) / rate;
+    if (earliest != nullptr && time >= earliest_time) continue;
+    earliest = &path;
+    earliest_time = time;
+  }
+  return earliest;
+}
+
+}  // namespace towline::core
