@@ -78,22 +78,14 @@ class Session {
   template <FrameHeader Header, typename WritePayload>
   [[gnu::always_inline]] SendResult Write(FrameClass frame_class, const Header& header,
                                           std::size_t payload_size, WritePayload write_payload) {
+    if (!resumable())
+      return Build</*kKeep=*/false>(frame_class, header, payload_size, write_payload);
     const std::size_t record = ReplayLog::RecordBytes(header.encoded_size(), payload_size);
-    if (resumable() && !(on_primary_ && log_.HasRoomFor(record)) &&
-        !PrepareToWrite(frame_class, record)) [[unlikely]] {
+    if (!(on_primary_ && log_.HasRoomFor(record)) && !PrepareToWrite(frame_class, record))
+        [[unlikely]] {
       return SendResult::kBusy;
     }
-    Lane& lane = *lane_;
-    const FrameSpace space = lane.ReserveFrame(header.encoded_size(), payload_size, frame_class);
-    if (!space) [[unlikely]] {
-      return SendResult::kBusy;
-    }
-    // The header comes last. In shared memory the peer is polling its cache line, and would take
-    // that away from us again during a long copy.
-    write_payload(space.payload);
-    header.EncodeTo(space.header);
-    if (resumable()) log_.Append(header, {space.payload, payload_size});
-    return lane.CommitFrame() ? SendResult::kDone : SendResult::kPending;
+    return Build</*kKeep=*/true>(frame_class, header, payload_size, write_payload);
   }
   // After a Write that is pending: the token hears when that frame has left.
   void TrackLastFrame(SendToken& token) {
@@ -170,6 +162,21 @@ class Session {
   void Violation(const char* what);
 
   // Sending.
+  template <bool kKeep, FrameHeader Header, typename WritePayload>
+  [[gnu::always_inline]] SendResult Build(FrameClass frame_class, const Header& header,
+                                          std::size_t payload_size, WritePayload write_payload) {
+    Lane& lane = *lane_;
+    const FrameSpace space = lane.ReserveFrame(header.encoded_size(), payload_size, frame_class);
+    if (!space) [[unlikely]] {
+      return SendResult::kBusy;
+    }
+    // The header comes last. In shared memory the peer is polling its cache line, and would take
+    // that away from us again during a long copy.
+    write_payload(space.payload);
+    header.EncodeTo(space.header);
+    if constexpr (kKeep) log_.Append(header, {space.payload, payload_size});
+    return lane.CommitFrame() ? SendResult::kDone : SendResult::kPending;
+  }
   bool PrepareToWrite(FrameClass frame_class, std::size_t record_bytes);
   bool MakeRoom(FrameClass frame_class, std::size_t record_bytes);
   bool SwitchTo(Path& path, FrameNumber number, FrameClass frame_class);

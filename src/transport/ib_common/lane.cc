@@ -67,6 +67,7 @@ bool Lane::OnStallTick() {
   if (finding == kAskPeer) transport_.connector().CheckPeer(id_);
   if (silent_ != (finding == kStalled)) Schedule();
   silent_ = finding == kStalled;
+  output_starts_ticks_ = finding == kIdle;
   return finding != kIdle;
 }
 

@@ -33,7 +33,7 @@ class Lane : public stream::PacketLane<Lane>,
 
   std::string_view transport() const final;
   std::string peer_name() const override { return peer_.address.port.ToString(); }
-  void WatchForStalls() final { watches_ = true; }
+  void WatchForStalls() final { output_starts_ticks_ = true; }
   Traffic traffic() const final { return {bytes_sent_, bytes_received_}; }
 
   ConnectionId id() const { return id_; }
@@ -136,7 +136,7 @@ class Lane : public stream::PacketLane<Lane>,
   const ConnectionId id_;
   Stage stage_ = Stage::kConnecting;
   bool broken_ = false;
-  bool watches_ = false;
+  bool output_starts_ticks_ = false;  // It is watched, and gets no ticks just now.
   bool silent_ = false;
   bool reported_stalled_ = false;
   StallDetector detector_;

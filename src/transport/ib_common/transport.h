@@ -203,9 +203,11 @@ inline void Lane::Schedule() { transport_.Schedule(*this); }
 
 inline void Lane::NoteOutput() {
   detector_.OnOutput();
-  if (watches_ && !core::ListLink<StallDetector>::linked()) [[unlikely]] {
-    transport_.WatchForStall(*this);
+  if (!output_starts_ticks_) [[likely]] {
+    return;
   }
+  output_starts_ticks_ = false;
+  transport_.WatchForStall(*this);
 }
 
 }  // namespace towline::ib

@@ -25,7 +25,7 @@ void LaneSet::Add(TcpLane& lane) { open_.PushBack(lane); }
 
 void LaneSet::OnLinkChanged(std::uint32_t link, bool up) {
   for (TcpLane& lane : open_) {
-    if (lane.link().id == link) lane.SetStalled(!up);
+    if (lane.link().id == link) lane.SetLinkDown(!up);
   }
 }
 

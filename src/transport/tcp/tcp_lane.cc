@@ -101,8 +101,8 @@ bool TcpLane::LeadsTo(const core::Contact& contact) const {
                    std::ranges::equal(other->host_bytes(), peer_.host_bytes()));
 }
 
-void TcpLane::SetStalled(bool stalled) {
-  if (std::exchange(stalled_, stalled) != stalled) Schedule();
+void TcpLane::Note(bool& reason, bool holds) {
+  if (std::exchange(reason, holds) != holds) Schedule();
 }
 
 bool TcpLane::WriteBatch() {
@@ -125,9 +125,9 @@ bool TcpLane::WriteBatch() {
 }
 
 bool TcpLane::Service() {
-  if (std::exchange(reported_stalled_, stalled_) != stalled_) [[unlikely]] {
+  if (const bool stalled = link_down_ || silent_; stalled != reported_stalled_) [[unlikely]] {
     Schedule();
-    events_->OnStalled(stalled_);
+    events_->OnStalled(reported_stalled_ = stalled);
     return true;
   }
   const bool progressed = ServiceOutput();
@@ -154,7 +154,7 @@ bool TcpLane::Read() {
     }
     const auto size = static_cast<std::size_t>(result);
     traffic_.received += size;
-    SetStalled(false);
+    Note(silent_, false);
     const Status framed = ReadWith([&] { return reader().OnRead(plan, size, space, events_); });
     if (!framed.ok()) Fail(framed);
     if (closed()) return true;
@@ -197,7 +197,7 @@ void TcpLane::OnLivenessCheck() {
   const Duration timeout = lanes_.runtime().settings.peer_timeout;
   const core::Instant now = lanes_.runtime().clock->Now();
   const ConnectionInfo info = QueryConnection(socket_.get());
-  if (info.state != ConnectionInfo::State::kConnecting) SetStalled(IsStalled(info));
+  if (info.state != ConnectionInfo::State::kConnecting) Note(silent_, IsStalled(info));
   if (info.state == ConnectionInfo::State::kIdle) return;
   if (now >= next_verdict_) {
     if (monitor_.Check(info, now, timeout) == LivenessMonitor::Finding::kSilent) {

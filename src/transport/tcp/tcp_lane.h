@@ -34,8 +34,7 @@ class TcpLane final : public stream::StreamLane<TcpLane>,
   bool Service();
   // Whether the event loop reports input. If not, only Read finds it.
   void WatchInput(bool watched);
-  // The next Service reports it.
-  void SetStalled(bool stalled);
+  void SetLinkDown(bool down) { Note(link_down_, down); }
 
  private:
   friend StreamLane;
@@ -72,6 +71,8 @@ class TcpLane final : public stream::StreamLane<TcpLane>,
 
   void OnReady(core::FdWatcher::Ready ready);
   void OnConnectOutcome();
+  // For either reason to be stalled. The next Service reports a change.
+  void Note(bool& reason, bool holds);
   void WatchLiveness();
   void OnLivenessCheck();
   void SetOutput(Output output);
@@ -90,7 +91,8 @@ class TcpLane final : public stream::StreamLane<TcpLane>,
   Output output_;
   int write_error_ = 0;
   bool input_watched_ = true;
-  bool stalled_ = false;
+  bool link_down_ = false;
+  bool silent_ = false;
   bool reported_stalled_ = false;
 };
 
