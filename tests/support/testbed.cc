@@ -21,7 +21,7 @@ namespace {
 
 // Long enough for a loaded machine under a sanitizer or an emulator. No test depends on being
 // faster.
-constexpr Duration kRealPatience = 20s;
+constexpr Duration kRealPatience = 180s;
 constexpr Duration kVirtualPatience = 24h;
 constexpr Duration kQuietTime = 10ms;
 
