@@ -1,8 +1,10 @@
-// A peer that says anything after its hello, to a worker whose application does anything too.
+// A peer that says anything after its hello, on any number of lanes, to a worker whose application
+// does anything too.
 #include <list>
 
 #include "core/endpoint/access_frames.h"
 #include "core/endpoint/key_format.h"
+#include "core/session/session_frames.h"
 #include "fuzz/bed.h"
 #include "fuzz/targets.h"
 #include "support/framed.h"
@@ -17,8 +19,15 @@ class Duel {
  public:
   explicit Duel(Bytes bytes) : choices_(bytes) {
     worker_.OnActiveMessage(0, [this](Message message) { held_.push_back(std::move(message)); });
-    Say(Framed({.type = core::FrameType::kHello, .worker = kPeer, .credit = 4 * kKiB}));
+    Say(Framed({.type = core::FrameType::kHello,
+                .worker = kPeer,
+                .credit = 4 * kKiB,
+                .session = core::Secret()}));
     bed_.Settle();
+    const Bytes reply = pipe_->to_client.bytes;
+    const auto prefix = core::Load<stream::Prefix>(reply.data());
+    EXPECT_TRUE(welcome_.DecodePayload(
+        reply.subspan(stream::PreambleSize(prefix), stream::PayloadSize(prefix))));
   }
 
   void Run() {
@@ -28,7 +37,7 @@ class Duel {
       // An active message's description may exceed the budget, and so may spilled data.
       EXPECT_LE(worker_.counters().held_bytes, kFuzzBudget + (2 * kMiB) + kKiB);
     }
-    pipe_->reset = true;
+    for (const auto& pipe : pipes_) pipe->reset = true;
     bed_.RunFor(10s, [this] { return worker_.counters().endpoints == 0; });
     bed_.Settle();
     EXPECT_EQ(completions_, requests_.size());
@@ -60,10 +69,18 @@ class Duel {
     Say(Framed(header, payload));
   }
 
+  void Join() {
+    pipe_ = pipes_.emplace_back(bed_.network().Dial(7));
+    Say(Framed({.type = core::FrameType::kHello,
+                .worker = kPeer,
+                .join = core::Join{welcome_.worker, welcome_.incarnation, choices_.Byte()},
+                .session = welcome_.session}));
+  }
+
   void PeerActs() {
-    switch (choices_.Byte() % 6) {
+    switch (choices_.Byte() % 10) {
       case 0: {
-        const core::Control control{static_cast<core::FrameType>(choices_.Byte() % 35),
+        const core::Control control{static_cast<core::FrameType>(choices_.Byte() % 38),
                                     static_cast<std::uint32_t>(choices_.Number()),
                                     choices_.Number(), choices_.Number()};
         return Say(Framed(control, Buffer(Size())));
@@ -80,6 +97,15 @@ class Duel {
       }
       case 3: return Say(choices_.Take(choices_.Byte()));
       case 4: return pipe_->to_client.bytes.clear();
+      case 5: {
+        const core::SessionFrame frame{
+            static_cast<core::SessionFrame::Type>(64 + (choices_.Byte() % 3)), choices_.Number(),
+            choices_.Number()};
+        return Say(Framed(frame, {}));
+      }
+      case 6: return Join();
+      case 7: pipe_ = pipes_[choices_.Byte() % pipes_.size()]; return;
+      case 8: pipe_->reset = true; return;
       default: return bed_.Stall(Duration(choices_.Number() % (std::uint64_t{1} << 34)));
     }
   }
@@ -135,7 +161,9 @@ class Duel {
   Endpoint endpoint_;
   const Listener listener_ = Must(worker_.Listen(
       "memory:7", [this](ConnectionRequest request) { endpoint_ = request.Accept(); }));
-  const std::shared_ptr<MemoryNetwork::Connection> pipe_ = bed_.network().Dial(7);
+  std::shared_ptr<MemoryNetwork::Connection> pipe_ = bed_.network().Dial(7);  // Where it speaks.
+  std::vector<std::shared_ptr<MemoryNetwork::Connection>> pipes_{pipe_};
+  core::Hello welcome_;
   std::list<Message> held_;
   std::vector<Request> requests_;
   std::size_t completions_ = 0;

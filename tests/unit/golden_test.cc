@@ -5,6 +5,7 @@
 #include "core/endpoint/access_frames.h"
 #include "core/endpoint/address_format.h"
 #include "core/endpoint/key_format.h"
+#include "core/session/session_frames.h"
 #include "support/testbed.h"
 #include "transport/ib_common/setup_format.h"
 #include "transport/ib_dc/formats.h"
@@ -104,6 +105,23 @@ TEST(Golden, Handshake) {
       "0500 0900 01 01 06 581b c0000201");
 }
 
+TEST(Golden, Session) {
+  ExpectGoldenHello({.type = FrameType::kHello,
+                     .worker = WorkerId{0x11},
+                     .join = core::Join{WorkerId{0x22}, 3, 5},
+                     .session = core::Secret{{0xa1, 0xa2}}},
+                    "01 54574c 0200 0000"
+                    "0000000000000000 1100000000000000 0000000000000000 0000000000000000"
+                    "0a00 1000 a100000000000000 a200000000000000"
+                    "0b80 1800 2200000000000000 0300000000000000 0500000000000000");
+  const auto decode = [](Bytes header) { return core::SessionFrame::Decode({header, {}, 0}); };
+  using enum core::SessionFrame::Type;
+  ExpectGolden(core::SessionFrame{kAck, 7, 9}, "40 0700000000000000 0900000000000000",
+               kEncodeHeader, decode);
+  ExpectGolden(core::SessionFrame{kSequence, 7}, "41 0700000000000000 0000000000000000",
+               kEncodeHeader, decode);
+}
+
 TEST(Golden, Messages) {
   using core::MessageHeader;
   ExpectGolden(MessageHeader{.immediate = 7, .tag = 0x1122}, "04 00 0000 07000000 2211000000000000",
@@ -139,7 +157,7 @@ TEST(Golden, ControlFrames) {
         kCreditRequest, kCreditReturn, kCreditDenied, kEnd,           kEndAck,         kFin,
         kAbort,         kReadWindow,   kReadDone,     kAccessRequest, kAccessResponse, kPause,
         kPaused,        kQuery,        kHandler,      kPermit,        kRecall,         kForget,
-        kNoMatch,       kInTurn,       kForgotten}) {
+        kNoMatch,       kInTurn,       kForgotten,    kContacts,      kRetire,         kRetired}) {
     EXPECT_EQ(static_cast<int>(type), ++number);
   }
   ExpectGolden(

@@ -169,6 +169,8 @@ class Lane : public FrameSource {
   // Its session has somewhere else to go, so OnStalled is worth some traffic of its own.
   virtual void WatchForStalls() {}
   virtual Link link() const { return {}; }
+  // Whether data has had to wait for its link since the last call, and not only for a CPU.
+  virtual bool TakeLinkWasFull() { return false; }
   // Whether this contact of its transport is at the address that the lane is connected to.
   virtual bool LeadsTo(const Contact& /*contact*/) const { return true; }
   // The bytes of its frames so far, if it counts them.

@@ -4,7 +4,6 @@
 #include <utility>
 
 #include "core/base/format.h"
-#include "core/session/striping.h"
 
 namespace towline::core {
 namespace {
@@ -84,8 +83,8 @@ void Session::Arrange(Path* primary) {
   primary_ = primary;
   lane_ = primary == nullptr ? &NoLane::Get() : primary->lane.get();
   on_primary_ = false;
-  striping_ = false;
-  for (const Path& path : paths_) striping_ |= path.is_rail && primary != nullptr;
+  has_rails_ = false;
+  for (const Path& path : paths_) has_rails_ |= path.is_rail && primary != nullptr;
   // The threshold depends on the number of paths.
   acknowledge_at_ = 0;
 }
@@ -97,11 +96,11 @@ void Session::ReadFrom(Path* path) {
 }
 
 std::size_t Session::ChunkBytesAt(const std::byte* source) const {
-  return std::min(lane_->ChunkBytesAt(source), striping_ ? kStripeBytes : SIZE_MAX);
+  return std::min(lane_->ChunkBytesAt(source), striping() ? kStripeBytes : SIZE_MAX);
 }
 
 std::size_t Session::chunk_bytes() const {
-  return std::min(lane_->chunk_bytes(), striping_ ? kStripeBytes : SIZE_MAX);
+  return std::min(lane_->chunk_bytes(), striping() ? kStripeBytes : SIZE_MAX);
 }
 
 void Session::CountBulk(std::size_t bytes) {

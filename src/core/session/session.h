@@ -11,6 +11,7 @@
 #include "core/session/path.h"
 #include "core/session/reorder_buffer.h"
 #include "core/session/replay_log.h"
+#include "core/session/striping.h"
 
 namespace towline::core {
 
@@ -158,6 +159,7 @@ class Session {
     Scatter destination;
   };
 
+  bool striping() const { return has_rails_ && bottleneck_.is_links(); }
   void CountBulk(std::size_t bytes);
   void Violation(const char* what);
 
@@ -218,7 +220,8 @@ class Session {
   Paths paths_;
   Path* primary_ = nullptr;
   std::uint32_t bulk_bytes_ = 0;  // Since the last Owner::OnBulk.
-  bool striping_ = false;
+  bool has_rails_ = false;
+  Bottleneck bottleneck_;
 
   bool on_primary_ = false;      // A new frame may go straight to the primary.
   bool blocked_ = false;         // The reader waits for an acknowledgement to make room.

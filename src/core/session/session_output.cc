@@ -1,7 +1,6 @@
 // The sending half of a Session.
 
 #include "core/session/session.h"
-#include "core/session/striping.h"
 
 namespace towline::core {
 namespace {
@@ -38,17 +37,18 @@ bool Session::SwitchTo(Path& path, FrameNumber number, FrameClass frame_class) {
 
 // Null if it must wait for an acknowledgement.
 Path* Session::ChooseFor(std::size_t bytes, Borrow borrow) {
-  if (!striping_ || (borrow == Borrow::kUntilSent && bytes < kLeastStripedMessage)) return primary_;
+  if (!has_rails_ || (borrow == Borrow::kUntilSent && bytes < kLeastStripedMessage))
+    return primary_;
   // The pieces of a batch go in runs, so that they share system calls.
   if (writing_ != nullptr && writing_->is_rail && run_bytes_ != 0 &&
       run_bytes_ + bytes <= kStripeBytes) {
     return writing_;
   }
   run_bytes_ = 0;
-  Path* path = EarliestToFinish(paths_, bytes, runtime_.clock->Now());
-  // Even if that one is busy: the next acknowledgement may favour another.
-  blocked_ = true;
-  return path;
+  const Instant now = runtime_.clock->Now();
+  bottleneck_.Update(paths_, now);
+  blocked_ = true;  // If the path is busy, the next acknowledgement may favour another.
+  return striping() ? EarliestToFinish(paths_, bytes, now) : primary_;
 }
 
 Session::SendResult Session::SendLarge(Bytes header, Gather payload, SendToken& token,
@@ -79,7 +79,7 @@ Session::SendResult Session::Transmit(Path& path, Bytes header, TrackedFrame& fr
   if (result == SendResult::kBusy) return result;
   frame.path = &path;
   frame.in_lane = result == SendResult::kPending;
-  if (striping_) {
+  if (has_rails_) {
     run_bytes_ += static_cast<std::uint32_t>(frame.payload.size());
     path.meter.OnSent(frame.number, frame.payload.size(), runtime_.clock->Now());
   }

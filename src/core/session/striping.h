@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <chrono>
 #include <cstddef>
 
 #include "core/session/path.h"
@@ -12,6 +13,31 @@ namespace towline::core {
 inline constexpr std::size_t kStripeBytes = std::size_t{128} << 10;
 // A link that is this many times slower than the best only stands by.
 inline constexpr unsigned kStandbyRatio = 8;
+
+// Tells whether the links hold the data back, or a CPU. In that case the primary alone is faster:
+// its chunks are larger, and none comes early and has to be copied.
+class Bottleneck {
+ public:
+  bool is_links() const { return is_links_; }
+
+  void Update(Paths& paths, Instant now) {
+    double total_rate = 0;
+    for (Path& path : paths) {
+      if (!path.is_rail) continue;
+      total_rate += path.meter.rate(now);
+      if (path.lane->TakeLinkWasFull()) full_until_ = now + kMemory;
+    }
+    // A slow link's queue can be so deep that its lane never has to wait.
+    is_links_ = now < full_until_ || total_rate < kLeastRateOfACpu;
+  }
+
+ private:
+  static constexpr Duration kMemory = std::chrono::milliseconds(20);
+  static constexpr double kLeastRateOfACpu = 1;  // Bytes per nanosecond.
+
+  Instant full_until_{};
+  bool is_links_ = true;
+};
 
 // The rail that would be first to deliver `bytes` more. Null if none may take them before an
 // acknowledgement has come.

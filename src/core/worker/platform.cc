@@ -3,10 +3,10 @@
 #include <sys/stat.h>
 
 #include <algorithm>
-#include <fstream>
 
 #include "absl/strings/str_join.h"
 #include "core/base/format.h"
+#include "core/base/kernel_file.h"
 #include "core/base/text.h"
 
 namespace towline::core {
@@ -19,10 +19,8 @@ constexpr const char* kNoSuchDevice =
 
 // Host names prove nothing: containers share them. The boot and the network namespace do.
 HostId ThisHost() {
-  std::string boot;
-  std::ifstream file("/proc/sys/kernel/random/boot_id");
-  file.exceptions(std::ios::badbit);  // Or a lack of memory would make this another host.
-  file >> boot;
+  const std::string file = ReadKernelFile("/proc/sys/kernel/random/boot_id");
+  const std::string boot = file.substr(0, file.find('\n'));
   struct stat network{};
   stat("/proc/thread-self/ns/net", &network);
   return HostId{Digest(AsBytes(Formatted("%s/%d", boot, network.st_ino)))};

@@ -21,6 +21,7 @@ constexpr int kMostUnsentBytes = 256 << 10;
 // Of tcpi_segs_in, which the C library's tcp_info lacks. <linux/tcp.h> has it, but cannot be
 // included beside libuv's header.
 constexpr std::size_t kSegmentsInOffset = 140;
+constexpr std::size_t kSendWindowOffset = 228;  // Of tcpi_snd_wnd, from Linux 5.4.
 
 // Every option here is an improvement that a connection works without.
 void Set(int fd, int level, int option, int value) {
@@ -47,6 +48,14 @@ void Tune(int fd, const ip::SocketAddress& peer, Duration peer_timeout) {
   Set(fd, IPPROTO_TCP, kTcpRtoMaxMs, static_cast<int>(probes.max_rto.count()));
   // The LivenessMonitor decides when a connect has failed.
   Set(fd, IPPROTO_TCP, TCP_SYNCNT, kMostSynRetries);
+}
+
+bool PeerHasRoom(int fd) {
+  constexpr std::uint32_t kNearlyClosed = 64 << 10;  // One segment, as the kernel offloads them.
+  std::array<std::byte, kSendWindowOffset + sizeof(std::uint32_t)> raw{};
+  socklen_t size = raw.size();
+  return getsockopt(fd, IPPROTO_TCP, TCP_INFO, raw.data(), &size) != 0 || size < raw.size() ||
+         core::Load<std::uint32_t>(&raw[kSendWindowOffset]) >= kNearlyClosed;
 }
 
 ConnectionInfo QueryConnection(int fd) {

@@ -12,5 +12,7 @@ namespace towline::tcp {
 void Tune(int fd, const ip::SocketAddress& peer, Duration peer_timeout);
 
 ConnectionInfo QueryConnection(int fd);
+// False if the peer reads so slowly that its window has nearly closed.
+bool PeerHasRoom(int fd);
 
 }  // namespace towline::tcp

@@ -114,6 +114,7 @@ bool TcpLane::WriteBatch() {
       traffic_.sent += static_cast<std::size_t>(size);
       wrote = true;
     } else if (errno == EAGAIN) {
+      link_was_full_ = link_was_full_ || PeerHasRoom(socket_.get());
       SetOutput(Output::kBlocked);
     } else if (errno != EINTR) {
       write_error_ = errno;

@@ -26,6 +26,7 @@ class TcpLane final : public stream::StreamLane<TcpLane>,
   std::string_view transport() const override { return "tcp"; }
   std::string peer_name() const override { return peer_.ToString(); }
   core::Link link() const override { return link_; }
+  bool TakeLinkWasFull() override { return std::exchange(link_was_full_, false); }
   bool LeadsTo(const core::Contact& contact) const override;
   Traffic traffic() const override { return traffic_; }
 
@@ -91,6 +92,7 @@ class TcpLane final : public stream::StreamLane<TcpLane>,
   Output output_;
   int write_error_ = 0;
   bool input_watched_ = true;
+  bool link_was_full_ = false;
   bool link_down_ = false;
   bool silent_ = false;
   bool reported_stalled_ = false;

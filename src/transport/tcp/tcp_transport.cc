@@ -60,7 +60,8 @@ class TcpTransport final : public core::Transport {
   // Many hosts have the same address on a bridge for their guests. From here, that leads to us.
   std::optional<core::Link> LinkTo(const core::Contact& contact) override {
     const std::optional<ip::SocketAddress> peer = ip::SocketAddress::FromContact(contact);
-    const auto egress = peer ? lanes_.links().EgressTo(*peer) : std::nullopt;
+    if (!peer || peer->loopback() != contact.host_only) return std::nullopt;
+    const auto egress = lanes_.links().EgressTo(*peer);
     const bool usable =
         egress && !egress->is_local &&
         (egress->interface.empty() || lanes_.runtime().settings.RankOfDevice(egress->interface));
