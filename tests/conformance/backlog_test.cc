@@ -216,6 +216,7 @@ TEST_P(Backlogs, ALoopOfCancelledReceivesGetsItsMessagesInOrder) {
     receive = link.server.Receive(1, buffer);
     return next == 3;
   });
+  sends.clear();  // Before their data goes.
 }
 
 TEST_P(Backlogs, OffersForFiltersThatWereGivenUpGoBackToTheSender) {

@@ -25,7 +25,7 @@ class GraphTest(ProgramTest):
         rows = [json.loads(line) for line in output.splitlines()]
         self.assertEqual([(row["from"], row["to"]) for row in rows], sorted(all_pairs(size)))
         for row in rows:
-            self.assertEqual(list(row), ["from", "to", "mib_per_s", "error"])
+            self.assertEqual(list(row), ["from", "to", "mib_per_s", "error", "lanes", "failovers"])
             self.assertTrue(row["mib_per_s"] is None if row["error"] else row["mib_per_s"] > 0, row)
         return {(row["from"], row["to"]): row["error"] for row in rows if row["error"]}
 

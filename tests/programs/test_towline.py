@@ -6,7 +6,8 @@ import socket
 from harness import ProgramTest
 
 FIELDS = ["test", "op", "transport", "size", "iterations", "latency_us", "p50_us", "p99_us",
-          "messages_per_s", "mib_per_s"]
+          "messages_per_s", "mib_per_s",
+          "lanes", "failovers"]
 
 
 class Towline(ProgramTest):

@@ -132,6 +132,7 @@ TEST_P(Transfer, CancelTakesBackAReceiveButLosesNoMessage) {
   RequireZero(Call(fi_trecvmsg, bob, FI_ADDR_UNSPEC, buffer, 2, 0, contexts.data()));
   RequireZero(fi_cancel(&b->fid, contexts.data()));
   EXPECT_EQ(Next(bob).err, 0);
+  EXPECT_EQ(Next(alice).err, 0);
   EXPECT_TRUE(SameBytes(buffer, data));
 }
 

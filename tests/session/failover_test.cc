@@ -68,6 +68,61 @@ TEST_F(Failover, APeerThatComputesThroughAResetIsNotLost) {
   }
 }
 
+TEST_F(Failover, AResetThatAnOutageFollowsIsSurvived) {
+  Open(1);
+  network().ResetSurvivable(0);
+  Pause(alice);
+  Step();
+  network().Cut(0, true);
+  Resume(alice);
+  RunFor(19s);
+  network().Cut(0, false);
+  ExpectTraffic(link.client, link.server);
+}
+
+TEST_F(Failover, APeerThatCannotBeDialledMayComputeThroughAReset) {
+  Worker& client = AddWorker({}, core::HostId{10});
+  link = Connect(client, AddWorker({}, core::HostId{11}));
+  RunFor(1s);
+  network().ForbidDialling(11);
+  Pause(client);
+  network().ResetAllOf(10);
+  RunFor(19s);
+  Resume(client);
+  ExpectTraffic(link.client, link.server);
+}
+
+TEST_F(Failover, ALoneLaneThatFallsSilentForAWhileIsNotReplaced) {
+  Open(1);
+  network().Cut(0, true);
+  Request send = link.client.Send(1, Bytes(), {.mode = SendMode::kConfirmed});
+  RunFor(5s);
+  network().Cut(0, false);
+  EXPECT_OK(Await(send));
+  EXPECT_EQ(network().connections_made(), 1);
+}
+
+TEST_F(Failover, ASecondSilenceSoonAfterTheFirstMustLastLonger) {
+  Open(2);
+  network().Cut(0, true);
+  EXPECT_LT(TimeOfTraffic(), 1s);
+  network().Cut(0, false);
+  network().Cut(1, true);
+  const Duration second = TimeOfTraffic();
+  EXPECT_GT(second, 1s);
+  EXPECT_LT(second, 2s);
+}
+
+TEST_F(Failover, WarningsAreBoundedWhenManyEndpointsFailOverAtOnce) {
+  std::deque<Link> links;
+  for (int i = 0; i < 50; ++i) links.push_back(Connect(alice, bob));
+  RunFor(1s);
+  network().ResetAllOf(0);
+  RunFor(1s);
+  EXPECT_GE(alice.counters().traffic.failovers, 50);
+  EXPECT_EQ(std::ranges::count(log(), '\n'), 2 * 10);
+}
+
 TEST_F(Failover, ASilentLinkIsLeftWithinASecondAndAnIdleEndpointOutlivesIt) {
   Open(2);
   network().Cut(0, true);

@@ -89,6 +89,16 @@ TEST_P(Rails, AMuchSlowerLinkStandsBy) {
             kKiB);
 }
 
+TEST_P(Rails, ALinkThatAllButStopsHoldsUpTheOthersOnlyForAMoment) {
+  for (const int slow : {0, 1}) {
+    Open({kRate, kRate});
+    Transfer();
+    network().Shape(static_cast<std::uint8_t>(slow), kRate / 200);
+    EXPECT_GT(Transfer(), 0.6);
+    EXPECT_EQ(link.client.counters().failovers, 0);
+  }
+}
+
 TEST_P(Rails, SettingsCapThemAndPutSeveralOnALink) {
   Open({kRate, kRate, kRate}, {.rails = 2, .lanes_per_link = 2});
   EXPECT_GT(WarmTransfer(), 3.5);
@@ -100,6 +110,7 @@ TEST_P(Rails, ALinkThatReturnsIsUsedAgainUnlessItKeepsFlapping) {
   Transfer();
   network().Cut(1, true);
   Transfer();
+  RunFor(1s);
   EXPECT_EQ(link.client.lanes().size(), 1);
   network().Cut(1, false);
   RunFor(5s);

@@ -129,6 +129,7 @@ class MemoryLane final : public core::Lane {
   bool LeadsTo(const core::Contact& contact) const override {
     return LinkOf(contact) == connection_->link;
   }
+  bool AwaitsLink() const override { return !out_.bytes.empty(); }
   Traffic traffic() const override { return traffic_; }
 
   bool closed() const { return out_.finished; }
@@ -175,7 +176,7 @@ class MemoryLane final : public core::Lane {
     const bool stalled =
         silent_since_ && network_.now - *silent_since_ >= kStallTime && !out_.bytes.empty();
     if (std::exchange(stalled_, stalled) == stalled) return false;
-    events_->OnStalled(stalled);
+    events_->OnLinkState(stalled ? core::LinkState::kSilent : core::LinkState::kSound);
     return true;
   }
 
@@ -321,6 +322,9 @@ class MemoryTransport final : public core::Transport {
     const auto port = core::WireReader(contact.bytes).Get<Port>();
     const auto listener = network_.listening.find(port);
     if (listener == network_.listening.end()) {
+      if (network_.cut_links.contains(LinkOf(contact))) {
+        return Status(Code::kRefused, "cannot connect", EHOSTUNREACH);
+      }
       return Status(Code::kRefused, "cannot connect", ECONNREFUSED).WithPeer(NameOf(port), kName);
     }
     const auto connection = std::make_shared<Connection>();

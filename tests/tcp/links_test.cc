@@ -46,7 +46,7 @@ class TwoHosts {
         return std::ranges::all_of(
             host.devices, [](const HostInfo::Device& device) { return !device.transport.empty(); });
       });
-      workers[side] = &bed.AddWorker({.devices = "all"});
+      workers[side] = &bed.AddWorker({.devices = "all", .peer_timeout = peer_timeout});
     }
     bed.OnTurn(
         [this](const Worker& worker) { Enter(&worker == workers[kClient] ? kClient : kServer); });
@@ -98,6 +98,7 @@ class TwoHosts {
     EXPECT_OK(bed.Await(link.server.Close()));
   }
 
+  Duration peer_timeout = 20s;
   Testbed bed{"tcp"};
   std::array<Worker*, 2> workers{};
   Testbed::Link link;
@@ -181,6 +182,7 @@ TEST(TwoLinks, OneCanFallSilent) {
 
 TEST(TwoLinks, AConnectionThatAFirewallHasForgottenIsReplaced) {
   BetweenTwoHosts([](TwoHosts& hosts) {
+    hosts.peer_timeout = 6s;
     hosts.Connect();
     hosts.Filter(TwoHosts::kServer, "iifname link1 drop");
     hosts.Filter(TwoHosts::kServer, "tcp dport 7000 drop");

@@ -203,7 +203,10 @@ void Channel::OnPeerClosedUnheard(const Status& cause) {
 }
 
 void Channel::EndIfClosed() {
-  if (close_.complete() && !congested()) End(status_);
+  if (!close_.complete() || congested()) return;
+  // Our process may exit next, and then nobody could send our last frames again.
+  if (paths_ != nullptr && paths_->is_unsteady() && !session_.AwaitAcknowledgement()) return;
+  End(status_);
 }
 
 void Channel::End(const Status& cause) {

@@ -102,7 +102,8 @@ struct Hello {
   // A hello: the transports that its sender could move to.
   std::vector<TransportId> transports{};
   std::vector<Contact> contacts{};  // Where to move, best first.
-  bool divertible = false;          // A hello: its sender could use a Scope::kManyPeers transport.
+  // A hello: its sender could use a Scope::kManyPeers transport. A join: it is only for a rail.
+  bool divertible = false;
   // A hello: an incarnation of the receiver that an earlier endpoint has been opened with.
   std::uint64_t answered = 0;
   std::optional<Referral> referral{};  // A listener's order to move, and the hellos that follow it.

@@ -31,18 +31,13 @@ constexpr Duration Doubled(Duration first, unsigned times, unsigned most) {
   return times == 0 ? Duration::zero() : first * (1U << std::min(times - 1, most));
 }
 
-// As a dead process's connections end: in order, or by a reset if it had not read everything.
-bool IsHangUp(const Status& cause) {
-  const int error = cause.system_error();
-  return cause.code() == Code::kPeerLost && (error == 0 || error == ECONNRESET || error == EPIPE);
-}
-
 }  // namespace
 
 PathDialer::PathDialer(PathManager& manager)
     : manager_(manager),
       runtime_(manager.runtime_),
       review_(runtime_.timers, [this] { Review(); }),
+      patience_(runtime_.timers, [this] { manager_.OnPathChanged(); }),
       outage_(runtime_.timers, *runtime_.clock, [this] { OnOutageOver(); }),
       suspicion_(runtime_.timers, *runtime_.clock, [this] { OnSuspicionOver(); }) {
   // Behind a forwarded port, it is the only route that works.
@@ -100,8 +95,30 @@ void PathDialer::OnPathLost(const Path& path, const Status& cause) {
     lead.flaps = now - path.opened_at < kLasting ? lead.flaps + 1 : 1;
     lead.failed_at = now;
   }
+  if (!HasLostPathLately()) silences_ = 0;
+  // The peer may have been first to notice, and does not say why it gives a path up.
+  if (path.link_state == LinkState::kSilent || cause.system_error() == ECONNABORTED) ++silences_;
+  lost_at_ = now;
   if (paths().front() == paths().back()) BeginOutage(cause);
   ReviewSoon();
+}
+
+bool PathDialer::HasLostPathLately() const { return runtime_.clock->Now() < lost_at_ + kLasting; }
+
+// Congestion silences lanes too, and then each failover only adds what it replays to the load. So
+// after one for silence, the next needs a longer silence.
+void PathDialer::JudgeStalls() {
+  const Instant now = runtime_.clock->Now();
+  const Duration patience = std::min(Doubled(1s, HasLostPathLately() ? silences_ : 0, 3),
+                                     runtime_.settings.peer_timeout / 2);
+  Instant next = kNever;
+  for (Path& path : paths()) {
+    const Instant due =
+        path.link_state_since + (path.link_state == LinkState::kSilent ? patience : 0s);
+    path.stalled = path.link_state != LinkState::kSound && now >= due;
+    if (path.link_state != LinkState::kSound && !path.stalled) next = std::min(next, due);
+  }
+  patience_.StartAt(next);
 }
 
 void PathDialer::OnBulk() {
@@ -160,8 +177,9 @@ Instant PathDialer::Review(Lead& lead, Need need, Instant now) {
     ++lead.failures;
     lead.failed_at = now;
   }
-  if (!Wants(lead, need, now)) return kNever;
-  if (const Instant next = NextTry(lead, need); now < next) return next;
+  if (const Instant next = std::max(WantedFrom(lead, need, now), NextTry(lead, need)); now < next) {
+    return next;
+  }
   const std::optional<Link> link = lead.route.transport->LinkTo(lead.route.contact);
   if (!link && !(lead.is_first && need == Need::kAnyPath)) {
     ++lead.failures;
@@ -175,19 +193,22 @@ Instant PathDialer::Review(Lead& lead, Need need, Instant now) {
 }
 
 // As far as that can be told without knowing its link.
-bool PathDialer::Wants(const Lead& lead, Need need, Instant now) const {
-  if (need == Need::kAnyPath) return true;
+Instant PathDialer::WantedFrom(const Lead& lead, Need need, Instant now) const {
+  if (need == Need::kAnyPath) return now;
   if (need == Need::kSoundPath) {
-    // A firewall or a switch may have lost only that one flow. But a device retries by itself, and
-    // giving it up costs the atomics in flight.
+    // A firewall or a switch may have lost just that one flow, but more often the lane comes back
+    // by itself, which costs no replay. A device gives up soon enough without our help.
     for (const Path& path : paths()) {
-      if (lead.IsAt(*path.lane) && path.lane->device().access != nullptr) return false;
+      if (!lead.IsAt(*path.lane)) continue;
+      if (path.lane->device().access != nullptr) return kNever;
+      return path.link_state_since + (runtime_.settings.peer_timeout / 2);
     }
-    return true;
+    return now;
   }
-  const Lane& primary = manager_.channel_.session().lane();
-  if (lead.IsOn(primary)) return now < bulk_at_ + kBulkInterval;
-  return lead.route.transport->name() == manager_.home_;
+  const bool wanted = lead.IsOn(manager_.channel_.session().lane())
+                          ? now < bulk_at_ + kBulkInterval
+                          : lead.route.transport->name() == manager_.home_;
+  return wanted ? now : kNever;
 }
 
 // Whether it adds anything to the sound paths, and to those that are being dialled.
@@ -206,7 +227,7 @@ bool PathDialer::WantsBeside(const Lead& lead, Link link) const {
   for (const Lead& other : leads_) {
     if (other.half_open) rails.TryAdd(other.route.transport->name(), other.link);
   }
-  return rails.TryAdd(transport, link);
+  return lead.route.transport->can_spare_lane() && rails.TryAdd(transport, link);
 }
 
 void PathDialer::Dial(Lead& lead, Link link) {
@@ -220,9 +241,10 @@ void PathDialer::Dial(Lead& lead, Link link) {
 }
 
 void PathDialer::SayHello(Lead& lead) {
-  const Channel& channel = manager_.channel_;
+  Channel& channel = manager_.channel_;
   Hello hello = manager_.Introduce(FrameType::kHello);
   hello.join = Join{channel.peer(), channel.peer_incarnation(), lead.id};
+  hello.divertible = !lead.urgent && lead.IsOn(channel.session().lane());
   lead.said_hello = true;
   lead.half_open->Send(hello);
 }
@@ -254,6 +276,7 @@ void PathDialer::OnFailed(Lead& lead, const Status& cause) {
   lead.failed_at = runtime_.clock->Now();
   ReviewSoon();
   if (!paths().empty()) return;
+  if (cause.system_error() == EMFILE || cause.system_error() == ENFILE) cause_ = cause;
   if (cause.system_error() != ECONNREFUSED) return;
   // A worker accepts at its own contacts for as long as it lives, and loopback has no firewall.
   if (lead.is_lasting && lead.route.contact.host_only) return Suspect(Duration::zero());
@@ -276,7 +299,11 @@ void PathDialer::BeginOutage(const Status& cause) {
   // peer, which may be the only side that can dial, notices an idle link's silence a little later.
   outage_.Start(cause.system_error() == ETIMEDOUT ? timeout / 4
                                                   : timeout + ConnectLimit() + kGrace);
-  if (IsHangUp(cause)) Suspect(kGrace);
+  // Only a peer ends a connection in order, but a firewall may reset one. A dialer whose contacts
+  // never came may be starting afresh, which this endpoint would stand in the way of.
+  const bool hung_up = cause.system_error() == 0 ||
+                       (cause.system_error() == ECONNRESET && manager_.contacts_.empty());
+  if (cause.code() == Code::kPeerLost && hung_up) Suspect(kGrace);
 }
 
 void PathDialer::Suspect(Duration grace) {

@@ -19,7 +19,7 @@ class PathManager;
 //
 //   The session has               It dials
 //   no path                       every route, again and again
-//   only stalled paths            the same, but not where a stalled device leads
+//   only stalled paths            the routes that lead elsewhere, and after a while the others
 //   only a fallback transport     the home transport, now and then
 //   bulk data                     the links that it could use as rails
 //
@@ -33,12 +33,15 @@ class PathDialer {
   void AddRoutes(std::vector<Route> routes);
   bool HasOtherRouteThan(const Lane& lane) const;
   bool HasOtherTransportThan(const Lane& lane) const;
+  bool HasLostPathLately() const;
 
   // None of these calls the manager.
   void OnPathAdded(const Path& path);
   // Before it is dropped.
   void OnPathLost(const Path& path, const Status& cause);
   void OnBulk();
+  // Sets Path::stalled.
+  void JudgeStalls();
   void ReviewSoon();
   // The peer has retired that path, whose welcome we have yet to read.
   void Cancel(PathId id);
@@ -82,7 +85,7 @@ class PathDialer {
   Instant NextTry(const Lead& lead, Need need) const;
   void Review();
   Instant Review(Lead& lead, Need need, Instant now);
-  bool Wants(const Lead& lead, Need need, Instant now) const;
+  Instant WantedFrom(const Lead& lead, Need need, Instant now) const;
   bool WantsBeside(const Lead& lead, Link link) const;
   void Dial(Lead& lead, Link link);
   void SayHello(Lead& lead);
@@ -103,6 +106,10 @@ class PathDialer {
   Instant review_at_ = kNever;
   Instant reviewed_at_{};
   bool has_looked_for_rails_ = false;
+
+  Instant lost_at_ = Instant::min();
+  unsigned silences_ = 0;  // Paths that were dropped for that, with no long rest between.
+  Timer patience_;
 
   Status cause_;  // Of the outage.
   PeerTimeout outage_;

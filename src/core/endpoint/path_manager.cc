@@ -30,6 +30,8 @@ void PathManager::Start() {
   channel_.session().SendControl(Control{.type = FrameType::kContacts}, contacts.bytes());
 }
 
+bool PathManager::is_unsteady() const { return dialer_ != nullptr && dialer_->HasLostPathLately(); }
+
 void PathManager::Stop() { dialer_.reset(); }
 
 bool PathManager::OnContacts(Bytes contacts) {
@@ -102,11 +104,12 @@ bool PathManager::IsFinal(Path& path, const Status& cause) {
   if (cause.system_error() == ESHUTDOWN) return true;
   if (cause.code() == Code::kDevice) return !dialer().HasOtherTransportThan(*path.lane);
   if (cause.system_error() == ETIMEDOUT) return !dialer().HasOtherRouteThan(*path.lane);
-  // A dialer that hangs up before it has sent its contacts has taken another of its attempts.
-  return cause.system_error() == 0 && contacts_.empty();
+  // A dialer that hangs up before it has sent its contacts has taken another of its attempts. And
+  // after a complete close, only an acknowledgement was missing.
+  return cause.system_error() == 0 && (contacts_.empty() || channel_.close().complete());
 }
 
-void PathManager::OnPathStalled() {
+void PathManager::OnPathChanged() {
   dialer().ReviewSoon();
   OnChanged();
 }
@@ -164,13 +167,17 @@ void PathManager::OnRetire(PathId id) {
 void PathManager::CountFailover() {
   if (failover_cause_.ok()) return;
   ++channel_.counters().failovers;
-  channel_.Log(LogLevel::kWarning, "op=failover goes on without a lane: %s",
-               std::exchange(failover_cause_, {}).ToString());
+  const Status cause = std::exchange(failover_cause_, {});
+  const bool warn = network_.failover_warnings.Admit(runtime_.clock->Now());
+  channel_.Log(warn ? LogLevel::kWarning : LogLevel::kInfo,
+               "op=failover goes on without the lane to %s over %s: %s", cause.peer_name(),
+               cause.transport(), cause.message());
 }
 
 // The channel may end here.
 void PathManager::OnChanged() {
   if (!channel_.open()) return;
+  dialer().JudgeStalls();
   DropStalledIfAnyIsSound();
   if (!channel_.open()) return;
   Arrange();
@@ -187,7 +194,8 @@ void PathManager::DropStalledIfAnyIsSound() {
   };
   if (find(false) == nullptr) return;
   while (Path* stalled = find(true)) {
-    Drop(*stalled, {Code::kPeerLost, "its link is down or silent", EHOSTUNREACH}, false);
+    const bool down = stalled->link_state == LinkState::kDown;
+    Drop(*stalled, {Code::kPeerLost, down ? "its link is down" : "it has fallen silent"}, false);
   }
 }
 
@@ -197,7 +205,7 @@ void PathManager::Arrange() {
     // A path that has a device stays the primary for as long as it lasts.
     const bool current = &path == session.primary();
     return std::tuple(IsHome(*path.lane), current && path.lane->device().access != nullptr,
-                      path.lane->link().megabits, current);
+                      !path.lagging, path.lane->link().megabits, current);
   };
   Path* primary = nullptr;
   for (Path& path : session.paths()) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -7,6 +8,7 @@
 #include <string_view>
 #include <vector>
 
+#include "core/base/rate_limit.h"
 #include "core/base/runtime.h"
 #include "core/endpoint/frames.h"
 #include "core/endpoint/hello.h"
@@ -26,6 +28,9 @@ class LocalNetwork {
   virtual std::span<const Candidate> candidates() const = 0;
   // Where the peer of an endpoint that began on transport `home` can join its session.
   virtual std::vector<Contact> JoinContacts(std::string_view home, bool same_host) = 0;
+
+  // One link can fail thousands of endpoints at once.
+  RateLimit failover_warnings{10, std::chrono::seconds(10)};
 
  protected:
   ~LocalNetwork() = default;
@@ -54,6 +59,8 @@ class PathManager final : public Session::Owner {
 
   // Whether writes of a device that has been dropped may yet land in the peer's memory.
   bool awaits_fence() const { return retired_ < fence_; }
+  // Whether it has lost a path so lately that what we write may go to one that the peer has left.
+  bool is_unsteady() const;
 
   // The peer's frames. These return false if one breaks the protocol.
   [[nodiscard]] bool OnContacts(Bytes contacts);
@@ -70,7 +77,7 @@ class PathManager final : public Session::Owner {
   friend PathDialer;
 
   void OnPathFailed(Path& path, const Status& cause) override;
-  void OnPathStalled() override;
+  void OnPathChanged() override;
   void OnBulk() override;
 
   PathDialer& dialer();

@@ -29,6 +29,14 @@ struct Link {
   std::uint32_t megabits = 0;  // Its nominal speed, or 0 if that is unknown.
 };
 
+// What a transport can tell of a lane's link. That the peer computes is no evidence of either
+// fault.
+enum class LinkState : std::uint8_t {
+  kSound,
+  kSilent,  // What was sent draws no answer, which heavy congestion can cause too.
+  kDown,
+};
+
 enum class FrameClass : std::uint8_t {
   // Part of an operation. It may wait in a batch for the next poll, because the operation stays
   // pending until then, which makes the application poll.
@@ -80,9 +88,7 @@ class LaneEvents {
   virtual void OnPayloadEnd() = 0;
   // The lane has come up, or has room again after refusing a frame.
   virtual void OnWritable() = 0;
-  // There is evidence that its link carries nothing for now, or that it does again. A peer that
-  // computes is no such evidence.
-  virtual void OnStalled(bool /*stalled*/) {}
+  virtual void OnLinkState(LinkState /*state*/) {}
   // The last upcall, after every frame that had arrived. Close the lane before reusing its buffers.
   virtual void OnLaneFailed(const Status& cause) = 0;
 
@@ -166,11 +172,13 @@ class Lane : public FrameSource {
 
   // Whether it can fail while both workers live. If so, its session keeps frames for replay.
   virtual bool can_fail() const { return true; }
-  // Its session has somewhere else to go, so OnStalled is worth some traffic of its own.
+  // Its session has somewhere else to go, so LinkState::kSilent is worth some traffic of its own.
   virtual void WatchForStalls() {}
   virtual Link link() const { return {}; }
   // Whether data has had to wait for its link since the last call, and not only for a CPU.
   virtual bool TakeLinkWasFull() { return false; }
+  // Whether some is waiting for its link now.
+  virtual bool AwaitsLink() const { return false; }
   // Whether this contact of its transport is at the address that the lane is connected to.
   virtual bool LeadsTo(const Contact& /*contact*/) const { return true; }
   // The bytes of its frames so far, if it counts them.

@@ -78,6 +78,8 @@ class Transport {
   virtual Scope scope() const { return Scope::kAnyPeer; }
   // The lanes that it may add before new peers should use another transport. Negative beyond that.
   virtual std::ptrdiff_t lanes_below_limit() const { return PTRDIFF_MAX; }
+  // Whether it can afford a lane that an endpoint could do without.
+  virtual bool can_spare_lane() const { return true; }
   // How it works here, for people, if there is more than one way.
   virtual std::string variant() const { return {}; }
   // Null unless its lanes have a device.
@@ -97,10 +99,9 @@ class Transport {
   // Accepts on the worker's devices, for its address or for callers whom a listener moves here.
   // Fails with ENODEV if the settings leave it none.
   virtual Result<std::unique_ptr<Acceptor>> Advertise(Acceptor::Handler handler) = 0;
-  // False if an acceptor that nobody has asked for might take the port that a later one needs.
-  virtual bool has_ports_to_spare() const { return true; }
-  // As Advertise, for peers on this host alone. Null if it has no address that is only for those.
-  virtual Result<std::unique_ptr<Acceptor>> AdvertiseOnLoopback(Acceptor::Handler /*handler*/) {
+  // The same only for lanes that join a session, if that should differ. Otherwise it returns null.
+  virtual Result<std::unique_ptr<Acceptor>> AcceptJoins(Acceptor::Handler /*handler*/,
+                                                        bool /*same_host*/) {
     return std::unique_ptr<Acceptor>();
   }
 

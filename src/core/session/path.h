@@ -40,14 +40,17 @@ struct Path final : LaneEvents, ListLink<Session> {
   void OnReadable() override;
   void OnPayloadEnd() override;
   void OnWritable() override;
-  void OnStalled(bool now_stalled) override;
+  void OnLinkState(LinkState state) override;
   void OnLaneFailed(const Status& cause) override;
 
   Session& session;
   LanePtr lane;
   const PathId id;
   const Instant opened_at;
-  bool stalled = false;
+  LinkState link_state = LinkState::kSound;
+  Instant link_state_since{};
+  bool stalled = false;  // Its owner has stopped waiting for its link.
+  bool lagging = false;  // Its frames have been sent again on other rails, and it has yet to drain.
   bool is_rail = false;  // It shares the bulk data with other rails.
 
   // For receiving.

@@ -18,6 +18,8 @@ class RateMeter {
   static constexpr std::size_t kLeastSample = std::size_t{64} << 10;
 
   std::size_t in_flight() const { return in_flight_; }
+  // With a sample's worth in flight: how long nothing has arrived.
+  Duration Wait(Instant now) const { return now - since_; }
 
   // In bytes per nanosecond. 0 if it is unknown, which it becomes again after a long rest, so that
   // a lane that was slow gets another try.

@@ -106,9 +106,10 @@ void ReplayLog::FreeBlocksBelow(FrameNumber number) {
   room_ = 0;
 }
 
-void ReplayLog::OnPathDropped(const Path& path) {
+void ReplayLog::TakeBackFrom(const Path& path) {
   for (TrackedFrame& frame : tracked_) {
     if (frame.path != &path) continue;
+    if (frame.in_lane && path.lane != nullptr) path.lane->Reclaim(frame);
     frame.path = nullptr;
     frame.in_lane = false;
     frame.borrow = Borrow::kUntilAcknowledged;

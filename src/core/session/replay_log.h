@@ -30,7 +30,7 @@ struct TrackedFrame final : SendToken, ListLink<ReplayLog>, ListLink<SendToken> 
   Gather payload;  // In the sender's buffers, or in `copy`. Empty if the log has the whole frame.
   PooledArray<std::byte> copy;
   SendToken* sender = nullptr;  // Until it has been told, or has taken its buffers back.
-  Path* path = nullptr;         // Null if the one that took it has been dropped.
+  Path* path = nullptr;         // Null if it has been taken back from the one that had it.
   Borrow borrow;
   bool in_lane = false;
 };
@@ -76,10 +76,10 @@ class ReplayLog {
   // Has the sender told when the last frame has left its path, or else when it is acknowledged.
   TrackedFrame& TrackLast(SendToken& sender, Path& path);
 
-  // A large frame is prepared, offered to a lane, and then either appended or taken back.
+  // A large frame is prepared, offered to a lane, and then either appended or discarded.
   TrackedFrame& Prepare(Gather payload, Borrow borrow) { return Track(end_, payload, borrow); }
   void Append(Bytes header, TrackedFrame& frame, SendToken& sender);
-  void TakeBack(TrackedFrame& frame) { pool_.Delete(frame); }
+  void Discard(TrackedFrame& frame) { pool_.Delete(frame); }
   // Ends the use of the sender's buffers, and does not tell it.
   void Release(TrackedFrame& frame);
 
@@ -87,8 +87,8 @@ class ReplayLog {
   bool Reclaim(const SendToken& sender);
   // Forgets the frames below `number`, and tells their senders, who may call anything.
   void Acknowledge(FrameNumber number);
-  // Its lane has been closed, so all that is unacknowledged is due again.
-  void OnPathDropped(const Path& path);
+  // Counts on that path no more, so all that is unacknowledged is due again. Its lane may be gone.
+  void TakeBackFrom(const Path& path);
   // The lanes must be closed. It tells nobody.
   void Clear();
 

@@ -60,6 +60,7 @@ void Session::Close() {
   if (early_ != nullptr) early_->Clear();
   unfinished_.reset();
   delayed_ack_.Stop();
+  lag_check_.reset();
 }
 
 Path& Session::AddPath(LanePtr lane, PathId id) {
@@ -75,7 +76,7 @@ void Session::DropPath(Path& path) {
   on_primary_ = false;
   path.lane.reset();
   if (path.filling != nullptr) early_->Drop(*path.filling);
-  log_.OnPathDropped(path);
+  log_.TakeBackFrom(path);
   delete &path;
 }
 
@@ -85,6 +86,9 @@ void Session::Arrange(Path* primary) {
   on_primary_ = false;
   has_rails_ = false;
   for (const Path& path : paths_) has_rails_ |= path.is_rail && primary != nullptr;
+  if (has_rails_ && lag_check_ == nullptr) {
+    lag_check_ = std::make_unique<Timer>(runtime_.timers, [this] { CheckForLag(); });
+  }
   // The threshold depends on the number of paths.
   acknowledge_at_ = 0;
 }
@@ -119,8 +123,10 @@ void Path::OnWritable() {
   session.Resume();
 }
 
-void Path::OnStalled(bool now_stalled) {
-  if (std::exchange(stalled, now_stalled) != now_stalled) session.owner_->OnPathStalled();
+void Path::OnLinkState(LinkState state) {
+  link_state = state;
+  link_state_since = session.runtime_.clock->Now();
+  session.owner_->OnPathChanged();
 }
 
 void Path::OnLaneFailed(const Status& cause) { session.owner_->OnPathFailed(*this, cause); }

@@ -34,8 +34,8 @@ class Session {
    public:
     // It must drop the path, or close the session.
     virtual void OnPathFailed(Path& path, const Status& cause) = 0;
-    // Path::stalled has changed.
-    virtual void OnPathStalled() = 0;
+    // Its link_state has changed, or whether it is lagging. Arrange and Resume must follow.
+    virtual void OnPathChanged() = 0;
     // Some more megabytes have passed in large frames. It must not call the session.
     virtual void OnBulk() = 0;
 
@@ -142,6 +142,9 @@ class Session {
   void AcknowledgeIfOwed() {
     if (resumable() && unacknowledged_ != 0) Acknowledge();
   }
+  // Returns whether the peer has acknowledged all. If not, the reader gets OnWritable after the
+  // next acknowledgement, and the peer, which may be waiting likewise, soon gets ours.
+  bool AwaitAcknowledgement();
   // On the paths in use, or on this one. Even if it has said the same before, which may have been
   // lost with a path.
   void Acknowledge();
@@ -186,6 +189,7 @@ class Session {
   SendResult SendLarge(Bytes header, Gather payload, SendToken& token, Borrow borrow);
   SendResult Transmit(Path& path, Bytes header, TrackedFrame& frame);
   bool Replay(const ReplayLog::Record& record);
+  void CheckForLag();
   void OnAck(Path& path, const SessionFrame& ack);
 
   // Receiving.
@@ -228,6 +232,7 @@ class Session {
   std::uint32_t run_bytes_ = 0;  // Given to writing_ since it was last chosen.
   Path* writing_ = nullptr;      // The path that counts the next frame right by itself, if any.
   ReplayLog log_;
+  std::unique_ptr<Timer> lag_check_;  // Once it has had rails.
 
   FrameNumber received_ = 0;  // All below it have been delivered.
   std::size_t unacknowledged_ = 0;

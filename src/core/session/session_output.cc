@@ -1,5 +1,7 @@
 // The sending half of a Session.
 
+#include <utility>
+
 #include "core/session/session.h"
 
 namespace towline::core {
@@ -62,7 +64,7 @@ Session::SendResult Session::SendLarge(Bytes header, Gather payload, SendToken& 
   TrackedFrame& frame = log_.Prepare(payload, borrow);
   const SendResult result = Transmit(*path, header, frame);
   if (result == SendResult::kBusy) {
-    log_.TakeBack(frame);
+    log_.Discard(frame);
     return result;
   }
   log_.Append(header, frame, token);
@@ -82,6 +84,7 @@ Session::SendResult Session::Transmit(Path& path, Bytes header, TrackedFrame& fr
   if (has_rails_) {
     run_bytes_ += static_cast<std::uint32_t>(frame.payload.size());
     path.meter.OnSent(frame.number, frame.payload.size(), runtime_.clock->Now());
+    if (!lag_check_->running()) lag_check_->Start(kLeastLag);
   }
   return result;
 }
@@ -110,13 +113,39 @@ bool Session::Replay(const ReplayLog::Record& record) {
              : Transmit(*path, record.header, *record.large) != SendResult::kBusy;
 }
 
+// The stream is in order, so one frame on a rail that has become very slow would hold up all
+// others.
+void Session::CheckForLag() {
+  if (!has_rails_) return;
+  for (const Path& path : paths_) {
+    if (path.meter.in_flight() != 0 && !path.lagging) lag_check_->Start(kLeastLag);
+  }
+  Path* path = FindLagging(paths_, runtime_.clock->Now());
+  if (path == nullptr) return;
+  path->lagging = true;
+  run_bytes_ = 0;
+  writing_ = nullptr;
+  log_.TakeBackFrom(*path);
+  owner_->OnPathChanged();
+}
+
+bool Session::AwaitAcknowledgement() {
+  if (!resumable() || log_.acknowledged() == log_.end()) return true;
+  blocked_ = true;
+  delayed_ack_.Start(Duration::zero());
+  return false;
+}
+
 void Session::OnAck(Path& path, const SessionFrame& ack) {
   if (ack.number > log_.end()) return Violation("an acknowledgement of something never sent");
   if (path.meter.in_flight() != 0) path.meter.OnArrived(ack.lane_position, runtime_.clock->Now());
+  const bool caught_up = path.meter.in_flight() == 0 && std::exchange(path.lagging, false);
   const bool replaying = log_.replaying();
   if (replaying) writing_ = nullptr;  // The replay may jump ahead.
   log_.Acknowledge(ack.number);
-  if (resumable() && (blocked_ || replaying)) Resume();
+  if (!resumable()) return;
+  if (caught_up) return owner_->OnPathChanged();
+  if (blocked_ || replaying) Resume();
 }
 
 }  // namespace towline::core

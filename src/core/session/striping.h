@@ -39,13 +39,18 @@ class Bottleneck {
   bool is_links_ = true;
 };
 
+inline double BestRate(Paths& paths, Instant now) {
+  double best = 0;
+  for (const Path& path : paths) {
+    if (path.is_rail && !path.lagging) best = std::max(best, path.meter.rate(now));
+  }
+  return best;
+}
+
 // The rail that would be first to deliver `bytes` more. Null if none may take them before an
 // acknowledgement has come.
 inline Path* EarliestToFinish(Paths& paths, std::size_t bytes, Instant now) {
-  double best_rate = 0;
-  for (const Path& path : paths) {
-    if (path.is_rail) best_rate = std::max(best_rate, path.meter.rate(now));
-  }
+  const double best_rate = BestRate(paths, now);
   Path* earliest = nullptr;
   double earliest_time = 0;
   for (Path& path : paths) {
@@ -53,7 +58,7 @@ inline Path* EarliestToFinish(Paths& paths, std::size_t bytes, Instant now) {
     // A rail gets only a sample until its rate is known: every later frame waits for that.
     const bool fit =
         rate == 0 ? path.meter.in_flight() < 2 * kStripeBytes : rate * kStandbyRatio >= best_rate;
-    if (!path.is_rail || !fit) continue;
+    if (!path.is_rail || path.lagging || !fit) continue;
     if (rate == 0) rate = best_rate == 0 ? 1 : best_rate;
     const double time = static_cast<double>(path.meter.in_flight() + bytes) / rate;
     if (earliest != nullptr && time >= earliest_time) continue;
@@ -61,6 +66,26 @@ inline Path* EarliestToFinish(Paths& paths, std::size_t bytes, Instant now) {
     earliest_time = time;
   }
   return earliest;
+}
+
+inline constexpr Duration kLeastLag = std::chrono::milliseconds(50);
+
+// A rail that is still at work when another has run dry, and has either turned out much slower or
+// delivered nothing for far longer than a stripe should take. Null if there is none.
+inline Path* FindLagging(Paths& paths, Instant now) {
+  bool any_idle = false;
+  for (const Path& path : paths) any_idle |= path.is_rail && path.meter.in_flight() == 0;
+  const double best_rate = BestRate(paths, now);
+  const double usual = best_rate == 0 ? 0 : static_cast<double>(kStripeBytes) / best_rate;
+  const Duration limit =
+      std::max(kLeastLag, Duration(static_cast<Duration::rep>(usual * kStandbyRatio)));
+  for (Path& path : paths) {
+    if (!any_idle || path.lagging || path.meter.in_flight() < RateMeter::kLeastSample) continue;
+    const double rate = path.meter.rate(now);
+    const bool much_slower = rate != 0 && rate * kStandbyRatio < best_rate;
+    if ((much_slower || path.meter.Wait(now) >= limit) && path.lane->AwaitsLink()) return &path;
+  }
+  return nullptr;
 }
 
 }  // namespace towline::core

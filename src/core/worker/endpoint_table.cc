@@ -138,6 +138,8 @@ bool EndpointTable::Join(IncomingConnection& incoming) {
   if (hello.session != channel.secret()) return refuse(Refusal::kWrongWorker);
   PathManager* paths = channel.paths();
   if (paths == nullptr || !paths->Suits(incoming.lane())) return refuse(Refusal::kTryAgain);
+  if (hello.divertible && !incoming.transport().can_spare_lane())
+    return refuse(Refusal::kPeerLimit);
   paths->Adopt(incoming.Welcome(paths->Introduce(FrameType::kWelcome)), join.path);
   return true;
 }

@@ -7,20 +7,21 @@
 
 namespace towline::core {
 
-const OwnAcceptors::Entry* OwnAcceptors::Find(const Transport& transport, bool on_loopback) const {
+const OwnAcceptors::Entry* OwnAcceptors::Find(const Transport& transport, Purpose purpose) const {
   const auto found = std::ranges::find_if(open_, [&](const Entry& entry) {
-    return entry.transport == &transport && entry.on_loopback == on_loopback;
+    return entry.transport == &transport && entry.purpose == purpose;
   });
   return found == open_.end() ? nullptr : &*found;
 }
 
-Result<Acceptor*> OwnAcceptors::Open(Transport& transport, bool on_loopback) {
-  if (const Entry* entry = Find(transport, on_loopback)) return entry->acceptor.get();
+Result<Acceptor*> OwnAcceptors::Open(Transport& transport, Purpose purpose) {
+  if (const Entry* entry = Find(transport, purpose)) return entry->acceptor.get();
   Result<std::unique_ptr<Acceptor>> acceptor =
-      on_loopback ? transport.AdvertiseOnLoopback(queue_.HandlerFor(transport))
-                  : transport.Advertise(queue_.HandlerFor(transport));
+      purpose == Purpose::kAny ? transport.Advertise(queue_.HandlerFor(transport))
+                               : transport.AcceptJoins(queue_.HandlerFor(transport),
+                                                       purpose == Purpose::kJoinsOnThisHost);
   if (!acceptor.ok()) return acceptor.status();
-  open_.push_back({&transport, on_loopback, *std::move(acceptor)});
+  open_.push_back({&transport, purpose, *std::move(acceptor)});
   return open_.back().acceptor.get();
 }
 
@@ -29,7 +30,7 @@ Status OwnAcceptors::Advertise(std::span<Transport* const> transports) {
   std::vector<const Acceptor*> acceptors;
   Status failure;
   for (Transport* transport : transports) {
-    const Result<Acceptor*> acceptor = Open(*transport, /*on_loopback=*/false);
+    const Result<Acceptor*> acceptor = Open(*transport, Purpose::kAny);
     if (acceptor.ok()) {
       acceptors.push_back(*acceptor);
       continue;
@@ -61,12 +62,10 @@ std::vector<Contact> OwnAcceptors::JoinContacts(Transport& transport, bool same_
     });
     return contacts;
   };
-  if (const Entry* open = Find(transport, /*on_loopback=*/false))
-    return contacts_of(*open->acceptor);
-  if (!transport.has_ports_to_spare()) return {};
-  // A worker whose peers are all on its own host opens no port to the network for them (G9).
-  Result<Acceptor*> acceptor = Open(transport, same_host);
-  if (acceptor.ok() && *acceptor == nullptr) acceptor = Open(transport, /*on_loopback=*/false);
+  if (const Entry* open = Find(transport, Purpose::kAny)) return contacts_of(*open->acceptor);
+  Result<Acceptor*> acceptor =
+      Open(transport, same_host ? Purpose::kJoinsOnThisHost : Purpose::kJoins);
+  if (acceptor.ok() && *acceptor == nullptr) acceptor = Open(transport, Purpose::kAny);
   if (acceptor.ok()) return contacts_of(**acceptor);
   context_.log(LogLevel::kInfo, "op=lane accepts no further lanes over %s: %s", transport.name(),
                acceptor.status().ToString());

@@ -24,14 +24,16 @@ class OwnAcceptors {
   std::vector<Contact> JoinContacts(Transport& transport, bool same_host);
 
  private:
+  enum class Purpose : std::uint8_t { kAny, kJoins, kJoinsOnThisHost };
+
   struct Entry {
     const Transport* transport;
-    bool on_loopback;
-    std::unique_ptr<Acceptor> acceptor;  // Null if the transport has no loopback.
+    Purpose purpose;
+    std::unique_ptr<Acceptor> acceptor;  // Null if the one for any purpose serves.
   };
 
-  const Entry* Find(const Transport& transport, bool on_loopback) const;
-  Result<Acceptor*> Open(Transport& transport, bool on_loopback);
+  const Entry* Find(const Transport& transport, Purpose purpose) const;
+  Result<Acceptor*> Open(Transport& transport, Purpose purpose);
 
   Context& context_;
   AcceptQueue queue_;

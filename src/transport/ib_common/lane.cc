@@ -71,12 +71,17 @@ bool Lane::OnStallTick() {
   return finding != kIdle;
 }
 
+inline core::LinkState Lane::link_state() const {
+  using enum core::LinkState;
+  if (transport_.adapter().port_down()) return kDown;
+  return silent_ ? kSilent : kSound;
+}
+
 bool Lane::Service() {
   if (peer_tail_ != nullptr) ReadPeerTail();
   bool progressed = false;
-  const bool stalled = silent_ || transport_.adapter().port_down();
-  if (stalled != reported_stalled_ && !closed() && up()) [[unlikely]] {
-    events_->OnStalled(reported_stalled_ = stalled);
+  if (link_state() != reported_state_ && !closed() && up()) [[unlikely]] {
+    events_->OnLinkState(reported_state_ = link_state());
     progressed = true;
   }
   if (!closed() && !failure_.ok()) {

@@ -129,6 +129,7 @@ class Lane : public stream::PacketLane<Lane>,
     return packet;
   }
   void Close() final;
+  core::LinkState link_state() const;
   void ReadPeerTail();
   void Linger();
 
@@ -138,7 +139,7 @@ class Lane : public stream::PacketLane<Lane>,
   bool broken_ = false;
   bool output_starts_ticks_ = false;  // It is watched, and gets no ticks just now.
   bool silent_ = false;
-  bool reported_stalled_ = false;
+  core::LinkState reported_state_ = core::LinkState::kSound;
   StallDetector detector_;
   std::uint64_t bytes_sent_ = 0;
   std::uint64_t bytes_received_ = 0;

@@ -21,7 +21,10 @@ LaneSet::LaneSet(core::Runtime& runtime, core::EventLoop& loop)
       links_(loop, std::bind_front(&LaneSet::OnLinkChanged, this)) {}
 LaneSet::~LaneSet() = default;
 
-void LaneSet::Add(TcpLane& lane) { open_.PushBack(lane); }
+void LaneSet::Add(TcpLane& lane) {
+  open_.PushBack(lane);
+  ++size_;
+}
 
 void LaneSet::OnLinkChanged(std::uint32_t link, bool up) {
   for (TcpLane& lane : open_) {
@@ -50,6 +53,7 @@ void LaneSet::DeferDelete(TcpLane& lane) {
   }
   scheduler_.DeferDelete(lane);
   open_.Remove(lane);
+  --size_;
 }
 
 bool LaneSet::Poll(core::Instant now) {

@@ -27,6 +27,7 @@ class LaneSet {
 
   ip::LinkMonitor& links() { return links_; }
 
+  std::size_t size() const { return size_; }
   void Add(TcpLane& lane);
   // Has the lane serviced before the worker next sleeps.
   void Schedule(TcpLane& lane);
@@ -56,6 +57,7 @@ class LaneSet {
   core::EventLoop& loop_;
   core::Instant now_{};
   core::IntrusiveList<TcpLane, LaneSet> open_;
+  std::size_t size_ = 0;  // Of open_.
   ip::LinkMonitor links_;
   // Each costs a system call in every poll, so beyond a few, epoll is cheaper.
   std::array<HotLane, 2> hot_{};

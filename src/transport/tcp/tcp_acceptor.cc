@@ -20,8 +20,9 @@ Result<std::unique_ptr<core::Acceptor>> TcpAcceptor::Open(
   auto acceptor = std::make_unique<TcpAcceptor>(lanes, std::move(handler));
   const core::PortSet& allowed = lanes.runtime().settings.tcp_ports;
   const std::uint16_t port = addresses.front().port();
-  const Status status = port == 0 && !allowed.any() ? acceptor->BindAllWithin(addresses, allowed)
-                                                    : acceptor->BindAll(addresses, ports, port);
+  const Status status = port == 0 && !allowed.any() && ports != Ports::kUnlisted
+                            ? acceptor->BindAllWithin(addresses, allowed)
+                            : acceptor->BindAll(addresses, ports, port);
   if (!status.ok()) return status;
   return std::unique_ptr<core::Acceptor>(std::move(acceptor));
 }

@@ -17,6 +17,7 @@ class TcpAcceptor final : public core::Acceptor {
   enum class Ports : std::uint8_t {
     kShared,    // All get the port that the first got.
     kSeparate,  // Each asks for its own.
+    kUnlisted,  // The same, whatever ports the settings list.
   };
 
   // Skips addresses that this host cannot bind at all, such as IPv6 where it is off, as long as

@@ -101,6 +101,17 @@ bool TcpLane::LeadsTo(const core::Contact& contact) const {
                    std::ranges::equal(other->host_bytes(), peer_.host_bytes()));
 }
 
+core::LinkState TcpLane::link_state() const {
+  using enum core::LinkState;
+  if (link_down_) return kDown;
+  return silent_ ? kSilent : kSound;
+}
+
+bool TcpLane::AwaitsLink() const {
+  return QueryConnection(socket_.get()).state == ConnectionInfo::State::kSending &&
+         PeerHasRoom(socket_.get());
+}
+
 void TcpLane::Note(bool& reason, bool holds) {
   if (std::exchange(reason, holds) != holds) Schedule();
 }
@@ -126,9 +137,9 @@ bool TcpLane::WriteBatch() {
 }
 
 bool TcpLane::Service() {
-  if (const bool stalled = link_down_ || silent_; stalled != reported_stalled_) [[unlikely]] {
+  if (link_state() != reported_state_) [[unlikely]] {
     Schedule();
-    events_->OnStalled(reported_stalled_ = stalled);
+    events_->OnLinkState(reported_state_ = link_state());
     return true;
   }
   const bool progressed = ServiceOutput();
@@ -225,6 +236,11 @@ void TcpLane::FailRead(int error) {
   if (error == 0) error = write_error_;
   if (error == EFAULT) {
     return Fail({Code::kInvalidArgument, "a buffer of a pending operation is not mapped", error});
+  }
+  // The kernel also gives up early, when its own queue keeps dropping what it sends again.
+  if (error == ETIMEDOUT &&
+      QueryConnection(socket_.get()).since_answer < lanes_.runtime().settings.peer_timeout) {
+    return Fail({Code::kPeerLost, "the kernel has given up the connection", ECONNABORTED});
   }
   Fail(core::HungUp(error));
 }

@@ -27,6 +27,7 @@ class TcpLane final : public stream::StreamLane<TcpLane>,
   std::string peer_name() const override { return peer_.ToString(); }
   core::Link link() const override { return link_; }
   bool TakeLinkWasFull() override { return std::exchange(link_was_full_, false); }
+  bool AwaitsLink() const override;
   bool LeadsTo(const core::Contact& contact) const override;
   Traffic traffic() const override { return traffic_; }
 
@@ -72,7 +73,8 @@ class TcpLane final : public stream::StreamLane<TcpLane>,
 
   void OnReady(core::FdWatcher::Ready ready);
   void OnConnectOutcome();
-  // For either reason to be stalled. The next Service reports a change.
+  core::LinkState link_state() const;
+  // For link_down_ or silent_. The next Service reports a change.
   void Note(bool& reason, bool holds);
   void WatchLiveness();
   void OnLivenessCheck();
@@ -95,7 +97,7 @@ class TcpLane final : public stream::StreamLane<TcpLane>,
   bool link_was_full_ = false;
   bool link_down_ = false;
   bool silent_ = false;
-  bool reported_stalled_ = false;
+  core::LinkState reported_state_ = core::LinkState::kSound;
 };
 
 }  // namespace towline::tcp

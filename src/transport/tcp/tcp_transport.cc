@@ -1,5 +1,7 @@
 #include "transport/tcp/tcp_transport.h"
 
+#include <sys/resource.h>
+
 #include <algorithm>
 #include <cerrno>
 #include <system_error>
@@ -32,29 +34,28 @@ class TcpTransport final : public core::Transport {
     return TcpAcceptor::Open(lanes_, *addresses, TcpAcceptor::Ports::kShared, std::move(handler));
   }
 
-  // The addresses come from the interfaces, never from the host's name, which may resolve to
-  // loopback or not at all.
   Result<std::unique_ptr<core::Acceptor>> Advertise(core::Acceptor::Handler handler) override {
-    const auto interfaces = ListInterfaces(lanes_.runtime().settings);
-    if (!interfaces.ok()) return interfaces.status();
-    std::vector<ip::SocketAddress> addresses;
-    for (const Interface& interface : *interfaces) {
-      if (interface.problem.empty() && addresses.size() < kMaxAdvertised) {
-        addresses.push_back(interface.address);
-      }
-    }
-    if (addresses.empty()) {
-      return Status(Code::kUnavailable, "no network interface is up and in TOWLINE_DEVICES",
-                    ENODEV);
-    }
-    return TcpAcceptor::Open(lanes_, addresses, TcpAcceptor::Ports::kSeparate, std::move(handler));
+    const auto addresses = OwnAddresses();
+    if (!addresses.ok()) return addresses.status();
+    return TcpAcceptor::Open(lanes_, *addresses, TcpAcceptor::Ports::kSeparate, std::move(handler));
   }
 
-  bool has_ports_to_spare() const override { return lanes_.runtime().settings.tcp_ports.any(); }
+  Result<std::unique_ptr<core::Acceptor>> AcceptJoins(core::Acceptor::Handler handler,
+                                                      bool same_host) override {
+    // A worker whose peers are all on its own host opens no port to the network for them (G9).
+    // And the ports of the settings are counted out to those who ask for one.
+    if (!same_host && lanes_.runtime().settings.tcp_ports.any())
+      return std::unique_ptr<core::Acceptor>();
+    const auto addresses =
+        same_host ? ip::ResolveHostPort("127.0.0.1:0", ip::Purpose::kListen) : OwnAddresses();
+    if (!addresses.ok()) return addresses.status();
+    return TcpAcceptor::Open(lanes_, *addresses, TcpAcceptor::Ports::kUnlisted, std::move(handler));
+  }
 
-  Result<std::unique_ptr<core::Acceptor>> AdvertiseOnLoopback(
-      core::Acceptor::Handler handler) override {
-    return Listen("127.0.0.1:0", std::move(handler));
+  // The other half of the descriptors is for new peers, for failovers and for the application.
+  bool can_spare_lane() const override {
+    rlimit descriptors{};
+    return getrlimit(RLIMIT_NOFILE, &descriptors) == 0 && lanes_.size() < descriptors.rlim_cur / 2;
   }
 
   // Many hosts have the same address on a bridge for their guests. From here, that leads to us.
@@ -80,6 +81,24 @@ class TcpTransport final : public core::Transport {
   bool Arm() override { return lanes_.Arm(); }
 
  private:
+  // The addresses come from the interfaces, never from the host's name, which may resolve to
+  // loopback or not at all.
+  Result<std::vector<ip::SocketAddress>> OwnAddresses() const {
+    const auto interfaces = ListInterfaces(lanes_.runtime().settings);
+    if (!interfaces.ok()) return interfaces.status();
+    std::vector<ip::SocketAddress> addresses;
+    for (const Interface& interface : *interfaces) {
+      if (interface.problem.empty() && addresses.size() < kMaxAdvertised) {
+        addresses.push_back(interface.address);
+      }
+    }
+    if (addresses.empty()) {
+      return Status(Code::kUnavailable, "no network interface is up and in TOWLINE_DEVICES",
+                    ENODEV);
+    }
+    return addresses;
+  }
+
   LaneSet lanes_;
 };
 
