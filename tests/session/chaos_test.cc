@@ -18,7 +18,8 @@ class Chaos {
   }
 
   void Run() {
-    const WorkerOptions options{.eager_limit = random_.OneIn(2) ? 2 * kKiB : 256 * kKiB};
+    const WorkerOptions options{.log = LogLevel::kInfo,
+                                .eager_limit = random_.OneIn(2) ? 2 * kKiB : 256 * kKiB};
     std::array workers{&bed_.AddWorker(options), &bed_.AddWorker(options)};
     Testbed::Link link = bed_.Connect(*workers[0], *workers[1]);
     EXPECT_OK(bed_.Await(link.server.Flush()));
@@ -44,9 +45,9 @@ class Chaos {
     MendAll();
     traffic.Finish(bed_);
     failovers_ = workers[0]->counters().traffic.failovers;
-    if (testing::Test::HasFailure()) std::cout << bed_.log();
   }
 
+  const std::string& log() const { return bed_.log(); }
   std::uint64_t failovers() const { return failovers_; }
 
  private:
@@ -89,6 +90,7 @@ TEST(Session, NoOperationNoticesWhatHappensToItsLanes) {
     SCOPED_TRACE("TOWLINE_TEST_SEEDS=" + std::to_string(seed));
     Chaos chaos(seed);
     EXPECT_NO_THROW(chaos.Run());
+    if (HasFailure()) std::cout << chaos.log();
     failovers += chaos.failovers();
   }
   std::cout << "TOWLINE_TEST_SEEDS=" << first << '-' << last << ": " << failovers << " failovers\n";

@@ -44,7 +44,7 @@ class Rails : public testing::TestWithParam<Bulk>, public Testbed {
     Request receive;
     EXPECT_OK(Await(StartTransfer(receive)));
     EXPECT_TRUE(SameBytes(ours, theirs));
-    return static_cast<double>(ours.size() / kRate) / static_cast<double>((now() - start) / 1ms);
+    return static_cast<double>(ours.size()) / kRate / static_cast<double>((now() - start) / 1ms);
   }
   double WarmTransfer() {
     Transfer();

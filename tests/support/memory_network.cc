@@ -173,8 +173,8 @@ class MemoryLane final : public core::Lane {
 
   // As over TCP, only a side that has sent something can tell.
   bool ReportsStall() {
-    const bool stalled =
-        silent_since_ && network_.now - *silent_since_ >= kStallTime && !out_.bytes.empty();
+    const bool stalled = silent_since_ && network_.now - *silent_since_ >= kStallTime &&
+                         (!out_.bytes.empty() || writer_.has_unwritten());
     if (std::exchange(stalled_, stalled) == stalled) return false;
     events_->OnLinkState(stalled ? core::LinkState::kSilent : core::LinkState::kSound);
     return true;
@@ -272,6 +272,7 @@ class MemoryAcceptor final : public core::Acceptor, public core::ListLink<Memory
 
   std::vector<core::Contact> contacts() const override {
     std::vector<core::Contact> contacts;
+    contacts.reserve(network_.links);
     for (std::uint8_t link = 0; link < network_.links; ++link)
       contacts.push_back(ContactOf(port_, link));
     return contacts;

@@ -190,6 +190,18 @@ TEST(TwoLinks, AConnectionThatAFirewallHasForgottenIsReplaced) {
   });
 }
 
+TEST(TwoLinks, ThatPassOnlySmallPacketsFailTheEndpoint) {
+  OnOwnHost([] {
+    TwoHosts hosts;
+    hosts.peer_timeout = 3s;
+    hosts.Connect();
+    hosts.Filter(TwoHosts::kServer, "ip length gt 1000 drop");
+    const Buffer data(64 * kKiB);
+    const SendOptions confirmed{.mode = SendMode::kConfirmed};
+    EXPECT_FAILS(hosts.bed.Await(hosts.link.client.Send(1, data, confirmed)), Code::kPeerLost);
+  });
+}
+
 TEST(TwoLinks, AResetIsSurvivedWhicheverSideAloneCanDial) {
   for (const auto walled : {TwoHosts::kClient, TwoHosts::kServer}) {
     BetweenTwoHosts([walled](TwoHosts& hosts) {

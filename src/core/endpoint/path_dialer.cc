@@ -18,14 +18,14 @@ using namespace std::chrono_literals;
 
 // Both sides notice a need at about the same time. The one that accepted the first lane leaves the
 // other this long, so that their dials seldom cross.
-constexpr Duration kHeadStart = 10ms;
+constexpr Duration kFirstDialersLead = 10ms;
 // A peer that seems dead has this long to dial us: a firewall may have turned down our own dial.
 constexpr Duration kGrace = 500ms;
 // A path that is lost sooner than this has flapped.
 constexpr Duration kLasting = 10s;
 // Rails are looked for this often while bulk data flows, and for this long after it.
 constexpr Duration kBulkInterval = 250ms;
-constexpr unsigned kMostFruitlessOutages = 3;
+constexpr unsigned kMostFruitlessPaths = 3;
 
 constexpr Duration Doubled(Duration first, unsigned times, unsigned most) {
   return times == 0 ? Duration::zero() : first * (1U << std::min(times - 1, most));
@@ -99,7 +99,12 @@ void PathDialer::OnPathLost(const Path& path, const Status& cause) {
   // The peer may have been first to notice, and does not say why it gives a path up.
   if (path.link_state == LinkState::kSilent || cause.system_error() == ECONNABORTED) ++silences_;
   lost_at_ = now;
-  if (paths().front() == paths().back()) BeginOutage(cause);
+  cause_ = cause;
+  if (IsHopeless(path, now)) {
+    outage_.Start(Duration::zero());
+  } else if (paths().front() == paths().back()) {
+    BeginOutage(cause);
+  }
   ReviewSoon();
 }
 
@@ -135,7 +140,8 @@ void PathDialer::Cancel(PathId id) {
 }
 
 void PathDialer::ReviewSoon() {
-  const Instant soon = runtime_.clock->Now() + (manager_.dialled_ ? Duration::zero() : kHeadStart);
+  const Instant soon =
+      runtime_.clock->Now() + (manager_.dialled_ ? Duration::zero() : kFirstDialersLead);
   if (soon < review_at_) review_.StartAt(review_at_ = soon);
 }
 
@@ -150,7 +156,7 @@ Instant PathDialer::NextTry(const Lead& lead, Need need) const {
     return lead.failed_at +
            std::max(Doubled(100ms, lead.failures, 5), Doubled(100ms, lead.flaps, 8));
   }
-  const unsigned in_vain = std::max(fruitless_outages_, 1U) - 1;
+  const unsigned in_vain = std::max(fruitless_paths_, 1U) - 1;
   return lead.failed_at + Doubled(2ms, lead.failures + in_vain, 7);
 }
 
@@ -181,7 +187,7 @@ Instant PathDialer::Review(Lead& lead, Need need, Instant now) {
     return next;
   }
   const std::optional<Link> link = lead.route.transport->LinkTo(lead.route.contact);
-  if (!link && !(lead.is_first && need == Need::kAnyPath)) {
+  if (!link && (!lead.is_first || need != Need::kAnyPath)) {
     ++lead.failures;
     lead.failed_at = now;
     return NextTry(lead, need);
@@ -283,18 +289,22 @@ void PathDialer::OnFailed(Lead& lead, const Status& cause) {
   if (lead.proven) Suspect(kGrace);
 }
 
-void PathDialer::BeginOutage(const Status& cause) {
-  const Instant now = runtime_.clock->Now();
-  const Duration timeout = runtime_.settings.peer_timeout;
-  const FrameNumber acknowledged = manager_.channel_.session().log().acknowledged();
-  if (std::exchange(acknowledged_, acknowledged) != acknowledged) fruitless_outages_ = 0;
-  if (fruitless_outages_++ == 0) {
+// Whether lanes keep coming up in vain, as on a link that passes only small packets.
+bool PathDialer::IsHopeless(const Path& lost, Instant now) {
+  const ReplayLog& log = manager_.channel_.session().log();
+  const bool progressed = std::exchange(acknowledged_, log.acknowledged()) != log.acknowledged();
+  if (progressed || fruitless_paths_ == 0) {
+    fruitless_paths_ = 1;
     fruitless_since_ = now;
-    cause_ = cause;
+  } else if (lost.opened_at >= fruitless_since_) {  // An older one may only have a busy peer.
+    ++fruitless_paths_;
   }
-  if (fruitless_outages_ > kMostFruitlessOutages && now - fruitless_since_ >= timeout) {
-    return outage_.Start(Duration::zero());
-  }
+  return fruitless_paths_ > kMostFruitlessPaths &&
+         now - fruitless_since_ >= runtime_.settings.peer_timeout;
+}
+
+void PathDialer::BeginOutage(const Status& cause) {
+  const Duration timeout = runtime_.settings.peer_timeout;
   // After ETIMEDOUT the timeout has run already, but the other routes have yet to be tried. And the
   // peer, which may be the only side that can dial, notices an idle link's silence a little later.
   outage_.Start(cause.system_error() == ETIMEDOUT ? timeout / 4
@@ -321,7 +331,7 @@ void PathDialer::OnSuspicionOver() {
 
 void PathDialer::OnOutageOver() {
   if (AwaitsWelcome()) return outage_.Start(runtime_.settings.peer_timeout);
-  cause_ = {cause_.code(), Formatted("%s; no other lane came up", cause_.message()),
+  cause_ = {cause_.code(), Formatted("%s; no other lane has worked", cause_.message()),
             cause_.system_error()};
   GiveUp();
 }

@@ -91,6 +91,7 @@ class PathDialer {
   void SayHello(Lead& lead);
   void OnReply(Lead& lead, const Hello& reply);
   void OnFailed(Lead& lead, const Status& cause);
+  bool IsHopeless(const Path& lost, Instant now);
   void BeginOutage(const Status& cause);
   void Suspect(Duration grace);
   bool AwaitsWelcome() const;
@@ -111,12 +112,12 @@ class PathDialer {
   unsigned silences_ = 0;  // Paths that were dropped for that, with no long rest between.
   Timer patience_;
 
-  Status cause_;  // Of the outage.
+  Status cause_;  // Of the latest loss.
   PeerTimeout outage_;
   PeerTimeout suspicion_;
   bool suspects_ = false;
-  // Outages since the peer last acknowledged anything, as when a link passes only small packets.
-  unsigned fruitless_outages_ = 0;
+  // Those that were lost since the peer last acknowledged anything.
+  unsigned fruitless_paths_ = 0;
   Instant fruitless_since_{};
   FrameNumber acknowledged_ = 0;
 };

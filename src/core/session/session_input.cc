@@ -65,16 +65,17 @@ void Session::Finish() {
   if (SessionFrame::Is(frame.header)) return ConsumeOwn(path, frame);
   if (early_ == nullptr) early_ = std::make_unique<ReorderBuffer>(runtime_.pool);
   early_->SkipTo(received_);
-  if (path.position == received_) {
+  // Of two copies on their way, either may be on a lane that is about to fail, so both are kept.
+  if (path.position == received_ && reading_ == nullptr) {
     TakeOverUnfinished(&path, lane, frame);
     return DeliverEarly();
   }
-  if (path.position > received_ && !early_->Has(path.position)) {
+  if (path.position >= received_ && !early_->Has(path.position)) {
     path.filling = early_->Begin(path.position, frame);
     if (path.filling == nullptr) return Violation("frames beyond its window");
   }
   const Scatter room = path.filling == nullptr ? Scatter() : Scatter(path.filling->payload());
-  if (ReadFrame(lane, frame, room)) OnEarlyFrameEnd(path);
+  if (ReadFrame(lane, frame, room)) OnPayloadEnd(path);
 }
 
 // Also for a frame that was dropped, because another path has it.

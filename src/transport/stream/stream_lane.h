@@ -69,6 +69,7 @@ class StreamLane : public core::Lane {
   SendResult SendByReference(Bytes header, core::Gather payload, core::SendToken& token) final {
     if (!self().up()) return SendResult::kBusy;
     batches_frame_ = IsInBurst();
+    adds_control_ = false;
     if (!AdmitToBatch(core::FrameClass::kData) || !AdmitBulk(payload.size())) {
       return SendResult::kBusy;
     }
@@ -200,6 +201,7 @@ class StreamLane : public core::Lane {
 
   [[gnu::noinline]] core::FrameSpace ReserveInBatch(Prefix prefix, core::FrameClass frame_class) {
     const std::size_t size = PayloadSize(prefix);
+    adds_control_ = frame_class == core::FrameClass::kControl;
     // Small frames that have piled up in the core are bulk too.
     const bool bulk = in_upcall_ == kRefilling && frame_class == core::FrameClass::kData;
     if (!AdmitToBatch(frame_class) || (bulk && !AdmitBulk(kMaxPreamble + size))) return {};
@@ -218,7 +220,10 @@ class StreamLane : public core::Lane {
       self().WriteBatch();
       NoteWrite();
     }
-    return writer_->idle();
+    if (!writer_->idle()) return false;
+    // Thousands of lanes may acknowledge in one round, and should not hold a writer each.
+    if (adds_control_) DropOutput();
+    return true;
   }
 
   Batching& batching_;
@@ -229,6 +234,7 @@ class StreamLane : public core::Lane {
   std::uint32_t frames_in_round_ = 0;
   Upcall in_upcall_ = kNone;
   bool batches_frame_ = false;  // The one that is being added.
+  bool adds_control_ = false;   // Likewise.
   bool owes_writable_ = false;
   bool closed_ = false;
   FrameReader reader_;
