@@ -5,6 +5,7 @@
 #include <iostream>
 #include <stdexcept>
 #include <thread>
+#include <utility>
 
 #include "core/base/text.h"
 #include "core/handles/handles.h"
@@ -239,8 +240,14 @@ void Testbed::RunFor(Duration time) {
   RunUntil([this, end = now() + time] { return now() >= end; });
 }
 
+// Time in which this process was kept off its CPU shows nothing, since no worker ran in it.
 void Testbed::RunUntilQuiet() {
-  RunUntil([this] { return now() - idle_since_ >= kQuietTime; });
+  Duration quiet{};
+  RunUntil([&, last = now()]() mutable {
+    const Duration before = std::exchange(last, now());
+    quiet = idle_since_ > before ? 0s : quiet + std::min<Duration>(last - before, 1ms);
+    return network_ ? last - idle_since_ >= kQuietTime : quiet >= kQuietTime;
+  });
 }
 
 // An atomic in software needs no credit, and its frames keep their order with all others.
