@@ -1,7 +1,7 @@
 // The ceiling that the protocols allow, on the tests' model of each adapter with its clock running.
 // No figure here is of hardware. tests/verbs_model/timing.h has the costs, and their sources.
 //
-//   modelled [PEERS]
+//   modelled [PEERS | rails]
 #include <sys/resource.h>
 
 #include <algorithm>
@@ -9,9 +9,11 @@
 #include <cstdio>
 #include <deque>
 #include <map>
+#include <numeric>
 
 #include "absl/strings/numbers.h"
 #include "absl/strings/str_format.h"
+#include "absl/strings/str_join.h"
 #include "support/testbed.h"
 
 namespace towline::test {
@@ -20,10 +22,11 @@ namespace {
 // Gives each worker a CPU of its own, which does nothing else until its calls have had their time.
 class Cluster : public Testbed {
  public:
-  Cluster(std::string_view profile, std::size_t hosts)
-      : Testbed("rc_model_" + std::string(profile), 0, Devices(hosts)) {
+  Cluster(std::string_view profile, std::vector<model::DeviceSpec> devices)
+      : Testbed("rc_model_" + std::string(profile), 0, std::move(devices)) {
     Quieten();
   }
+  Cluster(std::string_view profile, std::size_t hosts) : Cluster(profile, Devices(hosts)) {}
 
   Worker& Add(WorkerOptions options) {
     options.dc_back_end = DcBackEnd::kAuto;
@@ -103,6 +106,62 @@ double Stream(std::string_view profile, const char* transport, bool in_regions) 
   return 8.0 * kMiB * (received - before) / static_cast<double>(time.count());
 }
 
+// Of 1 MiB transfers between regions with 32 outstanding, in Gb/s, over ports of these speeds.
+double Rails(std::span<const int> gigabits, std::string_view operation) {
+  constexpr int kWindow = 32;
+  constexpr int kTimed = 1024;
+  std::vector<model::DeviceSpec> ports;
+  std::array<std::string, 2> names;
+  for (std::size_t i = 0; i < 2 * gigabits.size(); ++i) {
+    ports.push_back({.name = "model" + std::to_string(i), .gigabits_per_second = gigabits[i / 2]});
+    names[i % 2] += ports.back().name + ',';
+  }
+  Cluster cluster("", std::move(ports));
+  Worker& client = cluster.Add({.devices = names[0]});
+  Worker& server = cluster.Add({.devices = names[1]});
+  Testbed::Link link = cluster.Connect(client, server);
+  const Region here = Must(client.Allocate(kMiB));
+  const Region there = Must(server.Allocate(kMiB));
+
+  int done = 0;
+  const std::function<void()> start = [&] {
+    if (operation == "message")
+      link.server.Receive(1, there.bytes()).OnComplete([](const Completion&) {});
+    Request request = operation == "message" ? link.client.Send(1, here.bytes())
+                      : operation == "put"   ? link.client.Put(there.key(), 0, here.bytes())
+                                             : link.client.Get(there.key(), 0, here.bytes());
+    std::move(request).OnComplete([&](const Completion& completion) {
+      if (!completion.ok()) return;
+      ++done;
+      start();
+    });
+  };
+  for (int i = 0; i < kWindow; ++i) client.Post(start);
+  // Opening a port takes its time, and the clock must move for that.
+  const Duration warm = cluster.now() + 150ms;
+  cluster.Run(200ns, [&] { return cluster.now() >= warm; });
+  const int before = done;
+  const Duration time = cluster.Run(50ns, [&] { return done >= before + kTimed; });
+  client.Shutdown();
+  server.Shutdown();
+  return 8.0 * kMiB * (done - before) / static_cast<double>(time.count());
+}
+
+void ReportRails() {
+  absl::PrintF("\n| Modelled ports, Gb/s | Messages | Puts | Gets |\n|---|---|---|---|\n");
+  for (const std::vector<int>& gigabits :
+       {std::vector{100}, {100, 100}, {400, 100}, {200, 200, 200, 200}}) {
+    absl::PrintF("| %s |", absl::StrJoin(gigabits, " + "));
+    for (const char* operation : {"message", "put", "get"}) {
+      const double rate = Rails(gigabits, operation);
+      absl::PrintF(" %.0f Gb/s (%.0f%%) |", rate,
+                   100 * rate / std::reduce(gigabits.begin(), gigabits.end()));
+    }
+    absl::PrintF("\n");
+    std::fflush(stdout);
+  }
+}
+
 // Until all have connected to one worker at once, and each has had a message confirmed.
 std::string Connect(std::string_view profile, std::size_t peers, std::size_t workers) {
   Cluster cluster(profile, 1 + workers);
@@ -165,9 +224,13 @@ void Report(std::size_t peers) {
 }  // namespace towline::test
 
 int main(int argc, char** argv) try {
+  if (argc == 2 && std::string_view(argv[1]) == "rails") {
+    towline::test::ReportRails();
+    return 0;
+  }
   std::size_t peers = 4096;
   if (argc > 2 || (argc == 2 && (!absl::SimpleAtoi(argv[1], &peers) || peers - 1 >= 16384))) {
-    throw std::invalid_argument("usage: modelled [PEERS], with 1 to 16384 of them");
+    throw std::invalid_argument("usage: modelled [PEERS | rails], with 1 to 16384 peers");
   }
   towline::test::Report(peers);
   return 0;

@@ -118,7 +118,7 @@ TEST_P(DeviceFailover, AnAtomicThatTheNicMayHaveExecutedIsNotRepeated) {
 }
 
 // Until the peer has closed its end, a write of the old lane could land after the repeated one.
-TEST_P(DeviceFailover, APutIsRepeatedOnlyOnceThePeerHasClosedTheOldLane) {
+TEST_P(DeviceFailover, ARepeatedPutCompletesOnlyOnceThePeerHasClosedTheOldLane) {
   Open(/*with_fallback=*/true);
   const Region region = Must(bob->Allocate(8));
   ASSERT_OK(Await(link.client.Put(region.key(), 0, BytesOf("a"))));
@@ -134,7 +134,7 @@ TEST_P(DeviceFailover, APutIsRepeatedOnlyOnceThePeerHasClosedTheOldLane) {
   fabric().SetPort("model0", false);
   RunUntil([this] { return link.client.transport() == "memory"; });
   RunFor(1s);
-  EXPECT_CONTAINS(alice->Snapshot(), "awaits=\"the connection\"");
+  EXPECT_FALSE(put.done());
   Resume(*bob);
   EXPECT_OK(Await(put));
   EXPECT_EQ(TextOf(region.bytes().first(1)), "b");

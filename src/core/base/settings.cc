@@ -261,8 +261,8 @@ Result<Settings> Settings::Resolve(const WorkerOptions& options) {
                    settings.rc_queue_pairs);
   resolver.Resolve("receive_buffers", options.receive_buffers,
                    AutomaticOrCount{{kLeastReceiveBuffers, 8192}}, settings.receive_buffers);
-  resolver.Resolve("rails", options.rails, CountRange{1, 16}, settings.rails);
-  resolver.Resolve("lanes_per_link", options.lanes_per_link, CountRange{1, 4},
+  resolver.Resolve("rails", options.rails, CountRange{1, kMaxRails}, settings.rails);
+  resolver.Resolve("lanes_per_link", options.lanes_per_link, CountRange{1, kMaxLanesPerLink},
                    settings.lanes_per_link);
   if (!resolver.status.ok()) return resolver.status;
 

@@ -17,6 +17,8 @@ namespace towline::core {
 inline constexpr std::uint64_t kMaxEagerLimit = std::uint64_t{4} << 20;
 inline constexpr int kMaxRcQueuePairs = 16;
 inline constexpr int kLeastReceiveBuffers = 64;
+inline constexpr int kMaxRails = 16;
+inline constexpr int kMaxLanesPerLink = 4;
 
 // WorkerOptions with the environment and the defaults filled in, and every value checked.
 struct Settings {

@@ -36,7 +36,7 @@ struct AccessRequest {
     const bool size_ok = work.kind == Work::Kind::kAtomic
                              ? work.size == 4 || work.size == 8
                              : work.size != 0 && work.size <= kMaxAccessChunk;
-    const bool ok = size_ok && work.kind <= Work::Kind::kAtomic && work.op <= AtomicKind::kXor &&
+    const bool ok = size_ok && work.kind <= Work::Kind::kFetchKey && work.op <= AtomicKind::kXor &&
                     payload_size == (work.kind == Work::Kind::kPut ? work.size : 0);
     return ok ? std::optional(AccessRequest{work}) : std::nullopt;
   }
@@ -50,14 +50,14 @@ struct ReadWindow {
   // Below this, copying costs less than registering. It also bounds the answers that a peer can
   // make us queue by the size of our own buffers.
   static constexpr std::size_t kMinBytes = std::size_t{64} << 10;
-  // With these two, a sender pins at most 16 MiB for each endpoint.
+  // So a sender pins at most 16 MiB for each rail of an endpoint.
   static constexpr std::size_t kMaxBytes = std::size_t{1} << 20;
-  static constexpr std::size_t kMaxOpen = Registrar::kMaxWindows;
+  static constexpr std::size_t kMaxOpen = Registrar::kMaxWindows * kMaxPorts;
 
   static constexpr std::size_t encoded_size() { return 36; }
   void EncodeTo(std::byte* to) const {
-    StoreAll(to, FrameType::kReadWindow, std::uint8_t{0}, std::uint16_t{0}, size, id, offset,
-             key.address, key.key);
+    StoreAll(to, FrameType::kReadWindow, key.port, std::uint16_t{0}, size, id, offset, key.address,
+             key.key);
   }
   static std::optional<ReadWindow> Decode(Bytes header) {
     if (header.size() != encoded_size() || Load<std::uint32_t>(&header[4]) < kMinBytes) {
@@ -66,7 +66,8 @@ struct ReadWindow {
     return ReadWindow{.id = Load<std::uint64_t>(&header[8]),
                       .offset = Load<std::uint64_t>(&header[16]),
                       .size = Load<std::uint32_t>(&header[4]),
-                      .key = {Load<std::uint64_t>(&header[24]), Load<std::uint32_t>(&header[32])}};
+                      .key = {Load<std::uint64_t>(&header[24]), Load<std::uint32_t>(&header[32]),
+                              Load<std::uint8_t>(&header[1])}};
   }
 
   std::uint64_t id = 0;

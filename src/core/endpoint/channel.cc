@@ -32,9 +32,10 @@ Hello Channel::Introduce(FrameType type) const {
 void Channel::Open(LanePtr lane, const Hello& peer, SharedText transport_reason,
                    std::optional<Route> dialled) {
   transport_reason_ = std::move(transport_reason);
+  if (const Registrar* registrar = lane->device().registrar) device_ = registrar->id();
   if (lane->can_fail() && peer.session) {
-    paths_ = std::make_unique<PathManager>(runtime_, network_, *this, peer, lane->transport(),
-                                           std::move(dialled));
+    paths_ =
+        std::make_unique<PathManager>(runtime_, network_, *this, peer, *lane, std::move(dialled));
   }
   session_.Open(std::move(lane), paths_.get());
   peer_ = peer.worker;
@@ -60,7 +61,8 @@ std::vector<LaneInfo> Channel::lanes() {
     const auto other = path.is_rail ? LaneRole::kRail : LaneRole::kStandby;
     // A lane that cannot fail is the only one that its endpoint ever has.
     const Lane::Traffic traffic =
-        lane.can_fail() ? lane.traffic()
+        lane.can_fail() ? Lane::Traffic{lane.traffic().sent + path.by_device.sent,
+                                        lane.traffic().received + path.by_device.received}
                         : Lane::Traffic{counters_.bytes_sent, counters_.bytes_received};
     lanes.push_back({.transport = lane.transport(),
                      .peer_name = lane.peer_name(),

@@ -36,8 +36,8 @@ class Channel final : public CreditWindow::Owner {
     // As CreditWindow::Owner.
     virtual void OnStarved() = 0;
     virtual void OnPeerClosing() = 0;
-    // The lane whose Lane::Device was in use has been closed, and the session goes on.
-    virtual void OnDeviceLost() = 0;
+    // The path is about to be closed, and the session goes on. This must not call it.
+    virtual void OnDeviceLost(const Path& path) = 0;
     // The last call. The lane is closed, and status() is final.
     virtual void OnEnded() = 0;
 
@@ -99,7 +99,7 @@ class Channel final : public CreditWindow::Owner {
   // The same, but the peer has said that it completed the close. Its last frames were lost.
   void OnPeerClosedUnheard(const Status& cause);
   // For its PathManager.
-  void OnDeviceLost() { owner_.OnDeviceLost(); }
+  void OnDeviceLost(const Path& path) { owner_.OnDeviceLost(path); }
   void OnPrimaryChosen();
   [[nodiscard]] bool OnCreditSpent(std::uint64_t cost) {
     return window_.Spend(cost, controls_.unsent_credit());
@@ -123,10 +123,8 @@ class Channel final : public CreditWindow::Owner {
   Session& session() { return session_; }
   // Null unless the session is or was resumable.
   PathManager* paths() const { return paths_.get(); }
-  // Whether one-sided work may start: there is a lane, and no write of an earlier one can land.
-  bool settled() const {
-    return session_.primary() != nullptr && (paths_ == nullptr || !paths_->awaits_fence());
-  }
+  // As Registrar::id, of its first lane. No other transport's lane brings a device.
+  TransportId device() const { return device_; }
   // What the peer must show to join the session (G9).
   const Secret& secret() const { return secret_; }
   // As Endpoint::lanes.
@@ -172,6 +170,7 @@ class Channel final : public CreditWindow::Owner {
   CloseHandshake close_;
   bool ended_ = false;
   bool inbound_gap_ = false;
+  TransportId device_ = TransportId::kNone;
   std::int64_t eager_sends_ = 0;
   Status status_;
   Status cause_;

@@ -57,7 +57,7 @@ enum class FrameType : std::uint8_t {
   kInTurn = 32,     // This is the place of RTS `id`, which came out of turn. It costs credit.
   kForgotten = 33,  // Answers kForget.
   // About the session's paths: see path_manager.h.
-  kContacts = 34,  // Its payload says where I accept further lanes.
+  kContacts = 34,  // Its payload says where I accept further lanes. Later ones add to it.
   kRetire = 35,    // Number `id`: I have closed my end of path `value`, so close yours.
   kRetired = 36,   // Answers every kRetire up to `id`.
 };

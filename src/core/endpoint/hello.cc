@@ -23,6 +23,7 @@ enum class Field : std::uint16_t {
   kReferral = 9,
   kSession = 10,
   kJoin = kRequired | 11,
+  kPort = kRequired | 12,
 };
 
 constexpr std::uint8_t kHostOnly = 0x80;  // In a contact's first byte, beside its transport.
@@ -66,6 +67,9 @@ bool DecodeField(Field field, WireReader value, Hello& hello) {
       hello.join =
           Join{value.Get<WorkerId>(), value.Get<std::uint64_t>(), value.Get<std::uint64_t>()};
       return value.ok();
+    case Field::kPort:
+      hello.port = value.Get<std::uint8_t>();
+      return value.ok() && hello.port < kMaxPorts;
     case Field::kDivertible: hello.divertible = true; return true;
   }
   return (static_cast<std::uint16_t>(field) & kRequired) == 0;
@@ -123,6 +127,7 @@ std::vector<std::byte> Hello::EncodePayload() const {
   }
   if (session) PutScalars(out, Field::kSession, session->token[0], session->token[1]);
   if (join) PutScalars(out, Field::kJoin, join->worker, join->incarnation, join->path);
+  if (port != 0) PutScalars(out, Field::kPort, port);
   if (!data.empty()) PutField(out, Field::kData, data);
   if (type == FrameType::kRefusal) PutScalars(out, Field::kRefusal, refusal);
   if (!transports.empty()) PutField(out, Field::kTransports, std::as_bytes(std::span(transports)));

@@ -108,6 +108,8 @@ struct Hello {
   std::uint64_t answered = 0;
   std::optional<Referral> referral{};  // A listener's order to move, and the hellos that follow it.
   std::optional<Join> join{};
+  // A join and its welcome: the sender's end of the lane, as DeviceKey::port.
+  std::uint8_t port = 0;
   // In the first handshake, the secret that the sender issues to the receiver for joining their
   // session. It has none if either side leaves this out. In a join and its welcome, the secret that
   // the sender was issued.

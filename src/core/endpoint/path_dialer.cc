@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <chrono>
+#include <iterator>
 #include <utility>
 
 #include "core/base/random.h"
@@ -42,10 +43,11 @@ PathDialer::PathDialer(PathManager& manager)
       suspicion_(runtime_.timers, *runtime_.clock, [this] { OnSuspicionOver(); }) {
   // Behind a forwarded port, it is the only route that works.
   if (manager.dialled_) leads_.emplace_back(*this, *manager.dialled_).is_first = true;
+  RenewRoutes();
 }
 
-void PathDialer::AddRoutes(std::vector<Route> routes) {
-  for (Route& route : routes) {
+void PathDialer::RenewRoutes() {
+  for (Route& route : manager_.Routes(other_ports_)) {
     const auto same = std::ranges::find_if(leads_, [&route](const Lead& lead) {
       return lead.route.transport == route.transport &&
              lead.route.contact.bytes == route.contact.bytes;
@@ -56,12 +58,48 @@ void PathDialer::AddRoutes(std::vector<Route> routes) {
   ReviewSoon();
 }
 
-bool PathDialer::HasOtherRouteThan(const Lane& lane) const {
+void PathDialer::OpenOtherPorts() {
+  const std::span<Transport* const> ports = manager_.network_.OpenOtherPorts(manager_.home_);
+  if (ports.size() == other_ports_.size()) return;
+  other_ports_.assign(ports.begin(), ports.end());
+  RenewRoutes();
+}
+
+// Returns false if the session is busy.
+bool PathDialer::AnnounceOtherPorts() {
+  if (announced_ports_ == other_ports_.size() || paths().empty()) return true;
+  std::vector<Contact> contacts;
+  for (Transport* port : std::span(other_ports_).subspan(announced_ports_)) {
+    std::ranges::move(manager_.network_.JoinContacts(*port), std::back_inserter(contacts));
+  }
+  if (!manager_.SendContacts(contacts)) return false;
+  announced_ports_ = other_ports_.size();
+  return true;
+}
+
+bool PathDialer::IsAway() const { return !manager_.IsHome(manager_.channel_.session().lane()); }
+
+bool PathDialer::LacksPeersFirstPort() const {
+  if (manager_.channel_.device() == TransportId::kNone) return false;
+  for (const Path& path : paths()) {
+    if (path.has_device() && path.peer_port == 0) return false;
+  }
+  return true;
+}
+
+bool PathDialer::HasOtherRouteThan(const Lane& lane) {
+  OpenOtherPorts();
   return std::ranges::any_of(leads_, [&lane](const Lead& lead) { return !lead.IsAt(lane); });
 }
 
-bool PathDialer::HasOtherTransportThan(const Lane& lane) const {
+bool PathDialer::HasOtherTransportThan(const Lane& lane) {
+  OpenOtherPorts();
   return std::ranges::any_of(leads_, [&lane](const Lead& lead) { return !lead.IsOn(lane); });
+}
+
+std::ptrdiff_t PathDialer::CountDialsOn(Link link) const {
+  return std::ranges::count_if(
+      leads_, [link](const Lead& lead) { return lead.half_open && lead.link == link; });
 }
 
 Paths& PathDialer::paths() const { return manager_.channel_.session().paths(); }
@@ -102,7 +140,7 @@ void PathDialer::OnPathLost(const Path& path, const Status& cause) {
   cause_ = cause;
   if (IsHopeless(path, now)) {
     outage_.Start(Duration::zero());
-  } else if (paths().front() == paths().back()) {
+  } else if (!manager_.channel_.session().has_several_paths()) {
     BeginOutage(cause);
   }
   ReviewSoon();
@@ -161,10 +199,15 @@ Instant PathDialer::NextTry(const Lead& lead, Need need) const {
 }
 
 void PathDialer::Review() {
-  const Instant now = reviewed_at_ = runtime_.clock->Now();
   const Need current = need();
+  const bool wants_rails = runtime_.clock->Now() < bulk_at_ + kBulkInterval;
+  if (current != Need::kBetterPaths || wants_rails || IsAway()) OpenOtherPorts();
+  const Instant now = reviewed_at_ = runtime_.clock->Now();
+  if (wants_rails) bulk_at_ = std::max(bulk_at_, now - (kBulkInterval / 2));  // That took time.
   review_at_ = kNever;
-  Instant next = kNever;
+  Instant next = AnnounceOtherPorts() ? kNever : now + 1ms;
+  // Of the leads that compete for a link, each must get its turn.
+  leads_.sort([](const Lead& one, const Lead& other) { return one.failures < other.failures; });
   for (Lead& lead : leads_) next = std::min(next, Review(lead, current, now));
   review_.StartAt(review_at_ = std::min(review_at_, next));
 }
@@ -206,14 +249,15 @@ Instant PathDialer::WantedFrom(const Lead& lead, Need need, Instant now) const {
     // by itself, which costs no replay. A device gives up soon enough without our help.
     for (const Path& path : paths()) {
       if (!lead.IsAt(*path.lane)) continue;
-      if (path.lane->device().access != nullptr) return kNever;
+      if (path.has_device()) return kNever;
       return path.link_state_since + (runtime_.settings.peer_timeout / 2);
     }
     return now;
   }
-  const bool wanted = lead.IsOn(manager_.channel_.session().lane())
-                          ? now < bulk_at_ + kBulkInterval
-                          : lead.route.transport->name() == manager_.home_;
+  const bool is_home = lead.route.transport->name() == manager_.home_;
+  const bool as_rail =
+      lead.IsLike(manager_.channel_.session().lane()) && now < bulk_at_ + kBulkInterval;
+  const bool wanted = as_rail || (is_home && (IsAway() || LacksPeersFirstPort()));
   return wanted ? now : kNever;
 }
 
@@ -221,11 +265,17 @@ Instant PathDialer::WantedFrom(const Lead& lead, Need need, Instant now) const {
 bool PathDialer::WantsBeside(const Lead& lead, Link link) const {
   const Session& session = manager_.channel_.session();
   const std::string_view transport = lead.route.transport->name();
-  if (!lead.IsOn(session.lane())) {
+  if (!lead.IsLike(session.lane())) {
     return std::ranges::none_of(leads_, [&lead](const Lead& other) {
       return other.half_open && other.route.transport == lead.route.transport;
     });
   }
+  if (link.far_end != 0 && link.far_end == manager_.peers_first_port_ && LacksPeersFirstPort()) {
+    return std::ranges::none_of(leads_, [link](const Lead& other) {
+      return other.half_open && other.link.far_end == link.far_end;
+    });
+  }
+  if (runtime_.clock->Now() >= bulk_at_ + kBulkInterval) return false;
   RailSet rails(runtime_.settings, session.lane());
   for (const Path& path : paths()) {
     if (&path != session.primary()) rails.TryAdd(path.lane->transport(), path.lane->link());
@@ -248,9 +298,9 @@ void PathDialer::Dial(Lead& lead, Link link) {
 
 void PathDialer::SayHello(Lead& lead) {
   Channel& channel = manager_.channel_;
-  Hello hello = manager_.Introduce(FrameType::kHello);
+  Hello hello = manager_.Introduce(FrameType::kHello, lead.half_open->lane());
   hello.join = Join{channel.peer(), channel.peer_incarnation(), lead.id};
-  hello.divertible = !lead.urgent && lead.IsOn(channel.session().lane());
+  hello.divertible = !lead.urgent && lead.IsLike(channel.session().lane());
   lead.said_hello = true;
   lead.half_open->Send(hello);
 }
@@ -262,7 +312,7 @@ void PathDialer::OnReply(Lead& lead, const Hello& reply) {
     LanePtr lane = lead.half_open->TakeLane();
     lead.half_open.reset();
     lead.failures = 0;
-    return manager_.Adopt(std::move(lane), lead.id);
+    return manager_.Adopt(std::move(lane), lead.id, reply);
   }
   const bool refused = reply.type == FrameType::kRefusal && reply.compatible();
   // While there is a path, the peer's last frames may still come by it, and they say more.

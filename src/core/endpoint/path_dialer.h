@@ -21,6 +21,8 @@ class PathManager;
 //   no path                       every route, again and again
 //   only stalled paths            the routes that lead elsewhere, and after a while the others
 //   only a fallback transport     the home transport, now and then
+//   no path to the peer's first   that port, now and then: only there do its keys work as they are,
+//   RDMA port                     and its NIC's atomics at all
 //   bulk data                     the links that it could use as rails
 //
 // With no path, the peer is lost after peer_timeout, or much sooner if it seems to have died.
@@ -30,10 +32,13 @@ class PathDialer {
  public:
   explicit PathDialer(PathManager& manager);
 
-  void AddRoutes(std::vector<Route> routes);
-  bool HasOtherRouteThan(const Lane& lane) const;
-  bool HasOtherTransportThan(const Lane& lane) const;
+  // The peer's contacts have changed.
+  void RenewRoutes();
+  bool HasOtherRouteThan(const Lane& lane);
+  // Another port counts as another transport.
+  bool HasOtherTransportThan(const Lane& lane);
   bool HasLostPathLately() const;
+  std::ptrdiff_t CountDialsOn(Link link) const;
 
   // None of these calls the manager.
   void OnPathAdded(const Path& path);
@@ -55,7 +60,8 @@ class PathDialer {
     void OnHello(Hello hello) override { dialer.OnReply(*this, hello); }
     void OnHandshakeFailed(const Status& cause) override { dialer.OnFailed(*this, cause); }
 
-    bool IsOn(const Lane& lane) const { return route.transport->name() == lane.transport(); }
+    bool IsLike(const Lane& lane) const { return route.transport->name() == lane.transport(); }
+    bool IsOn(const Lane& lane) const { return route.transport->Carries(lane); }
     bool IsAt(const Lane& lane) const { return IsOn(lane) && lane.LeadsTo(route.contact); }
     bool awaits_welcome() const { return half_open && said_hello; }
 
@@ -83,6 +89,10 @@ class PathDialer {
   Need need() const;
   Duration ConnectLimit() const;
   Instant NextTry(const Lead& lead, Need need) const;
+  void OpenOtherPorts();
+  bool AnnounceOtherPorts();
+  bool IsAway() const;
+  bool LacksPeersFirstPort() const;
   void Review();
   Instant Review(Lead& lead, Need need, Instant now);
   Instant WantedFrom(const Lead& lead, Need need, Instant now) const;
@@ -102,6 +112,8 @@ class PathDialer {
   PathManager& manager_;
   Runtime& runtime_;
   std::list<Lead> leads_;
+  std::vector<Transport*> other_ports_;  // Of ours, that the leads cover.
+  std::size_t announced_ports_ = 0;      // The first of those, of which the peer has been told.
   Timer review_;
   Instant bulk_at_ = Instant::min();
   Instant review_at_ = kNever;

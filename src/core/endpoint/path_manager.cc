@@ -2,6 +2,8 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <functional>
+#include <iterator>
 #include <tuple>
 #include <utility>
 
@@ -12,70 +14,103 @@
 namespace towline::core {
 
 PathManager::PathManager(Runtime& runtime, LocalNetwork& network, Channel& channel,
-                         const Hello& peer, std::string_view home, std::optional<Route> dialled)
+                         const Hello& peer, const Lane& first, std::optional<Route> dialled)
     : runtime_(runtime),
       network_(network),
       channel_(channel),
-      home_(home),
+      home_(first.transport()),
       issued_(peer.session.value_or(Secret())),
       peer_host_(peer.host),
-      dialled_(std::move(dialled)) {}
+      dialled_(std::move(dialled)),
+      peers_first_port_(first.link().far_end) {}
 
 PathManager::~PathManager() = default;
 
 void PathManager::Start() {
-  WireWriter contacts;
-  PutContacts(contacts, network_.JoinContacts(home_, peer_host_ == network_.here()));
   // A lane that has carried only its handshake is busy only if it is about to fail.
-  channel_.session().SendControl(Control{.type = FrameType::kContacts}, contacts.bytes());
+  SendContacts(network_.JoinContacts(home_, peer_host_ == network_.here()));
+}
+
+// Returns false if the session is busy.
+bool PathManager::SendContacts(std::span<const Contact> contacts) {
+  WireWriter out;
+  PutContacts(out, contacts);
+  return channel_.session().SendControl(Control{.type = FrameType::kContacts}, out.bytes());
 }
 
 bool PathManager::is_unsteady() const { return dialer_ != nullptr && dialer_->HasLostPathLately(); }
 
 void PathManager::Stop() { dialer_.reset(); }
 
-bool PathManager::OnContacts(Bytes contacts) {
-  if (!contacts_.empty() || contacts.empty()) return false;
-  contacts_.assign(contacts.begin(), contacts.end());
-  if (dialer_ != nullptr) dialer_->AddRoutes(Routes());
+void PathManager::OnContacts(Bytes encoded) {
+  std::vector<Contact> contacts = PeersContacts();
+  WireReader in(encoded);
+  std::ranges::move(GetContacts(in), std::back_inserter(contacts));
+  contacts.resize(std::min(contacts.size(), kMaxContacts));
+  WireWriter out;
+  PutContacts(out, contacts);
+  contact_count_ = static_cast<std::uint32_t>(contacts.size());
+  const bool first = contacts_.empty();
+  contacts_.assign(out.bytes().begin(), out.bytes().end());
+  if (dialer_ != nullptr) dialer_->RenewRoutes();
+  // The peer has opened its other ports, and so has a use for ours.
+  if (!first) dialer().OnBulk();
   for (const Path& path : channel_.session().paths()) WatchIfWorthIt(path);
-  return true;
-}
-
-bool PathManager::has_several_contacts() const {
-  return !contacts_.empty() && contacts_.front() > std::byte{1};
 }
 
 void PathManager::WatchIfWorthIt(const Path& path) const {
-  if (has_several_contacts()) path.lane->WatchForStalls();
+  if (has_other_ways()) path.lane->WatchForStalls();
 }
 
-std::vector<Route> PathManager::Routes() const {
+std::vector<Contact> PathManager::PeersContacts() const {
   WireReader in(contacts_);
-  return TransportSelector(network_.candidates(), network_.here())
-      .RoutesTo(peer_host_, GetContacts(in));
+  return GetContacts(in);
+}
+
+// Each port of ours with each of the peer's, the likeliest pairs first.
+std::vector<Route> PathManager::Routes(std::span<Transport* const> other_ports) const {
+  const std::vector<Contact> contacts = PeersContacts();
+  std::vector<Route> routes =
+      TransportSelector(network_.candidates(), network_.here()).RoutesTo(peer_host_, contacts);
+  for (Transport* port : other_ports) {
+    for (const Contact& contact : contacts) {
+      if (contact.transport == port->id()) routes.push_back({port, contact});
+    }
+  }
+  std::ranges::stable_sort(routes, std::greater(), [](const Route& route) {
+    return route.transport->AffinityTo(route.contact);
+  });
+  return routes;
 }
 
 PathDialer& PathManager::dialer() {
-  if (dialer_ == nullptr) {
-    dialer_ = std::make_unique<PathDialer>(*this);
-    dialer_->AddRoutes(Routes());
-  }
+  if (dialer_ == nullptr) dialer_ = std::make_unique<PathDialer>(*this);
   return *dialer_;
 }
 
-// Only the home transport may bring a device, so that no operation has work on two at once.
+// Only the home transport may bring a device, so that all devices take the same keys.
 bool PathManager::Suits(Lane& lane) const {
   return lane.can_fail() && (IsHome(lane) || lane.device().access == nullptr);
 }
 
-Hello PathManager::Introduce(FrameType type) const {
-  return {.type = type, .worker = network_.self(), .session = issued_};
+// When two dials cross, that of the side which dialled first stands.
+bool PathManager::IsRedundant(const Lane& lane) const {
+  const Link link = lane.link();
+  if (link.far_end == 0) return false;
+  std::ptrdiff_t lanes = dialled_ && dialer_ != nullptr ? dialer_->CountDialsOn(link) : 0;
+  for (const Path& path : channel_.session().paths()) lanes += path.lane->link() == link ? 1 : 0;
+  return lanes >= runtime_.settings.lanes_per_link;
 }
 
-void PathManager::Adopt(LanePtr lane, PathId id) {
+Hello PathManager::Introduce(FrameType type, Lane& lane) const {
+  const auto port = static_cast<std::uint8_t>(lane.device().access == nullptr ? 0 : lane.link().id);
+  return {.type = type, .worker = network_.self(), .port = port, .session = issued_};
+}
+
+void PathManager::Adopt(LanePtr lane, PathId id, const Hello& peer) {
   Session& session = channel_.session();
   Path& path = session.AddPath(std::move(lane), id);
+  path.peer_port = peer.port;
   channel_.Log(LogLevel::kInfo, "op=lane open to %s over %s", path.lane->peer_name(),
                path.lane->transport());
   WatchIfWorthIt(path);
@@ -99,8 +134,7 @@ void PathManager::OnPathFailed(Path& path, const Status& cause) {
 bool PathManager::IsFinal(Path& path, const Status& cause) {
   // Another lane would not mend a bad frame or a bad buffer.
   if (cause.code() != Code::kPeerLost && cause.code() != Code::kDevice) return true;
-  const Paths& paths = channel_.session().paths();
-  if (paths.front() != paths.back()) return false;
+  if (channel_.session().has_several_paths()) return false;
   if (cause.system_error() == ESHUTDOWN) return true;
   if (cause.code() == Code::kDevice) return !dialer().HasOtherTransportThan(*path.lane);
   if (cause.system_error() == ETIMEDOUT) return !dialer().HasOtherRouteThan(*path.lane);
@@ -115,8 +149,7 @@ void PathManager::OnPathChanged() {
 }
 
 void PathManager::OnBulk() {
-  if (runtime_.settings.lanes_per_link > 1 ||
-      (has_several_contacts() && runtime_.settings.rails > 1)) {
+  if (runtime_.settings.lanes_per_link > 1 || (has_other_ways() && runtime_.settings.rails > 1)) {
     dialer().OnBulk();
   }
 }
@@ -124,28 +157,24 @@ void PathManager::OnBulk() {
 void PathManager::Drop(Path& path, const Status& cause, bool peer_knows) {
   Session& session = channel_.session();
   const PathId id = path.id;
-  const bool had_device = &path == session.primary() && path.lane->device().access != nullptr;
   const Status attributed = cause.WithPeer(path.lane->peer_name(), path.lane->transport());
   channel_.Log(LogLevel::kInfo, "op=lane dropped: %s", attributed.ToString());
   if (failover_cause_.ok() && (&path == session.primary() || path.is_rail)) {
     failover_cause_ = attributed;
   }
   dialer().OnPathLost(path, cause);
+  if (path.has_device()) channel_.OnDeviceLost(path);
   session.DropPath(path);
   if (!peer_knows) {
     channel_.SendControl({.type = FrameType::kRetire, .id = ++last_retire_, .value = id});
-    if (had_device) fence_ = last_retire_;
   }
-  if (had_device) channel_.OnDeviceLost();
 }
 
 bool PathManager::OnControl(const Control& control) {
   if (control.type == FrameType::kRetire) {
     OnRetire(control.value);
     channel_.SendControl({.type = FrameType::kRetired, .id = control.id});
-  } else if (control.id > retired_ && control.id <= last_retire_) {
-    retired_ = control.id;
-  } else {
+  } else if (control.id == 0 || control.id > last_retire_) {
     return false;
   }
   // Either frame follows a replay, whose senders wait to hear that it has arrived.
@@ -157,9 +186,8 @@ bool PathManager::OnControl(const Control& control) {
 
 void PathManager::OnRetire(PathId id) {
   if (dialer_ != nullptr) dialer_->Cancel(id);
-  for (Path& path : channel_.session().paths()) {
-    if (path.id != id) continue;
-    return Drop(path, {Code::kPeerLost, "the peer has given it up", ECONNABORTED}, true);
+  if (Path* path = channel_.session().FindPath(id)) {
+    Drop(*path, {Code::kPeerLost, "the peer has given it up", ECONNABORTED}, /*peer_knows=*/true);
   }
 }
 
@@ -204,8 +232,8 @@ void PathManager::Arrange() {
   const auto merits = [&](const Path& path) {
     // A path that has a device stays the primary for as long as it lasts.
     const bool current = &path == session.primary();
-    return std::tuple(IsHome(*path.lane), current && path.lane->device().access != nullptr,
-                      !path.lagging, path.lane->link().megabits, current);
+    return std::tuple(IsHome(*path.lane), current && path.has_device(), !path.lagging,
+                      path.lane->link().megabits, current);
   };
   Path* primary = nullptr;
   for (Path& path : session.paths()) {

@@ -29,6 +29,11 @@ class LocalNetwork {
   // Where the peer of an endpoint that began on transport `home` can join its session.
   virtual std::vector<Contact> JoinContacts(std::string_view home, bool same_host) = 0;
 
+  // As those of Transport, for the one of that name. The second returns all that are open.
+  virtual bool HasOtherPorts(std::string_view home) const = 0;
+  virtual std::span<Transport* const> OpenOtherPorts(std::string_view home) = 0;
+  virtual std::vector<Contact> JoinContacts(Transport& port) = 0;
+
   // One link can fail thousands of endpoints at once.
   RateLimit failover_warnings{10, std::chrono::seconds(10)};
 
@@ -38,10 +43,10 @@ class LocalNetwork {
 
 // Decides which paths a resumable session has, and what each is for.
 //
-// Each side tells the other its contacts once, and then either may dial: a PathDialer does, when
-// there is a need. A path that fails is dropped, and so is one that stalls if another is sound.
-// The peer may not have noticed, so kRetire tells it. Its answer is also the fence: from then on
-// no write that we had posted on that path can land (G2).
+// Each side tells the other its contacts, and then either may dial: a PathDialer does, when there
+// is a need. A path that fails is dropped, and so is one that stalls if another is sound. The peer
+// may not have noticed, so kRetire tells it. That is also the fence: the peer closes its end before
+// it reads any later frame, and from then on no write that we had posted there can land (G2).
 class PathManager final : public Session::Owner {
  public:
   static constexpr std::size_t kMaxPaths = 128;
@@ -49,7 +54,7 @@ class PathManager final : public Session::Owner {
 
   // `dialled` is how we reached the peer, unless it was the peer that dialled.
   PathManager(Runtime& runtime, LocalNetwork& network, Channel& channel, const Hello& peer,
-              std::string_view home, std::optional<Route> dialled);
+              const Lane& first, std::optional<Route> dialled);
   ~PathManager();
 
   // Once the session is open.
@@ -57,21 +62,21 @@ class PathManager final : public Session::Owner {
   // The channel has ended.
   void Stop();
 
-  // Whether writes of a device that has been dropped may yet land in the peer's memory.
-  bool awaits_fence() const { return retired_ < fence_; }
   // Whether it has lost a path so lately that what we write may go to one that the peer has left.
   bool is_unsteady() const;
 
-  // The peer's frames. These return false if one breaks the protocol.
-  [[nodiscard]] bool OnContacts(Bytes contacts);
+  // The peer's frames. The second returns false if one breaks the protocol.
+  void OnContacts(Bytes encoded);
   [[nodiscard]] bool OnControl(const Control& control);
 
   // Whether the session has a use for this lane.
   bool Suits(Lane& lane) const;
+  // For a lane that the peer offers only as a rail: whether those two ports are joined already.
+  bool IsRedundant(const Lane& lane) const;
   // The welcome to a join, or the start of our own.
-  Hello Introduce(FrameType type) const;
+  Hello Introduce(FrameType type, Lane& lane) const;
   // Once the handshake of a join is complete. The channel may end.
-  void Adopt(LanePtr lane, PathId id);
+  void Adopt(LanePtr lane, PathId id, const Hello& peer);
 
  private:
   friend PathDialer;
@@ -81,9 +86,11 @@ class PathManager final : public Session::Owner {
   void OnBulk() override;
 
   PathDialer& dialer();
-  std::vector<Route> Routes() const;
+  std::vector<Contact> PeersContacts() const;
+  std::vector<Route> Routes(std::span<Transport* const> other_ports) const;
+  bool SendContacts(std::span<const Contact> contacts);
   bool IsHome(const Lane& lane) const { return lane.transport() == home_; }
-  bool has_several_contacts() const;
+  bool has_other_ways() const { return contact_count_ > 1 || network_.HasOtherPorts(home_); }
   void WatchIfWorthIt(const Path& path) const;
   bool IsFinal(Path& path, const Status& cause);
   void Drop(Path& path, const Status& cause, bool peer_knows);
@@ -101,11 +108,12 @@ class PathManager final : public Session::Owner {
   const Secret issued_;          // By the peer.
   const HostId peer_host_;
   const std::optional<Route> dialled_;
-  std::vector<std::byte> contacts_;  // The peer's, as they came. Empty until then.
+  std::vector<std::byte>
+      contacts_;  // The peer's, encoded, which is smaller. Empty until they come.
+  std::uint32_t contact_count_ = 0;
+  const std::uint32_t peers_first_port_;  // As Link::far_end.
   std::uint64_t last_retire_ = 0;
-  std::uint64_t retired_ = 0;
-  std::uint64_t fence_ = 0;  // The kRetire of the last path whose device was in use.
-  Status failover_cause_;    // Until the peer has shown that it has gone on too.
+  Status failover_cause_;  // Until the peer has shown that it has gone on too.
   std::unique_ptr<PathDialer> dialer_;
 };
 

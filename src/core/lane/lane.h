@@ -25,8 +25,11 @@ struct Contact;
 
 // Our end of the way to a peer: a network interface, or a port.
 struct Link {
-  std::uint32_t id = 0;        // Among those of its transport.
+  bool operator==(const Link&) const = default;
+
+  std::uint32_t id = 0;        // Among those of its transport. For a port, as DeviceKey::port.
   std::uint32_t megabits = 0;  // Its nominal speed, or 0 if that is unknown.
+  std::uint32_t far_end = 0;   // Stands for the peer's port. 0 where routing pairs the two ends.
 };
 
 // What a transport can tell of a lane's link. That the peer computes is no evidence of either

@@ -4,6 +4,7 @@
 #include <array>
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <utility>
 
 #include "core/base/intrusive_list.h"
@@ -27,10 +28,15 @@ enum class TransportId : std::uint8_t {
 // A region, as software knows it: random, and so unguessable (G9).
 using RegionToken = std::array<std::uint64_t, 2>;
 
+// That one worker uses.
+inline constexpr std::size_t kMaxPorts = 16;
+
 // Registered memory, as a device knows it. The address is of the device's own making.
 struct DeviceKey {
   std::uint64_t address = 0;
   std::uint32_t key = 0;
+  // The owner's port on which it is valid. 0 is the first, the one in its address and RemoteKeys.
+  std::uint8_t port = 0;
 };
 
 // What an atomic does. The numbers are those on the wire.
@@ -42,6 +48,8 @@ struct Work {
     kPut,
     kGet,
     kAtomic,
+    // Only for software. It fetches the region's DeviceKey::key on the owner's port `operand`.
+    kFetchKey,
     // Only for a device. Post takes it once no earlier work can take effect any more, not even what
     // was abandoned or interrupted. It is then done, and is not reported.
     kFence,
@@ -92,9 +100,8 @@ class RemoteAccess {
   }
   // Takes the first bytes of `work` and returns how many. After 0, the lane's OnWritable follows.
   virtual std::size_t Post(const Work& work, WorkToken& token) = 0;
-  // False if it turns out to lack the resources to start. It has then taken no work, and never
-  // will.
-  virtual bool available() const { return true; }
+  // False if it is no use to wait for Post to take this work.
+  virtual bool CanExecute(const Work& /*work*/) { return true; }
   // Must follow each run of posts, before any other call.
   virtual void Commit() = 0;
   // Gives back the token's buffers and reports no more of it, waiting at most a bounded time for
@@ -135,7 +142,7 @@ class Registrar {
     kOperation,
   };
 
-  // How many read windows one lane has open at most.
+  // How many read windows an endpoint has open at most, for each of its rails.
   static constexpr std::size_t kMaxWindows = 16;
 
   // Of the keys that it serves, or kNone if it is only for read windows.
@@ -151,6 +158,7 @@ class Registrar {
 
   // As Registration's.
   virtual Result<Registration> Lease(void* handle, MutableBytes part, Rights rights);
+  virtual std::optional<std::uint32_t> KeyFor(void* /*first_ports_handle*/) { return std::nullopt; }
   virtual bool HasLapsed(void* /*handle*/) const { return false; }
   virtual void OnPeerDone(void* /*handle*/) {}
   virtual void Revoke(void* handle) = 0;
@@ -180,6 +188,9 @@ class Registration {
   Result<Registration> Lease(MutableBytes part, Rights rights) const {
     return registrar_->Lease(handle_, part, rights);
   }
+  // Of a region or a lease: opens it on another port of its worker too, at the same address and
+  // until the same end. Atomics stay with the first port, since two NICs' are not atomic together.
+  std::optional<std::uint32_t> KeyOn(Registrar& port) const { return port.KeyFor(handle_); }
   // Of a read window: whether it has ended early, with a region that it lay in.
   bool lapsed() const { return registrar_->HasLapsed(handle_); }
   // Says that the peer will not use the key again, which may make it cheaper to revoke.

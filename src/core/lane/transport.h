@@ -49,7 +49,7 @@ class Acceptor {
   virtual std::uint16_t port() const = 0;
 };
 
-// One per worker. It outlives its acceptors and lanes.
+// One per worker, or for RDMA one for each of its ports. It outlives its acceptors and lanes.
 class Transport {
  public:
   // How its lanes need to be watched, as of the latest poll.
@@ -104,6 +104,14 @@ class Transport {
                                                         bool /*same_host*/) {
     return std::unique_ptr<Acceptor>();
   }
+
+  // Of a first port. Whether the worker may use others, and those that have become usable since the
+  // last call. Opening one takes milliseconds.
+  virtual bool has_other_ports() const { return false; }
+  virtual std::vector<std::unique_ptr<Transport>> OpenOtherPorts() { return {}; }
+  virtual bool Carries(const Lane& lane) const { return lane.transport() == name(); }
+  // Higher for a contact that is more likely to be on the same network.
+  virtual int AffinityTo(const Contact& /*contact*/) const { return 0; }
 
   // The link that a lane to this contact would take now. None if it could not lead to the peer.
   virtual std::optional<Link> LinkTo(const Contact& /*contact*/) { return Link(); }

@@ -15,14 +15,6 @@ bool Access::Advance() {
   return work_.size != 0;
 }
 
-void Access::Rewind() {
-  work_.offset = first_.offset;
-  work_.local = first_.buffer.data();
-  work_.size = first_.buffer.size();
-  more_ = all_more_;
-  posted_ = done_ = 0;
-}
-
 void Access::BecomeFence() {
   work_ = {.kind = Work::Kind::kFence, .size = 1};
   more_ = {};
@@ -94,18 +86,21 @@ void AccessQueue::Start(Access& access) {
 
 void AccessQueue::Pump() {
   if (waiting_.empty() || backend_ == nullptr) return;
-  if (!backend_->available()) [[unlikely]] {
-    return RefuseWaiting();
-  }
   while (Access* access = waiting_.front()) {
     // An emulated atomic holds up the rest, or a burst of them would spoil each other's guesses.
+    if (access->emulated_ && access->done_ != access->posted_) break;
+    Work& work = access->work_;
+    if (!backend_->CanExecute(work)) [[unlikely]] {
+      backend_->Commit();
+      access->Finish(Status(Code::kUnavailable, "no lane reaches the NIC that must execute it")
+                         .WithDelivery(Delivery::kNotDelivered),
+                     0);
+      continue;
+    }
     if (access->emulated_) {
-      if (access->done_ == access->posted_) {
-        access->posted_ += backend_->Post(access->NextGuess(), *access);
-      }
+      access->posted_ += backend_->Post(access->NextGuess(), *access);
       break;
     }
-    Work& work = access->work_;
     const std::size_t taken = backend_->Post(work, *access);
     if (taken == 0) break;
     if (work.kind == Work::Kind::kFence) {
@@ -118,17 +113,6 @@ void AccessQueue::Pump() {
     if (!access->Advance()) posted_.PushBack(*access);
   }
   backend_->Commit();
-}
-
-void AccessQueue::RefuseWaiting() {
-  IntrusiveList<Access, Access> refused = std::move(waiting_);
-  while (Access* access = refused.front()) Refuse(*access);
-}
-
-void AccessQueue::Refuse(Access& access) {
-  access.Finish(Status(Code::kUnavailable, "the endpoint cannot have a queue pair for RDMA")
-                    .WithDelivery(Delivery::kNotDelivered),
-                0);
 }
 
 void AccessQueue::FailAll(const Status& cause) {

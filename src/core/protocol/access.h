@@ -30,22 +30,19 @@ class Access : public ListLink<Access>, private WorkToken {
               work.op,
               work.yields,
               {work.region[0], work.region[1]},
-              {work.device.address, work.device.key},
+              {work.device.address, work.device.key, work.device.port},
               work.shared_at,
               work.offset,
               work.local,
               work.size,
               work.operand,
               work.expected},
-        more_(more),
-        first_{work.offset, {work.local, work.size}},
-        all_more_(more) {}
+        more_(more) {}
   ~Access() = default;
 
   const Work& work() const { return work_; }
-  // These two are for one that has finished or was withdrawn. The first makes it as it was new.
-  void Rewind();
-  // Starting it then waits until no earlier work can land, as Work::Kind::kFence.
+  // For one that has finished or was withdrawn. Starting it then waits until no earlier work can
+  // land, as Work::Kind::kFence.
   void BecomeFence();
 
   // Once, unless it is withdrawn. It may destroy the access.
@@ -69,8 +66,6 @@ class Access : public ListLink<Access>, private WorkToken {
 
   Work work_;  // What is left of the current piece.
   std::span<const Piece> more_;
-  const Piece first_;
-  const std::span<const Piece> all_more_;
   AccessQueue* queue_ = nullptr;
   std::uint64_t posted_ = 0;
   std::uint64_t done_ = 0;
@@ -85,19 +80,15 @@ class AccessQueue {
 
   AccessQueue(RemoteAccess& backend, Atomics atomics) : backend_(&backend), atomics_(atomics) {}
 
-  // An access with no bytes finishes within this call. So does any, untouched and with
-  // Code::kUnavailable, if the backend is not available. So may a fence.
+  // An access with no bytes finishes within this call, and so may a fence. So does one that the
+  // backend cannot execute, with Code::kUnavailable.
   void Start(Access& access);
-  // Finishes it as a backend would that is not available.
-  static void Refuse(Access& access);
   void Pump();
   // The backend is gone, and has let go of all buffers.
   void FailAll(const Status& cause);
 
  private:
   friend Access;
-
-  void RefuseWaiting();
 
   RemoteAccess* backend_;
   const Atomics atomics_;

@@ -19,8 +19,8 @@ void EndpointCore::OnSendable() {
   if (!messages_first_) sender_.OnSendable();
 }
 
-void EndpointCore::OnDeviceLost() {
-  if (one_sided_ != nullptr) one_sided_->OnDeviceLost();
+void EndpointCore::OnDeviceLost(const Path& path) {
+  if (one_sided_ != nullptr) one_sided_->OnDeviceLost(path);
 }
 
 void EndpointCore::DropHandle() {

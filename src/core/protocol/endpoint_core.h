@@ -58,7 +58,7 @@ class EndpointCore final : public RefCounted, public Task, private Channel::Owne
   void OnSendable() override;
   void OnStarved() override { receiver_.OnStarved(); }
   void OnPeerClosing() override { StopSending(); }
-  void OnDeviceLost() override;
+  void OnDeviceLost(const Path& path) override;
   void OnEnded() override;
   void StopSending();
   void DropOrphanedMessages();

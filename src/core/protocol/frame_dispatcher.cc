@@ -170,8 +170,7 @@ void FrameDispatcher::EndFrame() {
     case Recipient::kRequester: return endpoint_.one_sided().OnResponseEnd();
     case Recipient::kAbort: return OnAborted();
     case Recipient::kPaths:
-      if (endpoint_.channel().paths()->OnContacts(std::exchange(payload_, {}))) return;
-      return endpoint_.channel().Violation("its contacts twice");
+      return endpoint_.channel().paths()->OnContacts(std::exchange(payload_, {}));
   }
 }
 

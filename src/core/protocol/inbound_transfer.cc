@@ -158,7 +158,7 @@ void InboundTransfer::StartRead(const ReadWindow& window, Scatter destination) {
   auto& read = pool.New<RendezvousRead>(*this, window, channel_.TakeSentEagerly(),
                                         RendezvousRead::PiecesOf(pool, destination));
   reads_.PushBack(read);
-  message_.receiver.StartRead(read);
+  message_.receiver.StartRead(read, window.key.port);
 }
 
 void InboundTransfer::OnReadDone(RendezvousRead& read, const Status& status) {
@@ -170,7 +170,8 @@ void InboundTransfer::OnReadDone(RendezvousRead& read, const Status& status) {
                           .value = read.window.offset});
   }
   if (!status.ok()) {
-    only_chunks_ = true;
+    // After a lane's loss, other rails may read it. But it may have been this read that failed it.
+    only_chunks_ = status.code() != Code::kUnavailable || std::exchange(lost_a_read_, true);
     return Pause();
   }
   EndRead(read);

@@ -16,8 +16,8 @@ class ReceiveOperation;
 //
 // It outlives a receive that is cancelled (G1). What has arrived then moves to a spill buffer,
 // where the rest follows, so that a loop of short timeouts gets the message in the end. If there is
-// no room for that, the sender is paused, and starts afresh for the next receive. It also does so,
-// in chunks, if a window cannot be read.
+// no room for that, the sender is paused, and starts afresh for the next receive. It also does so
+// if a window cannot be read.
 class InboundTransfer {
  public:
   InboundTransfer(UnexpectedMessage& message, Channel& channel)
@@ -64,6 +64,7 @@ class InboundTransfer {
   Stage stage_ = Stage::kIdle;
   bool filling_chunk_ = false;  // The lane is writing a chunk.
   bool only_chunks_ = false;
+  bool lost_a_read_ = false;
   bool interrupted_before_ = false;
   std::uint64_t wanted_ = 0;        // Less than the message, if the receive truncates it.
   std::uint64_t announced_ = 0;     // By chunks and read windows.

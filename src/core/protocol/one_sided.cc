@@ -63,37 +63,15 @@ class OneSided::AccessOperation final : public Operation, public Access, public 
   const bool is_atomic;
   const bool by_nic;
   bool by_device = false;
-  bool cut_short = false;  // Part of it may have landed before it was started, or started again.
-  std::uint8_t devices_lost = 0;
+  bool cut_short = false;  // Part of it may have landed before it was started.
 
  private:
   void OnFinished(const Status& status, std::uint64_t fetched) override {
-    if (owner_.losing_device_ && !status.ok()) return OnDeviceLost();
     if (is_fence()) return OnFenced();
-    if (status.code() == Code::kUnavailable && by_device && !is_atomic && owner_.channel_.open()) {
-      by_device = false;  // It could not start.
-      return owner_.by_software().queue.Start(*this);
-    }
     if (!status.ok()) return Fail(status);
     completion_.fetched = fetched;
     if (!options_.notify) return Conclude({});
     owner_.sender_.Notify(*this, *options_.notify, options_.immediate);
-  }
-
-  // It starts again once the peer has closed its end of that lane too. A put or get can be repeated
-  // while it is pending, but an atomic that the NIC may have executed cannot.
-  void OnDeviceLost() {
-    const bool began = delivery() == Delivery::kUnknown;
-    if (is_atomic && began && !is_fence()) {
-      return Fail(Status(Code::kInterrupted, "its lane failed while it was in flight")
-                      .WithDelivery(Delivery::kUnknown));
-    }
-    if (began && !is_fence()) {
-      cut_short = true;
-      ++devices_lost;
-      Rewind();
-    }
-    owner_.unrouted_.PushBack(*this);
   }
 
   // A put has had its effect, whatever became of the notification. A get has no other.
@@ -119,8 +97,7 @@ class OneSided::AccessOperation final : public Operation, public Access, public 
     AddHandle();
     Complete(failure);
     BecomeFence();
-    owner_.by_lane_ && !owner_.losing_device_ ? owner_.by_lane_->Start(*this)
-                                              : owner_.unrouted_.PushBack(*this);
+    owner_.by_lane_->Start(*this);
   }
 
   void Interrupt(Code why) override {
@@ -134,7 +111,7 @@ class OneSided::AccessOperation final : public Operation, public Access, public 
     std::string_view awaits = by_device ? "the peer's device" : "the peer's progress";
     if (is_atomic) kind = "atomic";
     if (notification != nullptr) awaits = "its notification to leave";
-    if (!owner_.channel_.settled()) awaits = "the connection";
+    if (owner_.channel_.session().primary() == nullptr) awaits = "the connection";
     return {.kind = kind, .channel = &owner_.channel_, .awaits = awaits};
   }
   void Recycle() override { context().pool.Delete(*this); }
@@ -206,7 +183,7 @@ Operation& OneSided::Admit(AccessOperation& access) {
   return access.Launch([&] {
     if (const Status refusal = sender_.Admit(access); !refusal.ok()) {
       access.Fail(refusal.WithDelivery(Delivery::kNotDelivered));
-    } else if (channel_.settled()) {
+    } else if (channel_.open()) {
       Route(access);
     } else {
       unrouted_.PushBack(access);
@@ -218,16 +195,12 @@ void OneSided::Route(AccessOperation& access) {
   const auto refuse = [&access](Code code, const char* why) {
     access.Fail(Status(code, why).WithDelivery(Delivery::kNotDelivered));
   };
-  // It has waited for the peer to close a lane, after which nothing of that lane's can land.
-  if (access.is_fence()) return access.OnFenced();
   if (access.worker != channel_.peer()) {
     return refuse(Code::kRemoteAccess, "the key belongs to another worker");
   }
-  const Registrar* device = channel_.session().lane().device().registrar;
-  const bool reachable = device != nullptr && device->id() == access.transport &&
-                         access.transport != TransportId::kNone;
-  // Work that has twice been in flight as its lane failed may be what made it fail.
-  access.by_device = reachable && (access.is_atomic ? access.by_nic : access.devices_lost < 2);
+  const bool reachable =
+      access.transport != TransportId::kNone && access.transport == channel_.device();
+  access.by_device = reachable && (!access.is_atomic || access.by_nic);
   if (access.by_device) return ByLane().Start(access);
   if (access.is_atomic && access.by_nic) {
     return refuse(Code::kRemoteAccess, "this region's atomics are its NIC's, and need RDMA");
@@ -239,13 +212,13 @@ void OneSided::Route(AccessOperation& access) {
 }
 
 AccessQueue& OneSided::ByLane() {
-  if (!by_lane_) {
-    Lane& lane = channel_.session().lane();
-    const bool maps = lane.mapped_access() != nullptr;
-    by_lane_.emplace(*lane.device().access,
-                     maps ? AccessQueue::Atomics::kAll : AccessQueue::Atomics::kOfADevice);
+  if (by_lane_) return *by_lane_;
+  Session& session = channel_.session();
+  if (!session.lane().can_fail()) {
+    return by_lane_.emplace(*session.lane().device().access, AccessQueue::Atomics::kAll);
   }
-  return *by_lane_;
+  rails_ = std::make_unique<DeviceRails>(context_, session, by_software().requester);
+  return by_lane_.emplace(*rails_, AccessQueue::Atomics::kOfADevice);
 }
 
 OneSided::BySoftware& OneSided::by_software() {
@@ -258,47 +231,42 @@ Scatter OneSided::OnResponse(const Control& response, std::size_t payload_size) 
 }
 
 void OneSided::OnResponseEnd() {
-  if (by_software_->requester.OnResponseEnd()) by_software_->queue.Pump();
+  if (by_software_->requester.OnResponseEnd()) OnSendable();
 }
 
 void OneSided::OnSendable() {
-  while (!unrouted_.empty() && channel_.settled()) {
-    Route(static_cast<AccessOperation&>(*unrouted_.PopFront()));
-  }
-  if (by_lane_) by_lane_->Pump();
+  while (Access* access = unrouted_.PopFront()) Route(static_cast<AccessOperation&>(*access));
+  if (rails_ != nullptr) rails_->Resume();
   responses_first_ = !responses_first_;
+  if (responses_first_) PumpReads();
+  if (by_lane_) by_lane_->Pump();
+  if (!responses_first_) PumpReads();
   if (responses_first_) responder_.Pump();
   if (by_software_ != nullptr) by_software_->queue.Pump();
   if (!responses_first_) responder_.Pump();
 }
 
-void OneSided::StartRead(Access& access) {
-  const bool has_device = channel_.session().lane().device().access != nullptr;
-  has_device ? ByLane().Start(access) : AccessQueue::Refuse(access);
+void OneSided::StartRead(Access& access, std::uint8_t port) {
+  AccessQueue& by_lane = ByLane();
+  if (rails_ == nullptr) return by_lane.Start(access);
+  reads_.try_emplace(port, *rails_, AccessQueue::Atomics::kOfADevice).first->second.Start(access);
 }
 
-// The read of a rendezvous fails, and its transfer then asks for chunks.
-void OneSided::OnDeviceLost() {
-  if (!by_lane_) return;
-  losing_device_ = true;
-  by_lane_->FailAll({Code::kUnavailable, "its lane has failed"});
-  losing_device_ = false;
-  by_lane_.reset();
+void OneSided::PumpReads() {
+  for (auto& [port, queue] : reads_) queue.Pump();
 }
 
 void OneSided::OnChannelEnded() {
   const Status& cause = channel_.cause();
   mapped_ = nullptr;
   responder_.Clear();
+  if (by_software_ != nullptr) by_software_->requester.Clear();
+  rails_.reset();
   if (by_lane_) by_lane_->FailAll(cause);
-  if (by_software_ != nullptr) {
-    by_software_->requester.Clear();
-    by_software_->queue.FailAll(cause);
-  }
+  for (auto& [port, queue] : reads_) queue.FailAll(cause);
+  if (by_software_ != nullptr) by_software_->queue.FailAll(cause);
   while (Access* access = unrouted_.PopFront()) {
-    auto& operation = static_cast<AccessOperation&>(*access);
-    operation.is_fence() ? operation.OnFenced()
-                         : operation.Fail(cause.WithDelivery(Delivery::kNotDelivered));
+    static_cast<AccessOperation&>(*access).Fail(cause.WithDelivery(Delivery::kNotDelivered));
   }
 }
 

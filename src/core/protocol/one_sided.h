@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <optional>
 #include <span>
@@ -8,6 +9,7 @@
 #include "core/endpoint/channel.h"
 #include "core/endpoint/key_format.h"
 #include "core/protocol/access.h"
+#include "core/protocol/device_rails.h"
 #include "core/protocol/regions.h"
 #include "core/protocol/requester.h"
 #include "core/protocol/responder.h"
@@ -36,7 +38,7 @@ class OneSided {
                     call.op,
                     call.yields,
                     {key.token[0], key.token[1]},
-                    {key.device.address, key.device.key},
+                    {key.device.address, key.device.key, 0},
                     key.shared_at,
                     call.offset,
                     call.local,
@@ -54,12 +56,14 @@ class OneSided {
   }
 
   // For a rendezvous.
-  void StartRead(Access& access);
+  void StartRead(Access& access, std::uint8_t port);
 
   // The channel has opened, or has gained room.
   void OnSendable();
   // As Channel::Owner.
-  void OnDeviceLost();
+  void OnDeviceLost(const Path& path) {
+    if (rails_ != nullptr) rails_->OnLost(path);
+  }
   void OnChannelEnded();
 
   // For the peer's frames.
@@ -70,7 +74,7 @@ class OneSided {
  private:
   class AccessOperation;
 
-  // For accesses that travel as frames. Not needed where the device does everything.
+  // For accesses that travel as frames.
   struct BySoftware {
     BySoftware(BlockPool& pool, Channel& channel) : requester(pool, channel) {}
 
@@ -88,17 +92,20 @@ class OneSided {
   void Route(AccessOperation& access);
   AccessQueue& ByLane();
   BySoftware& by_software();
+  void PumpReads();
 
   Context& context_;
   Channel& channel_;
   Sender& sender_;
   RemoteAccess* mapped_ = nullptr;  // The lane's, from its first use until the channel ends.
-  IntrusiveList<Access, Access> unrouted_;  // Until the channel is settled.
-  std::optional<AccessQueue> by_lane_;      // To its device, or its mappings.
+  IntrusiveList<Access, Access> unrouted_;  // Until the channel opens.
+  std::optional<AccessQueue> by_lane_;      // To its devices, or its mappings.
   std::unique_ptr<BySoftware> by_software_;
+  std::unique_ptr<DeviceRails> rails_;
+  // Of windows, by the peer's port. One queue would make all rails wait for the slowest.
+  std::map<std::uint8_t, AccessQueue> reads_;
   Responder responder_;
   bool responses_first_ = false;
-  bool losing_device_ = false;  // During OnDeviceLost.
 };
 
 }  // namespace towline::core

@@ -70,9 +70,9 @@ void Receiver::OnReadWindow(const ReadWindow& window) {
   if (InboundTransfer* transfer = FindTransfer(window.id)) transfer->OnReadWindow(window);
 }
 
-void Receiver::StartRead(Access& read) {
+void Receiver::StartRead(Access& read, std::uint8_t port) {
   ++reads_;
-  endpoint_.one_sided().StartRead(read);
+  endpoint_.one_sided().StartRead(read, port);
 }
 
 void Receiver::EndRead(Access& read) {

@@ -99,7 +99,7 @@ class Receiver : public ListLink<Context> {
   void Interrupt(ReceiveOperation& receive, Code why);
 
   // For its transfers.
-  void StartRead(Access& read);
+  void StartRead(Access& read, std::uint8_t port);
   void EndRead(Access& read);
   void OnTransferred(InboundTransfer& transfer);
 

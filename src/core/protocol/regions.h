@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 
 #include "core/base/intrusive_list.h"
 #include "core/endpoint/access_frames.h"
@@ -61,6 +62,10 @@ class RegionCore : public ListLink<RegionCore> {
   MutableBytes bytes() const { return memory_; }
   const RegionKey& key() const { return key_; }
 
+  // As Registration::KeyOn.
+  std::optional<std::uint32_t> KeyOn(Registrar& port) const {
+    return registration_ && port.id() == key_.transport ? registration_.KeyOn(port) : std::nullopt;
+  }
   Result<std::unique_ptr<RegionCore>> Lease(std::size_t offset, std::size_t size, Rights rights);
   void Revoke();
 

@@ -5,6 +5,7 @@ namespace {
 
 AccessResult CheckRequest(const RegionCore* region, const Work& work) {
   if (region == nullptr) return AccessResult::kNoRegion;
+  if (work.kind == Work::Kind::kFetchKey) return AccessResult::kDone;
   // Ours would not be atomic with the NIC's.
   if (work.kind == Work::Kind::kAtomic && region->key().atomics_by != AtomicsBy::kCpu) {
     return AccessResult::kForbidden;
@@ -26,6 +27,10 @@ Scatter Responder::OnRequest(const Work& work) {
   const RegionCore* region = context_.regions.Find(work.region);
   response.result = CheckRequest(region, work);
   if (response.result != AccessResult::kDone) return {};
+  if (work.kind == Work::Kind::kFetchKey) {
+    AnswerWithKey(*region, work.operand, response);
+    return {};
+  }
 
   const MutableBytes place = region->bytes().subspan(work.offset, work.size);
   if (work.kind == Work::Kind::kAtomic) {
@@ -40,6 +45,16 @@ Scatter Responder::OnRequest(const Work& work) {
   response.data = place.data();
   response.size = static_cast<std::uint32_t>(place.size());
   return {};
+}
+
+void Responder::AnswerWithKey(const RegionCore& region, std::uint64_t port, Response& response) {
+  std::optional<std::uint32_t> key;
+  for (const Path& path : channel_.session().paths()) {
+    if (key || !path.has_device() || path.lane->link().id != port) continue;
+    key = region.KeyOn(*path.lane->device().registrar);
+  }
+  response.fetched = key.value_or(0);
+  if (!key) response.result = AccessResult::kForbidden;
 }
 
 void Responder::OnRequestEnd() {

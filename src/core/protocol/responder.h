@@ -43,6 +43,7 @@ class Responder final : private RegionUser {
   };
 
   void OnRevoked(const RegionCore& region) override;
+  void AnswerWithKey(const RegionCore& region, std::uint64_t port, Response& response);
   void Retire(Response& response);
 
   Context& context_;

@@ -65,11 +65,13 @@ struct OutgoingMessage {
 
 // The sender's side of a ReadWindow: the registration that lets the receiver read it.
 struct OpenWindow : ListLink<OpenWindow> {
-  OpenWindow(Registration registration, std::uint64_t offset)
-      : registration(std::move(registration)), offset(offset) {}
+  OpenWindow(Registration registration, std::uint64_t offset, PathId path)
+      : registration(std::move(registration)), offset(offset), path(path) {}
 
   const Registration registration;
   const std::uint64_t offset;
+  const PathId path;
+  std::uint32_t metered_bytes = 0;  // As in flight on that path.
 };
 
 // A message that could not leave within the application's call, or that waits for an answer.

@@ -123,9 +123,9 @@ void Sender::OnSendable() {
   if (!accesses_.empty()) confirmations_.OnActivity();  // Those from before the channel opened.
   // Taking turns keeps small messages moving beside bulk data, and the reverse.
   transfers_first_ = !transfers_first_;
-  if (transfers_first_) transfers_.Pump();
+  if (transfers_first_) transfers_.Pump(awaiting_answer_.size());
   AnnounceWaiting();
-  if (!transfers_first_) transfers_.Pump();
+  if (!transfers_first_) transfers_.Pump(awaiting_answer_.size());
   SendDueBarriers();
 }
 

@@ -35,7 +35,7 @@ class Sender {
   Sender(Context& context, Channel& channel)
       : context_(context),
         channel_(channel),
-        transfers_(context.pool, channel),
+        transfers_(context, channel),
         confirmations_(context, channel) {}
 
   // Returns null if the message has left already, and there is nothing to wait for. It takes a

@@ -37,6 +37,8 @@ struct Path final : LaneEvents, ListLink<Session> {
     this->lane->Bind(*this);
   }
 
+  bool has_device() const { return lane->device().access != nullptr; }
+
   void OnReadable() override;
   void OnPayloadEnd() override;
   void OnWritable() override;
@@ -52,6 +54,9 @@ struct Path final : LaneEvents, ListLink<Session> {
   bool stalled = false;  // Its owner has stopped waiting for its link.
   bool lagging = false;  // Its frames have been sent again on other rails, and it has yet to drain.
   bool is_rail = false;  // It shares the bulk data with other rails.
+  bool confirmed = false;      // The peer is known to have it too.
+  bool owes_fence = false;     // Its device may yet execute a write that was given up.
+  std::uint8_t peer_port = 0;  // Its far end, as DeviceKey::port.
 
   // For receiving.
   FrameNumber position = 0;      // Of the frame that is coming in, or else of the next.
@@ -59,7 +64,9 @@ struct Path final : LaneEvents, ListLink<Session> {
   bool owes_ack = false;         // The lane was busy.
   EarlyFrame* filling = nullptr;
 
-  RateMeter meter;  // Of what it sends as one of several rails.
+  Lane::Traffic
+      by_device;    // What we have had its device move, and the windows that we have opened.
+  RateMeter meter;  // Of the frames and the RDMA work that it carries as one of several rails.
 };
 
 using Paths = IntrusiveList<Path, Session>;

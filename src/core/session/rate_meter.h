@@ -3,6 +3,7 @@
 #include <chrono>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 #include "core/base/clock.h"
@@ -30,22 +31,46 @@ class RateMeter {
                : static_cast<double>(delivered_) / static_cast<double>(busy_.count());
   }
 
+  // For frames, which the peer acknowledges by SessionFrame::lane_position.
   void OnSent(FrameNumber number, std::size_t bytes, Instant now) {
-    if (in_flight_ == 0 && now - since_ > kMemory) *this = {};
-    if (in_flight_ < kLeastSample) since_ = now;
     // A peer that never reports its position must not make the list grow.
     if (frames_.size() == kWindowFrames) return;
+    OnPosted(bytes, now);
     frames_.push_back({number, bytes});
-    in_flight_ += bytes;
   }
-
-  // As SessionFrame::lane_position.
   void OnArrived(FrameNumber position, Instant now) {
     std::size_t bytes = 0;
     auto frame = frames_.begin();
     for (; frame != frames_.end() && frame->number < position; ++frame) bytes += frame->bytes;
     if (bytes == 0) return;
     frames_.erase(frames_.begin(), frame);
+    Sample(bytes, now);
+  }
+
+  // For a device's work.
+  void OnPosted(std::size_t bytes, Instant now) {
+    if (in_flight_ == 0 && now - since_ > kMemory) *this = {};
+    if (in_flight_ < kLeastSample) since_ = now;
+    in_flight_ += bytes;
+  }
+  void OnCompleted(std::size_t bytes, Instant now) {
+    // The first has waited for a queue pair or a registration, which says nothing of the link.
+    if (std::exchange(warm_, true)) return Sample(bytes, now);
+    in_flight_ -= bytes;
+    since_ = now;
+  }
+  void OnAbandoned(std::size_t bytes) { in_flight_ -= bytes; }
+
+ private:
+  static constexpr Duration kAveragedOver = std::chrono::milliseconds(50);
+  static constexpr Duration kMemory = std::chrono::seconds(5);
+
+  struct SentFrame {
+    FrameNumber number;
+    std::size_t bytes;
+  };
+
+  void Sample(std::size_t bytes, Instant now) {
     if (in_flight_ >= kLeastSample) {
       delivered_ += bytes;
       busy_ += now - since_;
@@ -57,20 +82,12 @@ class RateMeter {
     busy_ /= 2;
   }
 
- private:
-  static constexpr Duration kAveragedOver = std::chrono::milliseconds(50);
-  static constexpr Duration kMemory = std::chrono::seconds(5);
-
-  struct SentFrame {
-    FrameNumber number;
-    std::size_t bytes;
-  };
-
   std::vector<SentFrame> frames_;  // In flight, oldest first.
   std::size_t in_flight_ = 0;
   std::uint64_t delivered_ = 0;
   Duration busy_{};
   Instant since_{};
+  bool warm_ = false;
 };
 
 }  // namespace towline::core

@@ -46,6 +46,7 @@ Session::Session(Runtime& runtime, LaneEvents& reader)
 
 void Session::Open(LanePtr lane, Owner* owner) {
   Path& path = AddPath(std::move(lane), 0);
+  path.confirmed = true;
   owner_ = owner;
   if (!resumable()) path.lane->Bind(reader_);
   writing_ = &path;
@@ -69,6 +70,13 @@ Path& Session::AddPath(LanePtr lane, PathId id) {
   return *path;
 }
 
+Path* Session::FindPath(PathId id) {
+  for (Path& path : paths_) {
+    if (path.id == id) return &path;
+  }
+  return nullptr;
+}
+
 void Session::DropPath(Path& path) {
   if (&path == primary_) Arrange(nullptr);
   if (&path == reading_) ReadFrom(nullptr);
@@ -84,9 +92,11 @@ void Session::Arrange(Path* primary) {
   primary_ = primary;
   lane_ = primary == nullptr ? &NoLane::Get() : primary->lane.get();
   on_primary_ = false;
-  has_rails_ = false;
-  for (const Path& path : paths_) has_rails_ |= path.is_rail && primary != nullptr;
-  if (has_rails_ && lag_check_ == nullptr) {
+  rails_ = 0;
+  for (const Path& path : paths_) {
+    if (path.is_rail && primary != nullptr) ++rails_;
+  }
+  if (has_rails() && lag_check_ == nullptr) {
     lag_check_ = std::make_unique<Timer>(runtime_.timers, [this] { CheckForLag(); });
   }
   // The threshold depends on the number of paths.
@@ -111,7 +121,7 @@ void Session::CountBulk(std::size_t bytes) {
   bulk_bytes_ += static_cast<std::uint32_t>(bytes);
   if (bulk_bytes_ < kBulkBytes) return;
   bulk_bytes_ = 0;
-  owner_->OnBulk();
+  if (resumable()) owner_->OnBulk();
 }
 
 void Session::Violation(const char* what) {

@@ -36,7 +36,7 @@ class Session {
     virtual void OnPathFailed(Path& path, const Status& cause) = 0;
     // Its link_state has changed, or whether it is lagging. Arrange and Resume must follow.
     virtual void OnPathChanged() = 0;
-    // Some more megabytes have passed in large frames. It must not call the session.
+    // Some more megabytes have passed in bulk. It must not call the session.
     virtual void OnBulk() = 0;
 
    protected:
@@ -66,6 +66,13 @@ class Session {
   // Sends what is due again, and then tells the reader that there is room.
   void Resume();
   Path* primary() const { return primary_; }
+  bool has_several_paths() const { return paths_.front() != paths_.back(); }
+  // With the primary. 0 if it is alone.
+  std::size_t rails() const { return rails_; }
+  bool has_rails() const { return rails_ != 0; }
+  Path* FindPath(PathId id);
+  // Bulk data makes the owner look for rails. Large frames count by themselves.
+  void CountBulk(std::size_t bytes);
   const ReplayLog& log() const { return log_; }
 
   // The primary's, for what it is and can do. Between paths, one that is always busy.
@@ -162,8 +169,7 @@ class Session {
     Scatter destination;
   };
 
-  bool striping() const { return has_rails_ && bottleneck_.is_links(); }
-  void CountBulk(std::size_t bytes);
+  bool striping() const { return has_rails() && bottleneck_.is_links(); }
   void Violation(const char* what);
 
   // Sending.
@@ -224,7 +230,7 @@ class Session {
   Paths paths_;
   Path* primary_ = nullptr;
   std::uint32_t bulk_bytes_ = 0;  // Since the last Owner::OnBulk.
-  bool has_rails_ = false;
+  std::uint8_t rails_ = 0;
   Bottleneck bottleneck_;
 
   bool on_primary_ = false;      // A new frame may go straight to the primary.

@@ -133,8 +133,7 @@ void Session::ConsumeOwn(Path& path, const Frame& frame) {
 
 void Session::OnAckThreshold() {
   // Several paths are told apart by how soon they deliver, so the sender must hear of it at once.
-  const bool several = paths_.front() != paths_.back();
-  acknowledge_at_ = several ? RateMeter::kLeastSample : kBytesPerAck;
+  acknowledge_at_ = has_several_paths() ? RateMeter::kLeastSample : kBytesPerAck;
   if (unacknowledged_ >= acknowledge_at_) return Acknowledge();
   if (!delayed_ack_.running()) delayed_ack_.Start(kAckDelay);
 }

@@ -5,12 +5,6 @@
 #include "core/session/session.h"
 
 namespace towline::core {
-namespace {
-
-// A message below this keeps to the primary, whose latency is known to be good.
-constexpr std::size_t kLeastStripedMessage = std::size_t{16} << 10;
-
-}  // namespace
 
 bool Session::PrepareToWrite(FrameClass frame_class, std::size_t record_bytes) {
   return MakeRoom(frame_class, record_bytes) && SwitchTo(*primary_, log_.end(), frame_class);
@@ -39,8 +33,7 @@ bool Session::SwitchTo(Path& path, FrameNumber number, FrameClass frame_class) {
 
 // Null if it must wait for an acknowledgement.
 Path* Session::ChooseFor(std::size_t bytes, Borrow borrow) {
-  if (!has_rails_ || (borrow == Borrow::kUntilSent && bytes < kLeastStripedMessage))
-    return primary_;
+  if (!has_rails() || (borrow == Borrow::kUntilSent && bytes < kLeastStripedBytes)) return primary_;
   // The pieces of a batch go in runs, so that they share system calls.
   if (writing_ != nullptr && writing_->is_rail && run_bytes_ != 0 &&
       run_bytes_ + bytes <= kStripeBytes) {
@@ -81,7 +74,7 @@ Session::SendResult Session::Transmit(Path& path, Bytes header, TrackedFrame& fr
   if (result == SendResult::kBusy) return result;
   frame.path = &path;
   frame.in_lane = result == SendResult::kPending;
-  if (has_rails_) {
+  if (has_rails()) {
     run_bytes_ += static_cast<std::uint32_t>(frame.payload.size());
     path.meter.OnSent(frame.number, frame.payload.size(), runtime_.clock->Now());
     if (!lag_check_->running()) lag_check_->Start(kLeastLag);
@@ -116,7 +109,7 @@ bool Session::Replay(const ReplayLog::Record& record) {
 // The stream is in order, so one frame on a rail that has become very slow would hold up all
 // others.
 void Session::CheckForLag() {
-  if (!has_rails_) return;
+  if (!has_rails()) return;
   for (const Path& path : paths_) {
     if (path.meter.in_flight() != 0 && !path.lagging) lag_check_->Start(kLeastLag);
   }
@@ -138,6 +131,7 @@ bool Session::AwaitAcknowledgement() {
 
 void Session::OnAck(Path& path, const SessionFrame& ack) {
   if (ack.number > log_.end()) return Violation("an acknowledgement of something never sent");
+  path.confirmed = true;
   if (path.meter.in_flight() != 0) path.meter.OnArrived(ack.lane_position, runtime_.clock->Now());
   const bool caught_up = path.meter.in_flight() == 0 && std::exchange(path.lagging, false);
   const bool replaying = log_.replaying();

@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <cmath>
 #include <cstddef>
 
 #include "core/session/path.h"
@@ -11,6 +12,8 @@ namespace towline::core {
 
 // Small enough that a message of 1 MiB keeps unequal rails busy in proportion.
 inline constexpr std::size_t kStripeBytes = std::size_t{128} << 10;
+// Less than this keeps to the primary, whose latency is known to be good.
+inline constexpr std::size_t kLeastStripedBytes = std::size_t{16} << 10;
 // A link that is this many times slower than the best only stands by.
 inline constexpr unsigned kStandbyRatio = 8;
 
@@ -63,6 +66,47 @@ inline Path* EarliestToFinish(Paths& paths, std::size_t bytes, Instant now) {
     const double time = static_cast<double>(path.meter.in_flight() + bytes) / rate;
     if (earliest != nullptr && time >= earliest_time) continue;
     earliest = &path;
+    earliest_time = time;
+  }
+  return earliest;
+}
+
+// What one rail's device should take next of `bytes`. A null path means that no rail is usable.
+struct Stripe {
+  Path* path = nullptr;
+  std::size_t bytes = 0;
+};
+
+// Unlike frames, a device's work need not arrive in order, so no rail is too slow to help. A lone
+// transfer is shared out by rate, and a stream goes in the largest pieces, which cost least.
+// `behind` is what waits behind these bytes, if that is known.
+Stripe NextStripe(Paths& paths, std::size_t bytes, std::size_t behind, Instant now,
+                  const auto& usable) {
+  constexpr double kLargest = 1 << 20;
+  const double best_rate = BestRate(paths, now);
+  const auto rate_of = [&](const Path& path) {
+    const double rate = path.meter.rate(now);
+    return rate != 0 ? rate : std::max(best_rate, 1e-9);
+  };
+  auto total_bytes = static_cast<double>(bytes + behind);
+  double total_rate = 0;
+  for (const Path& path : paths) {
+    if (!path.is_rail || !usable(path)) continue;
+    total_bytes += static_cast<double>(path.meter.in_flight());
+    total_rate += rate_of(path);
+  }
+  Stripe earliest{.bytes = bytes};
+  double earliest_time = 0;
+  for (Path& path : paths) {
+    if (!path.is_rail || !usable(path)) continue;
+    const double rate = rate_of(path);
+    const double fair = std::clamp<double>(total_bytes * rate / total_rate, kStripeBytes, kLargest);
+    // In whole stripes, and with no small rest.
+    std::size_t share = static_cast<std::size_t>(std::lround(fair / kStripeBytes)) * kStripeBytes;
+    if (bytes < share + (kStripeBytes / 2)) share = bytes;
+    const double time = static_cast<double>(path.meter.in_flight() + share) / rate;
+    if (earliest.path != nullptr && time >= earliest_time) continue;
+    earliest = {&path, share};
     earliest_time = time;
   }
   return earliest;

@@ -138,9 +138,12 @@ bool EndpointTable::Join(IncomingConnection& incoming) {
   if (hello.session != channel.secret()) return refuse(Refusal::kWrongWorker);
   PathManager* paths = channel.paths();
   if (paths == nullptr || !paths->Suits(incoming.lane())) return refuse(Refusal::kTryAgain);
-  if (hello.divertible && !incoming.transport().can_spare_lane())
+  if (hello.divertible &&
+      (!incoming.transport().can_spare_lane() || paths->IsRedundant(incoming.lane()))) {
     return refuse(Refusal::kPeerLimit);
-  paths->Adopt(incoming.Welcome(paths->Introduce(FrameType::kWelcome)), join.path);
+  }
+  const Hello welcome = paths->Introduce(FrameType::kWelcome, incoming.lane());
+  paths->Adopt(incoming.Welcome(welcome), join.path, hello);
   return true;
 }
 

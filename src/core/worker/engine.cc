@@ -54,6 +54,11 @@ Status Engine::Start(std::span<const TransportDriver> drivers) {
     if (excluded.ok() && opened.ok()) data_transports_.push_back(*opened);
     candidates_.push_back({driver.name, excluded.ok() ? opened : excluded});
   }
+  for (Transport* transport : data_transports_) {
+    if (transport->has_other_ports()) other_ports_.emplace_back(*transport);
+  }
+  // They may be opened from an upcall, while a loop runs over this.
+  transports_.reserve(transports_.size() + (other_ports_.size() * kMaxPorts));
   return {};
 }
 
@@ -87,11 +92,22 @@ Result<const Candidate*> Engine::FindDataTransport(std::string_view name) const 
   return &*found;
 }
 
+bool Engine::HasOtherPorts(std::string_view name) const {
+  return std::ranges::count(other_ports_, name, &OtherPorts::name) != 0;
+}
+
+std::span<Transport* const> Engine::OpenOtherPorts(std::string_view name) {
+  const auto ports = std::ranges::find(other_ports_, name, &OtherPorts::name);
+  if (ports == other_ports_.end()) return {};
+  return ports->Open(context_.clock->Now(), transports_);
+}
+
 void Engine::Stop() {
   mailbox_.Attach(nullptr);
   spins_left_ = 0;
   candidates_.clear();
   data_transports_.clear();
+  other_ports_.clear();
   transports_.clear();
   loop_.reset();
   context_.tasks.PushBack(mailbox_);

@@ -9,6 +9,7 @@
 #include "core/lane/transport.h"
 #include "core/protocol/operation.h"
 #include "core/worker/mailbox.h"
+#include "core/worker/other_ports.h"
 #include "core/worker/spin_policy.h"
 
 namespace towline::core {
@@ -38,6 +39,9 @@ class Engine {
   std::span<const Candidate> candidates() const { return candidates_; }
   // Fails unless it may carry data, with the reason.
   Result<const Candidate*> FindDataTransport(std::string_view name) const;
+  // As LocalNetwork's.
+  bool HasOtherPorts(std::string_view name) const;
+  std::span<Transport* const> OpenOtherPorts(std::string_view name);
   Mailbox& mailbox() { return mailbox_; }
   int fd() const { return loop_->fd(); }
 
@@ -112,6 +116,7 @@ class Engine {
   std::unique_ptr<EventLoop> loop_;
   std::vector<std::unique_ptr<Transport>> transports_;
   std::vector<Transport*> data_transports_;
+  std::vector<OtherPorts> other_ports_;
   Transport* bootstrap_ = nullptr;
   std::vector<Candidate> candidates_;
   Mailbox mailbox_{context_};

@@ -75,6 +75,14 @@ class WorkerCore final : public RefCounted, public Context {
   WorkerId self() const override { return id(); }
   std::span<const Candidate> candidates() const override { return engine_.candidates(); }
   std::vector<Contact> JoinContacts(std::string_view home, bool same_host) override;
+  bool HasOtherPorts(std::string_view home) const override { return engine_.HasOtherPorts(home); }
+  std::span<Transport* const> OpenOtherPorts(std::string_view home) override {
+    return engine_.OpenOtherPorts(home);
+  }
+  std::vector<Contact> JoinContacts(Transport& port) override {
+    return acceptors_ ? acceptors_->JoinContacts(port, /*same_host=*/false)
+                      : std::vector<Contact>();
+  }
 
   Result<Bootstrap> FindBootstrap(std::string_view address) const;
   void Admit(std::unique_ptr<IncomingConnection> incoming);

@@ -15,6 +15,10 @@ namespace {
 // Long enough for a device to repeat a lost packet once.
 constexpr Duration kLongestLinger = std::chrono::milliseconds(550);
 
+// A region counts against the limit on locked memory once for each port that it is used on. With
+// less than this to spare, that would soon cost the application's later regions their first.
+constexpr std::uint64_t kLockableForAnotherPort = std::uint64_t{256} << 20;
+
 // Only its address counts.
 constexpr char kShortage = 0;
 
@@ -31,8 +35,12 @@ AdapterSource::Opened AdapterSource::OpenTransport(
     if (best.device.empty() || runtime.settings.RankOfDevice(best.name())) return best.problem;
     return Status(Code::kUnavailable, "TOWLINE_DEVICES names no RDMA port", ENODEV);
   }
+  const bool has_others = std::ranges::count_if(ports, [&runtime](const Port& port) {
+                            return runtime.settings.RankOfDevice(port.name()).has_value();
+                          }) > 1;
   for (std::span rest(ports);; rest = rest.subspan(1)) {
-    const Result<std::shared_ptr<Adapter>> adapter = OpenFirst(rest, runtime, loop);
+    Adapter::Place place{.claim = ClaimPort(rest, runtime.settings), .has_others = has_others};
+    const auto adapter = Adapter::Open(runtime, loop, system_, rest.front(), std::move(place));
     adapter_ = *adapter;
     Opened opened = adapter.ok() ? open(*adapter) : adapter.status();
     if (opened.ok() || rest.size() == 1 || !rest[1].problem.ok()) return opened;
@@ -41,26 +49,53 @@ AdapterSource::Opened AdapterSource::OpenTransport(
   }
 }
 
-Result<std::shared_ptr<Adapter>> AdapterSource::OpenFirst(std::span<Port> ranked,
-                                                          core::Runtime& runtime,
-                                                          core::EventLoop& loop) const {
-  core::UniqueFd claim = ClaimPort(ranked, runtime.settings);
-  Result<std::unique_ptr<Device>> device =
-      Device::Open(ranked.front(), runtime.settings, system_.lockable());
+Result<std::shared_ptr<Adapter>> Adapter::Open(core::Runtime& runtime, core::EventLoop& loop,
+                                               const System& system, const Port& port,
+                                               Place place) {
+  Result<std::unique_ptr<Device>> device = Device::Open(port, runtime.settings, system.lockable());
   if (!device.ok()) return device.status();
   auto adapter =
-      std::make_shared<Adapter>(runtime, loop, system_, *std::move(device), std::move(claim));
+      std::make_shared<Adapter>(runtime, loop, system, *std::move(device), std::move(place));
   if (Status status = adapter->Start(); !status.ok()) return status;
   return adapter;
 }
 
+std::vector<std::shared_ptr<Adapter>> Adapter::OpenOthers() {
+  std::vector<Port> ports = RankPorts(runtime_.settings);
+  // In an order on which two like hosts agree, wherever their ranks run.
+  std::ranges::sort(ports, {}, &Port::name);
+  std::vector<std::shared_ptr<Adapter>> open;
+  for (const Port& port : ports) {
+    if (!port.problem.ok() || port.name() == device_->port().name()) continue;
+    auto other = std::ranges::find(others_, port.name(), &decltype(others_)::value_type::first);
+    if (other == others_.end()) {
+      if (others_.size() + 1 == core::kMaxPorts) continue;
+      other = others_.insert(other, {port.name(), {}});
+    }
+    Result<std::shared_ptr<Adapter>> adapter = other->second.lock();
+    if (*adapter == nullptr) {
+      const auto number = static_cast<std::uint8_t>(1 + (other - others_.begin()));
+      adapter = system_.lockable().value_or(UINT64_MAX) < kLockableForAnotherPort
+                    ? Status(Code::kLimit, "too little memory can be locked; raise `ulimit -l`")
+                    : Open(runtime_, loop_, system_, port, {number, shared_from_this()});
+    }
+    if (adapter.ok()) {
+      other->second = open.emplace_back(*std::move(adapter));
+    } else {
+      runtime_.log(LogLevel::kInfo, "op=lane passes over port %s: %s", port.name(),
+                   adapter.status().ToString());
+    }
+  }
+  return open;
+}
+
 Adapter::Adapter(core::Runtime& runtime, core::EventLoop& loop, System system,
-                 std::unique_ptr<Device> device, core::UniqueFd port_claim)
+                 std::unique_ptr<Device> device, Place place)
     : runtime_(runtime),
       loop_(loop),
       system_(std::move(system)),
-      device_(std::move(device)),
-      port_claim_(std::move(port_claim)) {
+      place_(std::move(place)),
+      device_(std::move(device)) {
   device_->OnFailure([this](const char* why) { Report(why); });
 }
 

@@ -4,7 +4,9 @@
 #include <deque>
 #include <memory>
 #include <new>
-#include <span>
+#include <string>
+#include <utility>
+#include <vector>
 
 #include "absl/functional/function_ref.h"
 #include "core/base/event_loop.h"
@@ -16,17 +18,33 @@
 
 namespace towline::ib {
 
-// What a worker's RDMA transports share: the port and its events, the registered memory, and the
-// control thread. They also end together.
+// What a worker's RDMA transports share on one port: the device and its events, the registered
+// memory, and the control thread. They also end together.
 //
 // A lack of memory can interrupt any change, on either thread, and nothing is repaired afterwards.
 // The adapter halts: the device lets go of the application's buffers, the control thread falls
 // silent, so that peers see a loss, and no transport is polled again (G8).
-class Adapter {
+class Adapter : public std::enable_shared_from_this<Adapter> {
  public:
+  // Among the ports of its worker.
+  struct Place {
+    std::uint8_t number = 0;
+    std::shared_ptr<Adapter> first{};  // Null for the first itself, which has the next two.
+    core::UniqueFd claim{};
+    bool has_others = false;
+  };
+
+  static Result<std::shared_ptr<Adapter>> Open(core::Runtime& runtime, core::EventLoop& loop,
+                                               const System& system, const Port& port, Place place);
   Adapter(core::Runtime& runtime, core::EventLoop& loop, System system,
-          std::unique_ptr<Device> device, core::UniqueFd port_claim);
+          std::unique_ptr<Device> device, Place place);
   Status Start();
+
+  // As DeviceKey::port.
+  std::uint8_t number() const { return place_.number; }
+  // Of the first port's. The second returns all that are open, having opened those that it can.
+  bool has_other_ports() const { return place_.has_others; }
+  std::vector<std::shared_ptr<Adapter>> OpenOthers();
 
   core::Runtime& runtime() const { return runtime_; }
   core::EventLoop& loop() const { return loop_; }
@@ -96,9 +114,12 @@ class Adapter {
   core::Runtime& runtime_;
   core::EventLoop& loop_;
   const System system_;
+  const Place place_;
   const std::unique_ptr<Device> device_;
-  const core::UniqueFd port_claim_;
-  Memory memory_{*device_, runtime_};
+  Memory memory_{*device_, runtime_, place_.number,
+                 place_.first == nullptr ? nullptr : &place_.first->memory_};
+  // By name. A port keeps its number, which counts from 1 here, even if no transport stays on it.
+  std::vector<std::pair<std::string, std::weak_ptr<Adapter>>> others_;
   core::IntrusiveList<Transport, Adapter> transports_;
   core::FdWatcher watcher_;
   std::deque<Device::Event> queue_failures_;  // Newest first.
@@ -112,7 +133,7 @@ class Adapter {
   Connector connector_{*this};
 };
 
-// Gives the RDMA drivers of one worker the same Adapter.
+// Gives the RDMA drivers of one worker the same Adapter for its first port.
 class AdapterSource {
  public:
   explicit AdapterSource(System system = {}) : system_(std::move(system)) {}
@@ -124,9 +145,6 @@ class AdapterSource {
                        absl::FunctionRef<Opened(std::shared_ptr<Adapter>)> open);
 
  private:
-  Result<std::shared_ptr<Adapter>> OpenFirst(std::span<Port> ranked, core::Runtime& runtime,
-                                             core::EventLoop& loop) const;
-
   const System system_;
   std::weak_ptr<Adapter> adapter_;
 };

@@ -9,6 +9,13 @@ Lane::Lane(Transport& transport, ConnectionId id)
 
 std::string_view Lane::transport() const { return transport_.name(); }
 
+core::Link Lane::link() const { return transport_.LinkTo(peer_.address.port); }
+
+bool Lane::LeadsTo(const core::Contact& contact) const {
+  const std::optional<Destination> to = Destination::FromContact(contact.bytes);
+  return !to || to->address.port.gid == peer_.address.port.gid;
+}
+
 void Lane::Connect(const Destination& to, Divertible divertible) {
   peer_.address = to.address;
   const Status reach = transport_.device().CheckReach(to.address.port);

@@ -34,6 +34,8 @@ class Lane : public stream::PacketLane<Lane>,
   std::string_view transport() const final;
   std::string peer_name() const override { return peer_.address.port.ToString(); }
   void WatchForStalls() final { output_starts_ticks_ = true; }
+  core::Link link() const final;
+  bool LeadsTo(const core::Contact& contact) const final;
   Traffic traffic() const final { return {bytes_sent_, bytes_received_}; }
 
   ConnectionId id() const { return id_; }

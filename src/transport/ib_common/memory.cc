@@ -40,25 +40,63 @@ std::uint64_t Memory::Grant::AddressOf(Bytes part) const {
   return address + (TrueAddress(part) - TrueAddress(memory));
 }
 
+std::uint32_t Memory::Grant::remote_key() const {
+  if (registration != nullptr) return registration->rkey;
+  return pinned != nullptr ? pinned->rkey : window->handle->rkey;
+}
+
 Result<core::Registration> Memory::Register(MutableBytes memory, Rights rights, Lifetime lifetime) {
   if (rights.atomic && device_.limits().atomic_cap == IBV_ATOMIC_NONE) {
     return Status(Code::kUnavailable, device_.port().device + " cannot execute atomics");
   }
-  return lifetime == Lifetime::kRegion
-             ? OpenRegion(memory, RemoteAccessOf(rights))
-             : OpenPart(RegionAround(memory), memory, RemoteAccessOf(rights));
+  return Issue(lifetime == Lifetime::kRegion
+                   ? OpenRegion(memory, DrawAddress(memory), RemoteAccessOf(rights))
+                   : OpenPart(RegionAround(memory), memory, {}, RemoteAccessOf(rights)));
+}
+
+Result<core::Registration> Memory::Issue(const Result<Grant*>& grant) {
+  if (!grant.ok()) return grant.status();
+  return core::Registration(*this, *grant, {(*grant)->address, (*grant)->remote_key(), port_});
 }
 
 // A lease is meant to keep its holder from the rest of the region.
 Result<core::Registration> Memory::Lease(void* handle, MutableBytes part, Rights rights) {
   auto* whole = static_cast<Grant*>(handle);
   Grant* region = whole->window != nullptr ? whole->region : whole;
-  return OpenPart(device_.quirks().enforces_windows ? region : nullptr, part,
-                  RemoteAccessOf(rights));
+  return Issue(OpenPart(device_.quirks().enforces_windows ? region : nullptr, part, {},
+                        RemoteAccessOf(rights)));
 }
 
-Result<core::Registration> Memory::OpenRegion(MutableBytes memory, unsigned access) {
-  const std::uint64_t address = DrawAddress(memory);
+std::optional<std::uint32_t> Memory::KeyFor(void* first_ports_handle) {
+  Grant& original = *static_cast<Grant*>(first_ports_handle);
+  const Grant* grant = first_ == nullptr ? &original : MirrorOf(original);
+  if (grant == nullptr || grant->address != original.address) return std::nullopt;
+  return grant->remote_key();
+}
+
+// Null if there cannot be one.
+Memory::Grant* Memory::MirrorOf(Grant& original) {
+  for (const auto& [memory, mirror] : original.mirrors) {
+    if (memory == this) return mirror;
+  }
+  const std::uint64_t address =
+      device_.quirks().takes_any_iova ? original.address : TrueAddress(original.memory);
+  const unsigned access = original.access & ~unsigned{IBV_ACCESS_REMOTE_ATOMIC};
+  const bool as_window = original.window != nullptr && device_.quirks().enforces_windows;
+  Grant* region = as_window ? MirrorOf(*original.region) : nullptr;
+  Grant*& mirror = original.mirrors.emplace_back(this, nullptr).second;
+  const Result<Grant*> opened = original.registration != nullptr
+                                    ? OpenRegion(original.memory, address, access)
+                                    : OpenPart(region, original.memory, address, access);
+  if (!opened.ok()) {
+    runtime_.log(LogLevel::kInfo, "op=register leaves a region off port %s: %s",
+                 device_.port().name(), opened.status().ToString());
+  }
+  return mirror = *opened;
+}
+
+Result<Memory::Grant*> Memory::OpenRegion(MutableBytes memory, std::uint64_t address,
+                                          unsigned access) {
   const auto attempt = [&](unsigned flags) {
     return MrPtr(Verbs().ibv_reg_mr_iova2(device_.domain(), memory.data(), memory.size(), address,
                                           RegistrationFlags(access) | flags));
@@ -74,16 +112,20 @@ Result<core::Registration> Memory::OpenRegion(MutableBytes memory, unsigned acce
       regions_.emplace(std::piecewise_construct, std::tuple(memory.data()), std::tuple())->second;
   region.memory = memory;
   region.address = address;
+  region.access = access;
   region.registration = std::move(registration);
   region.writable = writable;
   region.takes_windows = writable && has_windows;
-  return core::Registration(*this, &region, {address, region.registration->rkey});
+  return &region;
 }
 
-Result<core::Registration> Memory::OpenPart(Grant* region, MutableBytes part, unsigned access) {
+// `address` is for a part that gets no window. By default one is drawn.
+Result<Memory::Grant*> Memory::OpenPart(Grant* region, MutableBytes part,
+                                        std::optional<std::uint64_t> address, unsigned access) {
   auto& grant = runtime_.pool.New<Grant>();
   absl::Cleanup undo = [&] { runtime_.pool.Delete(grant); };
   grant.memory = part;
+  grant.access = access;
   if (region != nullptr && region->takes_windows) {
     grant.address = region->AddressOf(part);
     grant.window = windows_.Bind({region->registration.get(), grant.address, part.size(), access});
@@ -97,14 +139,12 @@ Result<core::Registration> Memory::OpenPart(Grant* region, MutableBytes part, un
     grant.region = region;
     region->parts.PushBack(grant);
   } else {
-    grant.address = DrawAddress(part);
+    grant.address = address ? *address : DrawAddress(part);
     grant.pinned = PinAt(part, grant.address, RegistrationFlags(access));
     if (grant.pinned == nullptr) return CannotRegister(part);
   }
   std::move(undo).Cancel();
-  const std::uint32_t key =
-      grant.pinned != nullptr ? grant.pinned->rkey : grant.window->handle->rkey;
-  return core::Registration(*this, &grant, {grant.address, key});
+  return &grant;
 }
 
 // Devices reuse their 32-bit keys. At a random address, a stale or guessed key misses the memory
@@ -126,6 +166,9 @@ void Memory::OnPeerDone(void* handle) {
 
 void Memory::Revoke(void* handle) {
   Grant& grant = *static_cast<Grant*>(handle);
+  for (const auto& [memory, mirror] : grant.mirrors) {
+    if (mirror != nullptr) memory->Revoke(mirror);
+  }
   if (grant.registration == nullptr) {
     if (grant.window != nullptr) Unbind(grant);
     return runtime_.pool.Delete(grant);
@@ -144,8 +187,14 @@ void Memory::Unbind(Grant& part) {
                   part.key);
 }
 
-// Of overlapping regions it tries only the one that starts last; a miss costs time, not safety.
 Memory::Grant* Memory::RegionAround(Bytes memory) {
+  if (first_ == nullptr) return OwnRegionAround(memory);
+  Grant* original = first_->OwnRegionAround(memory);
+  return original == nullptr ? nullptr : MirrorOf(*original);
+}
+
+// Of overlapping regions it tries only the one that starts last; a miss costs time, not safety.
+Memory::Grant* Memory::OwnRegionAround(Bytes memory) {
   auto entry = regions_.upper_bound(memory.data());
   if (entry == regions_.begin()) return nullptr;
   Grant& region = (--entry)->second;

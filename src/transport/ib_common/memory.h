@@ -2,6 +2,9 @@
 
 #include <cstdint>
 #include <map>
+#include <optional>
+#include <utility>
+#include <vector>
 
 #include "core/base/runtime.h"
 #include "core/lane/remote_access.h"
@@ -15,6 +18,9 @@ namespace towline::ib {
 //
 // Part of a region is opened to peers through a memory window, if the device has those. Anything
 // else gets a registration of its own.
+//
+// Each port has one. Regions and leases belong to that of the first port, and another port's
+// mirrors them when it is first asked for them.
 class Memory final : public core::Registrar {
  public:
   // Local work that uses regions in place.
@@ -40,8 +46,9 @@ class Memory final : public core::Registrar {
   // A registration whose cost counts for ShouldPin.
   using Pinned = std::unique_ptr<ibv_mr, Deregister>;
 
-  Memory(const Device& device, core::Runtime& runtime)
-      : device_(device), runtime_(runtime), windows_(device) {}
+  // `first` is null for the first port, and must outlive this.
+  Memory(const Device& device, core::Runtime& runtime, std::uint8_t port, Memory* first)
+      : device_(device), runtime_(runtime), port_(port), first_(first), windows_(device) {}
 
   // The transport that a region's key names. DC shares RC's registrations, and so its id.
   core::TransportId id() const override { return core::TransportId::kRc; }
@@ -63,9 +70,13 @@ class Memory final : public core::Registrar {
   struct Grant : core::ListLink<Grant> {
     bool Covers(Bytes part) const;
     std::uint64_t AddressOf(Bytes part) const;
+    std::uint32_t remote_key() const;
 
     MutableBytes memory;
     std::uint64_t address = 0;  // Of `memory`, for the device.
+    unsigned access = 0;        // What peers may do.
+    // On other ports. A null grant stands for one that has failed, and is not tried again.
+    std::vector<std::pair<Memory*, Grant*>> mirrors;
     // Of a region.
     MrPtr registration;
     bool writable = false;
@@ -79,12 +90,17 @@ class Memory final : public core::Registrar {
   };
 
   Result<core::Registration> Lease(void* handle, MutableBytes part, Rights rights) override;
+  std::optional<std::uint32_t> KeyFor(void* first_ports_handle) override;
   bool HasLapsed(void* handle) const override;
   void OnPeerDone(void* handle) override;
   void Revoke(void* handle) override;
 
-  Result<core::Registration> OpenRegion(MutableBytes memory, unsigned access);
-  Result<core::Registration> OpenPart(Grant* region, MutableBytes part, unsigned access);
+  Result<core::Registration> Issue(const Result<Grant*>& grant);
+  Result<Grant*> OpenRegion(MutableBytes memory, std::uint64_t address, unsigned access);
+  Result<Grant*> OpenPart(Grant* region, MutableBytes part, std::optional<std::uint64_t> address,
+                          unsigned access);
+  Grant* MirrorOf(Grant& original);
+  Grant* OwnRegionAround(Bytes memory);
   void Unbind(Grant& part);
   Grant* RegionAround(Bytes memory);
   std::uint64_t DrawAddress(Bytes memory) const;
@@ -92,6 +108,8 @@ class Memory final : public core::Registrar {
 
   const Device& device_;
   core::Runtime& runtime_;
+  const std::uint8_t port_;
+  Memory* const first_;
   MemoryWindows windows_;
   bool warned_of_windows_ = false;
   RegistrationCosts costs_;

@@ -3,6 +3,7 @@
 #include <arpa/inet.h>
 
 #include <algorithm>
+#include <bit>
 #include <span>
 
 #include "core/base/format.h"
@@ -42,6 +43,13 @@ bool PortAddress::link_local() const {
 bool PortAddress::NeedsGrhTo(const PortAddress& other) const {
   return link != Link::kInfiniBand || requires_grh || other.requires_grh ||
          !std::equal(gid.begin(), gid.begin() + 8, other.gid.begin());
+}
+
+int PortAddress::SharedPrefixWith(const PortAddress& other) const {
+  const auto* const end = gid.begin() + (ipv4() ? 15 : 8);
+  const auto [ours, theirs] = std::mismatch(gid.begin(), end, other.gid.begin());
+  const int rest = ours == end ? 0 : std::countl_zero(static_cast<std::uint8_t>(*ours ^ *theirs));
+  return (8 * static_cast<int>(ours - gid.begin())) + rest;
 }
 
 std::string PortAddress::ToString() const {

@@ -24,6 +24,8 @@ struct PortAddress {
   }
   // Whether packets between the two need a global route header (GRH).
   bool NeedsGrhTo(const PortAddress& other) const;
+  // The leading bits that the two have in common, of those that may name a subnet.
+  int SharedPrefixWith(const PortAddress& other) const;
   std::string ToString() const;
 
   auto operator<=>(const PortAddress&) const = default;

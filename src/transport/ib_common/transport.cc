@@ -92,6 +92,41 @@ Result<std::unique_ptr<core::Acceptor>> Transport::Advertise(core::Acceptor::Han
   return acceptor;
 }
 
+std::vector<std::unique_ptr<core::Transport>> Transport::OpenOtherPorts() {
+  std::vector<std::unique_ptr<core::Transport>> transports;
+  for (const std::shared_ptr<Adapter>& adapter : adapter_->OpenOthers()) {
+    if (other_ports_[adapter->number()]) continue;
+    AdapterSource::Opened opened = open_on_(adapter);
+    if (opened.ok()) {
+      transports.push_back(*std::move(opened));
+      other_ports_.set(adapter->number());
+    } else {
+      runtime().log(LogLevel::kInfo, "op=lane passes over port %s: %s",
+                    adapter->device().port().name(), opened.status().ToString());
+    }
+  }
+  return transports;
+}
+
+int Transport::AffinityTo(const core::Contact& contact) const {
+  const std::optional<Destination> to = Destination::FromContact(contact.bytes);
+  return to ? device().source().address.SharedPrefixWith(to->address.port) : 0;
+}
+
+std::optional<core::Link> Transport::LinkTo(const core::Contact& contact) {
+  if (adapter_->port_down() || !adapter_->status().ok()) return std::nullopt;
+  const std::optional<Destination> to = Destination::FromContact(contact.bytes);
+  if (to && !device().source().address.CanReach(to->address.port)) return std::nullopt;
+  return LinkTo(to ? to->address.port : PortAddress());  // Or it is that of an rc:// listener.
+}
+
+core::Link Transport::LinkTo(const PortAddress& peer) const {
+  return {
+      .id = adapter_->number(),
+      .megabits = static_cast<std::uint32_t>(device().port().gigabits_per_second * 1000),
+      .far_end = static_cast<std::uint32_t>(core::Digest(std::as_bytes(std::span(peer.gid)))) | 1};
+}
+
 bool Transport::IsListening(Service service) const {
   const std::lock_guard lock(services_mutex_);
   return services_.contains(service);

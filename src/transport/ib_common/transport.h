@@ -1,5 +1,6 @@
 #pragma once
 
+#include <bitset>
 #include <functional>
 #include <map>
 #include <memory>
@@ -30,12 +31,7 @@ class Transport : public core::Transport, public core::ListLink<Adapter> {
   template <typename Derived>
   static core::TransportDriver MakeDriver(std::shared_ptr<AdapterSource> adapters) {
     auto open = [adapters = std::move(adapters)](core::Runtime& runtime, core::EventLoop& loop) {
-      return adapters->OpenTransport(
-          runtime, loop, [](std::shared_ptr<Adapter> adapter) -> AdapterSource::Opened {
-            auto transport = std::make_unique<Derived>(Derived::kTraits, std::move(adapter));
-            if (Status status = transport->Open(); !status.ok()) return status;
-            return std::unique_ptr<core::Transport>(std::move(transport));
-          });
+      return adapters->OpenTransport(runtime, loop, OpenOn<Derived>);
     };
     const auto inspect = [](const core::Settings& settings) {
       return InspectPorts(settings, Derived::kTraits.name);
@@ -48,10 +44,15 @@ class Transport : public core::Transport, public core::ListLink<Adapter> {
   core::TransportId id() const final { return traits_.id; }
   std::string_view name() const final { return traits_.name; }
   Result<std::unique_ptr<core::Acceptor>> Advertise(core::Acceptor::Handler handler) final;
-  std::optional<core::Link> LinkTo(const core::Contact&) final {
-    if (adapter_->port_down() || !adapter_->status().ok()) return std::nullopt;
-    return core::Link();
+  bool has_other_ports() const final { return adapter_->has_other_ports(); }
+  std::vector<std::unique_ptr<core::Transport>> OpenOtherPorts() final;
+  bool Carries(const core::Lane& lane) const final {
+    return lane.transport() == name() && lane.link().id == adapter_->number();
   }
+  int AffinityTo(const core::Contact& contact) const final;
+  std::optional<core::Link> LinkTo(const core::Contact& contact) final;
+  core::Link LinkTo(const PortAddress& peer) const;
+  bool can_spare_lane() const final { return lanes_below_limit() > 0; }
   Result<core::LanePtr> Dial(const core::Contact& contact) override {
     return Connect(contact, Divertible::kNo);
   }
@@ -154,6 +155,14 @@ class Transport : public core::Transport, public core::ListLink<Adapter> {
  private:
   class Acceptor;
 
+  template <typename Derived>
+  static AdapterSource::Opened OpenOn(std::shared_ptr<Adapter> adapter) {
+    auto transport = std::make_unique<Derived>(Derived::kTraits, std::move(adapter));
+    if (Status status = transport->Open(); !status.ok()) return status;
+    static_cast<Transport&>(*transport).open_on_ = OpenOn<Derived>;
+    return std::unique_ptr<core::Transport>(std::move(transport));
+  }
+
   virtual std::unique_ptr<Lane> MakeLane(ConnectionId id) = 0;
   // Takes a batch of completions off the device, and acts on all that have been taken. Returns
   // whether there were any. `now` may be out of date.
@@ -177,6 +186,8 @@ class Transport : public core::Transport, public core::ListLink<Adapter> {
 
   const Traits traits_;
   const std::shared_ptr<Adapter> adapter_;
+  AdapterSource::Opened (*open_on_)(std::shared_ptr<Adapter>) = nullptr;  // Another of its kind.
+  std::bitset<core::kMaxPorts> other_ports_;                              // That have one.
   TransportControl* control_ = nullptr;
   std::unique_ptr<DatagramQueue> datagrams_;
   stream::Batching batching_;

@@ -14,7 +14,8 @@ class Initiators final : public core::RemoteAccess {
   Initiators(RcTransport& transport, RcLane& lane) : transport_(transport), lane_(lane) {}
 
   std::size_t Post(const core::Work& work, core::WorkToken& token) override;
-  bool available() const override;
+  bool available() const;
+  bool CanExecute(const core::Work&) override { return available(); }
   void Commit() override;
   void Reclaim(const core::WorkToken& token) override;
 

@@ -209,8 +209,9 @@ class StreamLane : public core::Lane {
   }
   bool AdmitToBatch(core::FrameClass frame_class) {
     if (!writer_) writer_ = batching_.writers.Borrow();
-    self().Schedule();
     const bool refused = frame_class == core::FrameClass::kData ? RefusesData() : writer_->full();
+    // A batch that cannot be written yet has its own wake-up, and a poll for it would spin.
+    if (!refused || !has_unwritten()) self().Schedule();
     owes_writable_ |= refused;
     return !refused;
   }

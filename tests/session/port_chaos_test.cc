@@ -1,0 +1,84 @@
+// RDMA ports go down, fall silent and return under bulk traffic, and no operation may notice.
+// TOWLINE_TEST_SEEDS is FIRST-LAST, of which this takes every twenty-fifth.
+
+#include <iostream>
+#include <map>
+
+#include "session/two_hosts.h"
+#include "support/seeds.h"
+#include "support/verified_traffic.h"
+
+namespace towline::test {
+namespace {
+
+class PortChaos {
+ public:
+  explicit PortChaos(std::uint64_t seed)
+      : seed_(seed),
+        random_(3 * seed),
+        hosts_(kTransports[random_.Between(0, kTransports.size() - 1)],
+               std::vector<int>(ports_, 100), (3 * seed) + 1) {}
+
+  void Run() {
+    hosts_.Open({.log = LogLevel::kInfo, .eager_limit = 16 * kKiB}, random_.OneIn(2));
+    VerifiedTraffic traffic(*hosts_.alice, *hosts_.bob, hosts_.link, 400 * kKiB, (3 * seed_) + 2);
+    // Once rails are open, any pair of ports is enough to go on.
+    traffic.RunUntil(hosts_, [this] { return hosts_.link.client.lanes().size() >= ports_; });
+    traffic.RunFor(hosts_, 10ms);
+    for (std::uint64_t faults = random_.Between(1, 8); faults != 0; --faults) {
+      Strike();
+      traffic.RunFor(hosts_, Duration(random_.Skewed(20'000'000)));
+      if (random_.OneIn(3)) hosts_.RunFor(Duration(random_.Skewed(2'000'000'000)));
+    }
+    traffic.Finish(hosts_);
+    std::array closes{hosts_.link.client.Close(), hosts_.link.server.Close()};
+    for (Request& close : closes) EXPECT_OK(hosts_.Await(close));
+  }
+
+  std::string Story() const {
+    return hosts_.log() + hosts_.alice->Snapshot() + hosts_.bob->Snapshot();
+  }
+  std::uint64_t failovers() const { return hosts_.alice->counters().traffic.failovers; }
+
+ private:
+  static constexpr std::array<std::string_view, 6> kTransports{
+      "rc_model", "rc_soft_model", "rc_bnxt_model", "dc_mlx5_model", "dc_model", "ud_model"};
+
+  // Each host always has a port that works, though not always the same.
+  void Strike() {
+    const char host = random_.OneIn(2) ? 'a' : 'b';
+    const std::string port = TwoHosts::Port(host, random_.Between(0, ports_ - 1));
+    std::set<std::string>& broken = broken_[host];
+    if (broken.erase(port) != 0) {
+      hosts_.fabric().SetPort(port, true);
+      hosts_.fabric().Isolate(port, false);
+    } else if (broken.size() + 1 < ports_) {
+      broken.insert(port);
+      random_.OneIn(2) ? hosts_.fabric().SetPort(port, false) : hosts_.fabric().Isolate(port, true);
+    }
+  }
+
+  const std::uint64_t seed_;
+  Random random_;
+  const std::size_t ports_ = random_.Between(2, 3);
+  TwoHosts hosts_;
+  std::map<char, std::set<std::string>> broken_;
+};
+
+TEST(PortFaults, NoOperationNoticesThem) {
+  constexpr std::uint64_t kStride = 25;
+  const auto [first, last] = Seeds::FromEnvironment();
+  std::uint64_t failovers = 0;
+  for (std::uint64_t seed = first; seed <= last && !HasFailure(); seed += kStride) {
+    SCOPED_TRACE("TOWLINE_TEST_SEEDS=" + std::to_string(seed));
+    PortChaos chaos(seed);
+    EXPECT_NO_THROW(chaos.Run());
+    if (HasFailure()) std::cout << chaos.Story();
+    failovers += chaos.failovers();
+  }
+  std::cout << "TOWLINE_TEST_SEEDS=" << first << '-' << last << ": " << failovers << " failovers\n";
+  EXPECT_GE(failovers, (last - first) / kStride / 2);
+}
+
+}  // namespace
+}  // namespace towline::test
