@@ -3,6 +3,7 @@ find_package(Threads REQUIRED)
 if(NOT TARGET absl::strings) # An enclosing project may bring its own.
   find_package(absl CONFIG REQUIRED)
 endif()
+find_package(OpenSSL 3 REQUIRED)
 find_package(PkgConfig REQUIRED)
 set(towline_libuv_modules libuv)
 if(TOWLINE_WITH_PMIX)

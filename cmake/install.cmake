@@ -35,7 +35,7 @@ function(install_pc_file name libraries)
 endfunction()
 install_pc_file(towline -ltowline)
 install_pc_file(towline-job -ltowline-job towline)
-install_pc_file(towline-static -l:libtowline.a absl_btree absl_flat_hash_map absl_str_format libuv)
+install_pc_file(towline-static -l:libtowline.a absl_btree absl_flat_hash_map absl_str_format libuv openssl)
 install_pc_file(towline-job-static -l:libtowline-job.a towline-static ${towline_pmix_modules})
 
 set(CPACK_GENERATOR DEB)
@@ -53,5 +53,5 @@ if(TOWLINE_WITH_RDMA) # Loaded at run time, if they are there.
   set(CPACK_DEBIAN_PACKAGE_RECOMMENDS "libibverbs1, ibverbs-providers, librdmacm1")
 endif()
 # To link the static libraries.
-set(CPACK_DEBIAN_PACKAGE_SUGGESTS "libabsl-dev, libuv1-dev, libpmix-dev")
+set(CPACK_DEBIAN_PACKAGE_SUGGESTS "libabsl-dev, libuv1-dev, libssl-dev, libpmix-dev")
 include(CPack)

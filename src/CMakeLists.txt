@@ -12,7 +12,7 @@ target_compile_options(towline_static PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-devi
 
 set(private_dependencies
     absl::any_invocable absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::function_ref
-    absl::hash absl::str_format absl::strings PkgConfig::towline_libuv Threads::Threads)
+    absl::hash absl::str_format absl::strings OpenSSL::SSL PkgConfig::towline_libuv Threads::Threads)
 
 if(TOWLINE_WITH_RDMA)
   target_sources(towline_static PRIVATE ${rdma_sources})

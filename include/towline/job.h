@@ -23,7 +23,8 @@ struct JobOptions {
   // TOWLINE_SIZE: the number of ranks.
   std::optional<std::size_t> size{};
   // TOWLINE_ROOT: the "host:port" at which rank 0 listens while the job forms. If the host is a
-  // name other than localhost, it listens on every interface.
+  // name other than localhost, it listens on every interface. Unless it is on loopback, the
+  // worker must have a secret.
   std::optional<std::string> root{};
   // TOWLINE_JOIN_TIMEOUT. Default: 60 s.
   std::optional<Timeout> timeout{};

@@ -16,6 +16,13 @@ enum class LogLevel : std::uint8_t { kOff, kWarning, kInfo, kDebug };
 // What DC runs on: an mlx5 adapter's own DC, or pools of RC queue pairs on any device.
 enum class DcBackEnd : std::uint8_t { kAuto, kMlx5, kRc };
 
+// Of a worker that has a secret.
+enum class Encryption : std::uint8_t {
+  kOff,      // TCP is encrypted only if the peer wants that.
+  kAuto,     // TCP is encrypted, and RDMA is not.
+  kRequire,  // The same, and the worker stays off RDMA.
+};
+
 enum class SnapshotFormat : std::uint8_t { kText, kJson };
 
 // A field left unset takes its value from the variable named beside it, or else the default. A
@@ -83,6 +90,13 @@ struct WorkerOptions {
   std::optional<int> rails{};
   // TOWLINE_LANES_PER_LINK: the connections that bulk data takes on each of them. Default: 1.
   std::optional<int> lanes_per_link{};
+  // TOWLINE_SECRET: what every peer must prove that it has, of at least 32 characters. While it is
+  // being changed, two with a comma or a new line between. Default: none.
+  std::optional<std::string> secret{};
+  // TOWLINE_SECRET_FILE: the path of a file with the same. Changes to it take effect in a second.
+  std::optional<std::string> secret_file{};
+  // TOWLINE_ENCRYPTION. Default: auto.
+  std::optional<Encryption> encryption{};
 };
 
 struct ConnectOptions {

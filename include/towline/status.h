@@ -37,6 +37,8 @@ enum class Code : std::uint8_t {
   kStaleHandle,  // The handle is empty, moved from or used up.
   kLimit,        // A documented limit was passed.
   kUnavailable,  // The system refused: a port in use, an unknown name, no descriptors.
+  // The endpoint never came up.
+  kAuthentication,  // The two sides do not share a secret, or the peer has not proved that.
 };
 
 // What a failed send, put, atomic, flush or close says about the peer's side.

@@ -99,6 +99,7 @@ struct LaneInfo {
   bool stalled = false;  // Its link seems to be down, and there is no other yet.
   std::uint64_t bytes_sent = 0;
   std::uint64_t bytes_received = 0;
+  bool encrypted = false;
 };
 
 struct WorkerCounters {
@@ -109,6 +110,7 @@ struct WorkerCounters {
   std::uint64_t endpoints = 0;           // Now: not yet ended.
   std::uint64_t pending_operations = 0;  // Now: accepted and not complete.
   std::uint64_t held_bytes = 0;          // Now: budget used by messages not yet received.
+  std::uint64_t secret_mismatches = 0;   // Those of the strangers that had no secret, or another.
 };
 
 }  // namespace towline

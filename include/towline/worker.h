@@ -112,6 +112,11 @@ class Worker {
   // ones too, with Code::kAborted. Their callbacks run in the next Progress.
   void Shutdown();
 
+  // Whether its peers must prove a secret. If so, SetSecret replaces it for the connections that
+  // follow, as WorkerOptions::secret, and open endpoints go on. A failure changes nothing.
+  bool has_secret() const;
+  Status SetSecret(std::string_view secret);
+
   WorkerId id() const;
   WorkerCounters counters() const;
   // What it is doing and waiting for: each endpoint with its lane and credit, the oldest pending

@@ -80,6 +80,15 @@ struct PerfCommand {
         perf.add_option("--listen", listen, "Serve clients, one after another")
             ->type_name("HOST:PORT");
     perf.add_flag("--once", options.once, "Exit after the first client")->needs(listen_flag);
+    const auto set_max_memory = [this](const std::string& text) {
+      options.max_memory =
+          std::min(ReadSize("--max-memory", text), 3 * Plan::kMaxMemory) >> 20 << 20;
+      if (options.max_memory == 0) throw CLI::ValidationError("--max-memory", "it is under 1MiB");
+    };
+    perf.add_option_function<std::string>("--max-memory", set_max_memory,
+                                          "The most that a client may have allocated (default: 1G)")
+        ->type_name("SIZE")
+        ->needs(listen_flag);
     perf.add_option("--transport", options.transport, "Use only this transport")->type_name("NAME");
     AddCount(perf, "--cpu", options.cpu, 0, CPU_SETSIZE - 1,
              "Run on this CPU; a local peer takes the next");

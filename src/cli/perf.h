@@ -18,6 +18,7 @@ struct PerfOptions {
 
   // The server's.
   bool once = false;
+  std::uint64_t max_memory = std::uint64_t{1} << 30;  // In whole MiB.
 
   // The client's.
   Test test = Test::kLatency;

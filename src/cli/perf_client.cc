@@ -70,7 +70,8 @@ std::string FormatRow(const Plan& plan, const Measurement& result, const Endpoin
 
 // Another program's listener may well accept us, and then never answer. Ours greets at once, even
 // while it serves somebody else.
-Status AwaitGreeting(Endpoint& server, const std::string& host_port) {
+// Returns its --max-memory.
+Result<std::uint64_t> AwaitGreeting(Endpoint& server, const std::string& host_port) {
   const auto stranger = [&host_port](const std::string& evidence) {
     return Status(Code::kProtocol,
                   absl::StrFormat("%s is a Towline listener, but not `towline perf --listen`: %s",
@@ -83,11 +84,12 @@ Status AwaitGreeting(Endpoint& server, const std::string& host_port) {
     return by_stranger || hung_up ? stranger(status.ToString()) : server.status();
   }
   std::string greeting(kPerfProtocol.size(), ' ');
-  const Status status = server.Receive(kAnyTag, std::as_writable_bytes(std::span(greeting)))
-                            .WithTimeout(kForGreeting)
-                            .Wait()
-                            .status;
-  if (status.ok() && greeting == kPerfProtocol) return {};
+  const Completion greeted = server.Receive(kAnyTag, std::as_writable_bytes(std::span(greeting)))
+                                 .WithTimeout(kForGreeting)
+                                 .Wait();
+  const Status& status = greeted.status;
+  if (status.ok() && greeting == kPerfProtocol)
+    return std::uint64_t{greeted.envelope.immediate} << 20;
   if (status.ok() || status.code() == Code::kTruncated) return stranger("it sent something else");
   if (status.code() == Code::kDeadline) {
     return stranger("it sent no greeting within " + FormatDuration(kForGreeting));
@@ -102,7 +104,11 @@ Status MeasureAgainst(const std::string& host_port, const std::vector<Plan>& pla
   Result<Endpoint> server =
       worker->Connect(host_port, {.private_data = std::as_bytes(std::span(kPerfProtocol))});
   if (!server.ok()) return server.status();
-  if (Status status = AwaitGreeting(*server, host_port); !status.ok()) return status;
+  const Result<std::uint64_t> max_memory = AwaitGreeting(*server, host_port);
+  if (!max_memory.ok()) return max_memory.status();
+  for (const Plan& plan : plans) {
+    if (Status status = plan.CheckServer(*max_memory); !status.ok()) return status;
+  }
 
   for (const Plan& plan : plans) {
     const Result<Measurement> result = RunAsClient(*worker, *server, plan);
@@ -131,6 +137,7 @@ std::size_t CpuAfter(std::size_t cpu) {
 [[noreturn]] void BecomeLocalPeer(int pipe, PerfOptions options) {
   prctl(PR_SET_PDEATHSIG, SIGKILL);
   options.once = true;
+  options.max_memory = 3 * Plan::kMaxMemory;
   if (options.cpu) options.cpu = CpuAfter(*options.cpu);
   const Status status = Serve("127.0.0.1:0", options, [pipe](const std::string& address) {
     return write(pipe, address.data(), address.size()) < 0 ? Status(Code::kUnavailable) : Status();

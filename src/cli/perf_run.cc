@@ -210,6 +210,15 @@ Status Plan::Check() const {
   return {};
 }
 
+Status Plan::CheckServer(std::uint64_t max_memory) const {
+  const std::uint64_t directions = one_sided() || test == Test::kBandwidth ? 1 : 2;
+  const std::uint64_t memory =
+      (directions * std::max(size * (verify ? window : 1), cold ? kColdBytes : 0)) + beside;
+  if (memory <= max_memory) return {};
+  return {Code::kLimit, absl::StrFormat("this takes %s on the server, whose --max-memory is %s",
+                                        FormatSize(memory), FormatSize(max_memory))};
+}
+
 Result<Measurement> RunAsClient(Worker& worker, Endpoint& server, const Plan& plan) {
   if (Status status = SendPlan(server, plan); !status.ok()) return status;
   std::optional<Background> stream;
@@ -221,7 +230,7 @@ Result<Measurement> RunAsClient(Worker& worker, Endpoint& server, const Plan& pl
   return (plan.one_sided() ? TimeAccesses : time_messages)(worker, server, plan, stream);
 }
 
-Result<bool> RunAsServer(Worker& worker, Endpoint& client) {
+Result<bool> RunAsServer(Worker& worker, Endpoint& client, std::uint64_t max_memory) {
   const auto words = ReceiveWords<10>(client, kPlanTag);
   if (words.status().code() == Code::kPeerClosed) return false;
   if (!words.ok()) return words.status();
@@ -237,6 +246,7 @@ Result<bool> RunAsServer(Worker& worker, Endpoint& client) {
                   beside,
                   offset};
   if (Status status = plan.Check(); !status.ok()) return status;
+  if (Status status = plan.CheckServer(max_memory); !status.ok()) return status;
   std::optional<Background> stream;
   if (plan.beside != 0) {
     stream.emplace(plan.beside, [&client](MutableBytes buffer) {

@@ -14,18 +14,21 @@ inline constexpr std::array<const char*, 3> kTestNames = {"latency", "bandwidth"
 enum class Op : std::uint8_t { kTag, kMessage, kPut, kGet, kAtomic };
 inline constexpr std::array<const char*, 5> kOpNames = {"tag", "message", "put", "get", "atomic"};
 
-// The client's private data, and the server's first message. It changes whenever the exchange below
-// does.
-inline constexpr std::string_view kPerfProtocol = "towline perf 3";
+// The client's private data, and the server's first message, whose immediate data is its
+// --max-memory in MiB. It changes whenever the exchange below does.
+inline constexpr std::string_view kPerfProtocol = "towline perf 4";
 
 struct Plan {
   static constexpr std::uint64_t kMaxIterations = 1'000'000'000;
   static constexpr std::uint64_t kMaxWindow = 65536;
   static constexpr std::uint64_t kMaxMemory = std::uint64_t{4} << 30;  // For each side's buffers.
+  static constexpr std::uint64_t kColdBytes = std::uint64_t{512} << 20;
   static constexpr std::uint64_t kPage = 4096;
   static constexpr std::uint64_t kAnyOffset = kPage;
 
   Status Check() const;
+  // For one that has passed Check: whether the server's buffers fit.
+  Status CheckServer(std::uint64_t max_memory) const;
   bool one_sided() const { return op >= Op::kPut; }
 
   Test test = Test::kLatency;
@@ -53,6 +56,6 @@ struct Measurement {
 Result<Measurement> RunAsClient(Worker& worker, Endpoint& server, const Plan& plan);
 
 // Runs the client's next plan. Returns false if it has closed instead.
-Result<bool> RunAsServer(Worker& worker, Endpoint& client);
+Result<bool> RunAsServer(Worker& worker, Endpoint& client, std::uint64_t max_memory);
 
 }  // namespace towline::cli

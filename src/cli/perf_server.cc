@@ -12,9 +12,9 @@ namespace {
 
 constexpr std::size_t kMaxWaitingClients = 256;
 
-Status ServeOne(Worker& worker, Endpoint client) {
+Status ServeOne(Worker& worker, Endpoint client, std::uint64_t max_memory) {
   Result<bool> more = true;
-  while (*more) more = RunAsServer(worker, client);
+  while (*more) more = RunAsServer(worker, client, max_memory);
   return more.ok() ? client.Close().Wait().status : more.status();
 }
 
@@ -49,7 +49,8 @@ Status Serve(const std::string& host_port, const PerfOptions& options,
       has_served = true;
       // If this fails, so does serving the client.
       waiting.emplace_back(request.Accept())
-          .Send(0, std::as_bytes(std::span(kPerfProtocol)))
+          .Send(0, std::as_bytes(std::span(kPerfProtocol)),
+                {.immediate = static_cast<std::uint32_t>(options.max_memory >> 20)})
           .OnComplete([](const Completion&) {});
     }
   });
@@ -60,7 +61,7 @@ Status Serve(const std::string& host_port, const PerfOptions& options,
     while (waiting.empty()) worker->Wait();
     Endpoint client = std::move(waiting.front());
     waiting.pop_front();
-    Status status = ServeOne(*worker, std::move(client));
+    Status status = ServeOne(*worker, std::move(client), options.max_memory);
     if (options.once) return status;
     if (!status.ok()) absl::FPrintF(stderr, "towline: a client failed: %s\n", status.ToString());
   }

@@ -18,7 +18,7 @@ class Slots {
         stride_(plan.verify ? plan.size : 0),
         cold_stride_(plan.cold ? (plan.size / kPage + 1) * kPage : 0),
         requests_(plan.window),
-        memory_(Allocate(std::max({size_, stride_ * plan.window, plan.cold ? kColdBytes : 0}),
+        memory_(Allocate(std::max({size_, stride_ * plan.window, plan.cold ? Plan::kColdBytes : 0}),
                          plan.offset)) {}
   ~Slots() { requests_.clear(); }
 
@@ -38,7 +38,6 @@ class Slots {
 
  private:
   static constexpr std::size_t kPage = Plan::kPage;
-  static constexpr std::size_t kColdBytes = std::size_t{512} << 20;
 
   MutableBytes Allocate(std::size_t size, std::size_t offset) {
     const bool placed = offset != Plan::kAnyOffset;

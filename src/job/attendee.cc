@@ -77,7 +77,9 @@ Result<Roster> Read(Reply reply, const Application& self) {
 }
 
 // Calling again would not help.
-bool IsFinal(Code code) { return code == Code::kInvalidArgument || code == Code::kRejected; }
+bool IsFinal(Code code) {
+  return code == Code::kInvalidArgument || code == Code::kRejected || code == Code::kAuthentication;
+}
 
 }  // namespace
 

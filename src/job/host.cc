@@ -183,7 +183,11 @@ Result<Roster> HostMeeting(Worker& worker, const std::string& root, const Applic
       WhereToListen(root), [&host](ConnectionRequest request) { host.OnCall(std::move(request)); });
   if (listener.ok()) {
     while (host.Review()) worker.Wait(Deadline::Until(host.next_alarm()));
-    return host.TakeResult();
+    Result<Roster> roster = host.TakeResult();
+    const std::uint64_t mismatches = worker.counters().secret_mismatches;
+    if (roster.status().code() != Code::kDeadline || mismatches == 0) return roster;
+    return Status(Code::kDeadline, absl::StrFormat("%s; callers that lacked its secret: %d",
+                                                   roster.status().message(), mismatches));
   }
   // If another rank 0 listens there, calling it has the whole job told.
   const Deadline briefly(std::min(deadline.left(), kForSecondCalls));

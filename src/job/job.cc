@@ -17,12 +17,23 @@ Result<job::Roster> Meet(const job::Placement& placement, job::Member self,
                                           .transports = "tcp",
                                           .devices = "all",
                                           .log = options.log,
-                                          .log_sink = options.log_sink});
+                                          .log_sink = options.log_sink,
+                                          .secret = options.secret,
+                                          .secret_file = options.secret_file,
+                                          // It carries the addresses, and so their tokens.
+                                          .encryption = Encryption::kAuto});
   if (!worker.ok()) return worker.status();
   const auto& [rank, size, root] = *placement.stated;
   const job::Application application{.rank = rank, .size = size, .member = std::move(self)};
   return rank == 0 ? HostMeeting(*worker, root, application, deadline)
                    : AttendMeeting(*worker, root, application, deadline);
+}
+
+Status NeedsSecret() {
+  return {Code::kInvalidArgument,
+          "TOWLINE_ROOT is not on loopback, so the job needs a secret, or whoever reached the root "
+          "could join it; run `openssl rand -hex 32 > FILE`, and give every rank "
+          "TOWLINE_SECRET_FILE=FILE, or its text as TOWLINE_SECRET"};
 }
 
 Status EmptyJob() { return {Code::kStaleHandle, "the Job is empty or has been moved from"}; }
@@ -53,6 +64,7 @@ Result<Job> Job::Join(const JobOptions& options) {
   if (!placement.ok()) return placement.status();
   Result<Worker> worker = Worker::Create(placement->SpareRootPort(options.worker));
   if (!worker.ok()) return worker.status();
+  if (placement->MeetsOnNetwork() && !worker->has_secret()) return NeedsSecret();
   Result<Address> address = worker->Advertise();
   if (!address.ok()) return address.status();
   Result<job::Roster> roster =

@@ -54,6 +54,32 @@ std::uint32_t PortOf(const std::string& root) {
   return absl::SimpleAtoi(root.substr(root.rfind(':') + 1), &port) ? port : 0;
 }
 
+// In lower case. Empty if there is no port.
+std::string HostOf(const std::string& root) {
+  const std::string text = absl::AsciiStrToLower(root);
+  absl::string_view host_port = absl::StripAsciiWhitespace(text);
+  absl::ConsumePrefix(&host_port, "tcp://");
+  const std::size_t colon = host_port.rfind(':');
+  if (colon == absl::string_view::npos) return {};
+  return std::string(absl::StripAsciiWhitespace(host_port.substr(0, colon)));
+}
+
+constexpr auto kLoopbackNames = std::to_array<const char*>(
+    {"localhost", "localhost4", "localhost6", "ip6-localhost", "ip6-loopback"});
+
+// From the text alone, so that all ranks agree.
+bool IsLoopback(const std::string& host) {
+  if (in_addr number{}; inet_aton(host.c_str(), &number) != 0) {
+    return ntohl(number.s_addr) >> IN_CLASSA_NSHIFT == IN_LOOPBACKNET;
+  }
+  const std::string bare(absl::StripSuffix(absl::StripPrefix(host, "["), "]"));
+  if (in6_addr number{}; inet_pton(AF_INET6, bare.c_str(), &number) == 1) {
+    return IN6_IS_ADDR_LOOPBACK(&number);
+  }
+  const absl::string_view name = absl::StripSuffix(absl::StripSuffix(host, "."), ".localdomain");
+  return std::ranges::count(kLoopbackNames, name) != 0 || absl::EndsWith(name, ".localhost");
+}
+
 // Whether other hosts may take it for another address than this one does.
 bool IsHostName(const std::string& host) {
   const auto is_legal = [](unsigned char c) {
@@ -63,10 +89,8 @@ bool IsHostName(const std::string& host) {
                         inet_aton(host.c_str(), &number) != 0) {
     return false;
   }
-  constexpr auto kLoopback = std::to_array<const char*>(
-      {"localhost", "localhost4", "localhost6", "ip6-localhost", "ip6-loopback"});
   const std::vector<std::string> labels = absl::StrSplit(host, '.');
-  return std::ranges::find_first_of(labels, kLoopback) == labels.end();
+  return std::ranges::find_first_of(labels, kLoopbackNames) == labels.end();
 }
 
 // Refuses what rank 0 alone would fail on, or not even it, while the others waited in vain.
@@ -89,13 +113,12 @@ Status CheckRoot(const std::string& root) {
 // At home a name may mean loopback, as Debian sets it up; or another interface than it does
 // elsewhere, or a router in front of this host, or nothing yet. So only the port is taken from it.
 std::string WhereToListen(const std::string& root) {
-  const std::string text = absl::AsciiStrToLower(root);
-  absl::string_view host_port = absl::StripAsciiWhitespace(text);
-  absl::ConsumePrefix(&host_port, "tcp://");
-  const std::size_t colon = host_port.rfind(':');
-  if (colon == absl::string_view::npos) return root;
-  const std::string host(absl::StripAsciiWhitespace(host_port.substr(0, colon)));
-  return IsHostName(host) ? absl::StrFormat("*%s", host_port.substr(colon)) : root;
+  const std::string host = HostOf(root);
+  return IsHostName(host) ? absl::StrFormat("*:%d", PortOf(root)) : root;
+}
+
+bool Placement::MeetsOnNetwork() const {
+  return stated && stated->size > 1 && !IsLoopback(HostOf(stated->root));
 }
 
 WorkerOptions Placement::SpareRootPort(WorkerOptions options) const {

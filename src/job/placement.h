@@ -19,6 +19,8 @@ struct Placement {
 
   // Keeps the job's workers off the port that rank 0 has still to listen on.
   WorkerOptions SpareRootPort(WorkerOptions options) const;
+  // Whether other hosts can reach the root.
+  bool MeetsOnNetwork() const;
 
   std::optional<Stated> stated;  // Otherwise the launcher knows.
   Duration timeout{};

@@ -72,6 +72,7 @@ int ErrorNumber(const Status& failure) {
     case Code::kPeerLost: return FI_ECONNRESET;
     case Code::kRefused:
     case Code::kRejected: return FI_ECONNREFUSED;
+    case Code::kAuthentication: return FI_EACCES;
     case Code::kInvalidArgument: return FI_EINVAL;
     default: break;
   }

@@ -9,25 +9,38 @@ namespace {
 using core::FrameType;
 using core::Hello;
 
-class BareCaller final : public core::HalfOpenLane::Observer {
+class BareCaller final : public core::HalfOpenLane::Observer, private core::LaneEvents {
  public:
-  BareCaller(core::LanePtr lane, Hello hello)
+  BareCaller(core::LanePtr lane, core::Credentials credentials, Hello hello)
       : hello_(std::move(hello)),
-        lane_(std::in_place, std::move(lane), core::Handshake::Role::kDialer, *this) {}
+        lane_(std::in_place, std::move(lane), std::move(credentials), *this) {}
 
   const std::optional<Hello>& answer() const { return answer_; }
 
  private:
   void OnLaneUp() override { lane_.value().Send(hello_); }
-  void OnHello(Hello hello) override { answer_ = std::move(hello); }
+  void OnHello(Hello hello) override {
+    answer_ = std::move(hello);
+    open_ = lane_.value().TakeLane().lane;
+    open_->Bind(*this);
+  }
   void OnHandshakeFailed(const Status& cause) override {
-    EXPECT_TRUE(answer_) << cause;
+    ADD_FAILURE() << cause;
     lane_.reset();
   }
+
+  // What follows the answer is dropped.
+  void OnReadable() override {
+    if (const core::Frame frame = open_->PeekFrame()) core::ReadFrame(*open_, frame, {});
+  }
+  void OnPayloadEnd() override {}
+  void OnWritable() override {}
+  void OnLaneFailed(const Status&) override { open_.reset(); }
 
   const Hello hello_;
   std::optional<Hello> answer_;
   std::optional<core::HalfOpenLane> lane_;
+  core::LanePtr open_;
 };
 
 class Hellos : public TransportTest {
@@ -46,13 +59,14 @@ class Hellos : public TransportTest {
                             &core::Transport::name);
     const core::Contact& contact =
         *std::ranges::find(address.contacts, carrier.id(), &core::Contact::transport);
-    const BareCaller& caller =
-        callers.emplace_back(Must(carrier.Dial(contact)), Hello{.type = FrameType::kHello,
-                                                                .version = version,
-                                                                .features = features,
-                                                                .worker = alice.id(),
-                                                                .incarnation = incarnation,
-                                                                .ticket = address.ticket});
+    const BareCaller& caller = callers.emplace_back(
+        Must(carrier.Dial(contact)),
+        core::Credentials::Of(core::Handles::CoreOf(alice), {bob.id()}, address.ticket.key()),
+        Hello{.type = FrameType::kHello,
+              .version = version,
+              .features = features,
+              .worker = alice.id(),
+              .incarnation = incarnation});
     RunUntil([&caller] { return caller.answer().has_value(); });
     return caller.answer().value();
   }
@@ -70,6 +84,10 @@ TEST_P(Hellos, AnotherMajorVersionIsToldOurs) {
   EXPECT_EQ(answer.refusal, core::Refusal::kVersion);
   EXPECT_EQ(answer.version.major, 2);
   ExpectTraffic(to_bob, to_alice);
+}
+
+TEST_P(Hellos, ASecretMakesTcpEncrypted) {
+  EXPECT_EQ(to_bob.lanes().at(0).encrypted, alice.has_secret() && transport() == "tcp");
 }
 
 TEST_P(Hellos, TheEndpointKeepsThePeersFeatures) {

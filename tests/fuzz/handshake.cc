@@ -2,6 +2,7 @@
 #include "core/endpoint/address_format.h"
 #include "fuzz/bed.h"
 #include "fuzz/targets.h"
+#include "support/fixed_gatekeeper.h"
 #include "support/framed.h"
 
 namespace towline::test {
@@ -35,15 +36,28 @@ void FuzzHandshake(Bytes bytes) {
     bed.Settle();
   }
   if (greeting.type == FrameType::kHello) {
-    if (by_address) greeting.ticket = ours.ticket;
     greeting.transports = {core::TransportId::kTest};
     const auto pipe = bed.network().Dial(
         by_address ? core::Load<std::uint16_t>(ours.contacts[0].bytes.data()) : listener.port());
-    pipe->to_server.bytes = choices.Damage(Framed(greeting));
+    core::Handshake dialer(
+        by_address ? core::Credentials{{worker.id()}, ours.ticket.key()} : core::Credentials(), {});
+    pipe->to_server.bytes = choices.Damage(Framed(dialer.Send(greeting)));
+    bed.Settle();
+    if (const auto hello = Feed(dialer, pipe->to_client.bytes).send) {
+      std::ranges::copy(choices.Damage(Framed(*hello)), std::back_inserter(pipe->to_server.bytes));
+    }
   } else {
     greeting.refusal = core::Refusal::kMove;
     greeting.contacts = {their_contact};
-    bed.network().Accept()->to_client.bytes = choices.Damage(Framed(greeting));
+    const auto pipe = bed.network().Accept();
+    FixedGatekeeper gatekeeper;
+    core::Handshake acceptor(gatekeeper, {});
+    const auto say = [&](const core::Handshake::Outgoing& frame) {
+      std::ranges::copy(choices.Damage(Framed(frame)), std::back_inserter(pipe->to_client.bytes));
+      bed.Settle();
+    };
+    if (const auto challenge = Feed(acceptor, pipe->to_server.bytes).send) say(*challenge);
+    say(acceptor.Send(greeting));
   }
   bed.Settle();
 

@@ -19,15 +19,12 @@ class Duel {
  public:
   explicit Duel(Bytes bytes) : choices_(bytes) {
     worker_.OnActiveMessage(0, [this](Message message) { held_.push_back(std::move(message)); });
-    Say(Framed({.type = core::FrameType::kHello,
-                .worker = kPeer,
-                .credit = 4 * kKiB,
-                .session = core::Secret()}));
+    core::Handshake handshake(core::Credentials(), {});
+    Say(Framed(
+        handshake.Send({.type = core::FrameType::kHello, .worker = kPeer, .credit = 4 * kKiB})));
     bed_.Settle();
-    const Bytes reply = pipe_->to_client.bytes;
-    const auto prefix = core::Load<stream::Prefix>(reply.data());
-    EXPECT_TRUE(welcome_.DecodePayload(
-        reply.subspan(stream::PreambleSize(prefix), stream::PayloadSize(prefix))));
+    const core::Hello welcome = Feed(handshake, pipe_->to_client.bytes).hello.value();
+    session_ = {{welcome.worker, welcome.incarnation}, handshake.session_key().value()};
   }
 
   void Run() {
@@ -71,10 +68,11 @@ class Duel {
 
   void Join() {
     pipe_ = pipes_.emplace_back(bed_.network().Dial(7));
-    Say(Framed({.type = core::FrameType::kHello,
-                .worker = kPeer,
-                .join = core::Join{welcome_.worker, welcome_.incarnation, choices_.Byte()},
-                .session = welcome_.session}));
+    core::Handshake handshake(session_, {});
+    Say(Framed(handshake.Send(
+        {.type = core::FrameType::kHello, .worker = kPeer, .path = choices_.Byte()})));
+    bed_.Settle();
+    if (const auto hello = Feed(handshake, pipe_->to_client.bytes).send) Say(Framed(*hello));
   }
 
   void PeerActs() {
@@ -87,7 +85,7 @@ class Duel {
       }
       case 1: return SayMessage();
       case 2: {
-        const core::Work work{.kind = static_cast<core::Work::Kind>(choices_.Byte() % 4),
+        const core::Work work{.kind = static_cast<core::Work::Kind>(choices_.Byte() % 5),
                               .op = static_cast<core::AtomicKind>(choices_.Byte() % 7),
                               .region = core::RegionKey::Decode(Encoded(region_.key())).token,
                               .offset = choices_.Number(),
@@ -163,7 +161,7 @@ class Duel {
       "memory:7", [this](ConnectionRequest request) { endpoint_ = request.Accept(); }));
   std::shared_ptr<MemoryNetwork::Connection> pipe_ = bed_.network().Dial(7);  // Where it speaks.
   std::vector<std::shared_ptr<MemoryNetwork::Connection>> pipes_{pipe_};
-  core::Hello welcome_;
+  core::Credentials session_;
   std::list<Message> held_;
   std::vector<Request> requests_;
   std::size_t completions_ = 0;

@@ -12,6 +12,7 @@ namespace towline::test {
 // Parsers, in parsers.cc.
 void FuzzFrames(Bytes bytes);
 void FuzzRing(Bytes bytes);
+void FuzzProofs(Bytes bytes);  // In proofs.cc.
 // Against live workers.
 void FuzzNames(Bytes bytes);
 void FuzzHandshake(Bytes bytes);
@@ -25,8 +26,9 @@ struct FuzzTarget {
   void (*run)(Bytes);
 };
 
-inline constexpr std::array<FuzzTarget, 7> kFuzzTargets{{{"frames", FuzzFrames},
+inline constexpr std::array<FuzzTarget, 8> kFuzzTargets{{{"frames", FuzzFrames},
                                                          {"ring", FuzzRing},
+                                                         {"proofs", FuzzProofs},
                                                          {"names", FuzzNames},
                                                          {"handshake", FuzzHandshake},
                                                          {"peer", FuzzPeer},

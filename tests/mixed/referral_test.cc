@@ -11,7 +11,7 @@ class DirectCall final : private core::HalfOpenLane::Observer {
  public:
   DirectCall(core::Transport& transport, const core::Contact& contact, core::Hello hello)
       : hello_(std::move(hello)),
-        lane_(Must(transport.Dial(contact)), core::Handshake::Role::kDialer, *this) {}
+        lane_(Must(transport.Dial(contact)), core::Credentials(), *this) {}
 
   std::optional<core::Hello> reply;
 

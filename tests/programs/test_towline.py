@@ -110,6 +110,21 @@ class Towline(ProgramTest):
         self.assertEqual(len(self.rows_of(address, "--size", 8, "--iterations", 10)), 1)
         self.assertIn("a client failed: peer lost", server.stderr.readline())
 
+    def test_servers_let_in_only_those_with_their_secret(self):
+        secret = {"TOWLINE_SECRET": "only-for-tests-0123456789abcdef01"}
+        for command, *rest in ["perf", "--size", 8, "--iterations", 10], ["check"]:
+            with self.subTest(command):
+                server, address = self.serve("towline", command, "--listen", "127.0.0.1:0", env=secret)
+                self.assert_fails(self.start("towline", command, address, *rest), "the peer has a secret")
+                self.assertIn("we have a secret", server.stderr.readline())
+                self.assert_succeeds(self.start("towline", command, address, *rest, env=secret))
+
+    def test_the_server_bounds_what_a_client_has_it_allocate(self):
+        _, address = self.serve("towline", "perf", "--listen", "127.0.0.1:0", "--max-memory", "2M")
+        for too_much in ["--size", "1025K"], ["--size", 8, "--beside", "3M"], ["--size", 8, "--cold"]:
+            self.assert_fails(self.start("towline", "perf", address, *too_much), "whose --max-memory is 2")
+        self.assertEqual(len(self.rows_of(address, "--size", "1M", "--iterations", 2)), 1)
+
     def test_once_serves_one_client(self):
         server, address = self.serve("towline", "perf", "--listen", "127.0.0.1:0", "--once")
         self.rows_of(address, "--size", 8, "--iterations", 10)

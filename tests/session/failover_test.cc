@@ -1,5 +1,6 @@
 // What ends an endpoint and what does not, on a virtual clock (G6, G7, G9).
 
+#include "core/endpoint/address_format.h"
 #include "core/endpoint/hello.h"
 #include "support/framed.h"
 #include "support/verified_traffic.h"
@@ -174,18 +175,16 @@ TEST_F(Failover, ARestartedPeerIsNotTakenForTheOld) {
   EXPECT_EQ(requests, 1);
 }
 
-TEST_F(Failover, NobodyJoinsWithoutTheSecret) {
+TEST_F(Failover, NobodyJoinsWithoutTheSessionsKey) {
   const Listener listener = Must(bob.Listen("memory:700", [](ConnectionRequest) { FAIL(); }));
   Open(1);
-  for (const std::optional<core::Secret> secret :
-       {std::optional<core::Secret>(), {core::Secret()}}) {
-    const core::Hello hello{
-        .type = core::FrameType::kHello,
-        .worker = alice.id(),
-        .join = core::Join{bob.id(), static_cast<std::uint64_t>(link.server.id()), 5},
-        .session = secret};
+  const core::Addressee session{bob.id(), static_cast<std::uint64_t>(link.server.id())};
+  const auto address = Must(core::WorkerAddress::Decode(Encoded(Must(bob.Advertise()))));
+  for (const core::Key& key : {core::Key(), address.ticket.key()}) {
     const auto stranger = network().Dial(700);
-    stranger->to_server.bytes = Framed(hello);
+    stranger->to_server.bytes =
+        Framed(core::Handshake({session, key}, {})
+                   .Send({.type = core::FrameType::kHello, .worker = alice.id(), .path = 5}));
     RunUntil([&stranger] { return stranger->to_client.finished; });
     EXPECT_EQ(link.server.lanes().size(), 1);
   }

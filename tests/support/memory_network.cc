@@ -11,7 +11,7 @@
 
 #include "core/base/intrusive_list.h"
 #include "core/base/wire.h"
-#include "core/endpoint/hello.h"
+#include "core/endpoint/authentication.h"
 #include "support/random.h"
 #include "transport/stream/frame_reader.h"
 #include "transport/stream/frame_writer.h"
@@ -102,7 +102,9 @@ class MemoryLane final : public core::Lane {
   }
   bool CommitFrame() override {
     if (core::Hello hello; std::exchange(says_hello_, false) && hello.DecodePayload(reserved_)) {
-      connection_->joins = hello.join.has_value();
+      core::WireReader knock(hello.knock);
+      connection_->joins =
+          core::Addressee{knock.Get<WorkerId>(), knock.Get<std::uint64_t>()}.is_join();
     }
     Write(network_.random.Skewed(kPipeCapacity));
     return writer_.idle();

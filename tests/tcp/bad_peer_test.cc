@@ -3,7 +3,7 @@
 #include "core/endpoint/key_format.h"
 #include "core/handles/handles.h"
 #include "support/random.h"
-#include "tcp/raw_peer.h"
+#include "support/raw_peer.h"
 
 namespace towline::test {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "core/handles/handles.h"
 #include "support/process.h"
-#include "tcp/raw_peer.h"
+#include "support/raw_peer.h"
 #include "transport/ip/socket_address.h"
 
 namespace towline::test {

@@ -76,14 +76,12 @@ TEST(Golden, Handshake) {
                      .incarnation = 2,
                      .credit = 0x400,
                      .host = core::HostId{0x33},
-                     .ticket = core::Ticket{WorkerId{0x22}, {0xa1, 0xa2}},
                      .data = FromHex("6869"),
                      .transports = {core::TransportId::kShm, core::TransportId::kRc},
                      .divertible = true,
                      .answered = 9},
                     "01 54574c 0200 0000"
                     "0000000000000000 1100000000000000 0200000000000000 0004000000000000"
-                    "0180 1800 2200000000000000 a100000000000000 a200000000000000"
                     "0600 0800 3300000000000000"
                     "0700 0000"
                     "0800 0800 0900000000000000"
@@ -108,12 +106,14 @@ TEST(Golden, Handshake) {
 TEST(Golden, Session) {
   ExpectGoldenHello({.type = FrameType::kHello,
                      .worker = WorkerId{0x11},
-                     .join = core::Join{WorkerId{0x22}, 3, 5},
-                     .session = core::Secret{{0xa1, 0xa2}}},
+                     .path = 5,
+                     .port = 2,
+                     .share = core::Key{std::byte{0xa1}}},
                     "01 54574c 0200 0000"
                     "0000000000000000 1100000000000000 0000000000000000 0000000000000000"
-                    "0a00 1000 a100000000000000 a200000000000000"
-                    "0b80 1800 2200000000000000 0300000000000000 0500000000000000");
+                    "0a00 2000 a100000000000000 0000000000000000 0000000000000000 0000000000000000"
+                    "0b80 0800 0500000000000000"
+                    "0c80 0100 02");
   const auto decode = [](Bytes header) { return core::SessionFrame::Decode({header, {}, 0}); };
   using enum core::SessionFrame::Type;
   ExpectGolden(core::SessionFrame{kAck, 7, 9}, "40 0700000000000000 0900000000000000",

@@ -4,7 +4,8 @@
 #include <algorithm>
 
 #include "core/endpoint/close_handshake.h"
-#include "core/endpoint/handshake.h"
+#include "support/fixed_gatekeeper.h"
+#include "support/framed.h"
 
 namespace towline::test {
 namespace {
@@ -13,41 +14,38 @@ using core::CloseHandshake;
 using core::FrameType;
 using core::Hello;
 
-std::optional<Hello> Deliver(const Hello& hello, core::Handshake& to) {
-  const std::vector<std::byte> payload = hello.EncodePayload();
-  const auto room = to.OnFrame(core::EncodedHeader(hello).bytes(), payload.size());
-  if (!room) return std::nullopt;
-  std::copy_n(payload.begin(), room->size(), room->begin());
-  return to.OnPayloadEnd();
+std::optional<Hello> Deliver(const core::Handshake::Outgoing& frame, core::Handshake& to) {
+  return Feed(to, Framed(frame)).hello;
 }
 
 TEST(OpeningHandshake, EachSideTakesOneFrameAndOnlyInItsTurn) {
   const Hello hello{.type = FrameType::kHello, .features = 5, .worker = WorkerId{1}};
   const Hello welcome{.type = FrameType::kWelcome, .worker = WorkerId{2}};
-  core::Handshake dialer(core::Handshake::Role::kDialer);
-  core::Handshake acceptor(core::Handshake::Role::kAcceptor);
-  EXPECT_FALSE(Deliver(welcome, dialer));
+  FixedGatekeeper gatekeeper;
+  core::Handshake dialer(core::Credentials(), {});
+  core::Handshake acceptor(gatekeeper, {});
+  EXPECT_FALSE(Feed(dialer, Framed(welcome)).hello);
 
-  dialer.OnSent();
-  EXPECT_EQ(Deliver(hello, acceptor).value().features, 5);
-  EXPECT_FALSE(Deliver(hello, acceptor));
+  const core::Handshake::Outgoing first = dialer.Send(hello);
+  EXPECT_EQ(Deliver(first, acceptor).value().features, 5);
+  EXPECT_FALSE(Deliver(first, acceptor));
 
-  acceptor.OnSent();
-  EXPECT_EQ(Deliver(welcome, dialer).value().worker, WorkerId{2});
-  EXPECT_FALSE(Deliver(welcome, dialer));
+  const core::Handshake::Outgoing second = acceptor.Send(welcome);
+  EXPECT_EQ(Deliver(second, dialer).value().worker, WorkerId{2});
+  EXPECT_FALSE(Deliver(second, dialer));
   EXPECT_EQ(dialer.state(), core::Handshake::State::kDone);
   EXPECT_EQ(acceptor.state(), core::Handshake::State::kDone);
 }
 
 TEST(OpeningHandshake, AnotherVersionsPayloadIsSkippedAndOursIsBounded) {
   const core::EncodedHeader old_hello(Hello{.type = FrameType::kHello, .version = {1, 0}});
-  core::Handshake acceptor(core::Handshake::Role::kAcceptor);
+  FixedGatekeeper gatekeeper;
+  core::Handshake acceptor(gatekeeper, {});
   EXPECT_TRUE(acceptor.OnFrame(old_hello.bytes(), core::kMaxFramePayload).value().empty());
-  EXPECT_EQ(acceptor.OnPayloadEnd().value().version.major, 1);
+  EXPECT_EQ(acceptor.OnPayloadEnd().hello.value().version.major, 1);
 
   const core::EncodedHeader hello(Hello{.type = FrameType::kHello});
-  EXPECT_FALSE(core::Handshake(core::Handshake::Role::kAcceptor)
-                   .OnFrame(hello.bytes(), Hello::kMaxPayload + 1));
+  EXPECT_FALSE(core::Handshake(gatekeeper, {}).OnFrame(hello.bytes(), Hello::kMaxPayload + 1));
 }
 
 // Takes one direction through its three steps.

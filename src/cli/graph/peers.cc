@@ -11,7 +11,8 @@ namespace {
 
 // Counting checks, and not time, keeps a stall of our own from counting against a peer.
 constexpr int kChecksPerTimeout = 8;
-constexpr std::uint64_t kMaxLetterBytes = std::uint64_t{1} << 32;
+// All the letters of one exchange are at most the map, with an error from each end of each pair.
+constexpr std::uint64_t kMostBytesForAPair = 2048;
 
 }  // namespace
 
@@ -71,6 +72,7 @@ std::vector<std::optional<std::string>> Peers::Exchange(const std::vector<std::s
   std::vector<Request> receives(size());
   std::vector<Message> claimed(size());
   std::size_t awaited = size();
+  std::uint64_t room = size() * size() * kMostBytesForAPair;
   // None waits for another, since a long one holds up its sender until it is received.
   for (std::size_t rank = 0; rank < size(); ++rank) {
     sends[rank] = (*this)[rank].Send(graph_tag::kLetter, std::as_bytes(std::span(letters[rank])));
@@ -79,7 +81,8 @@ std::vector<std::optional<std::string>> Peers::Exchange(const std::vector<std::s
         .OnComplete([&, rank](const Completion& claim) {
           --awaited;
           Message letter = std::move(claimed[rank]);
-          if (!claim.ok() || claim.envelope.length > kMaxLetterBytes) return;
+          if (!claim.ok() || claim.envelope.length > room) return;
+          room -= claim.envelope.length;
           std::string& text = heard[rank].emplace(claim.envelope.length, ' ');
           receives[rank] = letter.Receive(std::as_writable_bytes(std::span(text)));
         });

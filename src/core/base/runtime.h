@@ -22,9 +22,12 @@ struct Runtime {
   Runtime(Settings settings, Log log, std::shared_ptr<const Clock> clock)
       : settings(std::move(settings)), log(std::move(log)), clock(std::move(clock)) {}
 
+  std::span<const Key> secrets() { return keyring.Current(clock->Now(), log); }
+
   const Settings settings;
   Log log;
   const std::shared_ptr<const Clock> clock;
+  Keyring keyring = settings.keyring;
   TimerQueue timers{*clock};
   BlockPool pool;
   PacketCounters packets;

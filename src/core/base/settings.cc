@@ -99,6 +99,23 @@ Result<DcBackEnd> ParseBackEnd(std::string_view text) {
   return Status(Code::kInvalidArgument, Quote(text) + " is not one of auto, mlx5, rc");
 }
 
+std::string FormatEncryption(Encryption encryption) {
+  if (encryption == Encryption::kAuto) return "auto";
+  return encryption == Encryption::kOff ? "off" : "require";
+}
+
+Result<Encryption> ParseEncryption(std::string_view text) {
+  const std::string name = Tidy(text);
+  if (name == "required") return Encryption::kRequire;
+  for (const Encryption value : {Encryption::kOff, Encryption::kAuto, Encryption::kRequire}) {
+    if (name == FormatEncryption(value)) return value;
+  }
+  // The text is not shown: it could be a key.
+  return Status(Code::kInvalidArgument,
+                "write auto to encrypt TCP, require to stay off RDMA as well, or off");
+}
+
+using EncryptionRange = Range<Encryption, ParseEncryption, FormatEncryption>;
 using BackEndRange = Range<DcBackEnd, ParseBackEnd, FormatBackEnd>;
 using CountRange = Range<int, ParseCount, FormatCount>;
 using IndexRange = Range<int, ParseIndex, FormatIndex>;
@@ -264,7 +281,19 @@ Result<Settings> Settings::Resolve(const WorkerOptions& options) {
   resolver.Resolve("rails", options.rails, CountRange{1, kMaxRails}, settings.rails);
   resolver.Resolve("lanes_per_link", options.lanes_per_link, CountRange{1, kMaxLanesPerLink},
                    settings.lanes_per_link);
+  resolver.Resolve("encryption", options.encryption,
+                   EncryptionRange{Encryption::kOff, Encryption::kRequire}, settings.encryption);
   if (!resolver.status.ok()) return resolver.status;
+
+  if (Status status = StartCryptography(); !status.ok()) return status;
+  Result<Keyring> keyring = Keyring::Resolve(options, resolver.report);
+  if (!keyring.ok()) return keyring.status();
+  settings.keyring = *std::move(keyring);
+  if (settings.encryption == Encryption::kRequire && settings.keyring.empty()) {
+    return Status(Code::kInvalidArgument,
+                  "TOWLINE_ENCRYPTION is require, which needs TOWLINE_SECRET or "
+                  "TOWLINE_SECRET_FILE; make a secret with `openssl rand -hex 32`");
+  }
 
   for (std::string& name : settings.transports) absl::AsciiStrToLower(&name);
   settings.report = std::move(resolver.report);

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "core/base/keyring.h"
 #include "core/base/port_set.h"
 #include "towline/host.h"
 #include "towline/status.h"
@@ -29,6 +30,8 @@ struct Settings {
   bool Enables(std::string_view transport) const {
     return transports.empty() || std::ranges::count(transports, transport) != 0;
   }
+
+  bool wants_encryption() const { return !keyring.empty() && encryption != Encryption::kOff; }
 
   // The place of "eth0" or "mlx5_0:1" in `devices`, which may leave the port out. If `devices` is
   // empty, all come first.
@@ -61,6 +64,8 @@ struct Settings {
   int receive_buffers = kAutomatic;
   int rails = 8;
   int lanes_per_link = 1;
+  Keyring keyring;  // As at the start. Runtime::keyring is up to date.
+  Encryption encryption = Encryption::kAuto;
 
   // Each of the above with its origin, for people.
   std::vector<HostInfo::Setting> report;

@@ -40,6 +40,7 @@ std::string_view ToString(Code code) {
     case Code::kStaleHandle: return "stale handle";
     case Code::kLimit: return "over a limit";
     case Code::kUnavailable: return "unavailable";
+    case Code::kAuthentication: return "authentication failed";
   }
   return "unknown code";
 }

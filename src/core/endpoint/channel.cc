@@ -3,8 +3,6 @@
 #include <tuple>
 #include <utility>
 
-#include "core/base/random.h"
-
 namespace towline::core {
 
 Channel::Channel(Runtime& runtime, LocalNetwork& network, CreditBudget& budget, Owner& owner,
@@ -17,25 +15,24 @@ Channel::Channel(Runtime& runtime, LocalNetwork& network, CreditBudget& budget, 
       window_(runtime, budget, *this, id),
       id_(id),
       peer_(peer),
-      peer_name_(std::move(peer_name)),
-      secret_{{DrawRandom(), DrawRandom()}} {}
+      peer_name_(std::move(peer_name)) {}
 
 Hello Channel::Introduce(FrameType type) const {
   return {.type = type,
           .worker = network_.self(),
           .incarnation = static_cast<std::uint64_t>(id_),
           .credit = window_.granted(),
-          .host = network_.here(),
-          .session = secret_};
+          .host = network_.here()};
 }
 
-void Channel::Open(LanePtr lane, const Hello& peer, SharedText transport_reason,
+void Channel::Open(NewLane first, const Hello& peer, SharedText transport_reason,
                    std::optional<Route> dialled) {
+  LanePtr& lane = first.lane;
   transport_reason_ = std::move(transport_reason);
   if (const Registrar* registrar = lane->device().registrar) device_ = registrar->id();
-  if (lane->can_fail() && peer.session) {
-    paths_ =
-        std::make_unique<PathManager>(runtime_, network_, *this, peer, *lane, std::move(dialled));
+  if (first.session_key) {
+    paths_ = std::make_unique<PathManager>(runtime_, network_, *this, peer.host, *first.session_key,
+                                           *lane, std::move(dialled));
   }
   session_.Open(std::move(lane), paths_.get());
   peer_ = peer.worker;
@@ -69,7 +66,8 @@ std::vector<LaneInfo> Channel::lanes() {
                      .role = &path == session_.primary() ? LaneRole::kPrimary : other,
                      .stalled = path.stalled,
                      .bytes_sent = traffic.sent,
-                     .bytes_received = traffic.received});
+                     .bytes_received = traffic.received,
+                     .encrypted = lane.encrypted()});
   }
   return lanes;
 }

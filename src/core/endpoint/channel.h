@@ -13,7 +13,7 @@
 #include "core/endpoint/control_queue.h"
 #include "core/endpoint/credits.h"
 #include "core/endpoint/frames.h"
-#include "core/endpoint/hello.h"
+#include "core/endpoint/half_open_lane.h"
 #include "core/endpoint/path_manager.h"
 #include "core/session/session.h"
 
@@ -52,7 +52,7 @@ class Channel final : public CreditWindow::Owner {
   // Our half of the handshake.
   Hello Introduce(FrameType type) const;
   // `dialled` is how we reached the peer, unless it was the peer that dialled.
-  void Open(LanePtr lane, const Hello& peer, SharedText transport_reason,
+  void Open(NewLane first, const Hello& peer, SharedText transport_reason,
             std::optional<Route> dialled = std::nullopt);
 
   bool open() const { return session_.open(); }
@@ -125,8 +125,6 @@ class Channel final : public CreditWindow::Owner {
   PathManager* paths() const { return paths_.get(); }
   // As Registrar::id, of its first lane. No other transport's lane brings a device.
   TransportId device() const { return device_; }
-  // What the peer must show to join the session (G9).
-  const Secret& secret() const { return secret_; }
   // As Endpoint::lanes.
   std::vector<LaneInfo> lanes();
   SendCredit& credit() { return credit_; }
@@ -182,7 +180,6 @@ class Channel final : public CreditWindow::Owner {
   std::string peer_name_;
   std::string_view transport_;
   SharedText transport_reason_;
-  const Secret secret_;
   std::unique_ptr<PathManager> paths_;
 };
 

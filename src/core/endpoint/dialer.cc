@@ -33,6 +33,7 @@ Status Rejection(const Lane& lane, Bytes reason) {
 Dialer::Dialer(Runtime& runtime, Plan plan, Hello hello, Done done)
     : runtime_(runtime),
       hello_(std::move(hello)),
+      ticket_(plan.ticket),
       selector_(std::move(plan.selector)),
       done_(std::move(done)),
       next_(runtime.timers, [this] { OnHeadStartOver(); }),
@@ -70,7 +71,11 @@ void Dialer::DialNext() {
     attempt->state = kRunning;
     attempt->dialed_at = runtime_.clock->Now();
     attempt->hello_at = kNever;
-    attempt->half_open.emplace(*std::move(lane), Handshake::Role::kDialer, *attempt);
+    attempt->half_open.emplace(*std::move(lane),
+                               ticket_
+                                   ? Credentials::Of(runtime_, {ticket_->worker}, ticket_->key())
+                                   : Credentials::Of(runtime_),
+                               *attempt);
     return GiveHeadStart(*attempt);
   }
   if (First(kWorthRetrying) == nullptr || retries_ == kMaxRetries) {
@@ -132,7 +137,7 @@ void Dialer::SayHello(Attempt& attempt) {
   const Attempt* next = First(Attempt::State::kUntried);
   if (next != nullptr && next->route.transport != attempt.route.transport) next_.Stop();
   // A worker recognises a repeated hello, but a listener would ask its application twice.
-  if (!hello_.ticket) {
+  if (!ticket_) {
     next_.Stop();
     for (Attempt& other : attempts_) {
       if (&other == &attempt || other.state != Attempt::State::kRunning) continue;
@@ -141,7 +146,6 @@ void Dialer::SayHello(Attempt& attempt) {
     }
   }
   said_hello_ = true;
-  attempt.hello_at = runtime_.clock->Now();
   hello_.divertible = IsDivertible(attempt);
   attempt.half_open->Send(hello_);
 }
@@ -154,8 +158,7 @@ void Dialer::OnReply(Attempt& attempt, Hello reply) {
          Formatted("the peer speaks protocol %d.%d, and this library %d.%d", reply.version.major,
                    reply.version.minor, kProtocolVersion.major, kProtocolVersion.minor)});
   }
-  if (reply.type == FrameType::kWelcome &&
-      (!hello_.ticket || hello_.ticket->worker == reply.worker)) {
+  if (reply.type == FrameType::kWelcome && (!ticket_ || ticket_->worker == reply.worker)) {
     std::string reason = selector_.Explain(*attempt.route.transport, reply.host);
     return Finish(Connected{attempt.half_open->TakeLane(), std::move(reply), std::move(reason),
                             attempt.route});
@@ -174,7 +177,7 @@ void Dialer::OnRefusal(Attempt& attempt, const Hello& refusal) {
       return DialNext();
     case Refusal::kTryAgain:
       // From a worker it means that it has seen this hello before, which waiting may never change.
-      if (!hello_.ticket) return Postpone(attempt);
+      if (!ticket_) return Postpone(attempt);
       return GiveUpOn(attempt, kWorthRetrying, {Code::kRefused, "the peer is too busy to accept"});
     case Refusal::kMove: return Move(Route(attempt.route), refusal);
     case Refusal::kNoTransport:
@@ -183,17 +186,23 @@ void Dialer::OnRefusal(Attempt& attempt, const Hello& refusal) {
           {Code::kRefused,
            "the two sides have no transport in common; compare `towline info` on both"});
     case Refusal::kRejected:
-      if (hello_.ticket) break;
+      if (ticket_) break;
       return Finish(Rejection(attempt.half_open->lane(), refusal.data));
+    case Refusal::kWrongSecret:
+    case Refusal::kHasSecret:
+    case Refusal::kHasNoSecret: {
+      const Lane& lane = attempt.half_open->lane();
+      return Finish(SecretMismatch(refusal.refusal, /*as_dialer=*/true)
+                        .WithPeer(lane.peer_name(), lane.transport()));
+    }
     case Refusal::kWrongWorker:
     case Refusal::kNoSession:
     case Refusal::kClosed:
     case Refusal::kVersion: break;
   }
-  GiveUpOn(
-      attempt, kFailed,
-      {Code::kRefused, hello_.ticket ? "the worker of that address is not the one that answered"
-                                     : "what answered is not a Towline listener"});
+  GiveUpOn(attempt, kFailed,
+           {Code::kRefused, ticket_ ? "the worker of that address is not the one that answered"
+                                    : "what answered is not a Towline listener"});
 }
 
 // Starts over with the peer's better contacts, and the way that we met it as the last resort.
@@ -258,9 +267,10 @@ void Dialer::Remember(const Attempt& attempt, const Status& cause) {
   selector_.PassOver(*attempt.route.transport, cause.WithPeer("", "").ToString());
   runtime_.log(LogLevel::kInfo, "endpoint=%d op=connect attempt failed: %s", hello_.incarnation,
                cause.ToString());
-  if (cause_.ok() || (cause.code() == Code::kProtocol && cause_.code() != Code::kProtocol)) {
-    cause_ = cause;
-  }
+  const auto is_telling = [](const Status& status) {
+    return status.code() == Code::kProtocol || status.code() == Code::kAuthentication;
+  };
+  if (cause_.ok() || (is_telling(cause) && !is_telling(cause_))) cause_ = cause;
 }
 
 void Dialer::OnTimeout() {

@@ -18,7 +18,7 @@ namespace towline::core {
 class Dialer {
  public:
   struct Connected {
-    LanePtr lane;
+    NewLane lane;
     Hello welcome;
     std::string reason;  // Why it has that transport.
     Route route;
@@ -28,8 +28,9 @@ class Dialer {
 
   struct Plan {
     TransportSelector selector;
-    std::vector<Route> routes;  // Not empty.
-    bool may_move = false;      // The peer may know better ones.
+    std::vector<Route> routes;       // Not empty.
+    bool may_move = false;           // The peer may know better ones.
+    std::optional<Ticket> ticket{};  // None for a listener.
   };
 
   Dialer(Runtime& runtime, Plan plan, Hello hello, Done done);
@@ -43,6 +44,7 @@ class Dialer {
     Attempt(Dialer& dialer, Route route) : dialer(dialer), route(std::move(route)) {}
 
     void OnLaneUp() override { dialer.SayHello(*this); }
+    void OnHelloSent() override { hello_at = dialer.runtime_.clock->Now(); }
     void OnHello(Hello hello) override { dialer.OnReply(*this, std::move(hello)); }
     void OnHandshakeFailed(const Status& cause) override { dialer.OnLost(*this, cause); }
 
@@ -74,6 +76,7 @@ class Dialer {
 
   Runtime& runtime_;
   Hello hello_;
+  const std::optional<Ticket> ticket_;
   TransportSelector selector_;
   Done done_;
   std::list<Attempt> attempts_;

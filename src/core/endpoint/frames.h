@@ -60,6 +60,8 @@ enum class FrameType : std::uint8_t {
   kContacts = 34,  // Its payload says where I accept further lanes. Later ones add to it.
   kRetire = 35,    // Number `id`: I have closed my end of path `value`, so close yours.
   kRetired = 36,   // Answers every kRetire up to `id`.
+  // Handshake: see authentication.h.
+  kChallenge = 37,
 };
 
 struct EndFlags {

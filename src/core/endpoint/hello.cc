@@ -1,5 +1,7 @@
 #include "core/endpoint/hello.h"
 
+#include <algorithm>
+
 #include "core/base/format.h"
 #include "core/base/wire.h"
 
@@ -12,7 +14,7 @@ constexpr std::uint16_t kMagicRest = 'W' | ('L' << 8);
 // A reader skips the fields that it does not know, unless this bit is set in their number.
 constexpr std::uint16_t kRequired = 0x8000;
 enum class Field : std::uint16_t {
-  kTicket = kRequired | 1,
+  kKnock = kRequired | 1,
   kData = 2,
   kRefusal = 3,
   kTransports = 4,
@@ -21,8 +23,8 @@ enum class Field : std::uint16_t {
   kDivertible = 7,
   kAnswered = 8,
   kReferral = 9,
-  kSession = 10,
-  kJoin = kRequired | 11,
+  kShare = 10,
+  kPath = kRequired | 11,
   kPort = kRequired | 12,
 };
 
@@ -43,10 +45,9 @@ void PutScalars(WireWriter& out, Field field, Values... values) {
 
 bool DecodeField(Field field, WireReader value, Hello& hello) {
   switch (field) {
-    case Field::kTicket:
-      hello.ticket =
-          Ticket{value.Get<WorkerId>(), {value.Get<std::uint64_t>(), value.Get<std::uint64_t>()}};
-      return value.ok();
+    case Field::kKnock:
+      hello.knock.assign(value.rest().begin(), value.rest().end());
+      return !hello.knock.empty();
     case Field::kData:
       hello.data.assign(value.rest().begin(), value.rest().end());
       return hello.data.size() <= kMaxPrivateDataBytes;
@@ -60,13 +61,11 @@ bool DecodeField(Field field, WireReader value, Hello& hello) {
     case Field::kReferral:
       hello.referral = Referral{{value.Get<std::uint64_t>(), value.Get<std::uint64_t>()}};
       return value.ok();
-    case Field::kSession:
-      hello.session = Secret{{value.Get<std::uint64_t>(), value.Get<std::uint64_t>()}};
-      return value.ok();
-    case Field::kJoin:
-      hello.join =
-          Join{value.Get<WorkerId>(), value.Get<std::uint64_t>(), value.Get<std::uint64_t>()};
-      return value.ok();
+    case Field::kShare:
+      if (value.rest().size() != sizeof(Key)) return false;
+      std::ranges::copy(value.rest(), hello.share.emplace().begin());
+      return true;
+    case Field::kPath: hello.path = value.Get<std::uint64_t>(); return value.ok();
     case Field::kPort:
       hello.port = value.Get<std::uint8_t>();
       return value.ok() && hello.port < kMaxPorts;
@@ -76,6 +75,12 @@ bool DecodeField(Field field, WireReader value, Hello& hello) {
 }
 
 }  // namespace
+
+Key Ticket::key() const {
+  Key key{};
+  StoreAll(key.data(), token[0], token[1]);
+  return key;
+}
 
 std::string FormatWorkerId(WorkerId id) {
   return Formatted("%016x", static_cast<std::uint64_t>(id));
@@ -116,17 +121,15 @@ std::vector<std::byte> Hello::EncodePayload() const {
   out.Put(worker);
   out.Put(incarnation);
   out.Put(credit);
-  if (ticket) {
-    PutScalars(out, Field::kTicket, ticket->worker, ticket->token[0], ticket->token[1]);
-  }
+  if (!knock.empty()) PutField(out, Field::kKnock, knock);
   if (host != HostId{}) PutScalars(out, Field::kHost, host);
   if (divertible) PutField(out, Field::kDivertible, {});
   if (answered != 0) PutScalars(out, Field::kAnswered, answered);
   if (referral) {
     PutScalars(out, Field::kReferral, referral->token[0], referral->token[1]);
   }
-  if (session) PutScalars(out, Field::kSession, session->token[0], session->token[1]);
-  if (join) PutScalars(out, Field::kJoin, join->worker, join->incarnation, join->path);
+  if (share) PutField(out, Field::kShare, *share);
+  if (path != 0) PutScalars(out, Field::kPath, path);
   if (port != 0) PutScalars(out, Field::kPort, port);
   if (!data.empty()) PutField(out, Field::kData, data);
   if (type == FrameType::kRefusal) PutScalars(out, Field::kRefusal, refusal);
@@ -144,7 +147,8 @@ std::optional<Hello> Hello::DecodeHeader(Bytes header) {
   Hello hello{.type = in.Get<FrameType>()};
   const bool magic = in.Get<std::uint8_t>() == kMagicFirst && in.Get<std::uint16_t>() == kMagicRest;
   hello.version = {in.Get<std::uint16_t>(), in.Get<std::uint16_t>()};
-  const bool handshake = hello.type >= FrameType::kHello && hello.type <= FrameType::kRefusal;
+  const bool handshake = (hello.type >= FrameType::kHello && hello.type <= FrameType::kRefusal) ||
+                         hello.type == FrameType::kChallenge;
   return in.ok() && magic && handshake ? std::optional(hello) : std::nullopt;
 }
 
@@ -159,7 +163,7 @@ bool Hello::DecodePayload(Bytes payload) {
     const Bytes value = in.GetBytes(in.Get<std::uint16_t>());
     if (!DecodeField(field, WireReader(value), *this)) return false;
   }
-  return in.ok() && (type == FrameType::kRefusal || worker != WorkerId::kNone);
+  return in.ok() && (type == FrameType::kRefusal || !knock.empty() || worker != WorkerId::kNone);
 }
 
 }  // namespace towline::core

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "core/base/crypto.h"
 #include "core/endpoint/frames.h"
 #include "core/lane/transport.h"
 #include "towline/types.h"
@@ -30,21 +31,11 @@ struct ProtocolVersion {
 };
 inline constexpr ProtocolVersion kProtocolVersion{2, 0};
 
-// Unguessable, so that whoever shows it must have been given it.
-struct Secret {
-  // In constant time, so that a dialer cannot learn it piece by piece.
-  bool operator==(const Secret& other) const {
-    return ((token[0] ^ other.token[0]) | (token[1] ^ other.token[1])) == 0;
-  }
-
-  std::array<std::uint64_t, 2> token{};
-};
-
-// The part of a worker address that a dialer must show to be let in (G9).
+// The part of a worker address that a dialer must prove that it has, to be let in (G9).
 struct Ticket {
-  bool operator==(const Ticket& other) const {
-    return worker == other.worker && Secret{token} == Secret{other.token};
-  }
+  bool operator==(const Ticket&) const = default;
+
+  Key key() const;
 
   WorkerId worker = WorkerId::kNone;
   std::array<std::uint64_t, 2> token{};
@@ -53,18 +44,18 @@ struct Ticket {
 // What a listener gives to the dialers that it moves to a better transport. Those transports can be
 // reached from anywhere, so only this shows that a dialer first came to the address where the
 // listener was told to listen (G9).
-using Referral = Secret;
+struct Referral {
+  // In constant time, so that a dialer cannot learn it piece by piece.
+  bool operator==(const Referral& other) const {
+    return ((token[0] ^ other.token[0]) | (token[1] ^ other.token[1])) == 0;
+  }
 
-// Asks to add a lane to the session of an open endpoint.
-struct Join {
-  WorkerId worker = WorkerId::kNone;
-  std::uint64_t incarnation = 0;  // Of that worker's endpoint.
-  std::uint64_t path = 0;         // The PathId for the lane.
+  std::array<std::uint64_t, 2> token{};
 };
 
 enum class Refusal : std::uint8_t {
   kRejected = 0,     // By the application.
-  kWrongWorker = 1,  // The ticket or referral is missing, unexpected or not ours.
+  kWrongWorker = 1,  // The token or referral is missing, unexpected or not ours.
   kTryAgain = 2,     // Too many connections wait, or this pair has a connection already.
   kVersion = 3,
   kMove = 4,         // Dial these contacts instead.
@@ -73,9 +64,13 @@ enum class Refusal : std::uint8_t {
   // To a join, from the right worker.
   kNoSession = 7,  // That endpoint has ended.
   kClosed = 8,     // It has ended with the last step of a close, and so had all your messages.
+  // The two sides share no secret.
+  kWrongSecret = 9,
+  kHasSecret = 10,    // And the dialer has none.
+  kHasNoSecret = 11,  // And the dialer has one.
 };
 
-// Any of the three frames of the handshake. They share one layout.
+// Any of those three frames. They share one layout, and a challenge has the same header.
 struct Hello {
   static constexpr std::size_t kMaxPayload = 2 * kMaxPrivateDataBytes;
 
@@ -96,7 +91,7 @@ struct Hello {
   std::uint64_t incarnation = 0;  // The sender's endpoint id, which only grows.
   std::uint64_t credit = 0;
   HostId host{};
-  std::optional<Ticket> ticket{};  // A hello by worker address.
+  std::vector<std::byte> knock{};  // If a hello has one, it has nothing else: see authentication.h.
   Refusal refusal{};
   std::vector<std::byte> data{};  // A hello's private data, or a rejection's reason.
   // A hello: the transports that its sender could move to.
@@ -107,13 +102,12 @@ struct Hello {
   // A hello: an incarnation of the receiver that an earlier endpoint has been opened with.
   std::uint64_t answered = 0;
   std::optional<Referral> referral{};  // A listener's order to move, and the hellos that follow it.
-  std::optional<Join> join{};
+  std::uint64_t path = 0;              // A join: the PathId for the lane.
   // A join and its welcome: the sender's end of the lane, as DeviceKey::port.
   std::uint8_t port = 0;
-  // In the first handshake, the secret that the sender issues to the receiver for joining their
-  // session. It has none if either side leaves this out. In a join and its welcome, the secret that
-  // the sender was issued.
-  std::optional<Secret> session{};
+  // Where nothing is proved: the sender's KeyShare, for the key of their session. Unless both sides
+  // send one, they have none.
+  std::optional<Key> share{};
 };
 
 }  // namespace towline::core

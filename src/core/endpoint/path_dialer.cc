@@ -293,13 +293,15 @@ void PathDialer::Dial(Lead& lead, Link link) {
   lead.said_hello = false;
   Result<LanePtr> lane = lead.route.transport->Dial(lead.route.contact);
   if (!lane.ok()) return OnFailed(lead, lane.status());
-  lead.half_open.emplace(*std::move(lane), Handshake::Role::kDialer, lead);
+  const Addressee addressee{manager_.channel_.peer(), manager_.channel_.peer_incarnation()};
+  lead.half_open.emplace(*std::move(lane), Credentials::Of(runtime_, addressee, manager_.key()),
+                         lead);
 }
 
 void PathDialer::SayHello(Lead& lead) {
   Channel& channel = manager_.channel_;
   Hello hello = manager_.Introduce(FrameType::kHello, lead.half_open->lane());
-  hello.join = Join{channel.peer(), channel.peer_incarnation(), lead.id};
+  hello.path = lead.id;
   hello.divertible = !lead.urgent && lead.IsLike(channel.session().lane());
   lead.said_hello = true;
   lead.half_open->Send(hello);
@@ -307,9 +309,9 @@ void PathDialer::SayHello(Lead& lead) {
 
 void PathDialer::OnReply(Lead& lead, const Hello& reply) {
   Channel& channel = manager_.channel_;
-  if (reply.type == FrameType::kWelcome && reply.session == channel.secret() &&
+  if (reply.type == FrameType::kWelcome && reply.compatible() &&
       manager_.Suits(lead.half_open->lane())) {
-    LanePtr lane = lead.half_open->TakeLane();
+    LanePtr lane = lead.half_open->TakeLane().lane;
     lead.half_open.reset();
     lead.failures = 0;
     return manager_.Adopt(std::move(lane), lead.id, reply);

@@ -14,13 +14,14 @@
 namespace towline::core {
 
 PathManager::PathManager(Runtime& runtime, LocalNetwork& network, Channel& channel,
-                         const Hello& peer, const Lane& first, std::optional<Route> dialled)
+                         HostId peer_host, const Key& key, const Lane& first,
+                         std::optional<Route> dialled)
     : runtime_(runtime),
       network_(network),
       channel_(channel),
       home_(first.transport()),
-      issued_(peer.session.value_or(Secret())),
-      peer_host_(peer.host),
+      key_(key),
+      peer_host_(peer_host),
       dialled_(std::move(dialled)),
       peers_first_port_(first.link().far_end) {}
 
@@ -104,7 +105,7 @@ bool PathManager::IsRedundant(const Lane& lane) const {
 
 Hello PathManager::Introduce(FrameType type, Lane& lane) const {
   const auto port = static_cast<std::uint8_t>(lane.device().access == nullptr ? 0 : lane.link().id);
-  return {.type = type, .worker = network_.self(), .port = port, .session = issued_};
+  return {.type = type, .worker = network_.self(), .port = port};
 }
 
 void PathManager::Adopt(LanePtr lane, PathId id, const Hello& peer) {

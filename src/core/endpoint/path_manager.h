@@ -53,8 +53,8 @@ class PathManager final : public Session::Owner {
   static constexpr std::size_t kMaxContactBytes = 1 + (kMaxContacts * (2 + Contact::kMaxBytes));
 
   // `dialled` is how we reached the peer, unless it was the peer that dialled.
-  PathManager(Runtime& runtime, LocalNetwork& network, Channel& channel, const Hello& peer,
-              const Lane& first, std::optional<Route> dialled);
+  PathManager(Runtime& runtime, LocalNetwork& network, Channel& channel, HostId peer_host,
+              const Key& key, const Lane& first, std::optional<Route> dialled);
   ~PathManager();
 
   // Once the session is open.
@@ -62,6 +62,8 @@ class PathManager final : public Session::Owner {
   // The channel has ended.
   void Stop();
 
+  // What either side must prove to join the session (G9).
+  const Key& key() const { return key_; }
   // Whether it has lost a path so lately that what we write may go to one that the peer has left.
   bool is_unsteady() const;
 
@@ -105,7 +107,7 @@ class PathManager final : public Session::Owner {
   LocalNetwork& network_;
   Channel& channel_;
   const std::string_view home_;  // The first lane's transport. Any other is only a fallback.
-  const Secret issued_;          // By the peer.
+  const Key key_;
   const HostId peer_host_;
   const std::optional<Route> dialled_;
   std::vector<std::byte>

@@ -175,6 +175,12 @@ void Worker::Wake() {
   if (core_) core_->engine().mailbox().Wake();
 }
 
+bool Worker::has_secret() const { return core_ && !core_->keyring.empty(); }
+
+Status Worker::SetSecret(std::string_view secret) {
+  return WhileRunning(core_, [&] { return core_->keyring.Replace(secret); });
+}
+
 WorkerId Worker::id() const { return core_ ? core_->id() : WorkerId::kNone; }
 WorkerCounters Worker::counters() const { return core_ ? core_->counters() : WorkerCounters{}; }
 

@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include "core/base/crypto.h"
 #include "core/base/cursor.h"
 #include "core/base/intrusive_list.h"
 #include "core/lane/remote_access.h"
@@ -137,7 +138,7 @@ class Lane : public FrameSource {
 
   // Returns room for a frame, or none if the lane is busy, as for SendResult::kBusy. The payload
   // may have up to max_inline_payload() bytes or, if the lane can_fail, kMaxReservedPayload. That
-  // of the first frame may have 32 KiB. Fill it in and commit it before any other call.
+  // of a handshake's frame may have 32 KiB. Fill it in and commit it before any other call.
   virtual FrameSpace ReserveFrame(std::size_t header_size, std::size_t payload_size,
                                   FrameClass frame_class) = 0;
   // Returns whether the frame has left. If not, it will, and TrackLastFrame asks to hear of that.
@@ -172,6 +173,14 @@ class Lane : public FrameSource {
   // A string that lasts for the whole process.
   virtual std::string_view transport() const = 0;
   virtual std::string peer_name() const = 0;
+
+  // From the frames that follow in both directions, under a key that both ends have. The end that
+  // `dialled` sends nothing until OnWritable, and the other nothing until it has had a frame.
+  virtual bool can_encrypt() const { return false; }
+  virtual Status Encrypt(const Key& /*key*/, bool /*dialled*/) {
+    return Status(Code::kUnavailable);
+  }
+  virtual bool encrypted() const { return false; }
 
   // Whether it can fail while both workers live. If so, its session keeps frames for replay.
   virtual bool can_fail() const { return true; }

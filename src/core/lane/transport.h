@@ -151,6 +151,8 @@ struct TransportDriver {
   std::string_view name;
   // Whether "host:port" means this one. It then runs even if the settings keep data off it.
   bool bootstraps = false;
+  // Whether its data crosses the network unencrypted, whatever the settings.
+  bool always_in_clear = false;
   // An earlier transport that makes it needless, in automatic choice.
   std::string_view stands_in_for{};
   // Every device that it sees, usable or not.

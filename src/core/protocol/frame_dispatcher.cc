@@ -143,6 +143,7 @@ bool FrameDispatcher::OnControl(const Control& control) {
       endpoint_.receiver().OnLastMessage();
       return true;
     case FrameType::kHello:
+    case FrameType::kChallenge:
     case FrameType::kWelcome:
     case FrameType::kRefusal:
     case FrameType::kMessage:

@@ -120,7 +120,10 @@ class Session {
       Flatten(payload, to);
     };
     const SendResult result = Write(FrameClass::kData, header, payload.size(), copy);
-    if (result == SendResult::kPending) TrackLastFrame(token);
+    if (result != SendResult::kPending) return result;
+    // It has been copied, and its operation waits for the peer anyway.
+    if (borrow == Borrow::kUntilAcknowledged) return SendResult::kDone;
+    TrackLastFrame(token);
     return result;
   }
   // As Lane::Reclaim.

@@ -6,6 +6,18 @@
 
 namespace towline::core {
 
+std::variant<Key, Refusal> AcceptContext::KeyFor(const Addressee& addressee) {
+  if (addressee.worker == WorkerId::kNone && !addressee.is_join()) return Key();
+  return owner.KeyFor(addressee);
+}
+
+bool AcceptContext::IsFresh(std::uint64_t nonce) {
+  constexpr std::size_t kRememberedNonces = 4096;
+  auto& [latest, earlier] = nonces;
+  if (latest.size() == kRememberedNonces) earlier = std::exchange(latest, {});
+  return !earlier.contains(nonce) && latest.insert(nonce).second;
+}
+
 void AcceptContext::CountStranger(std::string_view peer_name, std::string_view why) {
   ++strangers_dropped;
   context.log(LogLevel::kInfo, "op=accept dropped %s: %s", peer_name, why);
@@ -14,7 +26,10 @@ void AcceptContext::CountStranger(std::string_view peer_name, std::string_view w
 // The dialer cannot learn that we lack descriptors, so the first time is worth a warning.
 void AcceptContext::LogFailure(std::string_view peer_name, const Status& cause) {
   const bool shortage = cause.system_error() == EMFILE || cause.system_error() == ENFILE;
-  const bool warn = shortage && !std::exchange(warned_of_descriptors, true);
+  const bool mismatch = cause.code() == Code::kAuthentication;
+  secret_mismatches += mismatch ? 1 : 0;
+  const bool warn = mismatch ? mismatch_warnings.Admit(context.clock->Now())
+                             : shortage && !std::exchange(warned_of_descriptors, true);
   context.log(warn ? LogLevel::kWarning : LogLevel::kInfo, "op=accept dropped %s: %s", peer_name,
               cause.ToString());
 }
@@ -28,7 +43,7 @@ IncomingConnection::IncomingConnection(AcceptContext& shared, AcceptQueue& queue
       transport_(transport),
       peer_name_(lane->peer_name()),
       silence_(shared.context.timers, *shared.context.clock, [this] { OnSilence(); }) {
-  half_open_.emplace(std::move(lane), Handshake::Role::kAcceptor, static_cast<Observer&>(*this));
+  half_open_.emplace(std::move(lane), shared, static_cast<Observer&>(*this));
   silence_.Start(std::min(kHelloGrace, shared.context.settings.connect_timeout));
   shared.connections.PushBack(*this);
 }
@@ -46,9 +61,9 @@ std::vector<Contact> IncomingConnection::Usable(std::vector<Contact> contacts) c
   return contacts;
 }
 
-LanePtr IncomingConnection::Welcome(const Hello& welcome) {
+NewLane IncomingConnection::Welcome(const Hello& welcome) {
   half_open_->Send(welcome);
-  LanePtr lane = half_open_->TakeLane();
+  NewLane lane = half_open_->TakeLane();
   HangUp(Status(Code::kStaleHandle));
   return lane;
 }
@@ -94,6 +109,7 @@ void IncomingConnection::OnHello(Hello hello) {
                            hello.version.minor, kProtocolVersion.major, kProtocolVersion.minor));
   }
   hello_ = std::move(hello);
+  addressee_ = half_open_->handshake().addressee();
   silence_.Stop();
   ++shared_.unanswered;
   std::exchange(queue_, nullptr)->PassOn(serial_);
@@ -126,14 +142,10 @@ std::unique_ptr<IncomingConnection> AcceptQueue::Take(std::uint64_t serial) {
 
 void AcceptQueue::PassOn(std::uint64_t serial) {
   std::unique_ptr<IncomingConnection> incoming = Take(serial);
-  if (incoming->hello().join) {
-    if (!shared_.join(*incoming)) {
-      shared_.CountStranger(incoming->peer_name(), "it lacks the secret of the session");
-    }
-    return;
-  }
-  // The limit is for listeners: a hello with a ticket is answered without the application.
-  if (!incoming->hello().ticket && shared_.unanswered > AcceptContext::kMaxUnanswered) {
+  if (incoming->addressee().is_join()) return shared_.owner.OnJoin(*incoming);
+  // The limit is for listeners: a hello by address is answered without the application.
+  if (incoming->addressee().worker == WorkerId::kNone &&
+      shared_.unanswered > AcceptContext::kMaxUnanswered) {
     return incoming->Refuse(Refusal::kTryAgain);
   }
   if (incoming->hello().divertible && incoming->transport().lanes_below_limit() < 0) {

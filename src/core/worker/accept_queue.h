@@ -1,6 +1,8 @@
 // The passive side of connecting.
 #pragma once
 
+#include <array>
+#include <chrono>
 #include <cstdint>
 #include <map>
 #include <memory>
@@ -9,6 +11,7 @@
 #include <string>
 
 #include "absl/functional/any_invocable.h"
+#include "core/base/hash_table.h"
 #include "core/endpoint/half_open_lane.h"
 #include "core/lane/transport.h"
 #include "core/protocol/context.h"
@@ -19,21 +22,42 @@ class AcceptQueue;
 class IncomingConnection;
 
 // What a worker's accept queues share.
-struct AcceptContext {
+struct AcceptContext final : Gatekeeper {
   // Connections whose hello has not been answered. More are told to try again.
   static constexpr std::size_t kMaxUnanswered = 4096;
+
+  // Its worker.
+  class Owner {
+   public:
+    // As Gatekeeper's, unless it is a listener.
+    virtual std::variant<Key, Refusal> KeyFor(const Addressee& addressee) = 0;
+    // A lane may join a session by way of any acceptor.
+    virtual void OnJoin(IncomingConnection& incoming) = 0;
+
+   protected:
+    ~Owner() = default;
+  };
+
+  AcceptContext(Context& context, Owner& owner) : context(context), owner(owner) {}
+
+  std::variant<Key, Refusal> KeyFor(const Addressee& addressee) override;
+  std::span<const Key> secrets() override { return context.secrets(); }
+  bool wants_encryption() const override { return context.settings.wants_encryption(); }
+  bool IsFresh(std::uint64_t nonce) override;
 
   // Each of these is for a connection that the application never sees.
   void CountStranger(std::string_view peer_name, std::string_view why);
   void LogFailure(std::string_view peer_name, const Status& cause);
 
   Context& context;
-  // A lane may join a session by way of any acceptor. Returns false if it is a stranger's.
-  absl::AnyInvocable<bool(IncomingConnection&)> join;
-  IntrusiveList<IncomingConnection, AcceptContext> connections{};  // Whoever owns them.
+  Owner& owner;
+  IntrusiveList<IncomingConnection, AcceptContext> connections;  // Whoever owns them.
   std::size_t unanswered = 0;
   std::uint64_t strangers_dropped = 0;
+  std::uint64_t secret_mismatches = 0;
   bool warned_of_descriptors = false;
+  RateLimit mismatch_warnings{5, std::chrono::minutes(1)};
+  std::array<FlatSet<std::uint64_t>, 2> nonces;  // The latest, and those before them.
 };
 
 // An accepted lane that has no endpoint yet. A ConnectionRequest handle owns one.
@@ -45,6 +69,7 @@ class IncomingConnection final : public ListLink<AcceptContext>, private HalfOpe
 
   Context& context() const { return shared_.context; }
   const Hello& hello() const { return hello_; }
+  const Addressee& addressee() const { return addressee_; }  // Whose key its dialer has proved.
   const std::string& peer_name() const { return peer_name_; }
   const Transport& transport() const { return transport_; }
   // Not OK once the lane is gone.
@@ -56,7 +81,7 @@ class IncomingConnection final : public ListLink<AcceptContext>, private HalfOpe
   std::vector<Contact> Usable(std::vector<Contact> contacts) const;
 
   // Each of these lets go of the lane. Welcome needs failure() to be OK.
-  LanePtr Welcome(const Hello& welcome);
+  NewLane Welcome(const Hello& welcome);
   void Refuse(Refusal refusal, std::string_view reason = {});
   void Move(std::vector<Contact> contacts, std::optional<Referral> referral = std::nullopt);
   void HangUp(const Status& cause);
@@ -75,11 +100,12 @@ class IncomingConnection final : public ListLink<AcceptContext>, private HalfOpe
   PeerTimeout silence_;
   bool overdue_ = false;
   Hello hello_;
+  Addressee addressee_;
   Status failure_;
 };
 
-// Holds new connections until they have sent a valid hello, so that the application never sees a
-// port scanner or another protocol.
+// Holds new connections until they have sent a valid hello and proved what they must, so that the
+// application never sees a port scanner or another protocol.
 class AcceptQueue {
  public:
   // Beyond either limit, the one that has been silent longest is dropped. A real client then

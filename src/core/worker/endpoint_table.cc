@@ -47,13 +47,13 @@ Ref<EndpointCore> EndpointTable::ConnectToWorker(const Ticket& ticket, Dialer::P
   Pair(entry);
   Ref endpoint(*entry.endpoint);
   Hello hello = endpoint->channel().Introduce(FrameType::kHello);
-  hello.ticket = ticket;
+  plan.ticket = ticket;
   if (paired != nullptr) {
     entry.answered = std::max(paired->answered, paired->endpoint->channel().peer_incarnation());
     hello.answered = entry.answered;
   }
   if (ticket.worker == self_) {
-    endpoint->channel().Open(MakeSelfLane(context_), hello, Share("the peer is this worker"));
+    endpoint->channel().Open({MakeSelfLane(context_)}, hello, Share("the peer is this worker"));
   } else {
     Dial(entry, std::move(plan), std::move(hello), timeout);
   }
@@ -121,30 +121,30 @@ void EndpointTable::Admit(std::unique_ptr<IncomingConnection> incoming) {
   context_.tasks.PushBack(untaken_.try_emplace(id, *this, std::move(endpoint)).first->second);
 }
 
-bool EndpointTable::Join(IncomingConnection& incoming) {
+const Key* EndpointTable::FindSessionKey(EndpointId id) {
+  if (EndpointCore* endpoint = Find(id)) {
+    const PathManager* paths = endpoint->channel().paths();
+    return paths == nullptr ? nullptr : &paths->key();
+  }
+  const auto closed = std::ranges::find(closed_sessions_, id, &std::pair<EndpointId, Key>::first);
+  return closed == closed_sessions_.end() ? nullptr : &closed->second;
+}
+
+void EndpointTable::Join(IncomingConnection& incoming) {
   const Hello& hello = incoming.hello();
-  const core::Join join = hello.join.value_or(core::Join());
-  const auto refuse = [&incoming](Refusal refusal) {
-    incoming.Refuse(refusal);
-    return refusal != Refusal::kWrongWorker;
-  };
-  if (join.worker != self_) return refuse(Refusal::kWrongWorker);
-  EndpointCore* endpoint = Find(EndpointId{join.incarnation});
+  const EndpointId id{incoming.addressee().endpoint};
+  EndpointCore* endpoint = Find(id);
   if (endpoint == nullptr) {
-    const bool closed = std::ranges::count(closed_sessions_, hello.session) != 0;
-    return refuse(closed ? Refusal::kClosed : Refusal::kNoSession);
+    return incoming.Refuse(FindSessionKey(id) != nullptr ? Refusal::kClosed : Refusal::kNoSession);
   }
-  Channel& channel = endpoint->channel();
-  if (hello.session != channel.secret()) return refuse(Refusal::kWrongWorker);
-  PathManager* paths = channel.paths();
-  if (paths == nullptr || !paths->Suits(incoming.lane())) return refuse(Refusal::kTryAgain);
+  PathManager& paths = *endpoint->channel().paths();
+  if (!paths.Suits(incoming.lane())) return incoming.Refuse(Refusal::kTryAgain);
   if (hello.divertible &&
-      (!incoming.transport().can_spare_lane() || paths->IsRedundant(incoming.lane()))) {
-    return refuse(Refusal::kPeerLimit);
+      (!incoming.transport().can_spare_lane() || paths.IsRedundant(incoming.lane()))) {
+    return incoming.Refuse(Refusal::kPeerLimit);
   }
-  const Hello welcome = paths->Introduce(FrameType::kWelcome, incoming.lane());
-  paths->Adopt(incoming.Welcome(welcome), join.path, hello);
-  return true;
+  const Hello welcome = paths.Introduce(FrameType::kWelcome, incoming.lane());
+  paths.Adopt(incoming.Welcome(welcome).lane, hello.path, hello);
 }
 
 void EndpointTable::SetEndpointHandler(SharedHandler<EndpointCore&> handler) {
@@ -207,7 +207,7 @@ void EndpointTable::OnEndpointEnded(EndpointCore& endpoint) {
   if (!channel.failed()) RememberPast(channel);
   if (!channel.failed() && channel.close().complete() && channel.paths() != nullptr) {
     if (closed_sessions_.size() == kRememberedSessions) closed_sessions_.pop_front();
-    closed_sessions_.push_back(channel.secret());
+    closed_sessions_.emplace_back(channel.id(), channel.paths()->key());
   }
   // We have given up our dial, but the peer still wants its own.
   if (node.mapped().crossed != nullptr) Admit(std::move(node.mapped().crossed));

@@ -36,10 +36,12 @@ class EndpointTable final : private EndpointCore::Registry {
   Ref<EndpointCore> ConnectToWorker(const Ticket& ticket, Dialer::Plan plan, Duration timeout);
   Ref<EndpointCore> Accept(IncomingConnection& incoming);
 
-  // For a dialer who has shown this worker's ticket.
+  // For a dialer who has proved this worker's ticket.
   void Admit(std::unique_ptr<IncomingConnection> incoming);
-  // Answers a hello that asks to join a session. Returns false if it is a stranger's.
-  bool Join(IncomingConnection& incoming);
+  // Of an endpoint that is open, or has lately completed its close. Null if there is none.
+  const Key* FindSessionKey(EndpointId id);
+  // For a dialer who has proved that key.
+  void Join(IncomingConnection& incoming);
 
   // The handler takes over a counted handle.
   void SetEndpointHandler(SharedHandler<EndpointCore&> handler);
@@ -99,9 +101,9 @@ class EndpointTable final : private EndpointCore::Registry {
   std::set<std::pair<WorkerId, EndpointId>> earlier_dials_;
   // The peers' ends of the last pairs that were closed or replaced. Their hellos may be on the way.
   std::deque<std::pair<WorkerId, std::uint64_t>> past_pairs_;
-  // The secrets of the last sessions to complete their close. A peer whose lane failed just then
+  // The keys of the last sessions to complete their close. A peer whose lane failed just then
   // has missed our confirmation, and will ask.
-  std::deque<Secret> closed_sessions_;
+  std::deque<std::pair<EndpointId, Key>> closed_sessions_;
   // The sources of messages that came on a pair which ended before the application had seen it.
   FlatMap<WorkerId, EndpointId> unseen_sources_;
   std::size_t sweep_unseen_at_ = 0;

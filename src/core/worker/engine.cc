@@ -6,6 +6,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "core/base/text.h"
+#include "core/worker/platform.h"
 
 namespace towline::core {
 namespace {
@@ -64,8 +65,8 @@ Status Engine::Start(std::span<const TransportDriver> drivers) {
 
 // OK if it may carry data.
 Status Engine::WhyExcluded(const TransportDriver& driver) const {
-  if (!context_.settings.Enables(driver.name)) {
-    return {Code::kUnavailable, "it is not in TOWLINE_TRANSPORTS"};
+  if (const std::string_view why = WhyForbidden(context_.settings, driver); !why.empty()) {
+    return {Code::kUnavailable, Formatted("it is %s", why)};
   }
   if (context_.settings.transports.empty() &&
       std::ranges::count(data_transports_, driver.stands_in_for, &Transport::name) != 0) {

@@ -54,7 +54,8 @@ void ListenerCore::Stop() {
 }
 
 void ListenerCore::OnHello(std::unique_ptr<IncomingConnection> incoming) {
-  if (incoming->hello().ticket) return incoming->Refuse(Refusal::kWrongWorker);
+  if (incoming->addressee().worker != WorkerId::kNone)
+    return incoming->Refuse(Refusal::kWrongWorker);
   if (&incoming->transport() == bootstrap_) {
     if (!MayStay(*incoming)) return;
   } else if (incoming->hello().referral != referral_) {

@@ -38,14 +38,26 @@ Result<Settings> ResolveSettings(const WorkerOptions& options, const Platform& p
                             options.transports ? "transports" : "TOWLINE_TRANSPORTS", Quote(name),
                             absl::StrJoin(known, ", ")));
   }
+  if (settings.ok() && std::ranges::none_of(platform.drivers, [&](const TransportDriver& driver) {
+        return WhyForbidden(*settings, driver).empty();
+      })) {
+    return Status(Code::kInvalidArgument,
+                  "TOWLINE_ENCRYPTION is require, but no transport in TOWLINE_TRANSPORTS encrypts");
+  }
   return settings;
+}
+
+std::string_view WhyForbidden(const Settings& settings, const TransportDriver& driver) {
+  if (!settings.Enables(driver.name)) return "not in TOWLINE_TRANSPORTS";
+  const bool too_open = driver.always_in_clear && settings.encryption == Encryption::kRequire;
+  return too_open ? "not encrypted, and TOWLINE_ENCRYPTION is require" : "";
 }
 
 std::vector<HostInfo::Device> ListDevices(const Settings& settings, const Platform& platform) {
   std::vector<HostInfo::Device> devices;
   for (const TransportDriver& driver : platform.drivers) {
     for (HostInfo::Device& device : driver.inspect(settings)) {
-      if (!settings.Enables(driver.name)) device.problem = "not in TOWLINE_TRANSPORTS";
+      if (const auto why = WhyForbidden(settings, driver); !why.empty()) device.problem = why;
       devices.push_back(std::move(device));
     }
   }

@@ -22,6 +22,8 @@ struct Platform {
 
 // Checks the options against the environment and the transports on offer.
 Result<Settings> ResolveSettings(const WorkerOptions& options, const Platform& platform);
+// Empty if the settings let it carry data.
+std::string_view WhyForbidden(const Settings& settings, const TransportDriver& driver);
 
 // Every transport's, and then those that the settings name and no transport knows.
 std::vector<HostInfo::Device> ListDevices(const Settings& settings, const Platform& platform);

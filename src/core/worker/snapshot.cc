@@ -61,7 +61,8 @@ SnapshotRecord DescribeLane(EndpointId endpoint, const LaneInfo& lane) {
           {"role", std::string(ToString(lane.role))},
           {"stalled", lane.stalled},
           {"bytes_sent", lane.bytes_sent},
-          {"bytes_received", lane.bytes_received}};
+          {"bytes_received", lane.bytes_received},
+          {"encrypted", lane.encrypted}};
 }
 
 void AddEndpoint(SnapshotRecord& record, const Channel& channel) {

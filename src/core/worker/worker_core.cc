@@ -53,7 +53,8 @@ WorkerCounters WorkerCore::counters() const {
           .packets_dropped = packets.dropped,
           .endpoints = endpoints_.size(),
           .pending_operations = pending_operations,
-          .held_bytes = budget.held};
+          .held_bytes = budget.held,
+          .secret_mismatches = accept_context_.secret_mismatches};
 }
 
 Result<WorkerCore::Bootstrap> WorkerCore::FindBootstrap(std::string_view address) const {
@@ -158,8 +159,15 @@ RegionCore::Owner WorkerCore::AsRegionOwner() {
   return {*this, id(), device == transports.end() ? nullptr : (*device)->registrar(), transports};
 }
 
+std::variant<Key, Refusal> WorkerCore::KeyFor(const Addressee& addressee) {
+  if (addressee.worker != id()) return Refusal::kWrongWorker;
+  if (!addressee.is_join()) return ticket_.key();
+  if (const Key* key = endpoints_.FindSessionKey(EndpointId{addressee.endpoint})) return *key;
+  return Refusal::kNoSession;
+}
+
 void WorkerCore::Admit(std::unique_ptr<IncomingConnection> incoming) {
-  if (incoming->hello().ticket != ticket_) {
+  if (incoming->addressee().worker != id()) {
     accept_context_.CountStranger(incoming->peer_name(), "it lacks this worker's token");
     return incoming->Refuse(Refusal::kWrongWorker);
   }

@@ -21,7 +21,7 @@ namespace towline::core {
 
 // What a Worker handle refers to. Every public handle holds a reference, so its memory lasts as
 // long as any of them; Retire frees everything else.
-class WorkerCore final : public RefCounted, public Context {
+class WorkerCore final : public RefCounted, public Context, private AcceptContext::Owner {
  public:
   // Returned with one reference.
   static Result<WorkerCore*> Create(const WorkerOptions& options, const Platform& platform);
@@ -84,6 +84,9 @@ class WorkerCore final : public RefCounted, public Context {
                       : std::vector<Contact>();
   }
 
+  std::variant<Key, Refusal> KeyFor(const Addressee& addressee) override;
+  void OnJoin(IncomingConnection& incoming) override { endpoints_.Join(incoming); }
+
   Result<Bootstrap> FindBootstrap(std::string_view address) const;
   void Admit(std::unique_ptr<IncomingConnection> incoming);
   void Stop(const Status& cause, bool tell_peers) noexcept;
@@ -96,8 +99,7 @@ class WorkerCore final : public RefCounted, public Context {
   CompletedOperation out_of_memory_{*this, {OutOfMemory().WithDelivery(Delivery::kUnknown)}};
   Timer snapshots_{timers, [this] { LogSnapshot(); }};
   Engine engine_{*this};
-  AcceptContext accept_context_{
-      *this, [this](IncomingConnection& incoming) { return endpoints_.Join(incoming); }};
+  AcceptContext accept_context_{*this, *this};
   EndpointTable endpoints_{*this, ticket_.worker};
   IntrusiveList<ListenerCore, ListenerCore> listeners_;
   std::optional<OwnAcceptors> acceptors_;  // Until it stops.

@@ -36,7 +36,10 @@ class Transport : public core::Transport, public core::ListLink<Adapter> {
     const auto inspect = [](const core::Settings& settings) {
       return InspectPorts(settings, Derived::kTraits.name);
     };
-    return {.name = Derived::kTraits.name, .inspect = inspect, .open = std::move(open)};
+    return {.name = Derived::kTraits.name,
+            .always_in_clear = true,
+            .inspect = inspect,
+            .open = std::move(open)};
   }
 
   Transport(const Traits& traits, std::shared_ptr<Adapter> adapter);

@@ -53,6 +53,8 @@ class FrameReader {
     return true;
   }
 
+  bool between_frames() const { return stashed_ == 0 && payload_.missing() == 0; }
+
   // As those of Lane.
   core::Frame Peek() {
     if (input_.size() < sizeof(Prefix)) return {};

@@ -22,7 +22,7 @@ class FrameWriter {
   static constexpr std::size_t kMaxBatchBytes = std::size_t{2} << 20;
   // Below this, a copy costs less than the kernel's walk over another vector.
   static constexpr std::size_t kMaxCopiedPiece = 1024;
-  // What a batch that is not full has room for. An empty one has room for a lane's first frame.
+  // What a batch that is not full has room for. An empty one has room for a handshake's frame.
   static constexpr std::size_t kMaxInlinePayload = 4096;
 
   // A full batch takes nothing more until it has been written.

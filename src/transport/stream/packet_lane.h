@@ -11,7 +11,7 @@ namespace towline::stream {
 // last byte is in one.
 //
 // Derived provides up and Schedule as for StreamLane, and:
-//   MutableBytes AddPacket(size_t least, size_t most);   To be filled in. Empty if it must wait.
+//   MutableBytes AddPacket(size_t least, size_t most);   To be filled in. Null if it must wait.
 //   void Commit();     Sends what was added.
 template <typename Derived>
 class PacketLane : public StreamLane<Derived> {
@@ -53,10 +53,7 @@ class PacketLane : public StreamLane<Derived> {
 
   Derived& derived() { return static_cast<Derived&>(*this); }
   static bool congested() { return false; }
-  std::byte* ReserveUnbatched(std::size_t size) {
-    const MutableBytes packet = derived().AddPacket(size, size);
-    return packet.empty() ? nullptr : packet.data();
-  }
+  std::byte* ReserveUnbatched(std::size_t size) { return derived().AddPacket(size, size).data(); }
   void CommitUnbatched() { derived().Commit(); }
 };
 

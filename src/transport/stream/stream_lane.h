@@ -52,9 +52,11 @@ class StreamLane : public core::Lane {
     }
     const Prefix prefix = MakePrefix(header_size, payload_size);
     batches_frame_ = frame_class == core::FrameClass::kData ? IsInBurst() : in_upcall_ != kNone;
-    if (!writer_ && !batches_frame_) [[likely]] {
-      if (std::byte* room = self().ReserveUnbatched(PreambleSize(prefix) + payload_size)) {
-        return LayOutFrame(room, prefix);
+    // A padded frame would fit in no packet.
+    if (!writer_ && !batches_frame_ && payload_size < kMinAlignedPayload) [[likely]] {
+      if (std::byte* room = self().ReserveUnbatched(sizeof prefix + header_size + payload_size)) {
+        core::Store(room, prefix);
+        return {.header = room + sizeof prefix, .payload = room + sizeof prefix + header_size};
       }
     }
     return ReserveInBatch(prefix, frame_class);

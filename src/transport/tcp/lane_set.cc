@@ -21,6 +21,15 @@ LaneSet::LaneSet(core::Runtime& runtime, core::EventLoop& loop)
       links_(loop, std::bind_front(&LaneSet::OnLinkChanged, this)) {}
 LaneSet::~LaneSet() = default;
 
+Result<TlsContext*> LaneSet::tls() {
+  if (tls_ == nullptr) {
+    Result<std::unique_ptr<TlsContext>> made = TlsContext::Create();
+    if (!made.ok()) return made.status();
+    tls_ = *std::move(made);
+  }
+  return tls_.get();
+}
+
 void LaneSet::Add(TcpLane& lane) {
   open_.PushBack(lane);
   ++size_;

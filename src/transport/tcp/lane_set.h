@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <memory>
 
 #include "core/base/event_loop.h"
 #include "core/base/runtime.h"
@@ -8,6 +9,7 @@
 #include "core/lane/transport.h"
 #include "transport/ip/link_monitor.h"
 #include "transport/stream/stream_lane.h"
+#include "transport/tcp/tls_stream.h"
 
 namespace towline::tcp {
 
@@ -25,6 +27,8 @@ class LaneSet {
   stream::ReadSpace& read_space() { return read_space_; }
   stream::Batching& batching() { return batching_; }
 
+  // Made when it is first needed.
+  Result<TlsContext*> tls();
   ip::LinkMonitor& links() { return links_; }
 
   std::size_t size() const { return size_; }
@@ -62,6 +66,7 @@ class LaneSet {
   // Each costs a system call in every poll, so beyond a few, epoll is cheaper.
   std::array<HotLane, 2> hot_{};
   stream::Batching batching_{*runtime_.clock};
+  std::unique_ptr<TlsContext> tls_;
   core::Scheduler<TcpLane> scheduler_;
   stream::ReadSpace read_space_;
 };

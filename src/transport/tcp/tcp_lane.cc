@@ -116,10 +116,23 @@ void TcpLane::Note(bool& reason, bool holds) {
   if (std::exchange(reason, holds) != holds) Schedule();
 }
 
+Status TcpLane::Encrypt(const core::Key& key, bool dialled) {
+  WriteBatch();
+  if (has_unwritten()) return core::HungUp(write_error_);  // A new socket has room.
+  const Result<TlsContext*> context = lanes_.tls();
+  if (!context.ok()) return context.status();
+  Result<std::unique_ptr<TlsStream>> stream =
+      TlsStream::Start(**context, socket_.get(), key, dialled);
+  tls_ = std::move(*stream);
+  awaits_tls_ = dialled;
+  return stream.status();
+}
+
 bool TcpLane::WriteBatch() {
   bool wrote = false;
   while (output_ == Output::kReady && has_unwritten()) {
-    const ssize_t size = SendVectors(socket_.get(), writer().unwritten());
+    const std::span<const iovec> vectors = writer().unwritten();
+    const ssize_t size = tls_ ? tls_->Send(vectors) : SendVectors(socket_.get(), vectors);
     if (size >= 0) {
       writer().MarkWritten(static_cast<std::size_t>(size));
       traffic_.sent += static_cast<std::size_t>(size);
@@ -156,9 +169,11 @@ bool TcpLane::Service() {
 bool TcpLane::Read() {
   stream::ReadSpace& space = lanes_.read_space();
   std::size_t total = 0;
-  for (int turn = 0; turn < kReadsPerTurn && total < kBytesPerTurn; ++turn) {
+  for (int turn = 1;; ++turn) {
     const stream::FrameReader::ReadPlan plan = reader().Plan(space);
-    const ssize_t result = ReceiveVectors(socket_.get(), plan.vectors);
+    TlsStream* const tls = tls_.get();
+    const ssize_t result = tls != nullptr ? tls->Receive(plan.vectors, plan.total)
+                                          : ReceiveVectors(socket_.get(), plan.vectors);
     if (result < 0 && (errno == EAGAIN || errno == EINTR)) break;
     if (result <= 0) {
       FailRead(result == 0 ? 0 : errno);
@@ -169,10 +184,21 @@ bool TcpLane::Read() {
     Note(silent_, false);
     const Status framed = ReadWith([&] { return reader().OnRead(plan, size, space, events_); });
     if (!framed.ok()) Fail(framed);
+    // Or bytes that anybody could have sent would become the start of an encrypted frame.
+    if (tls != tls_.get() && !closed() && !reader().between_frames()) [[unlikely]] {
+      Fail({Code::kProtocol, "the other side has sent more in clear than its handshake"});
+    }
     if (closed()) return true;
     total += size;
+    if (tls != nullptr && tls->has_input()) continue;  // No event would tell of it.
+    if (turn >= kReadsPerTurn || total >= kBytesPerTurn) break;
     // After a bufferful of small frames the application must get its turn to post receives.
     if (size < plan.total || size - plan.direct > space.bytes.size() / 2) break;
+  }
+  if (awaits_tls_ && encrypted()) [[unlikely]] {
+    awaits_tls_ = false;
+    events_->OnWritable();
+    return true;
   }
   if (total != 0) lanes_.MarkHot(*this);
   return total != 0;
@@ -233,6 +259,7 @@ void TcpLane::WatchInput(bool watched) {
 }
 
 void TcpLane::FailRead(int error) {
+  if (tls_ != nullptr && !tls_->failure().ok()) return Fail(Status(tls_->failure()));
   if (error == 0) error = write_error_;
   if (error == EFAULT) {
     return Fail({Code::kInvalidArgument, "a buffer of a pending operation is not mapped", error});

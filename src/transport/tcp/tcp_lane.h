@@ -10,7 +10,7 @@
 
 namespace towline::tcp {
 
-// One TCP connection.
+// One TCP connection, in clear or under TLS.
 class TcpLane final : public stream::StreamLane<TcpLane>,
                       public core::Scheduled,
                       public core::ListLink<LaneSet> {
@@ -30,6 +30,9 @@ class TcpLane final : public stream::StreamLane<TcpLane>,
   bool AwaitsLink() const override;
   bool LeadsTo(const core::Contact& contact) const override;
   Traffic traffic() const override { return traffic_; }
+  bool can_encrypt() const override { return true; }
+  Status Encrypt(const core::Key& key, bool dialled) override;
+  bool encrypted() const override { return tls_ != nullptr && tls_->established(); }
 
   // For the LaneSet, while the worker polls. Both return whether anything happened.
   bool Read();
@@ -85,6 +88,7 @@ class TcpLane final : public stream::StreamLane<TcpLane>,
   LaneSet& lanes_;
   const ip::SocketAddress peer_;
   core::UniqueFd socket_;
+  std::unique_ptr<TlsStream> tls_;
   core::FdWatcher watcher_;
   core::Timer liveness_;
   LivenessMonitor monitor_;
@@ -94,6 +98,7 @@ class TcpLane final : public stream::StreamLane<TcpLane>,
   Output output_;
   int write_error_ = 0;
   bool input_watched_ = true;
+  bool awaits_tls_ = false;  // To report OnWritable.
   bool link_was_full_ = false;
   bool link_down_ = false;
   bool silent_ = false;

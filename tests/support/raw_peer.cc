@@ -1,4 +1,4 @@
-#include "tcp/raw_peer.h"
+#include "support/raw_peer.h"
 
 #include <netinet/tcp.h>
 #include <sys/socket.h>
@@ -42,8 +42,8 @@ RawListener::RawListener() : socket_(OpenSocket(SOCK_NONBLOCK)) {
   address_ = ip::SocketAddress(&bound).ToString();
 }
 
-RawPeer::RawPeer(Testbed& bed, const Listener& connect_to) : bed_(bed), socket_(OpenSocket(0)) {
-  const ip::SocketAddress address = Resolve(connect_to.host_port());
+RawPeer::RawPeer(Testbed& bed, std::string_view host_port) : bed_(bed), socket_(OpenSocket(0)) {
+  const ip::SocketAddress address = Resolve(host_port);
   Require(connect(socket_.get(), address.get(), address.size()) == 0);
 }
 

@@ -31,7 +31,8 @@ class RawPeer {
     Buffer payload;
   };
 
-  RawPeer(Testbed& bed, const Listener& connect_to);
+  RawPeer(Testbed& bed, std::string_view host_port);
+  RawPeer(Testbed& bed, const Listener& connect_to) : RawPeer(bed, connect_to.host_port()) {}
   RawPeer(Testbed& bed, const RawListener& accept_from);
 
   // Stops early if the other side hangs up.
