@@ -35,10 +35,10 @@ class Medium:
         return [*entering(self.server_process), *command] if self.server_process else command
 
     @contextmanager
-    def towline_server(self) -> Iterator[str]:
+    def towline_server(self, env: dict[str, str] = DEFAULTS) -> Iterator[str]:
         """Yields the address of a `towline perf --listen`."""
         command = self.as_server(BINARIES / "towline", "perf", "--cpu", "0", "--listen", f"{self.server_address}:0")
-        with subprocess.Popen(list(map(str, command)), env=DEFAULTS, stdout=subprocess.PIPE, text=True) as server:
+        with subprocess.Popen(list(map(str, command)), env=env, stdout=subprocess.PIPE, text=True) as server:
             try:
                 yield (server.stdout.readline() or sys.exit("towline perf did not start listening")).split()[-1]
             finally:
