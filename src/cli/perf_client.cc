@@ -107,7 +107,10 @@ Status MeasureAgainst(const std::string& host_port, const std::vector<Plan>& pla
   const Result<std::uint64_t> max_memory = AwaitGreeting(*server, host_port);
   if (!max_memory.ok()) return max_memory.status();
   for (const Plan& plan : plans) {
-    if (Status status = plan.CheckServer(*max_memory); !status.ok()) return status;
+    const Status status = plan.CheckServer(*max_memory);
+    if (status.ok()) continue;
+    std::ignore = server->Close().Wait();
+    return status;
   }
 
   for (const Plan& plan : plans) {

@@ -74,7 +74,8 @@ bool IsLoopback(const std::string& host) {
   }
   const std::string bare(absl::StripSuffix(absl::StripPrefix(host, "["), "]"));
   if (in6_addr number{}; inet_pton(AF_INET6, bare.c_str(), &number) == 1) {
-    return IN6_IS_ADDR_LOOPBACK(&number);
+    return IN6_IS_ADDR_LOOPBACK(&number) ||
+           (IN6_IS_ADDR_V4MAPPED(&number) && number.s6_addr[12] == IN_LOOPBACKNET);
   }
   const absl::string_view name = absl::StripSuffix(absl::StripSuffix(host, "."), ".localdomain");
   return std::ranges::count(kLoopbackNames, name) != 0 || absl::EndsWith(name, ".localhost");

@@ -15,11 +15,7 @@ class Leases : public PairTest {
 
   Leases() { FillWithPoison(pool.bytes()); }
 
-  // Where a refusal is lost on the way, all that shows is that the queue pair stopped.
-  void ExpectRefused(Request request) {
-    const Status status = Await(request).status;
-    if (!lossy() || status.code() != Code::kInterrupted) EXPECT_FAILS(status, Code::kRemoteAccess);
-  }
+  void ExpectRefused(Request request) { EXPECT_FAILS(Await(request), Code::kRemoteAccess); }
   Request PutOne(const RemoteKey& key, std::uint64_t offset = 0) {
     return to_bob.Put(key, offset, BytesOf("x"));
   }

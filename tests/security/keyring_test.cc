@@ -1,4 +1,7 @@
 // Secrets as people give them.
+#include <openssl/conf.h>
+#include <openssl/ssl.h>
+
 #include <cstdlib>
 
 #include "absl/strings/str_cat.h"
@@ -10,9 +13,8 @@ namespace towline::test {
 namespace {
 
 std::vector<core::Key> KeysOf(const WorkerOptions& options) {
-  core::Keyring keyring = Must(core::Settings::Resolve(options)).keyring;
-  const auto keys = keyring.Current({}, {LogLevel::kOff, "", nullptr});
-  return {keys.begin(), keys.end()};
+  const core::Keyring keyring = Must(core::Settings::Resolve(options)).keyring;
+  return {keyring.keys().begin(), keyring.keys().end()};
 }
 
 std::string Complaint(const WorkerOptions& options) {
@@ -23,7 +25,12 @@ TEST(Keyring, AFileWorksHoweverItWasSaved) {
   const std::vector<core::Key> expected = KeysOf({.secret = kOldSecret});
   ASSERT_EQ(expected.size(), 1);
   for (const auto& [before, after] : std::vector<std::pair<const char*, const char*>>{
-           {"", ""}, {"", "\n"}, {"", "\r\n"}, {"\xef\xbb\xbf", "\r\n\r\n"}, {"\n\t", " \n"}}) {
+           {"", ""},
+           {"", "\n"},
+           {"", "\r\n"},
+           {"\xef\xbb\xbf", "\r\n\r\n"},
+           {"\n\t", " \n"},
+           {"# Changed by the platform team, as it is each quarter\n", "\n"}}) {
     EXPECT_EQ(KeysOf({.secret_file = SecretFile(absl::StrCat(before, kOldSecret, after)).path()}),
               expected);
   }
@@ -32,7 +39,9 @@ TEST(Keyring, AFileWorksHoweverItWasSaved) {
 TEST(Keyring, ABadOneIsRefusedWithARemedyAndIsNotShown) {
   const std::string almost = std::string(kOldSecret).substr(1);
   for (const std::string& bad :
-       {almost, absl::StrCat(kOldSecret, ",", almost),
+       {almost, absl::StrCat(kOldSecret, " ", kNewSecret), absl::StrCat("${", kOldSecret, "}"),
+        std::string("/proc/self/../self/../self/../self/status"),
+        absl::StrCat(kOldSecret, ",", almost),
         absl::StrCat(kOldSecret, ",", kOldSecret, ",", kOldSecret),
         absl::StrCat("\xff\xfe", kOldSecret), absl::StrCat(kOldSecret, std::string(5000, 'x'))}) {
     for (const std::string& complaint :
@@ -55,6 +64,19 @@ TEST(Keyring, ABlankVariableFailsButABlankOptionLeavesItToTheVariable) {
     setenv("TOWLINE_SECRET", kOldSecret, 1);  // NOLINT(*-mt-unsafe)
     EXPECT_EQ(KeysOf({.secret = ""}), KeysOf({.secret = kOldSecret}));
     EXPECT_NE(KeysOf({.secret_file = SecretFile(kNewSecret).path()}), KeysOf({}));
+  });
+  EXPECT_EQ(child.Join(), "exit 0");
+}
+
+TEST(Keyring, AHostThatForbidsTheCipherIsNamedAtTheStart) {
+  const SecretFile configuration(
+      "openssl_conf=a\n[a]\nssl_conf=b\n[b]\nsystem_default=c\n[c]\nCipherString=DEFAULT@SECLEVEL="
+      "4\n");
+  ASSERT_OK(core::StartCryptography());
+  Child child([&](const Line&) {
+    OPENSSL_init_ssl(0, nullptr);
+    ASSERT_EQ(CONF_modules_load_file(configuration.path().c_str(), nullptr, 0), 1);
+    EXPECT_CONTAINS(Complaint({.transports = "tcp", .secret = kOldSecret}), "rules out TLS");
   });
   EXPECT_EQ(child.Join(), "exit 0");
 }

@@ -101,8 +101,11 @@ TEST_P(VirtualSecrets, AFileIsFollowedAndABadOneChangesNothing) {
     EXPECT_OK(Dial(kOldSecret, listener));
   }
   EXPECT_CONTAINS(log(), "op=secret keeps what it has");
-  file.Write(kNewSecret);
-  RunFor(1s);
+  // With no caller between the two changes.
+  for (const char* text : {kNewSecret, ""}) {
+    file.Write(text);
+    RunFor(1100ms);
+  }
   EXPECT_EQ(Dial(kOldSecret, listener).code(), Code::kAuthentication);
   EXPECT_OK(Dial(kNewSecret, listener));
 

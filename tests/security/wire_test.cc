@@ -4,6 +4,7 @@
 #include "security/exchange.h"
 #include "security/relay.h"
 #include "security/secrets.h"
+#include "support/process.h"
 
 namespace towline::test {
 namespace {
@@ -16,6 +17,7 @@ Bytes FirstFrame(Bytes stream) {
 class OnTheWire : public testing::Test, public Testbed {
  protected:
   OnTheWire() : Testbed("tcp") {
+    AllowManyDescriptors();
     Quieten();
     OnTurn([this](const Worker&) {
       if (relay) relay->Pump();
@@ -141,6 +143,32 @@ TEST_F(OnTheWire, RecordedKnocksGetNoTlsAndARealClientGetsPastThem) {
   EXPECT_EQ(crowd.front().ReadHello().refusal, core::Refusal::kWrongWorker);
   RunUntil(
       [this] { return server->counters().strangers_dropped >= core::AcceptQueue::kMaxOverdue; });
+}
+
+TEST_F(OnTheWire, ABurstOfCallersIsSpreadOverManyPollsAndNoneIsDropped) {
+  constexpr std::size_t kCallers = core::AcceptQueue::kMaxOverdue + 50;
+  server = &AddWorker({.secret = kOldSecret});
+  Worker& client = AddWorker({.secret = kOldSecret});
+  std::vector<Endpoint> endpoints;
+  listener = Must(server->Listen(any_port(), [&](ConnectionRequest request) {
+    ++callers;
+    endpoints.push_back(request.Accept());
+  }));
+  Pause(*server);
+  for (std::size_t i = 0; i < kCallers; ++i) {
+    endpoints.push_back(Must(client.Connect(listener.host_port())));
+  }
+  RunUntilQuiet();
+  // They have knocked, and now compute.
+  Pause(client);
+  Resume(*server);
+  RunFor(core::kHelloGrace + 200ms);
+  Resume(client);
+  RunUntil([&, before = 0]() mutable {
+    EXPECT_LE(callers - std::exchange(before, callers), 20);
+    return std::cmp_equal(callers, kCallers);
+  });
+  EXPECT_EQ(server->counters().strangers_dropped, 0);
 }
 
 TEST_F(OnTheWire, BytesInClearBehindAKnockEndTheConnection) {

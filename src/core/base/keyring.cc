@@ -12,6 +12,7 @@
 #include <optional>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/match.h"
 #include "absl/strings/str_split.h"
 #include "absl/strings/strip.h"
 #include "core/base/format.h"
@@ -22,28 +23,42 @@ namespace towline::core {
 namespace {
 
 constexpr std::size_t kLongestSecretText = 4096;
-constexpr Duration kBetweenReads = std::chrono::seconds(1);
 
 Status BadSecret(std::string_view why) {
   return {Code::kInvalidArgument, Formatted("%s; make one with `openssl rand -hex 32`", why)};
 }
 
+// What would be long enough, but is far more likely a mistake that anybody could guess.
+const char* WhyNoSecret(absl::string_view secret) {
+  if (!std::ranges::all_of(secret, [](unsigned char c) { return absl::ascii_isgraph(c); })) {
+    return "the secret is not one word of ASCII text; between two, put a comma or a new line";
+  }
+  if (absl::StartsWith(secret, "${") || absl::StartsWith(secret, "$(")) {
+    return "the secret is a shell's expression that was not expanded";
+  }
+  if (absl::StrContains(secret, '/') && access(std::string(secret).c_str(), F_OK) == 0) {
+    return "the secret is the path of a file, which belongs in TOWLINE_SECRET_FILE";
+  }
+  return nullptr;
+}
+
 Result<std::vector<Key>> ParseSecrets(std::string_view typed) {
   const absl::string_view text = absl::StripPrefix(View(typed), "\xef\xbb\xbf");
   if (text.size() > kLongestSecretText) return BadSecret("the secret is longer than 4 KiB");
-  if (!std::ranges::all_of(
-          text, [](unsigned char c) { return absl::ascii_isprint(c) || absl::ascii_isspace(c); })) {
-    return BadSecret("the secret is not ASCII text");
+  std::vector<absl::string_view> secrets;
+  for (const absl::string_view line : absl::StrSplit(text, absl::ByAnyChar("\r\n"))) {
+    if (absl::StartsWith(absl::StripAsciiWhitespace(line), "#")) continue;
+    for (const absl::string_view secret : absl::StrSplit(line, ',', absl::SkipWhitespace())) {
+      secrets.push_back(absl::StripAsciiWhitespace(secret));
+    }
   }
-  const std::vector<absl::string_view> secrets =
-      absl::StrSplit(text, absl::ByAnyChar(",\r\n"), absl::SkipWhitespace());
-  if (secrets.empty()) return BadSecret("the secret is empty");
+  if (secrets.empty()) return BadSecret("the secret is empty, or only a comment");
   if (secrets.size() > Keyring::kMaxSecrets) {
     return BadSecret("there are more than two secrets, since a comma or a new line ends one");
   }
   std::vector<Key> keys;
-  for (const absl::string_view padded : secrets) {
-    const absl::string_view secret = absl::StripAsciiWhitespace(padded);
+  for (const absl::string_view secret : secrets) {
+    if (const char* why = WhyNoSecret(secret)) return BadSecret(why);
     if (secret.size() < Keyring::kLeastCharacters) {
       return BadSecret(Formatted(
           "%s too short to be safe: it needs %d characters",
@@ -133,9 +148,9 @@ Result<Keyring> Keyring::Resolve(const WorkerOptions& options,
   return keyring;
 }
 
-std::span<const Key> Keyring::Current(Instant now, const Log& log) {
-  if (file_.empty() || now < read_again_at_) return keys_;
-  read_again_at_ = now + kBetweenReads;
+void Keyring::Reload(Instant now, const Log& log) {
+  if (now < next_read()) return;
+  read_again_at_ = now + std::chrono::seconds(1);
   Result<std::vector<Key>> keys = ReadSecrets(file_);
   // It may be in the middle of being written.
   const bool was_bad = std::exchange(file_is_bad_, !keys.ok());
@@ -147,7 +162,6 @@ std::span<const Key> Keyring::Current(Instant now, const Log& log) {
     keys_ = *std::move(keys);
     log(LogLevel::kInfo, "op=secret has read %d from TOWLINE_SECRET_FILE", keys_.size());
   }
-  return keys_;
 }
 
 Status Keyring::Replace(std::string_view secrets) {

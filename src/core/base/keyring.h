@@ -25,15 +25,17 @@ class Keyring {
                                  std::vector<HostInfo::Setting>& report);
 
   bool empty() const { return keys_.empty(); }
-  // Reads its file again, if it has one and that is due.
-  std::span<const Key> Current(Instant now, const Log& log);
+  std::span<const Key> keys() const { return keys_; }
+  // Of its file. Reload does nothing before then.
+  Instant next_read() const { return file_.empty() ? kNever : read_again_at_; }
+  void Reload(Instant now, const Log& log);
   // From then on it follows no file. A failure changes nothing.
   Status Replace(std::string_view secrets);
 
  private:
   std::vector<Key> keys_;
   std::string file_;
-  Instant read_again_at_ = Instant::min();
+  Instant read_again_at_{};
   bool file_is_bad_ = false;
 };
 

@@ -22,7 +22,11 @@ struct Runtime {
   Runtime(Settings settings, Log log, std::shared_ptr<const Clock> clock)
       : settings(std::move(settings)), log(std::move(log)), clock(std::move(clock)) {}
 
-  std::span<const Key> secrets() { return keyring.Current(clock->Now(), log); }
+  // After a pause, a handshake comes before the timer that reloads them.
+  std::span<const Key> secrets() {
+    keyring.Reload(clock->Now(), log);
+    return keyring.keys();
+  }
 
   const Settings settings;
   Log log;

@@ -90,10 +90,11 @@ std::variant<Challenge, Refusal> AnswerKnock(Bytes knock, Bytes frame, Gatekeepe
                           : FindCommonSecret(secret_tags, body, gatekeeper.secrets());
   if (const auto* refusal = std::get_if<Refusal>(&common)) return *refusal;
   const auto& [index, secret] = std::get<CommonSecret>(common);
-  // With no key at all it could only be a way to make us spend memory on TLS.
-  if (addressee.worker == WorkerId::kNone && secrets == 0) return Refusal::kWrongWorker;
+  // Anybody could have made a knock with no key at all, or sent a recorded one.
+  if ((addressee.worker == WorkerId::kNone && secrets == 0) || !gatekeeper.IsFresh(nonce)) {
+    return Refusal::kWrongWorker;
+  }
   const bool encrypts = can_encrypt && (wants_encryption || gatekeeper.wants_encryption());
-  if (encrypts && !gatekeeper.IsFresh(nonce)) return Refusal::kWrongWorker;
 
   WireWriter out;
   PutNonce(out);

@@ -50,7 +50,7 @@ class Gatekeeper {
   virtual std::variant<Key, Refusal> KeyFor(const Addressee& addressee) = 0;
   virtual std::span<const Key> secrets() = 0;
   virtual bool wants_encryption() const = 0;
-  // Whether no recent knock has had it. This spares us the memory of TLS for recorded knocks.
+  // Whether no recent knock has had it. So a recorded one gets no memory for TLS, and no patience.
   virtual bool IsFresh(std::uint64_t nonce) = 0;
 
  protected:

@@ -46,7 +46,10 @@ class HalfOpenLane final : private LaneEvents {
 
   const Handshake& handshake() const { return handshake_; }
   Lane& lane() const { return *lane_; }
-  NewLane TakeLane() { return {std::move(lane_), handshake_.session_key()}; }
+  NewLane TakeLane() {
+    lane_->EndHandshake();
+    return {std::move(lane_), handshake_.session_key()};
+  }
 
  private:
   void Write(const Handshake::Outgoing& frame);

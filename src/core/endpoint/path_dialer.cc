@@ -10,6 +10,7 @@
 #include "core/endpoint/channel.h"
 #include "core/endpoint/path_manager.h"
 #include "core/endpoint/rail_set.h"
+#include "core/endpoint/stall_judge.h"
 #include "towline/units.h"
 
 namespace towline::core {
@@ -20,27 +21,16 @@ using namespace std::chrono_literals;
 // Both sides notice a need at about the same time. The one that accepted the first lane leaves the
 // other this long, so that their dials seldom cross.
 constexpr Duration kFirstDialersLead = 10ms;
-// A peer that seems dead has this long to dial us: a firewall may have turned down our own dial.
-constexpr Duration kGrace = 500ms;
-// A path that is lost sooner than this has flapped.
-constexpr Duration kLasting = 10s;
 // Rails are looked for this often while bulk data flows, and for this long after it.
 constexpr Duration kBulkInterval = 250ms;
-constexpr unsigned kMostFruitlessPaths = 3;
-
-constexpr Duration Doubled(Duration first, unsigned times, unsigned most) {
-  return times == 0 ? Duration::zero() : first * (1U << std::min(times - 1, most));
-}
 
 }  // namespace
 
-PathDialer::PathDialer(PathManager& manager)
+PathDialer::PathDialer(PathManager& manager, OutageJudge& outage)
     : manager_(manager),
       runtime_(manager.runtime_),
-      review_(runtime_.timers, [this] { Review(); }),
-      patience_(runtime_.timers, [this] { manager_.OnPathChanged(); }),
-      outage_(runtime_.timers, *runtime_.clock, [this] { OnOutageOver(); }),
-      suspicion_(runtime_.timers, *runtime_.clock, [this] { OnSuspicionOver(); }) {
+      outage_(outage),
+      review_(runtime_.timers, [this] { Review(); }) {
   // Behind a forwarded port, it is the only route that works.
   if (manager.dialled_) leads_.emplace_back(*this, *manager.dialled_).is_first = true;
   RenewRoutes();
@@ -112,9 +102,6 @@ PathDialer::Need PathDialer::need() const {
 }
 
 void PathDialer::OnPathAdded(const Path& path) {
-  outage_.Stop();
-  suspicion_.Stop();
-  suspects_ = false;
   const bool ours = std::ranges::count(leads_, path.id, &Lead::id) != 0;
   for (Lead& lead : leads_) {
     const bool needless = lead.IsOn(*path.lane) && lead.link.id == path.lane->link().id;
@@ -125,7 +112,7 @@ void PathDialer::OnPathAdded(const Path& path) {
   ReviewSoon();
 }
 
-void PathDialer::OnPathLost(const Path& path, const Status& cause) {
+void PathDialer::OnPathLost(const Path& path) {
   const Instant now = runtime_.clock->Now();
   for (Lead& lead : leads_) {
     if (!lead.IsAt(*path.lane)) continue;
@@ -133,35 +120,7 @@ void PathDialer::OnPathLost(const Path& path, const Status& cause) {
     lead.flaps = now - path.opened_at < kLasting ? lead.flaps + 1 : 1;
     lead.failed_at = now;
   }
-  if (!HasLostPathLately()) silences_ = 0;
-  // The peer may have been first to notice, and does not say why it gives a path up.
-  if (path.link_state == LinkState::kSilent || cause.system_error() == ECONNABORTED) ++silences_;
-  lost_at_ = now;
-  cause_ = cause;
-  if (IsHopeless(path, now)) {
-    outage_.Start(Duration::zero());
-  } else if (!manager_.channel_.session().has_several_paths()) {
-    BeginOutage(cause);
-  }
   ReviewSoon();
-}
-
-bool PathDialer::HasLostPathLately() const { return runtime_.clock->Now() < lost_at_ + kLasting; }
-
-// Congestion silences lanes too, and then each failover only adds what it replays to the load. So
-// after one for silence, the next needs a longer silence.
-void PathDialer::JudgeStalls() {
-  const Instant now = runtime_.clock->Now();
-  const Duration patience = std::min(Doubled(1s, HasLostPathLately() ? silences_ : 0, 3),
-                                     runtime_.settings.peer_timeout / 2);
-  Instant next = kNever;
-  for (Path& path : paths()) {
-    const Instant due =
-        path.link_state_since + (path.link_state == LinkState::kSilent ? patience : 0s);
-    path.stalled = path.link_state != LinkState::kSound && now >= due;
-    if (path.link_state != LinkState::kSound && !path.stalled) next = std::min(next, due);
-  }
-  patience_.StartAt(next);
 }
 
 void PathDialer::OnBulk() {
@@ -183,18 +142,13 @@ void PathDialer::ReviewSoon() {
   if (soon < review_at_) review_.StartAt(review_at_ = soon);
 }
 
-// A new dial finds a link that has come back sooner than an old one, which has backed off.
-Duration PathDialer::ConnectLimit() const {
-  return std::max<Duration>(1s, runtime_.settings.peer_timeout / 10);
-}
-
 // With a sound path there is no hurry, and a link that flaps does more harm than good.
 Instant PathDialer::NextTry(const Lead& lead, Need need) const {
   if (need == Need::kBetterPaths) {
     return lead.failed_at +
            std::max(Doubled(100ms, lead.failures, 5), Doubled(100ms, lead.flaps, 8));
   }
-  const unsigned in_vain = std::max(fruitless_paths_, 1U) - 1;
+  const unsigned in_vain = std::max(outage_.fruitless_paths(), 1U) - 1;
   return lead.failed_at + Doubled(2ms, lead.failures + in_vain, 7);
 }
 
@@ -219,8 +173,8 @@ Instant PathDialer::Review(Lead& lead, Need need, Instant now) {
     if (!lead.said_hello && lead.urgent && need == Need::kBetterPaths) lead.half_open.reset();
   }
   if (lead.half_open) {
-    const Instant limit = After(
-        lead.dialled_at, lead.said_hello ? runtime_.settings.connect_timeout : ConnectLimit());
+    const Instant limit = After(lead.dialled_at, lead.said_hello ? runtime_.settings.connect_timeout
+                                                                 : ConnectLimit(runtime_.settings));
     if (now < limit) return limit;
     lead.half_open.reset();
     ++lead.failures;
@@ -238,7 +192,7 @@ Instant PathDialer::Review(Lead& lead, Need need, Instant now) {
   if (need == Need::kBetterPaths && !WantsBeside(lead, link.value_or(Link()))) return kNever;
   lead.urgent = need != Need::kBetterPaths;
   Dial(lead, link.value_or(Link()));
-  return now + ConnectLimit();
+  return now + ConnectLimit(runtime_.settings);
 }
 
 // As far as that can be told without knowing its link.
@@ -319,8 +273,9 @@ void PathDialer::OnReply(Lead& lead, const Hello& reply) {
   const bool refused = reply.type == FrameType::kRefusal && reply.compatible();
   // While there is a path, the peer's last frames may still come by it, and they say more.
   if (refused && paths().empty()) {
-    if (reply.refusal == Refusal::kClosed) return channel.OnPeerClosedUnheard(Status(cause_));
-    if (reply.refusal == Refusal::kNoSession) return GiveUp();
+    if (reply.refusal == Refusal::kClosed)
+      return channel.OnPeerClosedUnheard(Status(outage_.cause()));
+    if (reply.refusal == Refusal::kNoSession) return outage_.GiveUp();
   }
   const bool another = !refused || reply.refusal == Refusal::kWrongWorker;
   OnFailed(lead, {Code::kRefused, another ? "what answered is not the peer" : "the peer refused",
@@ -334,61 +289,15 @@ void PathDialer::OnFailed(Lead& lead, const Status& cause) {
   lead.failed_at = runtime_.clock->Now();
   ReviewSoon();
   if (!paths().empty()) return;
-  if (cause.system_error() == EMFILE || cause.system_error() == ENFILE) cause_ = cause;
+  if (cause.system_error() == EMFILE || cause.system_error() == ENFILE) outage_.OnShortage(cause);
   if (cause.system_error() != ECONNREFUSED) return;
   // A worker accepts at its own contacts for as long as it lives, and loopback has no firewall.
-  if (lead.is_lasting && lead.route.contact.host_only) return Suspect(Duration::zero());
-  if (lead.proven) Suspect(kGrace);
-}
-
-// Whether lanes keep coming up in vain, as on a link that passes only small packets.
-bool PathDialer::IsHopeless(const Path& lost, Instant now) {
-  const ReplayLog& log = manager_.channel_.session().log();
-  const bool progressed = std::exchange(acknowledged_, log.acknowledged()) != log.acknowledged();
-  if (progressed || fruitless_paths_ == 0) {
-    fruitless_paths_ = 1;
-    fruitless_since_ = now;
-  } else if (lost.opened_at >= fruitless_since_) {  // An older one may only have a busy peer.
-    ++fruitless_paths_;
-  }
-  return fruitless_paths_ > kMostFruitlessPaths &&
-         now - fruitless_since_ >= runtime_.settings.peer_timeout;
-}
-
-void PathDialer::BeginOutage(const Status& cause) {
-  const Duration timeout = runtime_.settings.peer_timeout;
-  // After ETIMEDOUT the timeout has run already, but the other routes have yet to be tried. And the
-  // peer, which may be the only side that can dial, notices an idle link's silence a little later.
-  outage_.Start(cause.system_error() == ETIMEDOUT ? timeout / 4
-                                                  : timeout + ConnectLimit() + kGrace);
-  // Only a peer ends a connection in order, but a firewall may reset one. A dialer whose contacts
-  // never came may be starting afresh, which this endpoint would stand in the way of.
-  const bool hung_up = cause.system_error() == 0 ||
-                       (cause.system_error() == ECONNRESET && manager_.contacts_.empty());
-  if (cause.code() == Code::kPeerLost && hung_up) Suspect(kGrace);
-}
-
-void PathDialer::Suspect(Duration grace) {
-  if (!std::exchange(suspects_, true) || grace == Duration::zero()) suspicion_.Start(grace);
+  const bool is_proof = lead.is_lasting && lead.route.contact.host_only;
+  if (is_proof || lead.proven) outage_.OnRefused(is_proof);
 }
 
 bool PathDialer::AwaitsWelcome() const {
   return std::ranges::any_of(leads_, &Lead::awaits_welcome);
 }
-
-void PathDialer::OnSuspicionOver() {
-  suspects_ = false;
-  if (!AwaitsWelcome()) GiveUp();
-}
-
-void PathDialer::OnOutageOver() {
-  if (AwaitsWelcome()) return outage_.Start(runtime_.settings.peer_timeout);
-  cause_ = {cause_.code(), Formatted("%s; no other lane has worked", cause_.message()),
-            cause_.system_error()};
-  GiveUp();
-}
-
-// It destroys this object.
-void PathDialer::GiveUp() { manager_.channel_.OnLaneFailed(Status(cause_)); }
 
 }  // namespace towline::core

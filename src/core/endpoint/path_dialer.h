@@ -7,6 +7,7 @@
 
 #include "core/base/timer.h"
 #include "core/endpoint/half_open_lane.h"
+#include "core/endpoint/outage_judge.h"
 #include "core/endpoint/transport_selector.h"
 #include "core/session/path.h"
 
@@ -14,8 +15,7 @@ namespace towline::core {
 
 class PathManager;
 
-// Dials the lanes that a session lacks, and says when it is in vain. An endpoint has one only once
-// it has had bulk data or trouble.
+// Dials the lanes that a session lacks.
 //
 //   The session has               It dials
 //   no path                       every route, again and again
@@ -24,29 +24,23 @@ class PathManager;
 //   no path to the peer's first   that port, now and then: only there do its keys work as they are,
 //   RDMA port                     and its NIC's atomics at all
 //   bulk data                     the links that it could use as rails
-//
-// With no path, the peer is lost after peer_timeout, or much sooner if it seems to have died.
-// Either verdict waits while a lane is up and only lacks its welcome: that peer is alive, and
-// computes.
 class PathDialer {
  public:
-  explicit PathDialer(PathManager& manager);
+  PathDialer(PathManager& manager, OutageJudge& outage);
 
   // The peer's contacts have changed.
   void RenewRoutes();
   bool HasOtherRouteThan(const Lane& lane);
   // Another port counts as another transport.
   bool HasOtherTransportThan(const Lane& lane);
-  bool HasLostPathLately() const;
+  bool AwaitsWelcome() const;
   std::ptrdiff_t CountDialsOn(Link link) const;
 
   // None of these calls the manager.
   void OnPathAdded(const Path& path);
   // Before it is dropped.
-  void OnPathLost(const Path& path, const Status& cause);
+  void OnPathLost(const Path& path);
   void OnBulk();
-  // Sets Path::stalled.
-  void JudgeStalls();
   void ReviewSoon();
   // The peer has retired that path, whose welcome we have yet to read.
   void Cancel(PathId id);
@@ -87,7 +81,6 @@ class PathDialer {
 
   Paths& paths() const;
   Need need() const;
-  Duration ConnectLimit() const;
   Instant NextTry(const Lead& lead, Need need) const;
   void OpenOtherPorts();
   bool AnnounceOtherPorts();
@@ -101,16 +94,10 @@ class PathDialer {
   void SayHello(Lead& lead);
   void OnReply(Lead& lead, const Hello& reply);
   void OnFailed(Lead& lead, const Status& cause);
-  bool IsHopeless(const Path& lost, Instant now);
-  void BeginOutage(const Status& cause);
-  void Suspect(Duration grace);
-  bool AwaitsWelcome() const;
-  void OnSuspicionOver();
-  void OnOutageOver();
-  void GiveUp();
 
   PathManager& manager_;
   Runtime& runtime_;
+  OutageJudge& outage_;
   std::list<Lead> leads_;
   std::vector<Transport*> other_ports_;  // Of ours, that the leads cover.
   std::size_t announced_ports_ = 0;      // The first of those, of which the peer has been told.
@@ -119,19 +106,6 @@ class PathDialer {
   Instant review_at_ = kNever;
   Instant reviewed_at_{};
   bool has_looked_for_rails_ = false;
-
-  Instant lost_at_ = Instant::min();
-  unsigned silences_ = 0;  // Paths that were dropped for that, with no long rest between.
-  Timer patience_;
-
-  Status cause_;  // Of the latest loss.
-  PeerTimeout outage_;
-  PeerTimeout suspicion_;
-  bool suspects_ = false;
-  // Those that were lost since the peer last acknowledged anything.
-  unsigned fruitless_paths_ = 0;
-  Instant fruitless_since_{};
-  FrameNumber acknowledged_ = 0;
 };
 
 }  // namespace towline::core

@@ -10,8 +10,20 @@
 #include "core/endpoint/channel.h"
 #include "core/endpoint/path_dialer.h"
 #include "core/endpoint/rail_set.h"
+#include "core/endpoint/stall_judge.h"
 
 namespace towline::core {
+
+struct PathManager::Recovery {
+  explicit Recovery(PathManager& manager)
+      : stalls(manager.runtime_, manager),
+        outage(manager.runtime_, manager.channel_, [this] { return dialer.AwaitsWelcome(); }),
+        dialer(manager, outage) {}
+
+  StallJudge stalls;
+  OutageJudge outage;
+  PathDialer dialer;
+};
 
 PathManager::PathManager(Runtime& runtime, LocalNetwork& network, Channel& channel,
                          HostId peer_host, const Key& key, const Lane& first,
@@ -39,9 +51,11 @@ bool PathManager::SendContacts(std::span<const Contact> contacts) {
   return channel_.session().SendControl(Control{.type = FrameType::kContacts}, out.bytes());
 }
 
-bool PathManager::is_unsteady() const { return dialer_ != nullptr && dialer_->HasLostPathLately(); }
+bool PathManager::is_unsteady() const {
+  return recovery_ != nullptr && recovery_->stalls.HasLostPathLately();
+}
 
-void PathManager::Stop() { dialer_.reset(); }
+void PathManager::Stop() { recovery_.reset(); }
 
 void PathManager::OnContacts(Bytes encoded) {
   std::vector<Contact> contacts = PeersContacts();
@@ -53,7 +67,7 @@ void PathManager::OnContacts(Bytes encoded) {
   contact_count_ = static_cast<std::uint32_t>(contacts.size());
   const bool first = contacts_.empty();
   contacts_.assign(out.bytes().begin(), out.bytes().end());
-  if (dialer_ != nullptr) dialer_->RenewRoutes();
+  if (recovery_ != nullptr) recovery_->dialer.RenewRoutes();
   // The peer has opened its other ports, and so has a use for ours.
   if (!first) dialer().OnBulk();
   for (const Path& path : channel_.session().paths()) WatchIfWorthIt(path);
@@ -84,10 +98,12 @@ std::vector<Route> PathManager::Routes(std::span<Transport* const> other_ports) 
   return routes;
 }
 
-PathDialer& PathManager::dialer() {
-  if (dialer_ == nullptr) dialer_ = std::make_unique<PathDialer>(*this);
-  return *dialer_;
+PathManager::Recovery& PathManager::recovery() {
+  if (recovery_ == nullptr) recovery_ = std::make_unique<Recovery>(*this);
+  return *recovery_;
 }
+
+PathDialer& PathManager::dialer() { return recovery().dialer; }
 
 // Only the home transport may bring a device, so that all devices take the same keys.
 bool PathManager::Suits(Lane& lane) const {
@@ -98,7 +114,8 @@ bool PathManager::Suits(Lane& lane) const {
 bool PathManager::IsRedundant(const Lane& lane) const {
   const Link link = lane.link();
   if (link.far_end == 0) return false;
-  std::ptrdiff_t lanes = dialled_ && dialer_ != nullptr ? dialer_->CountDialsOn(link) : 0;
+  std::ptrdiff_t lanes =
+      dialled_ && recovery_ != nullptr ? recovery_->dialer.CountDialsOn(link) : 0;
   for (const Path& path : channel_.session().paths()) lanes += path.lane->link() == link ? 1 : 0;
   return lanes >= runtime_.settings.lanes_per_link;
 }
@@ -116,6 +133,7 @@ void PathManager::Adopt(LanePtr lane, PathId id, const Hello& peer) {
                path.lane->transport());
   WatchIfWorthIt(path);
   session.SendAck(path);  // So that the peer replays no more than it must.
+  recovery().outage.OnPathAdded();
   dialer().OnPathAdded(path);
   // A peer that has lost so many lanes has also lost those that we have had longest.
   std::size_t count = 0;
@@ -163,7 +181,9 @@ void PathManager::Drop(Path& path, const Status& cause, bool peer_knows) {
   if (failover_cause_.ok() && (&path == session.primary() || path.is_rail)) {
     failover_cause_ = attributed;
   }
-  dialer().OnPathLost(path, cause);
+  dialer().OnPathLost(path);
+  recovery().stalls.OnPathLost(path, cause);
+  recovery().outage.OnPathLost(path, cause, !contacts_.empty());
   if (path.has_device()) channel_.OnDeviceLost(path);
   session.DropPath(path);
   if (!peer_knows) {
@@ -186,7 +206,7 @@ bool PathManager::OnControl(const Control& control) {
 }
 
 void PathManager::OnRetire(PathId id) {
-  if (dialer_ != nullptr) dialer_->Cancel(id);
+  if (recovery_ != nullptr) recovery_->dialer.Cancel(id);
   if (Path* path = channel_.session().FindPath(id)) {
     Drop(*path, {Code::kPeerLost, "the peer has given it up", ECONNABORTED}, /*peer_knows=*/true);
   }
@@ -206,7 +226,7 @@ void PathManager::CountFailover() {
 // The channel may end here.
 void PathManager::OnChanged() {
   if (!channel_.open()) return;
-  dialer().JudgeStalls();
+  recovery().stalls.Judge(channel_.session().paths());
   DropStalledIfAnyIsSound();
   if (!channel_.open()) return;
   Arrange();

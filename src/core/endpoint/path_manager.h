@@ -82,11 +82,13 @@ class PathManager final : public Session::Owner {
 
  private:
   friend PathDialer;
+  struct Recovery;
 
   void OnPathFailed(Path& path, const Status& cause) override;
   void OnPathChanged() override;
   void OnBulk() override;
 
+  Recovery& recovery();
   PathDialer& dialer();
   std::vector<Contact> PeersContacts() const;
   std::vector<Route> Routes(std::span<Transport* const> other_ports) const;
@@ -115,8 +117,8 @@ class PathManager final : public Session::Owner {
   std::uint32_t contact_count_ = 0;
   const std::uint32_t peers_first_port_;  // As Link::far_end.
   std::uint64_t last_retire_ = 0;
-  Status failover_cause_;  // Until the peer has shown that it has gone on too.
-  std::unique_ptr<PathDialer> dialer_;
+  Status failover_cause_;               // Until the peer has shown that it has gone on too.
+  std::unique_ptr<Recovery> recovery_;  // Only once it has had bulk data or trouble.
 };
 
 }  // namespace towline::core

@@ -174,6 +174,10 @@ class Lane : public FrameSource {
   virtual std::string_view transport() const = 0;
   virtual std::string peer_name() const = 0;
 
+  // Until this, its input may be put off behind that of other lanes, since a handshake's is dear.
+  virtual void EndHandshake() {}
+  virtual bool has_deferred_input() const { return false; }
+
   // From the frames that follow in both directions, under a key that both ends have. The end that
   // `dialled` sends nothing until OnWritable, and the other nothing until it has had a frame.
   virtual bool can_encrypt() const { return false; }

@@ -28,8 +28,9 @@ void AcceptContext::LogFailure(std::string_view peer_name, const Status& cause) 
   const bool shortage = cause.system_error() == EMFILE || cause.system_error() == ENFILE;
   const bool mismatch = cause.code() == Code::kAuthentication;
   secret_mismatches += mismatch ? 1 : 0;
-  const bool warn = mismatch ? mismatch_warnings.Admit(context.clock->Now())
-                             : shortage && !std::exchange(warned_of_descriptors, true);
+  const bool in_tls = cause.system_error() == EBADMSG;
+  const bool warn = mismatch || in_tls ? mismatch_warnings.Admit(context.clock->Now())
+                                       : shortage && !std::exchange(warned_of_descriptors, true);
   context.log(warn ? LogLevel::kWarning : LogLevel::kInfo, "op=accept dropped %s: %s", peer_name,
               cause.ToString());
 }
@@ -92,12 +93,14 @@ void IncomingConnection::HangUp(const Status& cause) {
 }
 
 void IncomingConnection::OnSilence() {
+  if (lane().has_deferred_input()) return silence_.Start(kHelloGrace);  // The wait is ours.
   const Duration left = context().settings.connect_timeout - kHelloGrace;
   if (std::exchange(overdue_, true) || left <= Duration::zero()) {
     return queue_->Drop(serial_, "it sent no hello in time");
   }
   silence_.Start(left);
-  queue_->MarkOverdue(serial_);
+  // One that has knocked is a peer, which may compute between two frames.
+  if (!half_open_->handshake().proves()) queue_->MarkOverdue(serial_);
 }
 
 void IncomingConnection::OnHello(Hello hello) {

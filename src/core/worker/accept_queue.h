@@ -110,7 +110,7 @@ class AcceptQueue {
  public:
   // Beyond either limit, the one that has been silent longest is dropped. A real client then
   // retries. All of a burst are silent at first, so the low limit counts only those that are
-  // overdue: silent past kHelloGrace.
+  // overdue: silent past kHelloGrace, with no valid knock.
   static constexpr std::size_t kMaxOverdue = 256;
   static constexpr std::size_t kMaxSilent = 65'536;
 

@@ -41,6 +41,7 @@ WorkerCore::WorkerCore(Settings settings, Log log, const Platform& platform, con
       ticket_(ticket),
       fork_marker_(std::move(fork_marker)) {
   snapshots_.Start(this->settings.snapshot_interval);
+  FollowSecretFile();
   acceptors_.emplace(accept_context_, [this](std::unique_ptr<IncomingConnection> incoming) {
     Admit(std::move(incoming));
   });
@@ -205,6 +206,7 @@ void WorkerCore::OnOutOfMemory() noexcept {
 void WorkerCore::Stop(const Status& cause, bool tell_peers) noexcept {
   if (status_.ok()) status_ = cause;
   snapshots_.Stop();
+  secret_file_.Stop();
   acceptors_.reset();
   endpoints_.AbortAll(status_, tell_peers);
   regions.RevokeAll();
@@ -230,6 +232,11 @@ void WorkerCore::LogSnapshot() {
   for (const absl::string_view line : absl::StrSplit(text, '\n', absl::SkipEmpty())) {
     log(LogLevel::kWarning, "op=snapshot %s", line);
   }
+}
+
+void WorkerCore::FollowSecretFile() {
+  keyring.Reload(clock->Now(), log);
+  secret_file_.StartAt(keyring.next_read());
 }
 
 void WorkerCore::Retire() {

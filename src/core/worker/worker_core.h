@@ -91,6 +91,7 @@ class WorkerCore final : public RefCounted, public Context, private AcceptContex
   void Admit(std::unique_ptr<IncomingConnection> incoming);
   void Stop(const Status& cause, bool tell_peers) noexcept;
   void LogSnapshot();
+  void FollowSecretFile();
 
   const Ticket ticket_;
   const ForkMarker fork_marker_;
@@ -98,6 +99,7 @@ class WorkerCore final : public RefCounted, public Context, private AcceptContex
   const Status shut_down_{Code::kAborted, "the worker was shut down"};
   CompletedOperation out_of_memory_{*this, {OutOfMemory().WithDelivery(Delivery::kUnknown)}};
   Timer snapshots_{timers, [this] { LogSnapshot(); }};
+  Timer secret_file_{timers, [this] { FollowSecretFile(); }};
   Engine engine_{*this};
   AcceptContext accept_context_{*this, *this};
   EndpointTable endpoints_{*this, ticket_.worker};

@@ -12,6 +12,8 @@ namespace {
 constexpr Duration kCoolingTime = std::chrono::milliseconds(1);
 // Being in an epoll set makes each arrival dearer, and leaving it costs system calls too.
 constexpr std::uint64_t kReadsBeforeUnwatching = 64;
+// A few milliseconds' worth, with TLS.
+constexpr int kHandshakeTurnsPerPoll = 16;
 
 }  // namespace
 
@@ -43,6 +45,28 @@ void LaneSet::OnLinkChanged(std::uint32_t link, bool up) {
 
 void LaneSet::Schedule(TcpLane& lane) { scheduler_.Schedule(lane); }
 
+bool LaneSet::TakeHandshakeTurn(TcpLane& lane, bool has_begun_tls) {
+  if (handshake_turns_ < kHandshakeTurnsPerPoll) {
+    ++handshake_turns_;
+    return true;
+  }
+  if (!lane.has_deferred_input()) deferred_[has_begun_tls ? 0 : 1].PushBack(lane);
+  lane.WatchInput(false);
+  return false;
+}
+
+bool LaneSet::ReadDeferred() {
+  handshake_turns_ = 0;
+  for (auto& lanes : deferred_) {
+    for (; !lanes.empty() && handshake_turns_ < kHandshakeTurnsPerPoll; ++handshake_turns_) {
+      TcpLane& lane = *lanes.PopFront();
+      lane.WatchInput(true);
+      lane.Read();
+    }
+  }
+  return handshake_turns_ != 0;
+}
+
 void LaneSet::MarkHot(TcpLane& lane) {
   auto* slot = std::ranges::find(hot_, &lane, &HotLane::lane);
   if (slot == hot_.end()) slot = std::ranges::find(hot_, nullptr, &HotLane::lane);
@@ -62,6 +86,7 @@ void LaneSet::DeferDelete(TcpLane& lane) {
   }
   scheduler_.DeferDelete(lane);
   open_.Remove(lane);
+  deferred_[0].Remove(lane);
   --size_;
 }
 
@@ -71,6 +96,9 @@ bool LaneSet::Poll(core::Instant now) {
   if (open_.empty()) return false;
   now_ = now;
   bool progressed = scheduler_.ServiceDue();
+  if (handshake_turns_ != 0) [[unlikely]] {
+    progressed |= ReadDeferred();
+  }
   for (HotLane& hot : hot_) {
     if (hot.lane != nullptr && now - hot.last_data > kCoolingTime) Cool(hot);
     if (hot.lane != nullptr) progressed |= hot.lane->Read();
@@ -88,7 +116,7 @@ void LaneSet::Flush() { scheduler_.ServiceDue(); }
 bool LaneSet::Arm() {
   scheduler_.DeleteDeferred();
   for (HotLane& hot : hot_) Cool(hot);
-  return !scheduler_.has_due();
+  return !scheduler_.has_due() && deferred_[0].empty() && deferred_[1].empty();
 }
 
 }  // namespace towline::tcp

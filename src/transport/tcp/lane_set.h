@@ -14,6 +14,7 @@
 namespace towline::tcp {
 
 class TcpLane;
+struct AwaitsTurn;
 
 // What a worker's TCP lanes share: buffers, and the schedule of those that need attention. An idle
 // lane is on no list and holds no buffer, so it costs no time and little memory.
@@ -38,6 +39,9 @@ class LaneSet {
   // The lane has just had data. It will be read directly for a while, which saves a system call on
   // the way of each message.
   void MarkHot(TcpLane& lane);
+  // For a lane in its handshake that has input. If the poll has had its share of those, it returns
+  // false, and has the lane read in a later one. So a burst of callers starves no open endpoint.
+  bool TakeHandshakeTurn(TcpLane& lane, bool has_begun_tls);
   // Frees a closed lane, once none of its methods can be on the stack.
   void DeferDelete(TcpLane& lane);
 
@@ -55,6 +59,7 @@ class LaneSet {
   };
 
   static void Cool(HotLane& hot);
+  bool ReadDeferred();
   void OnLinkChanged(std::uint32_t link, bool up);
 
   core::Runtime& runtime_;
@@ -62,6 +67,9 @@ class LaneSet {
   core::Instant now_{};
   core::IntrusiveList<TcpLane, LaneSet> open_;
   std::size_t size_ = 0;  // Of open_.
+  // Those that have begun TLS go first, so that few hold its buffers at one time.
+  std::array<core::IntrusiveList<TcpLane, AwaitsTurn>, 2> deferred_;
+  int handshake_turns_ = 0;  // In this poll.
   ip::LinkMonitor links_;
   // Each costs a system call in every poll, so beyond a few, epoll is cheaper.
   std::array<HotLane, 2> hot_{};

@@ -210,7 +210,8 @@ void TcpLane::OnReady(core::FdWatcher::Ready ready) {
     SetOutput(Output::kReady);
     Schedule();
   }
-  if (ready.readable) Read();
+  if (ready.readable && (!in_handshake_ || lanes_.TakeHandshakeTurn(*this, tls_ != nullptr)))
+    Read();
 }
 
 void TcpLane::OnConnectOutcome() {

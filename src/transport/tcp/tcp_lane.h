@@ -13,7 +13,8 @@ namespace towline::tcp {
 // One TCP connection, in clear or under TLS.
 class TcpLane final : public stream::StreamLane<TcpLane>,
                       public core::Scheduled,
-                      public core::ListLink<LaneSet> {
+                      public core::ListLink<LaneSet>,
+                      public core::ListLink<AwaitsTurn> {
  public:
   static Result<core::LanePtr> Dial(LaneSet& lanes, const ip::SocketAddress& peer);
   static Result<core::LanePtr> Adopt(LaneSet& lanes, core::UniqueFd socket,
@@ -30,6 +31,8 @@ class TcpLane final : public stream::StreamLane<TcpLane>,
   bool AwaitsLink() const override;
   bool LeadsTo(const core::Contact& contact) const override;
   Traffic traffic() const override { return traffic_; }
+  void EndHandshake() override { in_handshake_ = false; }
+  bool has_deferred_input() const override { return core::ListLink<AwaitsTurn>::linked(); }
   bool can_encrypt() const override { return true; }
   Status Encrypt(const core::Key& key, bool dialled) override;
   bool encrypted() const override { return tls_ != nullptr && tls_->established(); }
@@ -98,6 +101,7 @@ class TcpLane final : public stream::StreamLane<TcpLane>,
   Output output_;
   int write_error_ = 0;
   bool input_watched_ = true;
+  bool in_handshake_ = true;
   bool awaits_tls_ = false;  // To report OnWritable.
   bool link_was_full_ = false;
   bool link_down_ = false;

@@ -20,6 +20,11 @@ class TcpTransport final : public core::Transport {
  public:
   TcpTransport(core::Runtime& runtime, core::EventLoop& loop) : lanes_(runtime, loop) {}
 
+  // Later, its failure would show only as callers that are dropped.
+  Status Start() {
+    return lanes_.runtime().settings.wants_encryption() ? lanes_.tls().status() : Status();
+  }
+
   core::TransportId id() const override { return core::TransportId::kTcp; }
   std::string_view name() const override { return "tcp"; }
 
@@ -117,7 +122,9 @@ std::vector<HostInfo::Device> Inspect(const core::Settings& settings) {
 }
 
 Result<std::unique_ptr<core::Transport>> Open(core::Runtime& runtime, core::EventLoop& loop) {
-  return std::unique_ptr<core::Transport>(std::make_unique<TcpTransport>(runtime, loop));
+  auto transport = std::make_unique<TcpTransport>(runtime, loop);
+  if (Status status = transport->Start(); !status.ok()) return status;
+  return std::unique_ptr<core::Transport>(std::move(transport));
 }
 
 }  // namespace

@@ -96,6 +96,13 @@ Result<std::unique_ptr<TlsContext>> TlsContext::Create(std::uint32_t records_per
   SSL_CTX_set_num_tickets(context, 0);
   SSL_CTX_set_session_cache_mode(context, SSL_SESS_CACHE_OFF);
   SSL_CTX_set_mode(context, SSL_MODE_RELEASE_BUFFERS);
+  // Only a handshake shows whether that configuration allows our cipher. It needs no socket so far.
+  TlsStream trial(*tls, -1, {});
+  if (!trial.Open(/*is_client=*/true) || (SSL_do_handshake(trial.ssl_) != 1 && !trial.starved_)) {
+    return core::OpenSslFailure(
+        Code::kUnavailable, "OpenSSL's configuration rules out TLS with AES-128-GCM and X25519");
+  }
+  tls->outgoing_size_ = 0;
   return tls;
 }
 
@@ -107,15 +114,22 @@ TlsContext::~TlsContext() {
 Result<std::unique_ptr<TlsStream>> TlsStream::Start(TlsContext& context, int socket,
                                                     const core::Key& key, bool is_client) {
   std::unique_ptr<TlsStream> stream(new TlsStream(context, socket, key));
-  stream->ssl_ = SSL_new(context.context_);
-  BIO* bio = stream->ssl_ == nullptr ? nullptr : BIO_new(context.buffers_);
-  if (bio == nullptr) return core::OpenSslFailure(Code::kUnavailable, "cannot start TLS", ENOMEM);
-  BIO_set_data(bio, stream.get());
-  BIO_set_init(bio, 1);
-  SSL_set_bio(stream->ssl_, bio, bio);
-  is_client ? SSL_set_connect_state(stream->ssl_) : SSL_set_accept_state(stream->ssl_);
+  if (!stream->Open(is_client)) {
+    return core::OpenSslFailure(Code::kUnavailable, "cannot start TLS", ENOMEM);
+  }
   if (is_client && !stream->ContinueHandshake()) return stream->failure_;
   return stream;
+}
+
+bool TlsStream::Open(bool is_client) {
+  ssl_ = SSL_new(context_.context_);
+  BIO* bio = ssl_ == nullptr ? nullptr : BIO_new(context_.buffers_);
+  if (bio == nullptr) return false;
+  BIO_set_data(bio, this);
+  BIO_set_init(bio, 1);
+  SSL_set_bio(ssl_, bio, bio);
+  is_client ? SSL_set_connect_state(ssl_) : SSL_set_accept_state(ssl_);
+  return true;
 }
 
 TlsStream::~TlsStream() { SSL_free(ssl_); }

@@ -78,6 +78,7 @@ class TlsStream {
   TlsStream(TlsContext& context, int socket, const core::Key& key)
       : context_(context), socket_(socket), key_(key) {}
 
+  bool Open(bool is_client);
   bool ContinueHandshake();
   std::size_t Seal(std::span<const iovec> vectors);
   bool SealRecord(Bytes plaintext);
