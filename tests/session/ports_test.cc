@@ -79,7 +79,7 @@ TEST_P(Ports, OneKeyServesPutsGetsAndBatchesOnEach) {
 }
 
 TEST_P(Ports, SmallTrafficOpensNoOther) {
-  Open();
+  Open({}, /*with_fallback=*/true);
   const Region region = Must(bob->Allocate(8));
   Put(region);
   const std::size_t queue_pairs = fabric().tally().queue_pairs;
@@ -117,7 +117,7 @@ TEST_P(Ports, OneThatComesUpLaterIsUsed) {
   ExpectAllCarry(3, send);
 }
 
-// No bulk data has flowed, so neither side knows of the other's ports, and there is no TCP.
+// No bulk data has flowed, and there is no TCP.
 TEST_P(Ports, AnEndpointOutlivesTheFirstPortOfEitherSide) {
   Open();
   VerifiedTraffic traffic(*alice, *bob, link, 2 * kKiB);
@@ -146,6 +146,24 @@ TEST_P(Ports, AnEndpointOutlivesADeviceThatIsUnplugged) {
   traffic.Finish(*this);
 }
 
+TEST_P(Ports, AnEndpointWithNoRailOutlivesItsWholeFirstNetwork) {
+  Open({.rails = 1});
+  VerifiedTraffic traffic(*alice, *bob, link, 2 * kKiB);
+  traffic.RunFor(*this, 20ms);
+  for (const char* port : {"a0", "b0"}) fabric().Isolate(port, true);
+  traffic.RunUntil(*this, [this] { return !HasLaneTo("10.0.0.2"); });
+  traffic.Finish(*this);
+}
+
+TEST_P(Ports, TheFirstLaneStaysInTheSubnetOfTheAcceptorsFirstPort) {
+  Open({}, /*with_fallback=*/true, /*bobs_first_port=*/1);
+  EXPECT_EQ(link.client.lanes().at(0).peer_name, "10.1.0.2");
+  EXPECT_EQ(link.server.lanes().at(0).peer_name, "10.1.0.1");
+  VerifiedTraffic traffic(*alice, *bob, link, 300 * kKiB);
+  traffic.RunFor(*this, 100ms);
+  traffic.Finish(*this);
+}
+
 class UnequalPorts : public Ports {
  protected:
   UnequalPorts() : Ports({400, 40, 100}) {}
@@ -169,6 +187,26 @@ TEST_P(DevicePorts, NoRailNeedsTheOwnerToMakeProgressOnceItHasItsKey) {
   ExpectAllCarry(3, [&] { Put(region); });
   const Region unseen = Must(bob->Allocate(kSize));
   Put(unseen);
+}
+
+TEST_P(DevicePorts, AGetOutlivesItsRailWithoutTheOwnersProgress) {
+  Open();
+  const Region region = Must(bob->Allocate(kSize));
+  ExpectAllCarry(3, [&] { Put(region); });
+  Pause(*bob);
+  Buffer buffer(kSize);
+  fabric().Isolate("a1", true);
+  Request get = link.client.Get(region.key(), 0, buffer);
+  EXPECT_OK(Await(get));
+  EXPECT_TRUE(SameBytes(buffer, region.bytes()));
+  EXPECT_FALSE(HasLaneTo("10.1.0.2"));
+}
+
+TEST_P(DevicePorts, AnAtomicOfANicWaitsForALaneToItsPort) {
+  Open({}, /*with_fallback=*/true, /*bobs_first_port=*/1);
+  const Region region = Must(alice->Allocate(8, {.atomics_by = AtomicsBy::kNic}));
+  EXPECT_OK(Await(link.server.Atomic64(region.key(), 0, AtomicOp::kAdd, 1)));
+  EXPECT_EQ(region.bytes()[0], std::byte{1});
 }
 
 TEST_P(DevicePorts, ARevokeClosesEachAndFreesItsRegistrations) {

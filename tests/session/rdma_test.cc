@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "absl/cleanup/cleanup.h"
+#include "core/handles/handles.h"
 #include "support/process.h"
 #include "support/verified_traffic.h"
 
@@ -101,7 +102,7 @@ TEST_P(RealRdmaFailover, TrafficFallsBackToTcpAndReturns) {
 }
 
 using DeviceFailover = RdmaFailover;
-TOWLINE_RUN_ON(Named("rc_model", "dc_mlx5_model"), DeviceFailover);
+TOWLINE_RUN_ON(Named("rc_model", "dc_model", "dc_mlx5_model"), DeviceFailover);
 
 TEST_P(DeviceFailover, AnAtomicThatTheNicMayHaveExecutedIsNotRepeated) {
   Open(/*with_fallback=*/true);
@@ -115,6 +116,27 @@ TEST_P(DeviceFailover, AnAtomicThatTheNicMayHaveExecutedIsNotRepeated) {
   EXPECT_FAILS(Await(atomic), Code::kInterrupted, Delivery::kUnknown);
   EXPECT_OK(Await(link.client.Flush()));
   EXPECT_EQ(region.bytes()[0], std::byte{2});
+}
+
+// Only the owner sees its port go down, and it closes its lane long before we hear of that.
+TEST_P(DeviceFailover, ALaneThatTheOwnerHasClosedDoesNotLookLikeAWrongKey) {
+  Open(/*with_fallback=*/true);
+  const Region region = Must(bob->Allocate(8));
+  Buffer word(8);
+  ASSERT_OK(Await(link.client.Get(region.key(), 0, word)));
+  core::Channel& owner = core::Handles::CoreOf(*bob).endpoints().Find(link.server.id())->channel();
+  // Its last bytes find no credit, so its lane lingers.
+  Pause(*alice);
+  const Buffer data = Pattern(200 * kKiB);
+  const Request send = link.server.Send(1, data);
+  RunUntilQuiet();
+  owner.session().primary()->OnLaneFailed({Code::kPeerLost, "as the test says", ECONNRESET});
+  Pause(*bob);
+  Resume(*alice);
+  Request get = link.client.Get(region.key(), 0, word);
+  RunFor(3s);
+  Resume(*bob);
+  EXPECT_OK(Await(get));
 }
 
 // Until the peer has closed its end, a write of the old lane could land after the repeated one.

@@ -61,7 +61,7 @@ class RealRdmaPorts : public TransportTest {
 TOWLINE_RUN_ON(RdmaDevices().empty() ? Named() : Named("rc", "dc", "ud"), RealRdmaPorts);
 GTEST_ALLOW_UNINSTANTIATED_PARAMETERIZED_TEST(RealRdmaPorts);
 
-TEST_P(RealRdmaPorts, BothCarryDataAndOneMayGoDown) {
+TEST_P(RealRdmaPorts, BothCarryDataAndOneMayGoDownAndReturn) {
   constexpr std::size_t kSize = kMiB;
   RunUntilBothCarry(kSize, [this] { ExpectTraffic(link.client, link.server, kSize); });
   const Region region = Must(bob->Allocate(kSize));
@@ -85,6 +85,10 @@ TEST_P(RealRdmaPorts, BothCarryDataAndOneMayGoDown) {
   });
   traffic.RunUntil(*this,
                    [&, goal = traffic.completed() + 30] { return traffic.completed() >= goal; });
+  Shell("ip link set veth2 up");
+  traffic.RunUntil(*this, [this] {
+    return std::ranges::count(link.client.lanes(), "192.0.3.2", &LaneInfo::peer_name) != 0;
+  });
   traffic.Finish(*this);
 }
 

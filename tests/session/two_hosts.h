@@ -23,12 +23,14 @@ class TwoHosts : public Testbed {
     return absl::StrCat(std::string(1, host), index);
   }
 
-  void Open(WorkerOptions options = {}, bool with_fallback = false) {
+  void Open(WorkerOptions options = {}, bool with_fallback = false,
+            std::size_t bobs_first_port = 0) {
     options.transports = absl::StrCat(std::string(transport()), with_fallback ? ",memory" : "");
     const auto add = [&](char host) {
-      options.devices = Port(host, 0);
+      const std::size_t first = host == 'b' ? bobs_first_port : 0;
+      options.devices = Port(host, first);
       for (std::size_t i = 1; i < ports_; ++i)
-        absl::StrAppend(&*options.devices, ",", Port(host, i));
+        absl::StrAppend(&*options.devices, ",", Port(host, (first + i) % ports_));
       return &AddWorker(options);
     };
     alice = add('a');
@@ -50,7 +52,8 @@ class TwoHosts : public Testbed {
       for (std::size_t i = 0; i < gigabits.size(); ++i) {
         ports.push_back({.name = Port(host, i),
                          .gids = {{absl::StrCat("10.", i, ".0.", host == 'a' ? 1 : 2)}},
-                         .gigabits_per_second = gigabits[i]});
+                         .gigabits_per_second = gigabits[i],
+                         .first_key = static_cast<std::uint32_t>((1 + ports.size()) << 20)});
       }
     }
     return ports;

@@ -69,6 +69,8 @@ struct DeviceSpec {
   bool requires_grh = false;
   std::vector<std::uint16_t> partitions{0xffff};
   std::string sysfs_path{};
+  // Of its registrations. Two devices that differ in this do not take each other's keys by chance.
+  std::uint32_t first_key = 17;
 };
 
 // The names of the real adapters that a device can be made like.

@@ -107,8 +107,9 @@ ibv_mr* Register(ibv_pd* pd, void* address, std::size_t size, std::uint64_t iova
     return Refuse(EFAULT);
   }
   Spend(Costs::Registration(size));
-  const std::uint32_t key =
-      nic.spec.driver.reuses_keys_at_once ? LowestFree(nic.registrations) : ++nic.last_key;
+  std::uint32_t key =
+      nic.spec.first_key + (nic.spec.driver.reuses_keys_at_once ? 0 : nic.keys_made++);
+  while (nic.registrations.contains(key)) ++key;
   static_cast<ibv_mr&>(*mr) = {pd->context, pd, address, size, 0, key, key};
   mr->pages = static_cast<std::byte*>(address);
   mr->iova = iova;

@@ -49,7 +49,7 @@ struct Nic : ibv_device {
   std::map<std::uint32_t, Qp*> queue_pairs;
   std::map<std::uint32_t, Mr*> registrations;
   std::map<std::uint32_t, Mw*> windows;  // By their keys without the low byte.
-  std::uint32_t last_key = 16;
+  std::uint32_t keys_made = 0;
   // Its link is taken until then.
   core::Instant sends_until{};
   core::Instant receives_until{};

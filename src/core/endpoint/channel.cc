@@ -32,9 +32,10 @@ void Channel::Open(NewLane first, const Hello& peer, SharedText transport_reason
   if (const Registrar* registrar = lane->device().registrar) device_ = registrar->id();
   if (first.session_key) {
     paths_ = std::make_unique<PathManager>(runtime_, network_, *this, peer.host, *first.session_key,
-                                           *lane, std::move(dialled));
+                                           lane->transport(), std::move(dialled));
   }
   session_.Open(std::move(lane), paths_.get());
+  session_.primary()->peer_port = peer.port;
   peer_ = peer.worker;
   peer_incarnation_ = peer.incarnation;
   peer_features_ = peer.features;

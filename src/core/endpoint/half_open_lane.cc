@@ -18,6 +18,13 @@ HalfOpenLane::HalfOpenLane(LanePtr lane, Gatekeeper& gatekeeper, Observer& obser
   lane_->Bind(*this);
 }
 
+void HalfOpenLane::Send(Hello hello) {
+  if (lane_->can_fail() && lane_->device().access != nullptr) {
+    hello.port = static_cast<std::uint8_t>(lane_->link().id);
+  }
+  Write(handshake_.Send(std::move(hello)));
+}
+
 // The peer has read each earlier frame, so the lane is busy only if it is about to fail.
 void HalfOpenLane::Write(const Handshake::Outgoing& frame) {
   WriteFrame(*lane_, FrameClass::kControl, frame.header.bytes(), frame.payload);

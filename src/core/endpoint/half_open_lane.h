@@ -42,7 +42,7 @@ class HalfOpenLane final : private LaneEvents {
   ~HalfOpenLane() = default;
 
   // Once.
-  void Send(Hello hello) { Write(handshake_.Send(std::move(hello))); }
+  void Send(Hello hello);
 
   const Handshake& handshake() const { return handshake_; }
   Lane& lane() const { return *lane_; }

@@ -103,7 +103,7 @@ struct Hello {
   std::uint64_t answered = 0;
   std::optional<Referral> referral{};  // A listener's order to move, and the hellos that follow it.
   std::uint64_t path = 0;              // A join: the PathId for the lane.
-  // A join and its welcome: the sender's end of the lane, as DeviceKey::port.
+  // The sender's end of the lane, as DeviceKey::port.
   std::uint8_t port = 0;
   // Where nothing is proved: the sender's KeyShare, for the key of their session. Unless both sides
   // send one, they have none.

@@ -37,13 +37,17 @@ PathDialer::PathDialer(PathManager& manager, OutageJudge& outage)
 }
 
 void PathDialer::RenewRoutes() {
+  const std::vector<Contact> contacts = manager_.PeersContacts();
   for (Route& route : manager_.Routes(other_ports_)) {
     const auto same = std::ranges::find_if(leads_, [&route](const Lead& lead) {
-      return lead.route.transport == route.transport &&
-             lead.route.contact.bytes == route.contact.bytes;
+      return lead.route.transport == route.transport && lead.route.contact == route.contact;
     });
     Lead& lead = same == leads_.end() ? leads_.emplace_back(*this, std::move(route)) : *same;
     lead.is_lasting = true;
+    const Transport& transport = *lead.route.transport;
+    lead.is_at_first_port =
+        transport.name() == manager_.home_ &&
+        lead.route.contact == *std::ranges::find(contacts, transport.id(), &Contact::transport);
   }
   ReviewSoon();
 }
@@ -155,7 +159,8 @@ Instant PathDialer::NextTry(const Lead& lead, Need need) const {
 void PathDialer::Review() {
   const Need current = need();
   const bool wants_rails = runtime_.clock->Now() < bulk_at_ + kBulkInterval;
-  if (current != Need::kBetterPaths || wants_rails || IsAway()) OpenOtherPorts();
+  if (current != Need::kBetterPaths || wants_rails || IsAway() || LacksPeersFirstPort())
+    OpenOtherPorts();
   const Instant now = reviewed_at_ = runtime_.clock->Now();
   if (wants_rails) bulk_at_ = std::max(bulk_at_, now - (kBulkInterval / 2));  // That took time.
   review_at_ = kNever;
@@ -224,10 +229,9 @@ bool PathDialer::WantsBeside(const Lead& lead, Link link) const {
       return other.half_open && other.route.transport == lead.route.transport;
     });
   }
-  if (link.far_end != 0 && link.far_end == manager_.peers_first_port_ && LacksPeersFirstPort()) {
-    return std::ranges::none_of(leads_, [link](const Lead& other) {
-      return other.half_open && other.link.far_end == link.far_end;
-    });
+  if (lead.is_at_first_port && LacksPeersFirstPort()) {
+    return std::ranges::none_of(
+        leads_, [](const Lead& other) { return other.half_open && other.is_at_first_port; });
   }
   if (runtime_.clock->Now() >= bulk_at_ + kBulkInterval) return false;
   RailSet rails(runtime_.settings, session.lane());
@@ -254,7 +258,7 @@ void PathDialer::Dial(Lead& lead, Link link) {
 
 void PathDialer::SayHello(Lead& lead) {
   Channel& channel = manager_.channel_;
-  Hello hello = manager_.Introduce(FrameType::kHello, lead.half_open->lane());
+  Hello hello = manager_.Introduce(FrameType::kHello);
   hello.path = lead.id;
   hello.divertible = !lead.urgent && lead.IsLike(channel.session().lane());
   lead.said_hello = true;

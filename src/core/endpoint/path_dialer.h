@@ -63,6 +63,7 @@ class PathDialer {
     const Route route;
     bool is_first = false;    // The endpoint's first lane was dialled here, perhaps at a listener.
     bool is_lasting = false;  // It is one of the peer's own contacts.
+    bool is_at_first_port = false;  // Of the peer, and on the home transport.
     // A lane to its address has worked. Any other may belong to another host, or to a firewall.
     bool proven = false;
     unsigned failures = 0;  // Since its last welcome.

@@ -3,7 +3,6 @@
 #include <algorithm>
 #include <cerrno>
 #include <functional>
-#include <iterator>
 #include <tuple>
 #include <utility>
 
@@ -18,24 +17,26 @@ struct PathManager::Recovery {
   explicit Recovery(PathManager& manager)
       : stalls(manager.runtime_, manager),
         outage(manager.runtime_, manager.channel_, [this] { return dialer.AwaitsWelcome(); }),
-        dialer(manager, outage) {}
+        dialer(manager, outage),
+        first_port_wait(manager.runtime_.timers, [&manager] { manager.OnChanged(); }) {}
 
   StallJudge stalls;
   OutageJudge outage;
   PathDialer dialer;
+  Timer first_port_wait;
+  bool has_sought_first_port = false;  // Since a path last led there.
 };
 
 PathManager::PathManager(Runtime& runtime, LocalNetwork& network, Channel& channel,
-                         HostId peer_host, const Key& key, const Lane& first,
+                         HostId peer_host, const Key& key, std::string_view home,
                          std::optional<Route> dialled)
     : runtime_(runtime),
       network_(network),
       channel_(channel),
-      home_(first.transport()),
+      home_(home),
       key_(key),
       peer_host_(peer_host),
-      dialled_(std::move(dialled)),
-      peers_first_port_(first.link().far_end) {}
+      dialled_(std::move(dialled)) {}
 
 PathManager::~PathManager() = default;
 
@@ -60,7 +61,9 @@ void PathManager::Stop() { recovery_.reset(); }
 void PathManager::OnContacts(Bytes encoded) {
   std::vector<Contact> contacts = PeersContacts();
   WireReader in(encoded);
-  std::ranges::move(GetContacts(in), std::back_inserter(contacts));
+  for (Contact& contact : GetContacts(in)) {
+    if (std::ranges::count(contacts, contact) == 0) contacts.push_back(std::move(contact));
+  }
   contacts.resize(std::min(contacts.size(), kMaxContacts));
   WireWriter out;
   PutContacts(out, contacts);
@@ -86,7 +89,7 @@ std::vector<Contact> PathManager::PeersContacts() const {
 std::vector<Route> PathManager::Routes(std::span<Transport* const> other_ports) const {
   const std::vector<Contact> contacts = PeersContacts();
   std::vector<Route> routes =
-      TransportSelector(network_.candidates(), network_.here()).RoutesTo(peer_host_, contacts);
+      TransportSelector(network_.candidates(), network_).RoutesTo(peer_host_, contacts);
   for (Transport* port : other_ports) {
     for (const Contact& contact : contacts) {
       if (contact.transport == port->id()) routes.push_back({port, contact});
@@ -120,9 +123,18 @@ bool PathManager::IsRedundant(const Lane& lane) const {
   return lanes >= runtime_.settings.lanes_per_link;
 }
 
-Hello PathManager::Introduce(FrameType type, Lane& lane) const {
-  const auto port = static_cast<std::uint8_t>(lane.device().access == nullptr ? 0 : lane.link().id);
-  return {.type = type, .worker = network_.self(), .port = port};
+Hello PathManager::Introduce(FrameType type) const {
+  return {.type = type, .worker = network_.self()};
+}
+
+bool PathManager::SeekFirstPort() {
+  Recovery& state = recovery();
+  if (!std::exchange(state.has_sought_first_port, true)) {
+    // Its first choice of a pair of ports may be wrong.
+    state.first_port_wait.Start(2 * ConnectLimit(runtime_.settings));
+    state.dialer.ReviewSoon();
+  }
+  return state.first_port_wait.running();
 }
 
 void PathManager::Adopt(LanePtr lane, PathId id, const Hello& peer) {
@@ -134,6 +146,7 @@ void PathManager::Adopt(LanePtr lane, PathId id, const Hello& peer) {
   WatchIfWorthIt(path);
   session.SendAck(path);  // So that the peer replays no more than it must.
   recovery().outage.OnPathAdded();
+  if (path.has_device() && path.peer_port == 0) recovery().has_sought_first_port = false;
   dialer().OnPathAdded(path);
   // A peer that has lost so many lanes has also lost those that we have had longest.
   std::size_t count = 0;

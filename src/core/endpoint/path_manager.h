@@ -1,6 +1,5 @@
 #pragma once
 
-#include <chrono>
 #include <cstdint>
 #include <memory>
 #include <optional>
@@ -8,7 +7,6 @@
 #include <string_view>
 #include <vector>
 
-#include "core/base/rate_limit.h"
 #include "core/base/runtime.h"
 #include "core/endpoint/frames.h"
 #include "core/endpoint/hello.h"
@@ -19,27 +17,6 @@ namespace towline::core {
 
 class Channel;
 class PathDialer;
-
-// What an endpoint needs of its worker to open further lanes.
-class LocalNetwork {
- public:
-  virtual WorkerId self() const = 0;
-  virtual HostId here() const = 0;
-  virtual std::span<const Candidate> candidates() const = 0;
-  // Where the peer of an endpoint that began on transport `home` can join its session.
-  virtual std::vector<Contact> JoinContacts(std::string_view home, bool same_host) = 0;
-
-  // As those of Transport, for the one of that name. The second returns all that are open.
-  virtual bool HasOtherPorts(std::string_view home) const = 0;
-  virtual std::span<Transport* const> OpenOtherPorts(std::string_view home) = 0;
-  virtual std::vector<Contact> JoinContacts(Transport& port) = 0;
-
-  // One link can fail thousands of endpoints at once.
-  RateLimit failover_warnings{10, std::chrono::seconds(10)};
-
- protected:
-  ~LocalNetwork() = default;
-};
 
 // Decides which paths a resumable session has, and what each is for.
 //
@@ -54,7 +31,7 @@ class PathManager final : public Session::Owner {
 
   // `dialled` is how we reached the peer, unless it was the peer that dialled.
   PathManager(Runtime& runtime, LocalNetwork& network, Channel& channel, HostId peer_host,
-              const Key& key, const Lane& first, std::optional<Route> dialled);
+              const Key& key, std::string_view home, std::optional<Route> dialled);
   ~PathManager();
 
   // Once the session is open.
@@ -67,6 +44,11 @@ class PathManager final : public Session::Owner {
   // Whether it has lost a path so lately that what we write may go to one that the peer has left.
   bool is_unsteady() const;
 
+  // For work that only the peer's first RDMA port can do, while no path leads there. Returns
+  // whether one is worth waiting for. If so, the session resumes when it has come, or when that
+  // wait is over.
+  bool SeekFirstPort();
+
   // The peer's frames. The second returns false if one breaks the protocol.
   void OnContacts(Bytes encoded);
   [[nodiscard]] bool OnControl(const Control& control);
@@ -76,7 +58,7 @@ class PathManager final : public Session::Owner {
   // For a lane that the peer offers only as a rail: whether those two ports are joined already.
   bool IsRedundant(const Lane& lane) const;
   // The welcome to a join, or the start of our own.
-  Hello Introduce(FrameType type, Lane& lane) const;
+  Hello Introduce(FrameType type) const;
   // Once the handshake of a join is complete. The channel may end.
   void Adopt(LanePtr lane, PathId id, const Hello& peer);
 
@@ -115,7 +97,6 @@ class PathManager final : public Session::Owner {
   std::vector<std::byte>
       contacts_;  // The peer's, encoded, which is smaller. Empty until they come.
   std::uint32_t contact_count_ = 0;
-  const std::uint32_t peers_first_port_;  // As Link::far_end.
   std::uint64_t last_retire_ = 0;
   Status failover_cause_;               // Until the peer has shown that it has gone on too.
   std::unique_ptr<Recovery> recovery_;  // Only once it has had bulk data or trouble.

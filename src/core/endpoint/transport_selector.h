@@ -7,16 +7,9 @@
 #include <vector>
 
 #include "core/base/hash_table.h"
-#include "core/endpoint/hello.h"
-#include "core/lane/transport.h"
+#include "core/endpoint/local_network.h"
 
 namespace towline::core {
-
-// A transport of this build, as a worker has found it: usable, or not and why.
-struct Candidate {
-  std::string_view name;
-  Result<Transport*> transport;  // Or why it may not carry this worker's data.
-};
 
 // One of a peer's contacts, and our transport that dials it.
 struct Route {
@@ -28,11 +21,12 @@ struct Route {
 class TransportSelector {
  public:
   // `candidates` are best first, and must outlive this.
-  TransportSelector(std::span<const Candidate> candidates, HostId here)
-      : candidates_(candidates), here_(here) {}
+  TransportSelector(std::span<const Candidate> candidates, LocalNetwork& network)
+      : candidates_(candidates), network_(&network) {}
 
   std::vector<TransportId> data_transports() const;
-  // Best first.
+  // Best first. It opens our other ports if one of them is on a contact's subnet, and the first is
+  // not.
   std::vector<Route> RoutesTo(HostId host, std::span<const Contact> contacts) const;
 
   // A transport keeps the first reason that it is given.
@@ -43,10 +37,11 @@ class TransportSelector {
   std::string Explain(const Transport& chosen, HostId host) const;
 
  private:
+  Transport* NearerPortTo(const Contact& contact, const Transport& first) const;
   std::string_view WhyNot(const Candidate& candidate, HostId host) const;
 
   std::span<const Candidate> candidates_;
-  HostId here_;
+  LocalNetwork* network_;
   FlatMap<const Transport*, std::string> passed_over_;
 };
 

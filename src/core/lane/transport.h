@@ -24,6 +24,8 @@ struct Contact {
   // So that any one contact fits in a compact address.
   static constexpr std::size_t kMaxBytes = 24;
 
+  bool operator==(const Contact&) const = default;
+
   TransportId transport{};
   bool host_only = false;        // Usable only within one host and network namespace.
   std::vector<std::byte> bytes;  // The transport's own; untrusted when it gets them back.
@@ -112,6 +114,8 @@ class Transport {
   virtual bool Carries(const Lane& lane) const { return lane.transport() == name(); }
   // Higher for a contact that is more likely to be on the same network.
   virtual int AffinityTo(const Contact& /*contact*/) const { return 0; }
+  // Of a first port: whether another would have a higher one.
+  virtual bool HasNearerPortTo(const Contact& /*contact*/) const { return false; }
 
   // The link that a lane to this contact would take now. None if it could not lead to the peer.
   virtual std::optional<Link> LinkTo(const Contact& /*contact*/) { return Link(); }

@@ -38,7 +38,12 @@ DeviceRails::~DeviceRails() {
 // With no path at all, the next one may be right.
 bool DeviceRails::CanExecute(const Work& work) {
   return work.kind == Work::Kind::kFence || WorksOnAnyPort(work) || session_.primary() == nullptr ||
-         FindPathTo(OwnKeyOf(work), work) != nullptr;
+         FindPathTo(OwnKeyOf(work), work) != nullptr ||
+         (work.kind == Work::Kind::kAtomic && SeekFirstPort());
+}
+
+bool DeviceRails::SeekFirstPort() {
+  return session_.resumable() && channel_.paths()->SeekFirstPort();
 }
 
 Path* DeviceRails::FindPathTo(const PortKeys::Known& keys, const Work& work) const {
@@ -60,23 +65,20 @@ std::size_t DeviceRails::Post(const Work& work, WorkToken& token) {
   PortKeys::Known keys = OwnKeyOf(work);
   Path* path = FindPathTo(keys, work);
   if (WorksOnAnyPort(work) && (striped || path == nullptr)) {
+    if (path == nullptr) SeekFirstPort();
     keys = KeysFor(work, striped, /*urgent=*/path == nullptr);
     path = FindPathTo(keys, work);
   }
-  if (path == nullptr) return WorksOnAnyPort(work) ? PostOn(nullptr, work, token) : 0;
+  if (path == nullptr) return WorksOnAnyPort(work) ? PostOn(nullptr, work, keys, token) : 0;
 
   Work piece = work;
-  const auto post_on = [&](Path& on) {
-    piece.device.key = keys.keys[on.peer_port];
-    return PostOn(&on, piece, token);
-  };
   if (const Stripe stripe = striped ? ChooseRail(keys, work) : Stripe(); stripe.path != nullptr) {
     piece.size = stripe.bytes;
-    const std::size_t taken = post_on(*stripe.path);
+    const std::size_t taken = PostOn(stripe.path, piece, keys, token);
     // One that is busy with nothing in flight is making its queue pair, which may take long.
     if (taken != 0 || stripe.path == path || stripe.path->meter.in_flight() != 0) return taken;
   }
-  return post_on(*path);
+  return PostOn(path, piece, keys, token);
 }
 
 PortKeys::Known DeviceRails::KeysFor(const Work& work, bool striped, bool urgent) {
@@ -103,13 +105,16 @@ Stripe DeviceRails::ChooseRail(const PortKeys::Known& keys, const Work& work) {
   return NextStripe(session_.paths(), work.size, 0, runtime_.clock->Now(), usable);
 }
 
-std::size_t DeviceRails::PostOn(Path* path, const Work& work, WorkToken& token) {
+std::size_t DeviceRails::PostOn(Path* path, const Work& work, const PortKeys::Known& keys,
+                                WorkToken& token) {
   if (path != uncommitted_) Commit();
   uncommitted_ = path;
   auto& piece = runtime_.pool.New<Piece>(*this, work, token, path);
   posted_.PushBack(piece);
+  Work keyed = work;
+  if (path != nullptr) keyed.device.key = keys.keys[path->peer_port];
   const std::size_t taken = path == nullptr ? software_.Post(work, piece)
-                                            : path->lane->device().access->Post(work, piece);
+                                            : path->lane->device().access->Post(keyed, piece);
   if (taken == 0) {
     runtime_.pool.Delete(piece);
     return 0;
@@ -160,7 +165,7 @@ void DeviceRails::Reclaim(const WorkToken& token) {
   while (ListLink<WorkToken>* record = token.records.back()) {
     auto& piece = static_cast<Piece&>(*record);
     if (piece.path == nullptr) {
-      software_.Reclaim(piece);
+      piece.is_dealt_anew() ? Reclaim(piece) : software_.Reclaim(piece);
     } else {
       piece.path->lane->device().access->Reclaim(piece);
       piece.path->owes_fence |= piece.work.kind != Work::Kind::kGet;
@@ -194,8 +199,11 @@ void DeviceRails::Resume() {
     }
     Work rest = piece->work;
     rest.Skip(rest.size - piece->unposted);
-    const std::size_t taken = software_.Post(rest, *piece);
+    const bool anew = piece->is_dealt_anew();
+    const std::size_t taken = anew ? Post(rest, *piece) : software_.Post(rest, *piece);
+    Commit();
     if (taken == 0) return;
+    if (anew) static_cast<Piece&>(*piece->records.back()).is_repeat = true;
     piece->unposted -= taken;
     if (piece->unposted == 0) posted_.PushBack(*piece);
   }

@@ -10,13 +10,17 @@ namespace towline::core {
 // Carries out work with the RDMA devices of an endpoint's lanes, and outlasts any of them.
 //
 // Each piece of work takes a lane whose far end it has a key for, and among rails the one that
-// would finish it first. A put or get that has no such lane goes to the peer's software. So does
-// one that was in flight as its lane was lost: those frames follow our kRetire, and so the peer
-// executes them only once no write of the old lane can land any more (G2).
+// would finish it first. A put or get that has no such lane goes to the peer's software. So does a
+// put that was in flight as its lane was lost: those frames follow our kRetire, and so the peer
+// executes them only once no write of the old lane can land any more (G2). A get is dealt out anew.
 class DeviceRails final : public RemoteAccess {
  public:
-  DeviceRails(Runtime& runtime, Session& session, Requester& software)
-      : runtime_(runtime), session_(session), software_(software), keys_(runtime.pool, software) {}
+  DeviceRails(Runtime& runtime, Channel& channel, Requester& software)
+      : runtime_(runtime),
+        channel_(channel),
+        session_(channel.session()),
+        software_(software),
+        keys_(runtime.pool, software) {}
   DeviceRails(const DeviceRails&) = delete;
   DeviceRails& operator=(const DeviceRails&) = delete;
   // The lanes must be closed, and `software` cleared.
@@ -42,23 +46,29 @@ class DeviceRails final : public RemoteAccess {
       rails.OnDone(*this, status, size, fetched);
     }
 
+    // If a repeat is lost too, it may be what fails the lanes.
+    bool is_dealt_anew() const { return repeated && !is_repeat && work.kind == Work::Kind::kGet; }
+
     DeviceRails& rails;
-    Work work;
+    Work work;  // With its own key, and not that of the path.
     WorkToken& token;
     Path* path;                // Null for software.
     std::size_t unposted = 0;  // Its last bytes, which have yet to be repeated.
     bool repeated = false;
+    bool is_repeat = false;  // Of another piece, which is its token.
     bool metered = false;
   };
 
   Path* FindPathTo(const PortKeys::Known& keys, const Work& work) const;
   PortKeys::Known KeysFor(const Work& work, bool striped, bool urgent);
   Stripe ChooseRail(const PortKeys::Known& keys, const Work& work);
-  std::size_t PostOn(Path* path, const Work& work, WorkToken& token);
+  std::size_t PostOn(Path* path, const Work& work, const PortKeys::Known& keys, WorkToken& token);
+  bool SeekFirstPort();
   bool Fence(const Work& fence, WorkToken& token);
   void OnDone(Piece& piece, const Status& status, std::size_t size, std::uint64_t fetched);
 
   Runtime& runtime_;
+  Channel& channel_;
   Session& session_;
   Requester& software_;
   PortKeys keys_;

@@ -217,7 +217,7 @@ AccessQueue& OneSided::ByLane() {
   if (!session.lane().can_fail()) {
     return by_lane_.emplace(*session.lane().device().access, AccessQueue::Atomics::kAll);
   }
-  rails_ = std::make_unique<DeviceRails>(context_, session, by_software().requester);
+  rails_ = std::make_unique<DeviceRails>(context_, channel_, by_software().requester);
   return by_lane_.emplace(*rails_, AccessQueue::Atomics::kOfADevice);
 }
 

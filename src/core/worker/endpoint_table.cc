@@ -143,8 +143,7 @@ void EndpointTable::Join(IncomingConnection& incoming) {
       (!incoming.transport().can_spare_lane() || paths.IsRedundant(incoming.lane()))) {
     return incoming.Refuse(Refusal::kPeerLimit);
   }
-  const Hello welcome = paths.Introduce(FrameType::kWelcome, incoming.lane());
-  paths.Adopt(incoming.Welcome(welcome).lane, hello.path, hello);
+  paths.Adopt(incoming.Welcome(paths.Introduce(FrameType::kWelcome)).lane, hello.path, hello);
 }
 
 void EndpointTable::SetEndpointHandler(SharedHandler<EndpointCore&> handler) {

@@ -114,7 +114,7 @@ Result<Ref<EndpointCore>> WorkerCore::Connect(std::string_view host_port,
   if (!bootstrap.ok()) return bootstrap.status();
   Result<std::vector<Contact>> contacts = bootstrap->transport->Resolve(bootstrap->host_port);
   if (!contacts.ok()) return contacts.status();
-  Dialer::Plan plan{.selector = {bootstrap->candidates, host}, .routes = {}, .may_move = true};
+  Dialer::Plan plan{.selector = {bootstrap->candidates, *this}, .routes = {}, .may_move = true};
   for (Contact& contact : *contacts) {
     plan.routes.push_back({bootstrap->transport, std::move(contact)});
   }
@@ -128,7 +128,7 @@ Result<Ref<EndpointCore>> WorkerCore::Connect(const WorkerAddress& address,
   if (!options.private_data.empty()) {
     return Status(Code::kInvalidArgument, "private data is for listeners, not worker addresses");
   }
-  TransportSelector selector(engine_.candidates(), host);
+  TransportSelector selector(engine_.candidates(), *this);
   std::vector<Route> routes = selector.RoutesTo(address.host, address.contacts);
   if (routes.empty()) {
     return Status(Code::kUnavailable,
@@ -149,6 +149,12 @@ std::vector<Contact> WorkerCore::JoinContacts(std::string_view home, bool same_h
     if (!acceptors_ || (transport->name() != home && transport != &engine_.bootstrap())) continue;
     std::ranges::move(acceptors_->JoinContacts(*transport, same_host),
                       std::back_inserter(contacts));
+  }
+  // With no fallback, the peer could not be told of these once the first port had failed.
+  if (std::ranges::count(engine_.data_transports(), &engine_.bootstrap()) == 0) {
+    for (Transport* port : OpenOtherPorts(home)) {
+      std::ranges::move(JoinContacts(*port), std::back_inserter(contacts));
+    }
   }
   contacts.resize(std::min(contacts.size(), kMaxContacts));
   return contacts;

@@ -40,6 +40,9 @@ AdapterSource::Opened AdapterSource::OpenTransport(
                           }) > 1;
   for (std::span rest(ports);; rest = rest.subspan(1)) {
     Adapter::Place place{.claim = ClaimPort(rest, runtime.settings), .has_others = has_others};
+    for (const Port& other : rest.subspan(1)) {
+      if (other.problem.ok()) place.others.push_back(other.source.address);
+    }
     const auto adapter = Adapter::Open(runtime, loop, system_, rest.front(), std::move(place));
     adapter_ = *adapter;
     Opened opened = adapter.ok() ? open(*adapter) : adapter.status();
@@ -211,7 +214,7 @@ void Adapter::TakeDeviceEvents() {
 void Adapter::OnPortEvent(Device::Event::Kind kind) {
   using enum Device::Event::Kind;
   const std::string port = device_->port().name();
-  if (kind != kPortChanged) {
+  if (kind == kPortDown || (kind == kPortUp && port_down_)) {
     port_down_ = kind == kPortDown;
     outages_ += port_down_ ? 1 : 0;
     runtime_.log(LogLevel::kWarning, "op=device port %s is %s", port, port_down_ ? "down" : "up");

@@ -29,9 +29,10 @@ class Adapter : public std::enable_shared_from_this<Adapter> {
   // Among the ports of its worker.
   struct Place {
     std::uint8_t number = 0;
-    std::shared_ptr<Adapter> first{};  // Null for the first itself, which has the next two.
+    std::shared_ptr<Adapter> first{};  // Null for the first itself, which has the rest.
     core::UniqueFd claim{};
     bool has_others = false;
+    std::vector<PortAddress> others{};  // Those that were usable at the start.
   };
 
   static Result<std::shared_ptr<Adapter>> Open(core::Runtime& runtime, core::EventLoop& loop,
@@ -42,8 +43,9 @@ class Adapter : public std::enable_shared_from_this<Adapter> {
 
   // As DeviceKey::port.
   std::uint8_t number() const { return place_.number; }
-  // Of the first port's. The second returns all that are open, having opened those that it can.
+  // Of the first port's. The last returns all that are open, having opened those that it can.
   bool has_other_ports() const { return place_.has_others; }
+  const std::vector<PortAddress>& other_addresses() const { return place_.others; }
   std::vector<std::shared_ptr<Adapter>> OpenOthers();
 
   core::Runtime& runtime() const { return runtime_; }

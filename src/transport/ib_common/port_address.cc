@@ -46,6 +46,7 @@ bool PortAddress::NeedsGrhTo(const PortAddress& other) const {
 }
 
 int PortAddress::SharedPrefixWith(const PortAddress& other) const {
+  if (!CanReach(other)) return 0;
   const auto* const end = gid.begin() + (ipv4() ? 15 : 8);
   const auto [ours, theirs] = std::mismatch(gid.begin(), end, other.gid.begin());
   const int rest = ours == end ? 0 : std::countl_zero(static_cast<std::uint8_t>(*ours ^ *theirs));

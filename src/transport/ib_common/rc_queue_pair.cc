@@ -86,7 +86,11 @@ Status RcQueuePair::Connect(const Peer& peer, const Parameters& parameters) {
                                          IBV_QP_MAX_DEST_RD_ATOMIC | IBV_QP_MIN_RNR_TIMER},
                        {IBV_QPS_RTS, IBV_QP_SQ_PSN | IBV_QP_TIMEOUT | IBV_QP_RETRY_CNT |
                                          IBV_QP_RNR_RETRY | IBV_QP_MAX_QP_RD_ATOMIC}});
-  return error == 0 ? Status() : VerbsFailure("connect a queue pair", error);
+  if (error == 0) return {};
+  Status failure = VerbsFailure("connect a queue pair", error);
+  // Soft-RoCE can put one in error behind our back when its link goes down, even after a reset.
+  spoiled_ = !IsOutage(failure);
+  return failure;
 }
 
 void RcQueuePair::CheckForReuse() {

@@ -113,6 +113,13 @@ int Transport::AffinityTo(const core::Contact& contact) const {
   return to ? device().source().address.SharedPrefixWith(to->address.port) : 0;
 }
 
+bool Transport::HasNearerPortTo(const core::Contact& contact) const {
+  const std::optional<Destination> to = Destination::FromContact(contact.bytes);
+  return to && std::ranges::any_of(adapter_->other_addresses(), [&](const PortAddress& other) {
+           return other.SharedPrefixWith(to->address.port) > AffinityTo(contact);
+         });
+}
+
 std::optional<core::Link> Transport::LinkTo(const core::Contact& contact) {
   if (adapter_->port_down() || !adapter_->status().ok()) return std::nullopt;
   const std::optional<Destination> to = Destination::FromContact(contact.bytes);

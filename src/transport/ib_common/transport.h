@@ -53,6 +53,7 @@ class Transport : public core::Transport, public core::ListLink<Adapter> {
     return lane.transport() == name() && lane.link().id == adapter_->number();
   }
   int AffinityTo(const core::Contact& contact) const final;
+  bool HasNearerPortTo(const core::Contact& contact) const final;
   std::optional<core::Link> LinkTo(const core::Contact& contact) final;
   core::Link LinkTo(const PortAddress& peer) const;
   bool can_spare_lane() const final { return lanes_below_limit() > 0; }

@@ -105,7 +105,8 @@ bool IsOutage(const Status& failure) {
 Status WorkFailure(std::string_view what, ibv_wc_status status, std::uint32_t vendor_error) {
   if (status == IBV_WC_WR_FLUSH_ERR) {
     return {Code::kDevice,
-            "the device has stopped the queue pair and gives no reason; the kernel's log may"};
+            "the device has stopped the queue pair and gives no reason; its link may be down, or "
+            "see dmesg"};
   }
   const bool silence = status == IBV_WC_RETRY_EXC_ERR;
   return {silence ? Code::kPeerLost : Code::kDevice,

@@ -40,6 +40,7 @@ SendQueue::SendQueue(DcTransport& transport, DcLane& lane)
 // whose key ends with its endpoint. But a region's key lives on, so work on regions goes to a
 // target that the peer keeps for this lane alone, and destroys when it closes (G2).
 bool SendQueue::Admit(const core::Work& work, std::size_t) {
+  if (shut_out_) return false;
   lane_.NoteOutput();
   BackEnd& back_end = transport_.back_end();
   if (region_target_ == 0 && work.region != core::RegionToken() && back_end.shares_target()) {

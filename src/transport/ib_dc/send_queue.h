@@ -42,6 +42,9 @@ class SendQueue final : public Borrower, private ib::RdmaQueue::SendQueue {
 
   // Events from the control thread.
   void OnPeerAlive();
+  // The peer has closed its lane, and would refuse our RDMA work as if the key were wrong. So that
+  // work waits for the lane's end, after which it may go on over another.
+  void OnShutOut() { shut_out_ = true; }
   void OnRegionTarget(const Status& status, std::uint32_t target);
 
  private:
@@ -83,6 +86,7 @@ class SendQueue final : public Borrower, private ib::RdmaQueue::SendQueue {
   std::uint16_t silences_ = 0;  // Since anything last succeeded.
   bool fencing_ = false;        // A read waits for the posted packets to complete.
   bool suspended_ = false;      // Until the peer shows life.
+  bool shut_out_ = false;
   bool asked_for_region_target_ = false;
 };
 

@@ -4,6 +4,7 @@
 #include <chrono>
 
 #include "core/base/random.h"
+#include "transport/ib_dc/dc_lane.h"
 
 namespace towline::dc {
 namespace {
@@ -133,7 +134,12 @@ void Attacher::Ask(Pending& pending, PoolEntry& entry, core::Instant now) {
 void Attacher::OnAnswer(Pending& pending, const ib::SetupChannel::Outcome& outcome) {
   pending.entry->named_until = {};
   if (!outcome.ok()) return Retry(pending, outcome.status());
-  pending.target = core::WireReader(outcome->body).Get<std::uint32_t>();
+  core::WireReader reply(outcome->body);
+  pending.target = reply.Get<std::uint32_t>();
+  if (reply.Get<std::uint8_t>() != 0) {
+    transport_.PostEvent<DcLane>(pending.connection,
+                                 [](DcLane& lane) { lane.send_queue().OnShutOut(); });
+  }
   pending.entry->granted.PushBack(pending);
 }
 
@@ -192,6 +198,10 @@ void Attacher::ConnectNext(PoolEntry& entry) {
   }
   const Status status =
       entry.pair.Connect(next.peer, {.peer_qp = next.target, .send_psn = next.psn});
+  if (!status.ok() && !entry.pair.CanConnectTo(port) && !std::exchange(next.has_failed, true)) {
+    TellPeer(next);
+    return queued_.PushBack(next);  // For a new queue pair.
+  }
   if (!status.ok()) return Retry(next, status);
   entry.connected = std::move(static_cast<Attachment&>(next));
   pending_.erase(entry.connected->connection);

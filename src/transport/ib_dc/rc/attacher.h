@@ -51,6 +51,7 @@ class Attacher {
     std::uint32_t named = 0;  // Its queue pair, or its spare.
     ib::SetupChannel::Id exchange = 0;
     std::uint8_t times_overtaken = 0;
+    bool has_failed = false;  // To connect one queue pair.
   };
 
   // One initiator.

@@ -50,11 +50,13 @@ Status Targets::Connect(Target& target, const Claim& claim) {
   std::unique_lock lock(mutex_);
   const unsigned access = shut_out_.contains(id) ? 0 : ib::FullAccess(transport_.device());
   lock.unlock();
-  Status status = pair.CanConnectTo(peer.address.port) ? Status() : pair.OpenLike(pair);
-  if (status.ok()) {
-    status = pair.Connect(
-        peer,
-        {.peer_qp = claim.attach.initiator, .receive_psn = claim.attach.psn, .access = access});
+  const ib::RcQueuePair::Parameters parameters{
+      .peer_qp = claim.attach.initiator, .receive_psn = claim.attach.psn, .access = access};
+  Status status = pair.CanConnectTo(peer.address.port) ? pair.Connect(peer, parameters) : Status();
+  // Either it has never fitted, or that attempt has spoiled it.
+  if (!pair.CanConnectTo(peer.address.port)) {
+    status = pair.OpenLike(pair);
+    if (status.ok()) status = pair.Connect(peer, parameters);
   }
   if (!status.ok() || access == 0) return status;
   lock.lock();
@@ -79,7 +81,7 @@ ib::SetupChannel::Answer Targets::OnAttach(const ib::Connection& connection,
     if (attach.serial < claim.attach.serial) return ib::SetupChannel::Unknown();
     claim.heard_at = clock_.Now();
     if (attach.serial == claim.attach.serial && claim.target == nullptr) return std::nullopt;
-    if (attach.serial == claim.attach.serial) return ib::Compose(claim.target->pair.number());
+    if (attach.serial == claim.attach.serial) return Grant(claim);
     DropClaim(connection.id);  // A connection asks again only once it has let go.
   }
 
@@ -113,7 +115,13 @@ ib::SetupChannel::Answer Targets::TryToGrant(Claim& claim) {
   }
   claim.target = free_.PopFront();
   holding_.PushBack(claim);
-  return ib::Compose(pair.number());
+  return Grant(claim);
+}
+
+std::vector<std::byte> Targets::Grant(const Claim& claim) {
+  const std::scoped_lock lock(mutex_);
+  const std::uint8_t shut_out = shut_out_.contains(claim.connection->id) ? 1 : 0;
+  return ib::Compose(claim.target->pair.number(), shut_out);
 }
 
 void Targets::OnDetach(ib::ConnectionId connection, std::uint64_t serial) {

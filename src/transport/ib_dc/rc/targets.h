@@ -51,6 +51,7 @@ class Targets {
   void DropClaim(ib::ConnectionId connection);
   Status Connect(Target& target, const Claim& claim);
   ib::SetupChannel::Answer TryToGrant(Claim& claim);
+  std::vector<std::byte> Grant(const Claim& claim);
   void Recall(Claim& claim, core::Instant now);
   void OnRecallAnswered(ib::ConnectionId connection, std::uint64_t serial, const Status& answer);
 
