@@ -118,6 +118,21 @@ TEST_P(DeviceFailover, AnAtomicThatTheNicMayHaveExecutedIsNotRepeated) {
   EXPECT_EQ(region.bytes()[0], std::byte{2});
 }
 
+TEST_P(DeviceFailover, SilenceIsNoticedWhileOldWorkIsAllThatWaits) {
+  Open(/*with_fallback=*/true);
+  const Region region = Must(bob->Allocate(8));
+  Buffer word(8);
+  ASSERT_OK(Await(link.client.Get(region.key(), 0, word)));
+  RunFor(1s);
+  fabric().faults().unacknowledged = [] { return true; };
+  Request get = link.client.Get(region.key(), 0, word);
+  RunFor(700ms);
+  fabric().faults().partitioned = true;
+  const Duration start = now();
+  EXPECT_OK(Await(get));
+  EXPECT_LT(now() - start, 1s);
+}
+
 // Only the owner sees its port go down, and it closes its lane long before we hear of that.
 TEST_P(DeviceFailover, ALaneThatTheOwnerHasClosedDoesNotLookLikeAWrongKey) {
   Open(/*with_fallback=*/true);

@@ -70,6 +70,7 @@ void Lane::ReadPeerTail() {
 bool Lane::OnStallTick() {
   using enum StallDetector::Finding;
   if (closed() || !up()) return false;
+  if (has_unwritten() || awaits_answer()) detector_.OnOutput();
   const StallDetector::Finding finding = detector_.Tick();
   if (finding == kAskPeer) transport_.connector().CheckPeer(id_);
   if (silent_ != (finding == kStalled)) Schedule();

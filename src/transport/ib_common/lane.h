@@ -119,6 +119,8 @@ class Lane : public stream::PacketLane<Lane>,
   virtual void ExtendTail(std::vector<std::byte>& /*tail*/) {}
   // Whether our device has yet to send, or to see acknowledged, what was posted.
   virtual bool has_work_in_flight() const = 0;
+  // Whether anything is under way that only an answer from the peer's side can end.
+  virtual bool awaits_answer() const = 0;
   // In each Service once it has opened, closed and ended. Returns true once it may be deleted.
   virtual bool Drain() = 0;
   // Stops its timers and its queue pairs.

@@ -56,6 +56,7 @@ class RdmaQueue final : public core::RemoteAccess, private Memory::User {
   bool TakeCoreWaits() { return std::exchange(core_waits_, false); }
 
   bool idle() const { return posted_.empty(); }
+  bool has_work() const { return !idle() || has_flushed() || core_waits_; }
   bool has_flushed() const { return !flushed_.empty(); }
   // The device will touch none of the posted work's memory again.
   void OnStopped();

@@ -33,6 +33,7 @@ class DcLane final : public ib::Lane {
   void SendCreditAndAcks() override;
   void OnClosed() override;
   bool has_work_in_flight() const override { return queue_.has_unconfirmed_packets(); }
+  bool awaits_answer() const override { return queue_.awaits_answer(); }
   bool Drain() override;
   void OnHalt() override;
 

@@ -31,6 +31,7 @@ class SendQueue final : public Borrower, private ib::RdmaQueue::SendQueue {
   void PostAdded() override { pool_.Post(); }
   // Whether any may not have arrived.
   bool has_unconfirmed_packets() const { return !slots_.empty() || !unsent_.empty(); }
+  bool awaits_answer() const { return rdma_.has_work() || !unsent_.empty(); }
 
   // Posts again what a stop has left. It may make upcalls.
   void Resume();

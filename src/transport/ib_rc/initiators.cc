@@ -42,6 +42,10 @@ bool Initiators::available() const {
   return all_.empty() || std::ranges::any_of(all_, &Initiator::available);
 }
 
+bool Initiators::has_work() const {
+  return std::ranges::any_of(all_, [](const auto& one) { return one->rdma().has_work(); });
+}
+
 void Initiators::Commit() {
   if (!all_.empty()) current().Commit();
 }

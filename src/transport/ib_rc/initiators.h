@@ -15,6 +15,7 @@ class Initiators final : public core::RemoteAccess {
 
   std::size_t Post(const core::Work& work, core::WorkToken& token) override;
   bool available() const;
+  bool has_work() const;
   bool CanExecute(const core::Work&) override { return available(); }
   void Commit() override;
   void Reclaim(const core::WorkToken& token) override;

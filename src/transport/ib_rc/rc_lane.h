@@ -62,6 +62,7 @@ class RcLane final : public ib::Lane {
   bool has_work_in_flight() const override {
     return teardown_ == Teardown::kNotBegun && completed_ != posted_;
   }
+  bool awaits_answer() const override { return initiators_.has_work(); }
   bool Drain() override;
   void OnHalt() override;
 

@@ -24,6 +24,7 @@ class UdLane final : public ib::Lane {
   void OnClosed() override;
   void ExtendTail(std::vector<std::byte>& tail) override;
   bool has_work_in_flight() const override { return transport_.datagrams().has_signalled_sends(); }
+  bool awaits_answer() const override { return !connection_.outbound().idle(); }
   bool Drain() override { return broken() || connection_.outbound().idle(); }
   void OnHalt() override { timer_.Stop(); }
 
