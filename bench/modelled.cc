@@ -123,14 +123,15 @@ double Rails(std::span<const int> gigabits, std::string_view operation) {
   const Region here = Must(client.Allocate(kMiB));
   const Region there = Must(server.Allocate(kMiB));
 
+  const auto post = [&] {
+    if (operation == "put") return link.client.Put(there.key(), 0, here.bytes());
+    if (operation == "get") return link.client.Get(there.key(), 0, here.bytes());
+    link.server.Receive(1, there.bytes()).OnComplete([](const Completion&) {});
+    return link.client.Send(1, here.bytes());
+  };
   int done = 0;
   const std::function<void()> start = [&] {
-    if (operation == "message")
-      link.server.Receive(1, there.bytes()).OnComplete([](const Completion&) {});
-    Request request = operation == "message" ? link.client.Send(1, here.bytes())
-                      : operation == "put"   ? link.client.Put(there.key(), 0, here.bytes())
-                                             : link.client.Get(there.key(), 0, here.bytes());
-    std::move(request).OnComplete([&](const Completion& completion) {
+    post().OnComplete([&](const Completion& completion) {
       if (!completion.ok()) return;
       ++done;
       start();

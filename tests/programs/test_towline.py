@@ -122,7 +122,8 @@ class Towline(ProgramTest):
     def test_the_server_bounds_what_a_client_has_it_allocate(self):
         _, address = self.serve("towline", "perf", "--listen", "127.0.0.1:0", "--max-memory", "2M")
         for too_much in ["--size", "1025K"], ["--size", 8, "--beside", "3M"], ["--size", 8, "--cold"]:
-            self.assert_fails(self.start("towline", "perf", address, *too_much), "whose --max-memory is 2")
+            client = self.start("towline", "perf", address, *too_much)
+            self.assert_fails(client, "whose --max-memory is 2", status=2)
         self.assertEqual(len(self.rows_of(address, "--size", "1M", "--iterations", 2)), 1)
 
     def test_once_serves_one_client(self):

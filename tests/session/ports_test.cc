@@ -9,11 +9,11 @@
 namespace towline::test {
 namespace {
 
-class Ports : public testing::TestWithParam<std::string_view>, public TwoHosts {
+class SeveralPorts : public testing::TestWithParam<std::string_view>, public TwoHosts {
  protected:
   static constexpr std::size_t kSize = 4 * kMiB;
 
-  explicit Ports(const std::vector<int>& gigabits = {100, 100, 100})
+  explicit SeveralPorts(const std::vector<int>& gigabits = {100, 100, 100})
       : TwoHosts(GetParam(), gigabits) {}
 
   // Repeats a transfer until the endpoint has that many lanes, and then shows what each carries.
@@ -47,9 +47,10 @@ class Ports : public testing::TestWithParam<std::string_view>, public TwoHosts {
  private:
   std::uint64_t puts_ = 0;
 };
-TOWLINE_RUN_ON(Named("rc_model", "rc_bnxt_model", "dc_mlx5_model", "dc_model", "ud_model"), Ports);
+TOWLINE_RUN_ON(Named("rc_model", "rc_bnxt_model", "dc_mlx5_model", "dc_model", "ud_model"),
+               SeveralPorts);
 
-TEST_P(Ports, EachCarriesMessagesAndIsPairedWithinItsSubnet) {
+TEST_P(SeveralPorts, EachCarriesMessagesAndIsPairedWithinItsSubnet) {
   Open();
   ExpectAllCarry(3, [this] { ExpectTraffic(link.client, link.server, kSize); });
   EXPECT_EQ(link.server.lanes().size(), 3);
@@ -58,7 +59,7 @@ TEST_P(Ports, EachCarriesMessagesAndIsPairedWithinItsSubnet) {
   }
 }
 
-TEST_P(Ports, OneKeyServesPutsGetsAndBatchesOnEach) {
+TEST_P(SeveralPorts, OneKeyServesPutsGetsAndBatchesOnEach) {
   Open();
   const Region region = Must(bob->Allocate(kSize));
   ExpectAllCarry(3, [&] { Put(region); });
@@ -78,7 +79,7 @@ TEST_P(Ports, OneKeyServesPutsGetsAndBatchesOnEach) {
   });
 }
 
-TEST_P(Ports, SmallTrafficOpensNoOther) {
+TEST_P(SeveralPorts, SmallTrafficOpensNoOther) {
   Open({}, /*with_fallback=*/true);
   const Region region = Must(bob->Allocate(8));
   Put(region);
@@ -92,12 +93,12 @@ TEST_P(Ports, SmallTrafficOpensNoOther) {
   EXPECT_LE(fabric().tally().queue_pairs, queue_pairs + 2);
 }
 
-TEST_P(Ports, TheSettingCapsTheRails) {
+TEST_P(SeveralPorts, TheSettingCapsTheRails) {
   Open({.rails = 2});
   ExpectAllCarry(2, [this] { ExpectTraffic(link.client, link.server, kSize); });
 }
 
-TEST_P(Ports, WithLittleLockedMemoryOneIsUsed) {
+TEST_P(SeveralPorts, WithLittleLockedMemoryOneIsUsed) {
   fabric().faults().memlock_bytes_each = 8 * kMiB;
   Open();
   for (int i = 0; i < 4; ++i) {
@@ -107,7 +108,7 @@ TEST_P(Ports, WithLittleLockedMemoryOneIsUsed) {
   EXPECT_EQ(link.client.lanes().size(), 1);
 }
 
-TEST_P(Ports, OneThatComesUpLaterIsUsed) {
+TEST_P(SeveralPorts, OneThatComesUpLaterIsUsed) {
   fabric().SetPort("a2", false);
   Open();
   const auto send = [this] { ExpectTraffic(link.client, link.server, kSize); };
@@ -118,7 +119,7 @@ TEST_P(Ports, OneThatComesUpLaterIsUsed) {
 }
 
 // No bulk data has flowed, and there is no TCP.
-TEST_P(Ports, AnEndpointOutlivesTheFirstPortOfEitherSide) {
+TEST_P(SeveralPorts, AnEndpointOutlivesTheFirstPortOfEitherSide) {
   Open();
   VerifiedTraffic traffic(*alice, *bob, link, 2 * kKiB);
   for (const char* port : {"a0", "b0"}) {
@@ -135,7 +136,7 @@ TEST_P(Ports, AnEndpointOutlivesTheFirstPortOfEitherSide) {
   traffic.Finish(*this);
 }
 
-TEST_P(Ports, AnEndpointOutlivesADeviceThatIsUnplugged) {
+TEST_P(SeveralPorts, AnEndpointOutlivesADeviceThatIsUnplugged) {
   Open();
   VerifiedTraffic traffic(*alice, *bob, link, 300 * kKiB);
   for (const char* port : {"b0", "a1"}) {
@@ -146,7 +147,7 @@ TEST_P(Ports, AnEndpointOutlivesADeviceThatIsUnplugged) {
   traffic.Finish(*this);
 }
 
-TEST_P(Ports, AnEndpointWithNoRailOutlivesItsWholeFirstNetwork) {
+TEST_P(SeveralPorts, AnEndpointWithNoRailOutlivesItsWholeFirstNetwork) {
   Open({.rails = 1});
   VerifiedTraffic traffic(*alice, *bob, link, 2 * kKiB);
   traffic.RunFor(*this, 20ms);
@@ -155,7 +156,7 @@ TEST_P(Ports, AnEndpointWithNoRailOutlivesItsWholeFirstNetwork) {
   traffic.Finish(*this);
 }
 
-TEST_P(Ports, TheFirstLaneStaysInTheSubnetOfTheAcceptorsFirstPort) {
+TEST_P(SeveralPorts, TheFirstLaneStaysInTheSubnetOfTheAcceptorsFirstPort) {
   Open({}, /*with_fallback=*/true, /*bobs_first_port=*/1);
   EXPECT_EQ(link.client.lanes().at(0).peer_name, "10.1.0.2");
   EXPECT_EQ(link.server.lanes().at(0).peer_name, "10.1.0.1");
@@ -164,9 +165,9 @@ TEST_P(Ports, TheFirstLaneStaysInTheSubnetOfTheAcceptorsFirstPort) {
   traffic.Finish(*this);
 }
 
-class UnequalPorts : public Ports {
+class UnequalPorts : public SeveralPorts {
  protected:
-  UnequalPorts() : Ports({400, 40, 100}) {}
+  UnequalPorts() : SeveralPorts({400, 40, 100}) {}
 };
 TOWLINE_RUN_ON(Named("rc_model"), UnequalPorts);
 
@@ -176,7 +177,7 @@ TEST_P(UnequalPorts, AMuchSlowerOneIsNotDialled) {
   EXPECT_FALSE(HasLaneTo("10.1.0.2"));
 }
 
-using DevicePorts = Ports;
+using DevicePorts = SeveralPorts;
 TOWLINE_RUN_ON(Named("rc_model", "rc_bnxt_model", "dc_mlx5_model", "dc_model"), DevicePorts);
 
 TEST_P(DevicePorts, NoRailNeedsTheOwnerToMakeProgressOnceItHasItsKey) {
@@ -218,7 +219,7 @@ TEST_P(DevicePorts, ARevokeClosesEachAndFreesItsRegistrations) {
     const RemoteKey key = open->key();
     const std::size_t pinned = fabric().tally().pinned_bytes;
     open->Revoke();
-    if (open == &region) EXPECT_LE(fabric().tally().pinned_bytes, pinned - (3 * 2 * kSize));
+    if (open == &region) EXPECT_LE(fabric().tally().pinned_bytes, pinned - (kSize * 3 * 2));
     FillWithPoison(region.bytes());
     EXPECT_FAILS(Await(link.client.Put(key, 0, Pattern(kSize))), Code::kRemoteAccess);
     EXPECT_OK(Await(link.client.Flush()));

@@ -124,9 +124,10 @@ TEST_P(DeviceFailover, SilenceIsNoticedWhileOldWorkIsAllThatWaits) {
   Buffer word(8);
   ASSERT_OK(Await(link.client.Get(region.key(), 0, word)));
   RunFor(1s);
-  fabric().faults().unacknowledged = [] { return true; };
+  fabric().faults().only_datagrams_pass = true;  // So the peer answers our first question.
   Request get = link.client.Get(region.key(), 0, word);
   RunFor(700ms);
+  ASSERT_FALSE(get.done());
   fabric().faults().partitioned = true;
   const Duration start = now();
   EXPECT_OK(Await(get));

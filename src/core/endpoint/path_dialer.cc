@@ -75,10 +75,9 @@ bool PathDialer::IsAway() const { return !manager_.IsHome(manager_.channel_.sess
 
 bool PathDialer::LacksPeersFirstPort() const {
   if (manager_.channel_.device() == TransportId::kNone) return false;
-  for (const Path& path : paths()) {
-    if (path.has_device() && path.peer_port == 0) return false;
-  }
-  return true;
+  bool found = false;
+  for (const Path& path : paths()) found |= path.has_device() && path.peer_port == 0;
+  return !found;
 }
 
 bool PathDialer::HasOtherRouteThan(const Lane& lane) {

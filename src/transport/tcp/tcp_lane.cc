@@ -42,6 +42,11 @@ Status ConnectFailure(int error) {
   return {lost ? Code::kPeerLost : Code::kRefused, "cannot connect", error};
 }
 
+ssize_t Receive(TlsStream* tls, int socket, const stream::FrameReader::ReadPlan& plan) {
+  return tls != nullptr ? tls->Receive(plan.vectors, plan.total)
+                        : ReceiveVectors(socket, plan.vectors);
+}
+
 }  // namespace
 
 Result<core::LanePtr> TcpLane::Dial(LaneSet& lanes, const ip::SocketAddress& peer) {
@@ -166,14 +171,19 @@ bool TcpLane::Service() {
   return progressed;
 }
 
+// Or bytes that anybody could have sent would become the start of an encrypted frame.
+void TcpLane::RefuseLeftoversInClear() {
+  if (closed() || reader().between_frames()) return;
+  Fail({Code::kProtocol, "the other side has sent more in clear than its handshake"});
+}
+
 bool TcpLane::Read() {
   stream::ReadSpace& space = lanes_.read_space();
   std::size_t total = 0;
   for (int turn = 1;; ++turn) {
     const stream::FrameReader::ReadPlan plan = reader().Plan(space);
     TlsStream* const tls = tls_.get();
-    const ssize_t result = tls != nullptr ? tls->Receive(plan.vectors, plan.total)
-                                          : ReceiveVectors(socket_.get(), plan.vectors);
+    const ssize_t result = Receive(tls, socket_.get(), plan);
     if (result < 0 && (errno == EAGAIN || errno == EINTR)) break;
     if (result <= 0) {
       FailRead(result == 0 ? 0 : errno);
@@ -184,10 +194,8 @@ bool TcpLane::Read() {
     Note(silent_, false);
     const Status framed = ReadWith([&] { return reader().OnRead(plan, size, space, events_); });
     if (!framed.ok()) Fail(framed);
-    // Or bytes that anybody could have sent would become the start of an encrypted frame.
-    if (tls != tls_.get() && !closed() && !reader().between_frames()) [[unlikely]] {
-      Fail({Code::kProtocol, "the other side has sent more in clear than its handshake"});
-    }
+    if (tls != tls_.get()) [[unlikely]]
+      RefuseLeftoversInClear();
     if (closed()) return true;
     total += size;
     if (tls != nullptr && tls->has_input()) continue;  // No event would tell of it.

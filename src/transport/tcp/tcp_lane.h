@@ -85,6 +85,7 @@ class TcpLane final : public stream::StreamLane<TcpLane>,
   void WatchLiveness();
   void OnLivenessCheck();
   void SetOutput(Output output);
+  void RefuseLeftoversInClear();
   void FailRead(int error);
   void Fail(const Status& cause);
 

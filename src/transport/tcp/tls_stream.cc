@@ -157,7 +157,8 @@ ssize_t TlsStream::Fail(const char* what) {
 }
 
 ssize_t TlsStream::Send(std::span<const iovec> vectors) {
-  if (sealed_ == 0 && (sealed_ = Seal(vectors)) == 0) return Fail("cannot encrypt");
+  if (sealed_ == 0) sealed_ = Seal(vectors);
+  if (sealed_ == 0) return Fail("cannot encrypt");
   return Flush() ? static_cast<ssize_t>(std::exchange(sealed_, 0)) : -1;
 }
 
