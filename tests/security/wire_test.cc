@@ -165,7 +165,7 @@ TEST_F(OnTheWire, ABurstOfCallersIsSpreadOverManyPollsAndNoneIsDropped) {
   RunFor(core::kHelloGrace + 200ms);
   Resume(client);
   RunUntil([&, before = 0]() mutable {
-    EXPECT_LE(callers - std::exchange(before, callers), 20);
+    EXPECT_LE(callers - std::exchange(before, callers), 40);
     return std::cmp_equal(callers, kCallers);
   });
   EXPECT_EQ(server->counters().strangers_dropped, 0);

@@ -13,7 +13,7 @@ constexpr Duration kCoolingTime = std::chrono::milliseconds(1);
 // Being in an epoll set makes each arrival dearer, and leaving it costs system calls too.
 constexpr std::uint64_t kReadsBeforeUnwatching = 64;
 // A few milliseconds' worth, with TLS.
-constexpr int kHandshakeTurnsPerPoll = 16;
+constexpr int kHandshakeTurnsPerPoll = 32;
 
 }  // namespace
 

@@ -29,7 +29,8 @@ struct TlsStream::Callbacks {
     TlsContext& context = static_cast<TlsStream*>(BIO_get_data(bio))->context_;
     if (size > context.outgoing_.size() - context.outgoing_size_) return 0;
     std::memcpy(context.outgoing_.data() + context.outgoing_size_, data, size);
-    context.outgoing_size_ += * written = size;
+    context.outgoing_size_ += size;
+    *written = size;
     return 1;
   }
 
