@@ -171,8 +171,10 @@ bool PathManager::IsFinal(Path& path, const Status& cause) {
   if (cause.code() == Code::kDevice) return !dialer().HasOtherTransportThan(*path.lane);
   if (cause.system_error() == ETIMEDOUT) return !dialer().HasOtherRouteThan(*path.lane);
   // A dialer that hangs up before it has sent its contacts has taken another of its attempts. And
-  // after a complete close, only an acknowledgement was missing.
-  return cause.system_error() == 0 && (contacts_.empty() || channel_.close().complete());
+  // after a complete close, only an acknowledgement was missing, unless the peer has not left but
+  // only given up a dial.
+  return cause.system_error() == 0 &&
+         (contacts_.empty() || (channel_.close().complete() && path.confirmed));
 }
 
 void PathManager::OnPathChanged() {
