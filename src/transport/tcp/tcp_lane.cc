@@ -199,9 +199,11 @@ bool TcpLane::Read() {
     if (closed()) return true;
     total += size;
     if (tls != nullptr && tls->has_input()) continue;  // No event would tell of it.
-    if (turn >= kReadsPerTurn || total >= kBytesPerTurn) break;
     // After a bufferful of small frames the application must get its turn to post receives.
-    if (size < plan.total || size - plan.direct > space.bytes.size() / 2) break;
+    const bool was_bufferful = size - plan.direct > space.bytes.size() / 2;
+    if (size < plan.total || was_bufferful || turn >= kReadsPerTurn || total >= kBytesPerTurn) {
+      break;
+    }
   }
   if (awaits_tls_ && encrypted()) [[unlikely]] {
     awaits_tls_ = false;
