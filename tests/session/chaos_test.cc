@@ -100,7 +100,7 @@ TEST(Session, NoOperationNoticesWhatHappensToItsLanes) {
 // In these rare runs one side's close is complete, and its only lane is a dial that the other side
 // has given up. If it leaves at that lane's end, its last frames are never sent again.
 TEST(Session, ADialThatThePeerGivesUpIsNotItsLeaving) {
-  for (const std::uint64_t seed : {840'406, 965'240}) {
+  for (const std::uint64_t seed : {840'406U, 965'240U}) {
     SCOPED_TRACE("TOWLINE_TEST_SEEDS=" + std::to_string(seed));
     EXPECT_NO_THROW(Chaos(seed).Run());
   }
