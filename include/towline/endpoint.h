@@ -32,7 +32,6 @@ struct SendOptions {
 // connection is up. Every failure is reported by the returned Request.
 //
 // Destroying the last handle aborts the endpoint, unless a Close is pending or the peer has closed.
-// Use it on its worker's thread only.
 class Endpoint {
  public:
   Endpoint() = default;
@@ -65,7 +64,7 @@ class Endpoint {
   std::uint64_t Discard();
 
   // One-sided operations on one of the peer's regions. Success means that a put's data is visible
-  // there, or that a get has every byte. Those that are pending together take effect in any order.
+  // there, or that a get has every byte. Without a Fence, pending ones take effect in any order.
   // Puts and gets need nothing of the peer over RC and DC, if its device could register the region,
   // or over shared memory, if it is allocated. Otherwise they need its Progress. A batch completes
   // as one, and its list is copied. Bounds and rights are checked before anything is touched.
@@ -87,6 +86,11 @@ class Endpoint {
                         std::uint32_t desired);
   Request CompareSwap64(const RemoteKey& key, std::uint64_t offset, std::uint64_t expected,
                         std::uint64_t desired);
+
+  // Whatever is started after this, messages included, takes effect only once the puts, gets and
+  // atomics started before it have ended. It does not wait. It orders, and no more: if one of those
+  // fails, the later ones still go.
+  void Fence();
 
   // Succeeds when the peer's library holds everything sent so far, and every one-sided operation
   // started so far has completed. One that failed alone is left to its own Request to report. If

@@ -10,8 +10,9 @@
 
 namespace towline {
 
-// Somebody who asks to connect. Answer now or later; destroying it unanswered rejects it. Use it on
-// its worker's thread only.
+class Listener;
+
+// Somebody who asks to connect. Answer now or later; destroying it unanswered rejects it.
 class ConnectionRequest {
  public:
   ConnectionRequest() = default;
@@ -28,14 +29,18 @@ class ConnectionRequest {
   // The caller fails with Code::kRejected and the first 1,024 bytes of `reason`.
   void Reject(std::string_view reason = {});
 
+  // Passes the caller on to a listener that has no port, usually of another worker, whose callback
+  // then gets the request. That worker may be running on another thread, shared or not. Success
+  // empties the handle. Fails with Code::kAborted if that worker was shut down.
+  Status HandTo(const Listener& listener);
+
  private:
   friend core::Handles;
 
   core::Handle<core::IncomingConnection> incoming_;
 };
 
-// Listens until destroyed. Endpoints and requests that it has handed out carry on. Use it on its
-// worker's thread only.
+// Listens until destroyed. Endpoints and requests that it has handed out carry on.
 class Listener {
  public:
   Listener() = default;
@@ -43,11 +48,12 @@ class Listener {
   explicit operator bool() const { return core_ != nullptr; }
 
   // What was bound, in numbers and as Worker::Connect takes it, with the port that the system chose
-  // for port 0.
+  // for port 0. Empty and 0 if it has no port.
   std::string host_port() const;
   std::uint16_t port() const;
 
  private:
+  friend ConnectionRequest;
   friend core::Handles;
 
   core::Handle<core::ListenerCore> core_;

@@ -11,7 +11,7 @@ namespace towline {
 
 // A message that waits to be told where its bytes go: a claimed tagged message, or an active
 // message. Receive it now or later. Until the handle is destroyed it counts against the worker's
-// budget; destroying it unreceived declines it. Use it on its worker's thread only.
+// budget; destroying it unreceived declines it.
 class Message {
  public:
   Message() = default;

@@ -7,6 +7,7 @@
 #include <string>
 #include <string_view>
 
+#include "towline/status.h"
 #include "towline/types.h"
 
 namespace towline {
@@ -40,8 +41,8 @@ struct WorkerOptions {
   std::optional<int> gid_index{};
   // TOWLINE_LOG. Default: warning.
   std::optional<LogLevel> log{};
-  // Receives each line in place of standard error, on the thread that is using the worker. It must
-  // not call into the library.
+  // Receives each line in place of standard error, one at a time, on a thread that could run a
+  // callback. It must not call into the library.
   std::function<void(LogLevel, std::string_view line)> log_sink{};
   // TOWLINE_UNEXPECTED_BUDGET: memory for messages that await their receive. Default: 64 MiB.
   std::optional<std::uint64_t> unexpected_budget{};
@@ -97,6 +98,17 @@ struct WorkerOptions {
   std::optional<std::string> secret_file{};
   // TOWLINE_ENCRYPTION. Default: auto.
   std::optional<Encryption> encryption{};
+  // Any thread may use the worker and its handles, and many at once.
+  bool shared = false;
+  // TOWLINE_PROGRESS_THREAD: a thread of the worker's moves data while no other does. It also runs
+  // callbacks if both this field and `shared` are true. Default: off.
+  std::optional<bool> progress_thread{};
+  // TOWLINE_PROGRESS_CPU: the one that the thread runs on. Default: those of the worker's creator.
+  std::optional<int> progress_cpu{};
+
+  // Sets a field from text, as its variable would: Set("eager_limit", "1M"). The name may also be
+  // the variable's. Fails with Code::kInvalidArgument, saying what is wrong, and changes nothing.
+  Status Set(std::string_view field, std::string_view value);
 };
 
 struct ConnectOptions {

@@ -65,8 +65,7 @@ class RemoteKey {
 };
 
 // Memory that is open to peers. Over RDMA, a local buffer that lies within a region is also used
-// with no copy and no further registration. Destroying it revokes it. Use it on its worker's thread
-// only.
+// with no copy and no further registration. Destroying it revokes it.
 class Region {
  public:
   Region() = default;

@@ -28,14 +28,14 @@ struct [[nodiscard]] Completion {
 // Destroying or overwriting a pending Request cancels it, unless it has a callback. If that cuts
 // short a send or a one-sided operation, its endpoint's later flushes and close fail too, and the
 // peer sees no clean end; to give one up on purpose, Cancel it first. An empty Request counts as
-// done, with Code::kStaleHandle. Use it on its worker's thread only.
+// done, with Code::kStaleHandle.
 class [[nodiscard]] Request {
  public:
   class Awaiter;
 
   Request() = default;
 
-  explicit operator bool() const { return operation_ != nullptr || succeeded_on_ != nullptr; }
+  explicit operator bool() const { return succeeded_on_ != nullptr || operation_ != nullptr; }
 
   // Makes no progress itself.
   bool done() const;
@@ -46,6 +46,10 @@ class [[nodiscard]] Request {
     return succeeded_on_ ? Completion{.status = {}, .envelope = envelope_, .fetched = fetched_}
                          : WaitForOperation();
   }
+
+  // The same, but it also returns once `timeout` has passed or Worker::Wake is called, and the
+  // operation carries on. Returns done().
+  bool WaitFor(Timeout timeout);
 
   // Hands the operation over to the worker, which calls `callback` from Progress once it is
   // complete. The Request may then be dropped, or kept for Cancel. While one callback or coroutine
@@ -74,8 +78,10 @@ class [[nodiscard]] Request {
   friend core::Handles;
 
   Completion WaitForOperation();
+  bool TrySetCallback(Callback<const Completion&>& callback);
 
-  // A call that succeeds at once makes no operation. Its Request has the worker and the result.
+  // A call that succeeds at once makes no operation, until it is given a callback. Its Request has
+  // the worker and the result.
   core::Handle<core::Operation> operation_;
   core::Handle<core::Context> succeeded_on_;
   Envelope envelope_;

@@ -18,10 +18,13 @@
 namespace towline {
 
 // Owns endpoints and moves their data. One thread at a time uses a worker and the handles that came
-// from it; only Post and Wake are for any thread. To use more cores, make more workers.
+// from it, apart from Post and Wake, unless it is WorkerOptions::shared. Then any number do, but as
+// with a smart pointer, a handle must not be in use while it is moved, emptied or destroyed.
 //
-// Callbacks run only inside Progress and the waits, never nested, and may call anything. A wait
-// inside one runs no other, so it must not wait for what another would do.
+// Callbacks run only inside Progress and the waits, or on a progress thread that is asked to. They
+// never nest or overlap, and may call anything. A wait inside one runs no other, so it must not
+// wait for what another would do. If one is running on another thread, replacing it or taking it
+// back waits for its return, and so does the destruction of its Listener or of the Worker.
 //
 // The destructor does what Shutdown does, and runs no callback: it destroys those still owed. It
 // waits for nobody, except that its last packets over RDMA take a round trip, or a second or two if
@@ -39,6 +42,8 @@ class Worker {
   // picks a free one. With "tcp://" or "rc://" in front, only that transport is used. Blocks only
   // to resolve a name. Fails with Code::kInvalidArgument, or Code::kUnavailable if it cannot bind.
   Result<Listener> Listen(std::string_view host_port, Callback<ConnectionRequest> on_request);
+  // A listener with no port, for the callers that ConnectionRequest::HandTo passes to it.
+  Result<Listener> Listen(Callback<ConnectionRequest> on_request);
 
   // Starts a new connection to a listener. Blocks only to resolve a name. Fails here for bad input;
   // an unreachable peer fails the endpoint later.
@@ -103,8 +108,8 @@ class Worker {
   int fd() const;
   [[nodiscard]] bool Arm();
 
-  // From any thread, while the Worker exists. Post has Progress run `task`; Wake ends the current
-  // or next Worker::Wait, but not a Request's.
+  // From any thread, while the Worker exists. Post has Progress run `task`; Wake ends each
+  // thread's current or next Worker::Wait or Request::WaitFor.
   void Post(Callback<> task);
   void Wake();
 

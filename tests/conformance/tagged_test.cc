@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <thread>
 
 #include "support/testbed.h"
 
@@ -260,15 +261,27 @@ TEST_P(Tagged, DroppingAClaimedMessageDeclinesIt) {
 }
 
 TEST_P(Tagged, ACompleteSendNeedsNothingMoreFromItsSender) {
-  if (transport() == "ud" && (lossy() || Has("rough"))) {
-    GTEST_SKIP() << "over UD only the sender's Progress repeats a lost packet";
-  }
+  // Over UD it is the sender that repeats a lost packet.
+  const bool needs_thread = transport() == "ud" && (lossy() || Has("rough"));
+  Worker& sender = AddWorker({.progress_thread = needs_thread});
+  if (needs_thread) StopProgressThread(sender);
+  Link connection = Connect(sender, bob);
   std::vector<Request> sends(1000);
-  for (Request& send : sends) send = to_bob.Send(1, BytesOf("12345678"));
+  for (Request& send : sends) send = connection.client.Send(1, BytesOf("12345678"));
   for (Request& send : sends) ASSERT_OK(Await(send));
-  Pause(alice);
+  Pause(sender);
   std::array<std::byte, 8> buffer{};
-  for (std::size_t i = 0; i < sends.size(); ++i) ASSERT_OK(Await(to_alice.Receive(1, buffer)));
+  for (std::size_t i = 0; i < sends.size(); ++i) {
+    Request receive = connection.server.Receive(1, buffer);
+    RunUntil([&] {
+      if (receive.done() || !needs_thread) return receive.done();
+      StartProgressThread(sender);
+      std::this_thread::sleep_for(100us);
+      StopProgressThread(sender);
+      return false;
+    });
+    ASSERT_OK(receive.Wait());
+  }
 }
 
 TEST_P(Tagged, FlushSucceedsOnceThePeerHoldsEverything) {

@@ -34,19 +34,21 @@ std::vector<std::string> RdmaDevices() {
 }
 
 std::vector<std::string_view> ProcessTransports() {
-  std::vector<std::string_view> transports = {"tcp", "shm", "shm_mixed"};
+  std::vector<std::string_view> transports = {"tcp",        "shm",        "shm_mixed", "tcp_shared",
+                                              "shm_shared", "tcp_thread", "shm_thread"};
   if (!RdmaDevices().empty()) {
-    transports.insert(transports.end(), {"rc", "ud", "dc", "dc_lean", "ud_mixed"});
+    transports.insert(transports.end(), {"rc", "ud", "dc", "dc_lean", "ud_mixed", "rc_thread",
+                                         "ud_thread", "dc_thread"});
   }
   return transports;
 }
 
 std::vector<std::string_view> Transports() {
   std::vector<std::string_view> transports = ProcessTransports();
-  transports.insert(
-      transports.end(),
-      {"memory", "rc_model", "ud_model", "ud_rough_model", "dc_model", "dc_mlx5_model",
-       "dc_lean_rough_model", "dc_lean_mlx5_model", "rc_mixed_model", "dc_mixed_mlx5_model"});
+  transports.insert(transports.end(),
+                    {"memory", "rc_model", "ud_model", "ud_rough_model", "dc_model",
+                     "dc_mlx5_model", "dc_lean_rough_model", "dc_lean_mlx5_model", "rc_mixed_model",
+                     "dc_mixed_mlx5_model", "rc_shared_model"});
   std::ranges::copy(ProfileTransports(), std::back_inserter(transports));
   return transports;
 }
@@ -80,7 +82,7 @@ Testbed::Testbed(std::string_view transport, std::uint64_t random_stream,
     : transport_(transport) {
   const bool modelled = Has("model");
   if (transport == "memory" || modelled) network_.emplace(random_stream);
-  if (!network_ && transport != "tcp" && !transport.starts_with("shm")) {
+  if (!network_ && !transport.starts_with("tcp") && !transport.starts_with("shm")) {
     rdma_devices_ = RdmaDevices();
   }
   if (modelled) {
@@ -112,7 +114,9 @@ bool Testbed::lossy() {
 }
 
 Worker& Testbed::AddWorker(WorkerOptions options, std::optional<core::HostId> host) {
-  return workers_.emplace_back(Must(TryWorker(std::move(options), host)));
+  Worker& worker = workers_.emplace_back(Must(TryWorker(std::move(options), host)));
+  if (Has("thread")) StopProgressThread(worker);
+  return worker;
 }
 
 Result<Worker> Testbed::TryWorker(WorkerOptions options, std::optional<core::HostId> host) {
@@ -157,6 +161,8 @@ Result<Worker> Testbed::TryWorker(WorkerOptions options, std::optional<core::Hos
 }
 
 void Testbed::ApplyWords(WorkerOptions& options) const {
+  if (Has("shared")) options.shared = true;
+  if (Has("thread")) options.progress_thread = true;
   if (Has("lean")) options.dc_initiators = 1;
   if (Has("striped") && !options.rc_queue_pairs) options.rc_queue_pairs = 3;
   if (fabric_ && !options.dc_back_end) {
@@ -232,8 +238,43 @@ void Testbed::RunUntil(const std::function<bool()>& done, std::source_location c
 }
 
 Completion Testbed::Await(Request& request, std::source_location caller) {
+  if (Has("thread") && !request.done()) AwaitBesideThreads(request, caller);
   RunUntil([&request] { return request.done(); }, caller);
   return request.Wait();
+}
+
+void Testbed::AwaitBesideThreads(const Request& request, std::source_location caller) {
+  const auto for_each_running = [this](auto action) {
+    for (const Worker& worker : workers_) {
+      if (worker && !paused_.contains(&worker) &&
+          core::Handles::CoreOf(worker).settings.progress_thread) {
+        action(worker);
+      }
+    }
+  };
+  // A step runs the callbacks, which may pause workers or add some.
+  RunUntil(
+      [&] {
+        for_each_running(StartProgressThread);
+        for (const Duration end = now() + 5ms; !request.done() && now() < end;) Stall(20us);
+        if (getenv("OVERSHOOT")) Stall(20ms);
+        for_each_running(StopProgressThread);
+        return request.done();
+      },
+      caller);
+  Step();
+}
+
+void Testbed::StartProgressThread(const Worker& worker) {
+  core::WorkerCore& core = core::Handles::CoreOf(worker);
+  const core::WorkerLock lock(core);
+  ASSERT_OK(core.sharing->StartProgressThread());
+}
+
+void Testbed::StopProgressThread(const Worker& worker) {
+  core::WorkerCore& core = core::Handles::CoreOf(worker);
+  const core::WorkerLock lock(core);
+  core.sharing->StopProgressThread();
 }
 
 void Testbed::RunFor(Duration time) {

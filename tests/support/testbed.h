@@ -34,6 +34,10 @@ std::vector<std::string> RdmaDevices();
 //   lean    DC has one initiator, and each worker a peer that never polls.
 //   tight   Each worker may lock 8 MiB, as Linux allows by default.
 //   striped RC has three queue pairs for RDMA work.
+//   shared  Each worker is shared.
+//   thread  Each worker has a progress thread. It runs only within Await, so that a test still
+//   finds
+//           things as it left them, and there it does nearly all of the work.
 //   mixed   Workers choose by themselves, among all transports. The first two are placed so that
 //           they take the named one, and the rest so that they take the others.
 // A name may also have one of model::Profiles().
@@ -87,6 +91,11 @@ class Testbed {
   void Pause(Worker& worker) { paused_.insert(&worker); }
   void Resume(Worker& worker) { paused_.erase(&worker); }
 
+  // For a worker that has a progress thread. The model and the virtual clock are for one thread at
+  // a time, so with those a test must have the threads take turns.
+  static void StopProgressThread(const Worker& worker);
+  static void StartProgressThread(const Worker& worker);
+
   // It is called before each Progress, for workers that live in different network namespaces.
   void OnTurn(std::function<void(const Worker&)> enter) { on_turn_ = std::move(enter); }
 
@@ -120,6 +129,7 @@ class Testbed {
   model::Fabric& fabric() { return fabric_.value(); }
 
  private:
+  void AwaitBesideThreads(const Request& request, std::source_location caller);
   void ApplyWords(WorkerOptions& options) const;
   void PlaceInMixture(WorkerOptions& options, core::Platform& platform) const;
 

@@ -16,6 +16,11 @@ inline Instant After(Instant start, Duration delay) {
   return delay >= kNever - start ? kNever : start + std::max(delay, Duration::zero());
 }
 
+inline timespec ToTimespec(Duration duration) {
+  const auto seconds = std::chrono::floor<std::chrono::seconds>(duration);
+  return {.tv_sec = seconds.count(), .tv_nsec = (duration - seconds).count()};
+}
+
 // The only source of time in a worker. Tests override it.
 class Clock {
  public:

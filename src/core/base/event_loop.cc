@@ -17,11 +17,6 @@
 namespace towline::core {
 namespace {
 
-timespec ToTimespec(Duration duration) {
-  const auto seconds = std::chrono::floor<std::chrono::seconds>(duration);
-  return {.tv_sec = seconds.count(), .tv_nsec = (duration - seconds).count()};
-}
-
 template <typename Handle>
 uv_handle_t* AsHandle(Handle& handle) {
   return reinterpret_cast<uv_handle_t*>(&handle);
@@ -167,10 +162,10 @@ void EventLoop::SetAlarm(Instant when, Instant now) {
   timerfd_settime(alarm_.get(), 0, &setting, nullptr);
 }
 
-void EventLoop::Sleep(Duration timeout) const {
-  pollfd backend{.fd = fd(), .events = POLLIN, .revents = 0};
+void AwaitReadable(int fd, int other, Duration timeout) {
+  std::array<pollfd, 2> fds{{{fd, POLLIN, 0}, {other, POLLIN, 0}}};
   const timespec limit = ToTimespec(timeout);
-  ppoll(&backend, 1, timeout == kForever ? nullptr : &limit, nullptr);
+  ppoll(fds.data(), fds.size(), timeout == kForever ? nullptr : &limit, nullptr);
 }
 
 }  // namespace towline::core

@@ -58,9 +58,6 @@ class EventLoop {
   // Makes fd() readable at `when`. libuv's own timers cannot do that.
   void SetAlarm(Instant when, Instant now);
 
-  // Blocks until fd() is readable, a signal arrives or `timeout` passes.
-  void Sleep(Duration timeout) const;
-
   // Makes fd() readable. For any thread.
   void Interrupt() { uv_async_send(&interrupt_); }
 
@@ -80,5 +77,8 @@ class EventLoop {
   FdWatcher alarm_watcher_;
   Instant alarm_time_ = kNever;
 };
+
+// Blocks until either is readable, a signal arrives or `timeout` passes. `other` may be -1.
+void AwaitReadable(int fd, int other, Duration timeout);
 
 }  // namespace towline::core

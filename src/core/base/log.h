@@ -20,6 +20,7 @@ class Log {
   Log(LogLevel level, std::string_view worker_name, Sink sink);
 
   const std::string& worker_name() const { return worker_name_; }
+  Sink& sink() { return sink_; }
   bool enabled(LogLevel level) const { return level <= level_; }
 
   template <typename... Args>

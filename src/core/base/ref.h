@@ -12,6 +12,7 @@ class RefCounted {
   RefCounted(const RefCounted&) = delete;
   RefCounted& operator=(const RefCounted&) = delete;
 
+  std::size_t references() const { return references_; }
   void Retain() { ++references_; }
   void Release() {
     if (--references_ == 0) Destroy();

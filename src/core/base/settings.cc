@@ -1,5 +1,7 @@
 #include "core/base/settings.h"
 
+#include <sched.h>
+
 #include <bit>
 #include <cstdlib>
 #include <optional>
@@ -173,11 +175,87 @@ struct AnyPorts {
   static std::string Objection(const PortSet&) { return {}; }
 };
 
+// Calls `visit` with the name, the option, the kind and the setting of each that has a variable,
+// apart from the secrets, which are the Keyring's.
+template <typename Options, typename Visit>
+void ForEachSetting(Options& options, Settings& settings, Visit& visit) {
+  visit("transports", options.transports, AnyList{}, settings.transports);
+  visit("devices", options.devices, AnyList{}, settings.devices);
+  visit("tcp_ports", options.tcp_ports, AnyPorts{}, settings.tcp_ports);
+  visit("gid_index", options.gid_index, IndexRange{Settings::kAutomatic, 255}, settings.gid_index);
+  visit("log", options.log, LevelRange{LogLevel::kOff, LogLevel::kDebug}, settings.log);
+  visit("unexpected_budget", options.unexpected_budget, SizeRange{64 << 10, 1ULL << 40},
+        settings.unexpected_budget);
+  visit("eager_limit", options.eager_limit, SizeRange{0, kMaxEagerLimit}, settings.eager_limit);
+  // The kernel counts keepalive in whole seconds, up to about nine hours.
+  visit("peer_timeout", options.peer_timeout, TimeRange{3s, 8h}, settings.peer_timeout);
+  visit("connect_timeout", options.connect_timeout, TimeRange{1ms, kForever},
+        settings.connect_timeout);
+  visit("close_timeout", options.close_timeout, TimeRange{1ms, kForever}, settings.close_timeout);
+  visit("spin", options.spin, TimeRange{0s, kForever}, settings.spin);
+  visit("rc_peers", options.rc_peers, CountRange{0, 1 << 20}, settings.rc_peers);
+  visit("dc_initiators", options.dc_initiators, CountRange{1, 64}, settings.dc_initiators);
+  visit("dc_back_end", options.dc_back_end, BackEndRange{DcBackEnd::kAuto, DcBackEnd::kRc},
+        settings.dc_back_end);
+  visit("snapshot_interval", options.snapshot_interval, TimeRange{1s, kForever},
+        settings.snapshot_interval);
+  visit("rdma_network", options.rdma_network, Networks{}, settings.rdma_network);
+  visit("partition_key", options.partition_key, PartitionKeys{{Settings::kAutomatic, 0xffff}},
+        settings.partition_key);
+  visit("service_level", options.service_level, CountRange{0, 15}, settings.service_level);
+  visit("traffic_class", options.traffic_class, IndexRange{Settings::kAutomatic, 255},
+        settings.traffic_class);
+  visit("force_grh", options.force_grh, SwitchRange{false, true}, settings.force_grh);
+  visit("rdma_mtu", options.rdma_mtu, Mtus{{256, 4096}}, settings.rdma_mtu);
+  visit("rc_queue_pairs", options.rc_queue_pairs, CountRange{1, kMaxRcQueuePairs},
+        settings.rc_queue_pairs);
+  visit("receive_buffers", options.receive_buffers, AutomaticOrCount{{kLeastReceiveBuffers, 8192}},
+        settings.receive_buffers);
+  visit("rails", options.rails, CountRange{1, kMaxRails}, settings.rails);
+  visit("lanes_per_link", options.lanes_per_link, CountRange{1, kMaxLanesPerLink},
+        settings.lanes_per_link);
+  visit("encryption", options.encryption, EncryptionRange{Encryption::kOff, Encryption::kRequire},
+        settings.encryption);
+  visit("progress_thread", options.progress_thread, SwitchRange{false, true},
+        settings.progress_thread);
+  visit("progress_cpu", options.progress_cpu, IndexRange{Settings::kAutomatic, CPU_SETSIZE - 1},
+        settings.progress_cpu);
+}
+
+// Sets the option of one name from text.
+struct Setter {
+  template <typename Option, typename Kind, typename T>
+  void operator()(std::string_view field, std::optional<Option>& option, Kind kind, T&) {
+    if (field != name) return;
+    const Result<T> parsed = kind.Parse(text);
+    std::string objection(parsed.status().message());
+    if (parsed.ok() && !kind.Objection(*parsed).empty()) {
+      objection = Formatted("%s %s", kind.Format(*parsed), kind.Objection(*parsed));
+    }
+    if (Tidy(text).empty()) {
+      option.reset();
+    } else if (!objection.empty()) {
+      outcome = Status(Code::kInvalidArgument, Formatted("%s: %s", field, objection));
+      return;
+    } else if constexpr (std::is_same_v<Option, std::string>) {
+      option = text;
+    } else {
+      option = *parsed;
+    }
+    outcome = {};
+  }
+
+  std::string_view name;
+  std::string_view text;
+  Status outcome;
+};
+
 // Resolves one setting after another, and keeps the first failure.
 class Resolver {
  public:
   template <typename Option, typename Kind, typename T>
-  void Resolve(const std::string& field, const std::optional<Option>& option, Kind kind, T& value) {
+  void operator()(const std::string& field, const std::optional<Option>& option, Kind kind,
+                  T& value) {
     const std::string variable = VariableOf(field);
     const char* text = std::getenv(variable.c_str());  // NOLINT(concurrency-mt-unsafe)
     const char* origin = "default";
@@ -199,8 +277,8 @@ class Resolver {
 
   // For an option that is written as its variable is.
   template <typename Kind, typename T>
-  void ResolveText(const std::string& field, const std::optional<std::string>& text, Kind kind,
-                   T& value) {
+  void operator()(const std::string& field, const std::optional<std::string>& text, Kind kind,
+                  T& value) {
     std::optional<T> option;
     // An application's unused flag must not override the administrator's variable.
     if (text && !absl::StripAsciiWhitespace(*text).empty()) {
@@ -208,7 +286,7 @@ class Resolver {
       if (!parsed.ok()) return Fail(VariableOf(field), parsed.status().message());
       option = *std::move(parsed);
     }
-    Resolve(field, option, kind, value);
+    (*this)(field, option, kind, value);
   }
 
   Status status;
@@ -241,49 +319,13 @@ std::optional<std::size_t> Settings::RankOfDevice(std::string_view name) const {
 Result<Settings> Settings::Resolve(const WorkerOptions& options) {
   Settings settings;
   Resolver resolver;
-  resolver.ResolveText("transports", options.transports, AnyList{}, settings.transports);
-  resolver.ResolveText("devices", options.devices, AnyList{}, settings.devices);
-  resolver.ResolveText("tcp_ports", options.tcp_ports, AnyPorts{}, settings.tcp_ports);
-  resolver.Resolve("gid_index", options.gid_index, IndexRange{kAutomatic, 255}, settings.gid_index);
-  resolver.Resolve("log", options.log, LevelRange{LogLevel::kOff, LogLevel::kDebug}, settings.log);
-  resolver.Resolve("unexpected_budget", options.unexpected_budget, SizeRange{64 << 10, 1ULL << 40},
-                   settings.unexpected_budget);
-  resolver.Resolve("eager_limit", options.eager_limit, SizeRange{0, kMaxEagerLimit},
-                   settings.eager_limit);
-  // The kernel counts keepalive in whole seconds, up to about nine hours.
-  resolver.Resolve("peer_timeout", options.peer_timeout, TimeRange{3s, 8h}, settings.peer_timeout);
-  resolver.Resolve("connect_timeout", options.connect_timeout, TimeRange{1ms, kForever},
-                   settings.connect_timeout);
-  resolver.Resolve("close_timeout", options.close_timeout, TimeRange{1ms, kForever},
-                   settings.close_timeout);
-  resolver.Resolve("spin", options.spin, TimeRange{0s, kForever}, settings.spin);
-  settings.spin_is_default = resolver.status.ok() && resolver.report.back().origin == "default";
-  resolver.Resolve("rc_peers", options.rc_peers, CountRange{0, 1 << 20}, settings.rc_peers);
-  resolver.Resolve("dc_initiators", options.dc_initiators, CountRange{1, 64},
-                   settings.dc_initiators);
-  resolver.Resolve("dc_back_end", options.dc_back_end,
-                   BackEndRange{DcBackEnd::kAuto, DcBackEnd::kRc}, settings.dc_back_end);
-  resolver.Resolve("snapshot_interval", options.snapshot_interval, TimeRange{1s, kForever},
-                   settings.snapshot_interval);
-  resolver.ResolveText("rdma_network", options.rdma_network, Networks{}, settings.rdma_network);
-  resolver.Resolve("partition_key", options.partition_key, PartitionKeys{{kAutomatic, 0xffff}},
-                   settings.partition_key);
-  resolver.Resolve("service_level", options.service_level, CountRange{0, 15},
-                   settings.service_level);
-  resolver.Resolve("traffic_class", options.traffic_class, IndexRange{kAutomatic, 255},
-                   settings.traffic_class);
-  resolver.Resolve("force_grh", options.force_grh, SwitchRange{false, true}, settings.force_grh);
-  resolver.Resolve("rdma_mtu", options.rdma_mtu, Mtus{{256, 4096}}, settings.rdma_mtu);
-  resolver.Resolve("rc_queue_pairs", options.rc_queue_pairs, CountRange{1, kMaxRcQueuePairs},
-                   settings.rc_queue_pairs);
-  resolver.Resolve("receive_buffers", options.receive_buffers,
-                   AutomaticOrCount{{kLeastReceiveBuffers, 8192}}, settings.receive_buffers);
-  resolver.Resolve("rails", options.rails, CountRange{1, kMaxRails}, settings.rails);
-  resolver.Resolve("lanes_per_link", options.lanes_per_link, CountRange{1, kMaxLanesPerLink},
-                   settings.lanes_per_link);
-  resolver.Resolve("encryption", options.encryption,
-                   EncryptionRange{Encryption::kOff, Encryption::kRequire}, settings.encryption);
+  ForEachSetting(options, settings, resolver);
   if (!resolver.status.ok()) return resolver.status;
+  settings.spin_is_default =
+      std::ranges::find(resolver.report, "TOWLINE_SPIN", &HostInfo::Setting::variable)->origin ==
+      "default";
+  settings.shared = options.shared;
+  settings.progress_thread_calls_back = options.shared && options.progress_thread.value_or(false);
 
   if (Status status = StartCryptography(); !status.ok()) return status;
   Result<Keyring> keyring = Keyring::Resolve(options, resolver.report);
@@ -298,6 +340,25 @@ Result<Settings> Settings::Resolve(const WorkerOptions& options) {
   for (std::string& name : settings.transports) absl::AsciiStrToLower(&name);
   settings.report = std::move(resolver.report);
   return settings;
+}
+
+Status SetOption(WorkerOptions& options, std::string_view field, std::string_view text) {
+  std::string name = Tidy(field);
+  if (name.starts_with("towline_")) name.erase(0, name.find('_') + 1);
+  Setter setter{name, text, {Code::kInvalidArgument, "no setting is called " + Quote(field)}};
+  Settings unused;
+  ForEachSetting(options, unused, setter);
+  std::optional<bool> shared = options.shared;
+  setter("shared", shared, SwitchRange{false, true}, unused.shared);
+  options.shared = shared.value_or(false);
+  if (name == "name") {
+    options.name = text;
+  } else if (name == "secret" || name == "secret_file") {
+    (name == "secret" ? options.secret : options.secret_file) = text;
+  } else {
+    return setter.outcome;
+  }
+  return {};
 }
 
 }  // namespace towline::core

@@ -31,6 +31,7 @@ struct Settings {
     return transports.empty() || std::ranges::count(transports, transport) != 0;
   }
 
+  bool has_threads() const { return shared || progress_thread; }
   bool wants_encryption() const { return !keyring.empty() && encryption != Encryption::kOff; }
 
   // The place of "eth0" or "mlx5_0:1" in `devices`, which may leave the port out. If `devices` is
@@ -66,9 +67,17 @@ struct Settings {
   int lanes_per_link = 1;
   Keyring keyring;  // As at the start. Runtime::keyring is up to date.
   Encryption encryption = Encryption::kAuto;
+  bool shared = false;
+  bool progress_thread = false;
+  // Only where the program itself has asked for both. A variable must not move its callbacks.
+  bool progress_thread_calls_back = false;
+  int progress_cpu = kAutomatic;
 
   // Each of the above with its origin, for people.
   std::vector<HostInfo::Setting> report;
 };
+
+// As WorkerOptions::Set.
+Status SetOption(WorkerOptions& options, std::string_view field, std::string_view text);
 
 }  // namespace towline::core

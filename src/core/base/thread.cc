@@ -5,10 +5,10 @@
 
 namespace towline::core {
 
-Status Thread::Start(const char* name, absl::AnyInvocable<void()> body) {
+Status Thread::Start(const char* name, absl::AnyInvocable<void()> body, std::optional<int> cpu) {
   body_ = std::move(body);
   const auto main = [](void* self) -> void* {
-    static_cast<Thread*>(self)->body_();
+    std::exchange(static_cast<Thread*>(self)->body_, nullptr)();
     return nullptr;
   };
   sigset_t all{};
@@ -17,6 +17,11 @@ Status Thread::Start(const char* name, absl::AnyInvocable<void()> body) {
   pthread_attr_init(&attributes);
   pthread_t thread{};
   int error = pthread_attr_setsigmask_np(&attributes, &all);
+  if (error == 0 && cpu) {
+    cpu_set_t only{};
+    CPU_SET(static_cast<std::size_t>(*cpu), &only);
+    error = pthread_attr_setaffinity_np(&attributes, sizeof only, &only);
+  }
   if (error == 0) error = pthread_create(&thread, &attributes, main, this);
   pthread_attr_destroy(&attributes);
   if (error != 0) return {Code::kUnavailable, "cannot start a thread", error};
@@ -28,5 +33,7 @@ Status Thread::Start(const char* name, absl::AnyInvocable<void()> body) {
 void Thread::Join() {
   if (started()) pthread_join(*std::exchange(thread_, std::nullopt), nullptr);
 }
+
+void Thread::Detach() { pthread_detach(*std::exchange(thread_, std::nullopt)); }
 
 }  // namespace towline::core

@@ -17,11 +17,14 @@ class Thread {
   Thread& operator=(const Thread&) = delete;
   ~Thread() { Join(); }
 
-  // At most once. `name` has up to 15 characters.
-  Status Start(const char* name, absl::AnyInvocable<void()> body);
+  // Not while it is started. `name` has up to 15 characters. A `cpu` that it cannot run on is
+  // EINVAL.
+  Status Start(const char* name, absl::AnyInvocable<void()> body, std::optional<int> cpu = {});
   bool started() const { return thread_.has_value(); }
   // Does nothing unless it has started.
   void Join();
+  // For the thread itself, which may then destroy this.
+  void Detach();
 
  private:
   absl::AnyInvocable<void()> body_;

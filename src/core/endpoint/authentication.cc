@@ -103,7 +103,10 @@ std::variant<Challenge, Refusal> AnswerKnock(Bytes knock, Bytes frame, Gatekeepe
   const Key lane_key = LaneKey(std::get<Key>(key), secret, frame, out.bytes());
   out.PutBytes(
       ChallengeProof(lane_key, EncodedHeader(Hello{.type = FrameType::kChallenge}).bytes()));
-  return Challenge{addressee, {lane_key, encrypts}, std::move(out).Finish()};
+  return Challenge{addressee,
+                   {lane_key, encrypts},
+                   std::move(out).Finish(),
+                   secrets == 0 ? std::nullopt : std::optional(secret)};
 }
 
 std::optional<Agreement> CheckChallenge(Bytes header, Bytes payload, Bytes frame,

@@ -70,6 +70,7 @@ struct Challenge {
   Addressee addressee;
   Agreement agreement;
   std::vector<std::byte> payload;
+  std::optional<Key> secret{};  // The one that the two sides have in common, if they have any.
 };
 // `frame` is the whole of the hello that has the knock, here and below.
 std::variant<Challenge, Refusal> AnswerKnock(Bytes knock, Bytes frame, Gatekeeper& gatekeeper,

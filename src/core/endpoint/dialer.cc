@@ -15,6 +15,7 @@ constexpr Duration kHeadStart = 100ms;  // Of each route over the next.
 constexpr Duration kBetterTransportsHeadStart = 2s;
 constexpr Duration kFirstBackOff = 4ms;
 constexpr int kMaxRetries = 8;  // About a second in all.
+constexpr int kMaxMoves = 8;
 constexpr int kMaxDropsWithinHost = 3;
 constexpr int kMaxDoublingsWhileBusy = 6;  // To a quarter of a second.
 
@@ -205,18 +206,21 @@ void Dialer::OnRefusal(Attempt& attempt, const Hello& refusal) {
                                     : "what answered is not a Towline listener"});
 }
 
-// Starts over with the peer's better contacts, and the way that we met it as the last resort.
-void Dialer::Move(const Route& bootstrap, const Hello& refusal) {
+// Starts over with the peer's better contacts, and the way that we first met it as the last resort.
+// A worker does this once. A listener may also hand us to another worker's, and that one may too.
+void Dialer::Move(const Route& from, const Hello& refusal) {
   attempts_.clear();
   cause_ = {};
   said_hello_ = false;
   hello_.referral = refusal.referral;
-  if (const auto offered = std::exchange(hello_.transports, {}); !offered.empty()) {
+  if (moves_++ == 0 && !hello_.transports.empty()) first_route_ = from;
+  hello_.transports.clear();
+  if (first_route_ && moves_ <= (ticket_ ? 1 : kMaxMoves)) {
     for (Route& route : selector_.RoutesTo(refusal.host, refusal.contacts)) {
       attempts_.emplace_back(*this, std::move(route));
     }
-    if (std::ranges::count(offered, bootstrap.transport->id()) != 0) {
-      attempts_.emplace_back(*this, bootstrap);
+    if (std::ranges::count(selector_.data_transports(), first_route_->transport->id()) != 0) {
+      attempts_.emplace_back(*this, *first_route_);
     }
   }
   if (attempts_.empty()) cause_ = {Code::kProtocol, "the peer sent us where we cannot go"};

@@ -65,7 +65,7 @@ class Dialer {
   void SayHello(Attempt& attempt);
   void OnReply(Attempt& attempt, Hello reply);
   void OnRefusal(Attempt& attempt, const Hello& refusal);
-  void Move(const Route& bootstrap, const Hello& refusal);
+  void Move(const Route& from, const Hello& refusal);
   void OnLost(Attempt& attempt, const Status& cause);
   void GiveUpOn(Attempt& attempt, Attempt::State next, const Status& cause);
   void Postpone(Attempt& attempt);
@@ -80,6 +80,8 @@ class Dialer {
   TransportSelector selector_;
   Done done_;
   std::list<Attempt> attempts_;
+  std::optional<Route> first_route_;  // Once the peer has moved us from it.
+  int moves_ = 0;
   int retries_ = 0;
   int postponements_ = 0;
   bool said_hello_ = false;

@@ -18,6 +18,11 @@ HalfOpenLane::HalfOpenLane(LanePtr lane, Gatekeeper& gatekeeper, Observer& obser
   lane_->Bind(*this);
 }
 
+HalfOpenLane::HalfOpenLane(LanePtr lane, Handshake handshake, Observer& observer)
+    : observer_(observer), handshake_(std::move(handshake)), lane_(std::move(lane)) {
+  lane_->Bind(*this);
+}
+
 void HalfOpenLane::Send(Hello hello) {
   if (lane_->can_fail() && lane_->device().access != nullptr) {
     hello.port = static_cast<std::uint8_t>(lane_->link().id);

@@ -37,6 +37,8 @@ class HalfOpenLane final : private LaneEvents {
   // For a dialer, and for an acceptor.
   HalfOpenLane(LanePtr lane, Credentials credentials, Observer& observer);
   HalfOpenLane(LanePtr lane, Gatekeeper& gatekeeper, Observer& observer);
+  // For a handshake that has begun elsewhere.
+  HalfOpenLane(LanePtr lane, Handshake handshake, Observer& observer);
   HalfOpenLane(const HalfOpenLane&) = delete;
   HalfOpenLane& operator=(const HalfOpenLane&) = delete;
   ~HalfOpenLane() = default;
@@ -45,6 +47,7 @@ class HalfOpenLane final : private LaneEvents {
   void Send(Hello hello);
 
   const Handshake& handshake() const { return handshake_; }
+  Handshake TakeHandshake() { return std::move(handshake_); }
   Lane& lane() const { return *lane_; }
   NewLane TakeLane() {
     lane_->EndHandshake();

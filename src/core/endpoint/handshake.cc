@@ -49,6 +49,13 @@ Handshake::Outgoing Handshake::Send(Hello hello) {
   return frame;
 }
 
+bool Handshake::HandTo(Gatekeeper& gatekeeper) {
+  gatekeeper_ = &gatekeeper;
+  const std::span<const Key> accepted = gatekeeper.secrets();
+  return credentials_.secrets.empty() ? accepted.empty()
+                                      : std::ranges::count(accepted, credentials_.secrets[0]) != 0;
+}
+
 Handshake::Outgoing Handshake::TakeHello() { return Seal(std::exchange(held_, {})); }
 
 Handshake::Outgoing Handshake::Seal(Hello hello) {
@@ -120,8 +127,9 @@ Handshake::Step Handshake::OnKnock(const Hello& hello, Bytes frame) {
   if (is_dialer() || proves() || hello.type != FrameType::kHello) return NotTowline();
   auto answer = AnswerKnock(hello.knock, frame, *gatekeeper_, traits_.can_encrypt);
   if (const auto* refusal = std::get_if<Refusal>(&answer)) return Refuse(*refusal);
-  auto& [addressee, agreement, payload] = std::get<Challenge>(answer);
+  auto& [addressee, agreement, payload, secret] = std::get<Challenge>(answer);
   credentials_.addressee = addressee;
+  if (secret) credentials_.secrets = {*secret};
   lane_key_ = agreement.lane_key;
   state_ = State::kChallenging;
   Step step{.send =

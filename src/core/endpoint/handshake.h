@@ -67,6 +67,9 @@ class Handshake {
   Outgoing Send(Hello hello);
   Outgoing TakeHello();
 
+  // For an acceptor in kAnswering. Returns whether that one would have let the dialer in too.
+  [[nodiscard]] bool HandTo(Gatekeeper& gatekeeper);
+
   // Returns where the payload goes, or nothing if the frame is malformed or untimely.
   std::optional<MutableBytes> OnFrame(Bytes header, std::size_t payload_size);
   Step OnPayloadEnd();
@@ -81,7 +84,7 @@ class Handshake {
   Step Refuse(Refusal refusal);
 
   Gatekeeper* gatekeeper_ = nullptr;
-  Credentials credentials_;  // An acceptor has only the addressee.
+  Credentials credentials_;  // An acceptor has the addressee and the secret in common.
   const Traits traits_;
   State state_;
   Hello incoming_;

@@ -1,3 +1,5 @@
+#include <functional>
+
 #include "core/handles/handles.h"
 
 namespace towline {
@@ -12,7 +14,7 @@ namespace {
 
 template <typename MakeMessage>
 [[gnu::always_inline]] inline Request StartSend(core::EndpointCore& endpoint, MakeMessage message) {
-  return Handles::Start(endpoint.context(), [&]() __attribute__((always_inline)) {
+  return Handles::Start(endpoint.context(), [&endpoint, message]() __attribute__((always_inline)) {
     return endpoint.sender().Send(message);
   });
 }
@@ -45,9 +47,10 @@ AtomicKind KindOf(AtomicOp op) {
                                                   const AccessOptions& options) {
   if (endpoint == nullptr) return {};
   return Handles::Start(endpoint->context(),
-                        [&](std::uint64_t& fetched) __attribute__((always_inline)) {
-                          return endpoint->one_sided().Start(key, work, options, fetched);
-                        });
+                        [endpoint, &key, work, &options](std::uint64_t& fetched)
+                            __attribute__((always_inline)) {
+                              return endpoint->one_sided().Start(key, work, options, fetched);
+                            });
 }
 
 [[gnu::always_inline]] inline Request StartAtomic(core::EndpointCore* endpoint,
@@ -56,22 +59,33 @@ AtomicKind KindOf(AtomicOp op) {
   return StartAccess(endpoint, key, work, {});
 }
 
+// What `get` says of the channel. The default for an empty handle.
+template <typename Getter>
+auto Ask(const core::Handle<core::EndpointCore>& endpoint, Getter get) {
+  using Answer = std::decay_t<std::invoke_result_t<Getter, core::Channel&>>;
+  if (!endpoint) return Answer();
+  return core::Inspect(endpoint->context(), [&] { return std::invoke(get, endpoint->channel()); });
+}
+
 }  // namespace
 
 Endpoint Endpoint::Share() const {
   if (!core_) return {};
+  const core::WorkerLock lock(core_->context(), core::Effect::kReads);
   core_->AddHandle();
   return Handles::Wrap(*core_);
 }
 
 Request Endpoint::Send(Tag tag, Bytes data, const SendOptions& options) {
   if (!core_) return {};
-  return StartSend(*core_, [&] { return OutgoingMessage::Tagged(tag, {&data, 1}, options); });
+  return StartSend(
+      *core_, [tag, data, &options] { return OutgoingMessage::Tagged(tag, {&data, 1}, options); });
 }
 
 Request Endpoint::Send(Tag tag, std::span<const Bytes> data, const SendOptions& options) {
   if (!core_) return {};
-  return StartSend(*core_, [&] { return OutgoingMessage::Tagged(tag, data, options); });
+  return StartSend(*core_,
+                   [tag, data, &options] { return OutgoingMessage::Tagged(tag, data, options); });
 }
 
 Request Endpoint::SendActiveMessage(HandlerId handler, Bytes header,
@@ -80,15 +94,17 @@ Request Endpoint::SendActiveMessage(HandlerId handler, Bytes header,
   if (header.size() > kMaxHeaderBytes || segments.size() > kMaxSegments) [[unlikely]] {
     return RefuseActiveMessage(core_->context(), header.size(), segments.size());
   }
-  return StartSend(*core_,
-                   [&] { return OutgoingMessage::Active(handler, header, segments, options); });
+  return StartSend(*core_, [=, &options] {
+    return OutgoingMessage::Active(handler, header, segments, options);
+  });
 }
 
 Request Endpoint::Receive(TagMatch match, MutableBytes buffer) {
   if (!core_) return {};
   core::Context& context = core_->context();
-  return Handles::Start(context, [&](Envelope& received) __attribute__((always_inline)) {
-    return core::PostReceive(context, &core_->receiver(), match, buffer, received);
+  core::Receiver* source = &core_->receiver();
+  return Handles::Start(context, [=, &context](Envelope& received) __attribute__((always_inline)) {
+    return core::PostReceive(context, source, match, buffer, received);
   });
 }
 
@@ -107,7 +123,9 @@ Result<Envelope> Endpoint::Probe(TagMatch match) {
 Request Endpoint::Claim(TagMatch match, Message& message) {
   message.Decline();
   if (!core_) return {};
-  return core::ClaimMessage(core_->context(), &core_->receiver(), match, message);
+  return Handles::Start(core_->context(), [&] {
+    return &core::PostClaim(core_->context(), &core_->receiver(), match, core::ClaimInto(message));
+  });
 }
 
 std::uint64_t Endpoint::Discard(TagMatch match) {
@@ -118,7 +136,7 @@ std::uint64_t Endpoint::Discard() {
   if (!core_) return 0;
   const std::uint64_t tagged = Discard(kAnyTag);
   return tagged +
-         core::Guarded(core_->context(), [this] { return core_->receiver().DiscardUnclaimed(); });
+         core::Locked(core_->context(), [this] { return core_->receiver().DiscardUnclaimed(); });
 }
 
 Request Endpoint::Put(const RemoteKey& key, std::uint64_t offset, Bytes data,
@@ -185,6 +203,10 @@ Request Endpoint::CompareSwap64(const RemoteKey& key, std::uint64_t offset, std:
                       .expected = expected});
 }
 
+void Endpoint::Fence() {
+  if (core_) core::Locked(core_->context(), [this] { core_->sender().Fence(); });
+}
+
 Request Endpoint::Flush() {
   return core_ ? Handles::Start(core_->context(), [&] { return &core_->sender().Flush(); })
                : Request();
@@ -201,27 +223,39 @@ Request Endpoint::Close() {
 
 void Endpoint::Abort() {
   if (!core_) return;
-  core::Guarded(core_->context(),
-                [this] { core_->Abort({Code::kAborted, "the endpoint was aborted"}); });
+  core::Locked(core_->context(),
+               [this] { core_->Abort({Code::kAborted, "the endpoint was aborted"}); });
 }
 
 void Endpoint::OnEnd(Callback<const Status&> handler) {
-  if (!core_ || core::WorkerCore::Of(core_->context()).retired()) return handler(status());
-  core_->SetEndHandler(std::move(handler));
+  if (core_) {
+    const core::WorkerLock lock(core_->context());
+    if (!core::WorkerCore::Of(core_->context()).retired()) {
+      // The old handler may own this handle.
+      const core::Ref worker(core::WorkerCore::Of(core_->context()));
+      const core::CallbackId id{core_.get()};
+      core_->SetEndHandler(lock.Wrap(std::move(handler), id, core::Sharing::Calls::kOnce));
+      return lock.AwaitReturnOf(id);
+    }
+  }
+  handler(status());
 }
 
 Status Endpoint::status() const {
-  return core_ ? core_->channel().status() : core::EmptyHandle("Endpoint");
+  return core_ ? Ask(core_, &core::Channel::status) : core::EmptyHandle("Endpoint");
 }
 
 EndpointId Endpoint::id() const { return core_ ? core_->channel().id() : EndpointId::kNone; }
-WorkerId Endpoint::peer() const { return core_ ? core_->channel().peer() : WorkerId::kNone; }
-std::string Endpoint::peer_name() const { return core_ ? core_->channel().peer_name() : ""; }
-std::string_view Endpoint::transport() const { return core_ ? core_->channel().transport() : ""; }
+WorkerId Endpoint::peer() const { return Ask(core_, &core::Channel::peer); }
+std::string Endpoint::peer_name() const { return Ask(core_, &core::Channel::peer_name); }
+std::string_view Endpoint::transport() const { return Ask(core_, &core::Channel::transport); }
 std::string Endpoint::transport_reason() const {
-  return core_ ? core_->channel().transport_reason() : "";
+  return Ask(core_, [](core::Channel& channel) { return std::string(channel.transport_reason()); });
 }
-Counters Endpoint::counters() const { return core_ ? core_->channel().counters() : Counters{}; }
+Counters Endpoint::counters() const {
+  return Ask(core_, [](core::Channel& channel) { return channel.counters(); });
+}
+std::vector<LaneInfo> Endpoint::lanes() const { return Ask(core_, &core::Channel::lanes); }
 
 std::string_view ToString(LaneRole role) {
   switch (role) {
@@ -230,10 +264,6 @@ std::string_view ToString(LaneRole role) {
     case LaneRole::kStandby: break;
   }
   return "standby";
-}
-
-std::vector<LaneInfo> Endpoint::lanes() const {
-  return core_ ? core_->channel().lanes() : std::vector<LaneInfo>();
 }
 
 }  // namespace towline

@@ -7,19 +7,34 @@ namespace {
 
 // Ends a handle's hold on its worker, after `let_go` has ended its hold on the object.
 template <typename LetGo>
-inline void ReleaseHandle(Context& context, LetGo let_go) {
+[[gnu::always_inline]] inline void ReleaseHandle(Context& context, LetGo let_go,
+                                                 Effect effect = Effect::kChanges) {
   WorkerCore& worker = WorkerCore::Of(context);
   if (worker.inherited()) return;
-  Guarded(context, let_go);
-  worker.Release();
+  WithLock(worker, effect, [&worker, let_go] {
+    Guarded(worker, let_go);
+    worker.Release();
+  });
+}
+
+[[gnu::noinline]] void ReleaseLocked(Context& context) {
+  ReleaseHandle(context, [] {}, Effect::kReads);
 }
 
 }  // namespace
 
-void Release::operator()(Context* context) const { WorkerCore::Of(*context).Release(); }
+void Release::operator()(Context* context) const {
+  NeedsLock(*context) ? ReleaseLocked(*context) : WorkerCore::Of(*context).Release();
+}
 
 void Release::operator()(Operation* operation) const {
-  ReleaseHandle(operation->context(), [operation] { operation->DropHandle(); });
+  WorkerCore& worker = WorkerCore::Of(operation->context());
+  const auto let_go = [&worker, operation] {
+    // Most are done, and no sleeping thread needs to hear of those.
+    if (worker.sharing != nullptr && !operation->done()) worker.sharing->waiters().OnChange();
+    operation->DropHandle();
+  };
+  ReleaseHandle(worker, let_go, Effect::kReads);
 }
 
 void Release::operator()(UnexpectedMessage* message) const {
@@ -40,7 +55,13 @@ void Release::operator()(IncomingConnection* incoming) const {
 }
 
 void Release::operator()(ListenerCore* listener) const {
-  ReleaseHandle(listener->context(), [listener] { delete listener; });
+  WorkerCore& worker = WorkerCore::Of(listener->context());
+  ReleaseHandle(worker, [&worker, listener] {
+    const std::unique_ptr<ListenerCore> owned(listener);
+    if (worker.sharing == nullptr) return;
+    listener->Stop();
+    worker.sharing->AwaitReturnOf({listener});
+  });
 }
 
 void Release::operator()(RegionCore* region) const {
@@ -48,7 +69,12 @@ void Release::operator()(RegionCore* region) const {
 }
 
 void Release::operator()(WorkerCore* worker) const {
-  ReleaseHandle(*worker, [worker] { worker->Retire(); });
+  ReleaseHandle(*worker, [worker] {
+    const absl::Cleanup close = [worker] {
+      if (worker->sharing != nullptr) worker->sharing->Close();
+    };
+    worker->Retire();
+  });
 }
 
 Result<Worker> Handles::MakeWorker(const WorkerOptions& options, const Platform& platform) {
@@ -56,7 +82,15 @@ Result<Worker> Handles::MakeWorker(const WorkerOptions& options, const Platform&
   if (!core.ok()) return core.status();
   Worker worker;
   worker.core_.reset(*core);
+  if ((*core)->settings.has_threads()) {
+    if (Status status = Sharing::Attach(**core); !status.ok()) return status;
+  }
   return worker;
+}
+
+void Post(WorkerCore& worker, Callback<> task) {
+  if (worker.sharing != nullptr) return worker.sharing->Post(std::move(task));
+  worker.engine().mailbox().Post(std::move(task));
 }
 
 Status EmptyHandle(std::string_view type) {
@@ -64,6 +98,7 @@ Status EmptyHandle(std::string_view type) {
 }
 
 Result<Envelope> ProbeEnvelope(Context& context, const Receiver* source, TagMatch match) {
+  const WorkerLock lock(context);
   const Result<UnexpectedMessage*> found =
       Guarded(context, [&] { return Probe(context, source, match); });
   if (!found.ok()) return found.status();
@@ -71,15 +106,12 @@ Result<Envelope> ProbeEnvelope(Context& context, const Receiver* source, TagMatc
 }
 
 std::uint64_t DiscardMessages(Context& context, const Receiver* source, TagMatch match) {
-  return Guarded(context, [&] { return DiscardMatching(context, source, match); });
+  return Locked(context, [&] { return DiscardMatching(context, source, match); });
 }
 
-Request ClaimMessage(Context& context, Receiver* source, TagMatch match, Message& message) {
-  const auto hand_over = [](UnexpectedMessage& claimed, Message& handle) {
-    handle = Handles::Wrap(claimed);
-  };
-  return Handles::Start(context,
-                        [&] { return &PostClaim(context, source, match, {&message, hand_over}); });
+Claim ClaimInto(Message& message) {
+  return {&message,
+          [](UnexpectedMessage& claimed, Message& handle) { handle = Handles::Wrap(claimed); }};
 }
 
 }  // namespace towline::core

@@ -6,6 +6,7 @@
 #include <type_traits>
 #include <utility>
 
+#include "core/handles/worker_lock.h"
 #include "core/protocol/posting.h"
 #include "core/worker/worker_core.h"
 #include "towline/towline.h"
@@ -54,6 +55,17 @@ struct Handles {
   // case. If memory runs out, the worker fails and the Request says so (G8).
   template <typename Body>
   [[gnu::always_inline]] static Request Start(Context& context, Body body) {
+    return WithLock(context, Effect::kChanges, [&context, body]() __attribute__((always_inline)) {
+      return StartLocked(context, body);
+    });
+  }
+
+  static Result<Worker> MakeWorker(const WorkerOptions& options, const Platform& platform);
+  static WorkerCore& CoreOf(const Worker& worker) { return *worker.core_; }
+
+ private:
+  template <typename Body>
+  [[gnu::always_inline]] static Request StartLocked(Context& context, const Body& body) {
     Request request;
     Operation* operation = nullptr;
     try {
@@ -79,10 +91,6 @@ struct Handles {
     return request;
   }
 
-  static Result<Worker> MakeWorker(const WorkerOptions& options, const Platform& platform);
-  static WorkerCore& CoreOf(const Worker& worker) { return *worker.core_; }
-
- private:
   template <typename Public, typename Core>
   [[gnu::always_inline]] static Public Hold(Handle<Core> Public::* member, Core& core,
                                             Context& context) {
@@ -93,7 +101,7 @@ struct Handles {
   }
 };
 
-// As Handles::Start, for a public call that returns something else.
+// Runs the body of a public call that returns no Request. If memory runs out, the worker fails.
 template <typename Body>
 [[gnu::always_inline]] inline auto Guarded(Context& context, Body body) -> decltype(body()) {
   using Returned = decltype(body());
@@ -109,12 +117,29 @@ template <typename Body>
   }
 }
 
+// The same for a call that does nothing else, with the lock.
+template <typename Body>
+[[gnu::always_inline]] inline auto Locked(Context& context, Body body) -> decltype(body()) {
+  const WorkerLock lock(context);
+  return Guarded(context, body);
+}
+
+// For a call that changes nothing, and so may let std::bad_alloc through.
+template <typename Body>
+auto Inspect(Context& context, Body body) {
+  return WithLock(context, Effect::kReads, body);
+}
+
+// As Worker::Post.
+void Post(WorkerCore& worker, Callback<> task);
+
 // What the methods of an empty handle return.
 Status EmptyHandle(std::string_view type);
 
-// Probe, Claim and Discard, for a worker or (with a `source`) an endpoint.
+// Probe and Discard, for a worker or (with a `source`) an endpoint.
 Result<Envelope> ProbeEnvelope(Context& context, const Receiver* source, TagMatch match);
-Request ClaimMessage(Context& context, Receiver* source, TagMatch match, Message& message);
 std::uint64_t DiscardMessages(Context& context, const Receiver* source, TagMatch match);
+
+Claim ClaimInto(Message& message);
 
 }  // namespace towline::core

@@ -3,7 +3,9 @@
 namespace towline {
 
 Envelope Message::envelope() const {
-  return message_ ? message_->receiver.EnvelopeOf(message_->header) : Envelope{};
+  if (!message_) return {};
+  return core::Inspect(message_->receiver.context(),
+                       [this] { return message_->receiver.EnvelopeOf(message_->header); });
 }
 
 Bytes Message::header() const { return message_ ? message_->user_header() : Bytes{}; }
@@ -14,7 +16,7 @@ std::span<const std::uint64_t> Message::segment_sizes() const {
 
 Request Message::Receive(MutableBytes buffer) {
   if (!message_) return {};
-  return core::Handles::Start(message_->receiver.context(), [&](Envelope& received) {
+  return core::Handles::Start(message_->receiver.context(), [this, buffer](Envelope& received) {
     return core::ReceiveClaimed(*message_, buffer, received);
   });
 }

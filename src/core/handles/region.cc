@@ -24,11 +24,14 @@ WorkerId RemoteKey::worker() const { return core::RegionKey::Decode(bytes_).work
 std::uint64_t RemoteKey::size() const { return core::RegionKey::Decode(bytes_).size; }
 
 MutableBytes Region::bytes() const { return core_ ? core_->bytes() : MutableBytes(); }
-RemoteKey Region::key() const { return core_ ? core::Handles::Wrap(core_->key()) : RemoteKey(); }
+RemoteKey Region::key() const {
+  if (!core_) return {};
+  return core::Inspect(core_->context(), [this] { return core::Handles::Wrap(core_->key()); });
+}
 
 Result<Region> Region::Lease(std::size_t offset, std::size_t size, Rights rights) const {
   if (!core_) return core::EmptyHandle("Region");
-  return core::Guarded(core_->context(), [&]() -> Result<Region> {
+  return core::Locked(core_->context(), [&]() -> Result<Region> {
     Result<std::unique_ptr<core::RegionCore>> lease = core_->Lease(offset, size, rights);
     if (!lease.ok()) return lease.status();
     return core::Handles::Wrap(*std::move(lease));
@@ -36,7 +39,7 @@ Result<Region> Region::Lease(std::size_t offset, std::size_t size, Rights rights
 }
 
 void Region::Revoke() {
-  if (core_) core::Guarded(core_->context(), [this] { core_->Revoke(); });
+  if (core_) core::Locked(core_->context(), [this] { core_->Revoke(); });
 }
 
 }  // namespace towline

@@ -4,6 +4,7 @@
 namespace towline {
 
 using core::WorkerCore;
+using core::WorkerLock;
 
 namespace {
 
@@ -18,55 +19,111 @@ Request RefuseSecondWaiter(const core::Operation& operation) {
       {Code::kInvalidArgument, "a callback or coroutine already waits for this Request"}));
 }
 
-[[gnu::always_inline]] inline Completion WaitUntilDone(core::Operation& operation) {
-  // A callback may destroy the Request, and the Worker too.
+// Returns what `wait` does. Meanwhile a callback may destroy the Request, and the Worker too.
+template <typename Wait>
+[[gnu::always_inline]] inline auto Holding(core::Operation& operation, Wait wait) {
   const core::Ref worker(WorkerCore::Of(operation.context()));
   operation.AddHandle();
   const absl::Cleanup release = [&operation] {
     core::Guarded(operation.context(), [&operation] { operation.DropHandle(); });
   };
-  worker->engine().WaitFor(operation);
-  return operation.completion();
+  return wait(*worker);
+}
+
+[[gnu::noinline]] void WaitAmongThreads(WorkerCore& worker, core::Waiters::Until until,
+                                        Duration timeout) {
+  const absl::Cleanup on_change = [&worker] { worker.sharing->waiters().OnChange(); };
+  worker.sharing->waiters().Wait(until, timeout);
+}
+
+[[gnu::always_inline]] inline Completion WaitUntilDone(core::Operation& operation) {
+  return Holding(operation, [&](WorkerCore& worker) __attribute__((always_inline)) {
+    if (worker.sharing != nullptr) {
+      WaitAmongThreads(worker, {.done = &operation}, kForever);
+    } else {
+      worker.engine().WaitFor(operation);
+    }
+    return operation.completion();
+  });
 }
 
 }  // namespace
 
-bool Request::done() const { return !operation_ || operation_->done(); }
+bool Request::done() const {
+  if (succeeded_on_ || !operation_) return true;
+  return core::Inspect(operation_->context(), [this] { return operation_->done(); });
+}
 
 Completion Request::WaitForOperation() {
   if (!operation_) [[unlikely]] {
     return EmptyRequest();
   }
   core::Operation& operation = *operation_;
-  return operation.done() ? operation.completion() : WaitUntilDone(operation);
+  return core::WithLock(
+      operation.context(), core::Effect::kReads, [&operation]() __attribute__((always_inline)) {
+        return operation.done() ? operation.completion() : WaitUntilDone(operation);
+      });
+}
+
+bool Request::WaitFor(Timeout timeout) {
+  if (succeeded_on_ || !operation_) return true;
+  core::Operation& operation = *operation_;
+  const WorkerLock lock(operation.context(), core::Effect::kReads);
+  return operation.done() || Holding(operation, [&](WorkerCore& worker) {
+           if (worker.sharing != nullptr) {
+             WaitAmongThreads(worker, {.done = &operation, .woken = true}, timeout);
+           } else {
+             worker.engine().WaitFor(operation, timeout);
+           }
+           return operation.done();
+         });
 }
 
 void Request::OnComplete(Callback<const Completion&> callback) {
-  if (!*this) return callback(Wait());
-  WorkerCore& worker = WorkerCore::Of(operation_ ? operation_->context() : *succeeded_on_);
-  if (worker.retired()) return callback(Wait());
+  if (!*this || !TrySetCallback(callback)) callback(Wait());
+}
+
+// Once the lock is released, the callback may run on another thread and destroy this Request.
+bool Request::TrySetCallback(Callback<const Completion&>& callback) {
+  WorkerCore& worker = WorkerCore::Of(succeeded_on_ ? *succeeded_on_ : operation_->context());
+  const WorkerLock lock(worker);
+  if (worker.retired()) return false;
   // A callback needs an operation of its own to wait in the queue of tasks.
   if (!operation_ || operation_.get() == &worker.out_of_memory()) {
-    *this = core::Handles::Wrap(worker.pool.New<core::CompletedOperation>(worker, Wait()));
-  } else if (callback && operation_->has_callback()) [[unlikely]] {
-    return RefuseSecondWaiter(*operation_).operation_->SetCallback(std::move(callback));
+    operation_ =
+        core::Handles::Wrap(worker.pool.New<core::CompletedOperation>(worker, Wait())).operation_;
   }
-  operation_->SetCallback(std::move(callback));
+  const core::Ref keep_alive(worker);  // The old callback may own this Request.
+  const bool takes_back = !callback;
+  const Request refusal =
+      !takes_back && operation_->has_callback() ? RefuseSecondWaiter(*operation_) : Request();
+  core::Operation& operation = refusal ? *refusal.operation_ : *operation_;
+  try {
+    operation.SetCallback(
+        lock.Wrap(std::move(callback), {&operation}, core::Sharing::Calls::kOnce));
+  } catch (const std::bad_alloc&) {
+    worker.OnOutOfMemory();  // The callback is about to go, and may own the buffers.
+    throw;
+  }
+  if (takes_back) lock.AwaitReturnOf({&operation});
+  return true;
 }
 
 void Request::Cancel() {
-  if (!operation_) return;
-  core::Guarded(operation_->context(), [this] { operation_->Cancel(Code::kCancelled); });
+  if (succeeded_on_ || !operation_) return;
+  core::Locked(operation_->context(), [this] { operation_->Cancel(Code::kCancelled); });
 }
 
 bool Request::TryCancel() {
-  if (done() || operation_->has_begun()) return false;
+  if (succeeded_on_ || !operation_) return false;
+  const WorkerLock lock(operation_->context());
+  if (operation_->done() || operation_->has_begun()) return false;
   Cancel();
   return true;
 }
 
 Request Request::WithTimeout(Timeout timeout) && {
-  if (operation_) core::Guarded(operation_->context(), [&] { operation_->SetTimeout(timeout); });
+  if (operation_) core::Locked(operation_->context(), [&] { operation_->SetTimeout(timeout); });
   return std::move(*this);
 }
 
@@ -76,9 +133,11 @@ Request::Awaiter::Awaiter(Request& request) {
         core::Handles::Start(*request.succeeded_on_, []() -> core::Operation* { return nullptr; });
     request_.envelope_ = request.envelope_;
     request_.fetched_ = request.fetched_;
+    return;
   }
   if (!request.operation_) return;
-  if (!request.done() && request.operation_->has_callback()) {
+  const WorkerLock lock(request.operation_->context(), core::Effect::kReads);
+  if (!request.operation_->done() && request.operation_->has_callback()) {
     request_ = RefuseSecondWaiter(*request.operation_);
     return;
   }
@@ -87,7 +146,9 @@ Request::Awaiter::Awaiter(Request& request) {
 }
 
 Request::Awaiter::~Awaiter() {
-  if (suspended_) request_.operation_->SetCallback({});
+  if (!suspended_) return;
+  const WorkerLock lock(request_.operation_->context());
+  request_.operation_->SetCallback({});
 }
 
 bool Request::Awaiter::await_ready() const { return request_.done(); }

@@ -8,25 +8,51 @@ namespace {
 
 using core::Handles;
 using core::WorkerCore;
+using core::WorkerLock;
 
 // Turns a user's handler into one that takes the core's object, or null if it is empty.
 template <typename Argument, typename Public>
-core::SharedHandler<Argument> Adapt(core::Context& context, Callback<Public> handler) {
-  if (!handler) return nullptr;
+core::SharedHandler<Argument> Adapt(WorkerCore& worker, Callback<Public>&& handler,
+                                    core::CallbackId id) {
+  if (!handler || worker.retired()) return nullptr;
+  Callback<Public> wrapped =
+      WorkerLock(worker).Wrap(std::move(handler), id, core::Sharing::Calls::kMany);
   return std::make_shared<absl::AnyInvocable<void(Argument)>>(
-      [&context, handler = std::move(handler)](Argument argument) mutable {
-        context.CallApplication([&] { handler(Handles::Wrap(std::forward<Argument>(argument))); });
+      [&worker, wrapped = std::move(wrapped)](Argument argument) mutable {
+        worker.CallApplication([&] { wrapped(Handles::Wrap(std::forward<Argument>(argument))); });
       });
-}
-
-Status StatusOf(const core::Handle<WorkerCore>& worker) {
-  return worker ? worker->status() : core::EmptyHandle("Worker");
 }
 
 template <typename Body>
 auto WhileRunning(const core::Handle<WorkerCore>& worker, Body body) -> decltype(body()) {
-  if (Status status = StatusOf(worker); !status.ok()) return status;
+  if (!worker) return core::EmptyHandle("Worker");
+  const WorkerLock lock(*worker);
+  if (!worker->status().ok()) return worker->status();
   return core::Guarded(*worker, body);
+}
+
+// The same for a call that returns a Request.
+template <typename Body>
+[[gnu::always_inline]] inline Request StartWhileRunning(const core::Handle<WorkerCore>& worker,
+                                                        Body body) {
+  if (!worker) return {};
+  return Handles::Start(*worker, [&worker, body](Envelope& received) {
+    return worker->status().ok() ? body(received)
+                                 : &core::Operation::Completed(*worker, worker->status());
+  });
+}
+
+template <typename Listen>
+Result<Listener> StartListener(const core::Handle<WorkerCore>& worker,
+                               Callback<ConnectionRequest>&& on_request, Listen listen) {
+  return WhileRunning(worker, [&]() -> Result<Listener> {
+    if (!on_request) return Status(Code::kInvalidArgument, "a listener needs a callback");
+    Result<std::unique_ptr<core::ListenerCore>> listener = listen();
+    if (!listener.ok()) return listener.status();
+    (*listener)->SetHandler(Adapt<std::unique_ptr<core::IncomingConnection>>(
+        *worker, std::move(on_request), {listener->get()}));
+    return Handles::Wrap(*std::move(listener));
+  });
 }
 
 Result<Region> WrapRegion(Result<std::unique_ptr<core::RegionCore>> region) {
@@ -49,18 +75,27 @@ Result<Worker> Worker::Create(const WorkerOptions& options) try {
 
 Result<Listener> Worker::Listen(std::string_view host_port,
                                 Callback<ConnectionRequest> on_request) {
-  return WhileRunning(core_, [&]() -> Result<Listener> {
-    if (!on_request) return Status(Code::kInvalidArgument, "a listener needs a callback");
-    auto listener = core_->Listen(
-        host_port, Adapt<std::unique_ptr<core::IncomingConnection>>(*core_, std::move(on_request)));
-    if (!listener.ok()) return listener.status();
-    return Handles::Wrap(*std::move(listener));
-  });
+  return StartListener(core_, std::move(on_request), [&] { return core_->Listen(host_port); });
+}
+
+Result<Listener> Worker::Listen(Callback<ConnectionRequest> on_request) {
+  return StartListener(core_, std::move(on_request), [&] { return core_->ListenWithoutPort(); });
 }
 
 Result<Endpoint> Worker::Connect(std::string_view host_port, const ConnectOptions& options) {
+  if (!core_) return core::EmptyHandle("Worker");
+  // A name server may take seconds, in which other threads must be able to use the worker.
+  const auto plan = [&]() -> Result<std::unique_ptr<core::Dialer::Plan>> {
+    try {
+      return core_->Resolve(host_port);
+    } catch (const std::bad_alloc&) {
+      core::Locked(*core_, [this] { core_->OnOutOfMemory(); });
+      return core::OutOfMemory();
+    }
+  }();
   return WhileRunning(core_, [&]() -> Result<Endpoint> {
-    return WrapEndpoint(core_->Connect(host_port, options));
+    if (!plan.ok()) return plan.status();
+    return WrapEndpoint(core_->Connect(std::move(**plan), host_port, options));
   });
 }
 
@@ -82,9 +117,14 @@ Result<Endpoint> Worker::Connect(const Address& address, const ConnectOptions& o
 
 void Worker::OnEndpoint(Callback<Endpoint> handler) {
   if (!core_) return;
-  core::Guarded(*core_, [&] {
-    core_->endpoints().SetEndpointHandler(Adapt<core::EndpointCore&>(*core_, std::move(handler)));
+  const WorkerLock lock(*core_);
+  const core::Ref worker(*core_);
+  const core::CallbackId id{&worker->endpoints()};
+  core::Guarded(*worker, [&] {
+    worker->endpoints().SetEndpointHandler(
+        Adapt<core::EndpointCore&>(*worker, std::move(handler), id));
   });
+  lock.AwaitReturnOf(id);
 }
 
 Result<Endpoint> Worker::FindEndpoint(EndpointId id) {
@@ -100,33 +140,25 @@ Result<Endpoint> Worker::FindEndpoint(EndpointId id) {
 }
 
 Request Worker::Receive(TagMatch match, MutableBytes buffer) {
-  if (!core_ || !core_->status().ok()) return Receive(match, std::span(&buffer, 1));
-  return Handles::Start(*core_, [&](Envelope& received) {
+  return StartWhileRunning(core_, [this, match, buffer](Envelope& received) {
     return core::PostReceive(*core_, nullptr, match, buffer, received);
   });
 }
 
 Request Worker::Receive(TagMatch match, std::span<const MutableBytes> buffers) {
-  if (!core_) return {};
-  return Handles::Start(*core_, [&] {
-    return core_->status().ok() ? &core::PostReceive(*core_, nullptr, match, buffers)
-                                : &core::Operation::Completed(*core_, core_->status());
-  });
+  return StartWhileRunning(
+      core_, [&](Envelope&) { return &core::PostReceive(*core_, nullptr, match, buffers); });
 }
 
 Result<Envelope> Worker::Probe(TagMatch match) {
-  if (Status status = StatusOf(core_); !status.ok()) return status;
-  return core::ProbeEnvelope(*core_, nullptr, match);
+  return WhileRunning(core_, [&] { return core::ProbeEnvelope(*core_, nullptr, match); });
 }
 
 Request Worker::Claim(TagMatch match, Message& message) {
   message.Decline();
-  if (!core_) return {};
-  if (!core_->status().ok()) {
-    return Handles::Start(*core_,
-                          [&] { return &core::Operation::Completed(*core_, core_->status()); });
-  }
-  return core::ClaimMessage(*core_, nullptr, match, message);
+  return StartWhileRunning(core_, [&](Envelope&) {
+    return &core::PostClaim(*core_, nullptr, match, core::ClaimInto(message));
+  });
 }
 
 std::uint64_t Worker::Discard(TagMatch match) {
@@ -135,9 +167,14 @@ std::uint64_t Worker::Discard(TagMatch match) {
 
 void Worker::OnActiveMessage(HandlerId id, Callback<Message> handler) {
   if (!core_) return;
-  core::Guarded(*core_, [&] {
-    core_->SetMessageHandler(id, Adapt<core::UnexpectedMessage&>(*core_, std::move(handler)));
+  const WorkerLock lock(*core_);
+  const core::Ref worker(*core_);
+  const core::CallbackId callback{&worker->active_messages, id};
+  core::Guarded(*worker, [&] {
+    worker->SetMessageHandler(
+        id, Adapt<core::UnexpectedMessage&>(*worker, std::move(handler), callback));
   });
+  lock.AwaitReturnOf(callback);
 }
 
 Result<Region> Worker::Register(MutableBytes memory, const RegionOptions& options) {
@@ -153,39 +190,73 @@ Result<Region> Worker::Allocate(std::size_t size, const RegionOptions& options) 
 }
 
 // Each of these holds a reference, because a callback may destroy this Worker.
-bool Worker::Progress() { return core_ && core::Ref(*core_)->engine().Progress(); }
+bool Worker::Progress() {
+  if (!core_) return false;
+  return core::WithLock(*core_, core::Effect::kReads, [core = core_.get()] {
+    const core::Ref worker(*core);
+    return worker->sharing != nullptr ? worker->sharing->waiters().Progress()
+                                      : worker->engine().Progress();
+  });
+}
 
 bool Worker::Wait(Timeout timeout) {
   if (!core_) return false;
-  return core::Ref(*core_)->engine().Wait(core_->status().ok() ? timeout : Timeout());
+  const WorkerLock lock(*core_);
+  const core::Ref worker(*core_);
+  if (!worker->status().ok()) timeout = {};
+  if (worker->sharing != nullptr) [[unlikely]] {
+    return worker->sharing->waiters().Wait({.woken = true}, timeout);
+  }
+  return worker->engine().Wait(timeout);
 }
 
 void Worker::Shutdown() {
-  if (core_) core::Ref(*core_)->Shutdown();
+  if (!core_) return;
+  const WorkerLock lock(*core_);
+  const core::Ref worker(*core_);
+  worker->Shutdown();
+  if (worker->sharing != nullptr) worker->sharing->waiters().OnNews();
 }
 
-int Worker::fd() const { return core_ ? core_->engine().fd() : -1; }
-bool Worker::Arm() { return core_ && core_->engine().Arm(); }
+int Worker::fd() const {
+  if (!core_) return -1;
+  return core_->sharing != nullptr ? core_->sharing->waiters().fd() : core_->engine().fd();
+}
+
+bool Worker::Arm() {
+  if (!core_) return false;
+  const WorkerLock lock(*core_, core::Effect::kReads);
+  return core_->sharing != nullptr ? core_->sharing->waiters().Arm() : core_->engine().Arm();
+}
 
 void Worker::Post(Callback<> task) {
-  if (core_) core_->engine().mailbox().Post(std::move(task));
+  if (core_) core::Post(*core_, std::move(task));
 }
 
 void Worker::Wake() {
-  if (core_) core_->engine().mailbox().Wake();
+  if (!core_) return;
+  core_->sharing != nullptr ? core_->sharing->Wake() : core_->engine().mailbox().Wake();
 }
 
-bool Worker::has_secret() const { return core_ && !core_->keyring.empty(); }
+bool Worker::has_secret() const {
+  return core_ && core::Inspect(*core_, [this] { return !core_->keyring.empty(); });
+}
 
 Status Worker::SetSecret(std::string_view secret) {
   return WhileRunning(core_, [&] { return core_->keyring.Replace(secret); });
 }
 
 WorkerId Worker::id() const { return core_ ? core_->id() : WorkerId::kNone; }
-WorkerCounters Worker::counters() const { return core_ ? core_->counters() : WorkerCounters{}; }
+WorkerCounters Worker::counters() const {
+  return core_ ? core::Inspect(*core_, [this] { return core_->counters(); }) : WorkerCounters{};
+}
 
 std::string Worker::Snapshot(SnapshotFormat format) const {
-  return core_ ? core::Snapshot(*core_, format) : "";
+  return core_ ? core::Inspect(*core_, [&] { return core::Snapshot(*core_, format); }) : "";
+}
+
+Status WorkerOptions::Set(std::string_view field, std::string_view value) {
+  return core::SetOption(*this, field, value);
 }
 
 Result<HostInfo> InspectHost(const WorkerOptions& options) {
@@ -203,6 +274,7 @@ Result<HostInfo> InspectHost(const WorkerOptions& options) {
     only_that.transports = device.transport;
     only_that.devices = device.name;
     only_that.log = LogLevel::kOff;
+    only_that.progress_thread = false;
     const Result<Worker> trial = Worker::Create(only_that);
     device.problem = trial.status().message();
     if (trial.ok()) {

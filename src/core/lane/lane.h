@@ -117,6 +117,11 @@ class FrameSource {
   ~FrameSource() = default;
 };
 
+// A lane's connection while it belongs to no worker. Any thread may hold it, or destroy it.
+struct DetachedLane {
+  virtual ~DetachedLane() = default;
+};
+
 // One connection of a transport. It carries frames reliably and in order until it fails, once.
 // Frames are built and parsed in the lane's memory; only large payloads go by reference.
 class Lane : public FrameSource {
@@ -177,6 +182,10 @@ class Lane : public FrameSource {
   // Until this, its input may be put off behind that of other lanes, since a handshake's is dear.
   virtual void EndHandshake() {}
   virtual bool has_deferred_input() const { return false; }
+
+  // Gives up its connection, for another worker's Transport::Attach, while nothing is on its way in
+  // either direction. Close it next. Null if it cannot, and is as it was.
+  virtual std::unique_ptr<DetachedLane> Detach() { return nullptr; }
 
   // From the frames that follow in both directions, under a key that both ends have. The end that
   // `dialled` sends nothing until OnWritable, and the other nothing until it has had a frame.

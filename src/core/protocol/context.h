@@ -44,6 +44,7 @@ struct Context : Runtime, LocalNetwork {
     return awaited_done != nullptr && *awaited_done && posted.oldest() == nullptr;
   }
 
+  std::uint64_t pending_operations() const { return started_operations - completed_operations; }
   HostId here() const final { return host; }
 
   const HostId host;
@@ -59,7 +60,8 @@ struct Context : Runtime, LocalNetwork {
   TaskQueue tasks;
   ActiveMessages active_messages{tasks};
   IntrusiveList<Task, Task> pending;  // Operations, oldest first.
-  std::uint64_t pending_operations = 0;
+  std::uint64_t started_operations = 0;
+  std::uint64_t completed_operations = 0;
   bool callback_threw = false;  // See CallApplication.
   Counters ended_traffic;       // Of the endpoints that have ended.
 

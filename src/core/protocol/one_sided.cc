@@ -52,7 +52,7 @@ class OneSided::AccessOperation final : public Operation, public Access, public 
   bool is_fence() const { return work().kind == Work::Kind::kFence; }
   void OnFenced() {
     Sender& sender = owner_.sender_;
-    ListLink<PendingAccess>::Unlink();
+    sender.Retire(*this);
     DropHandle();
     sender.SendDueBarriers();
   }
@@ -66,6 +66,12 @@ class OneSided::AccessOperation final : public Operation, public Access, public 
   bool cut_short = false;  // Part of it may have landed before it was started.
 
  private:
+  void Begin() override {
+    const Channel& channel = owner_.channel_;
+    if (channel.ended()) return Fail(channel.cause().WithDelivery(Delivery::kNotDelivered));
+    channel.open() ? owner_.Route(*this) : owner_.unrouted_.PushBack(*this);
+  }
+
   void OnFinished(const Status& status, std::uint64_t fetched) override {
     if (is_fence()) return OnFenced();
     if (!status.ok()) return Fail(status);
@@ -84,7 +90,7 @@ class OneSided::AccessOperation final : public Operation, public Access, public 
   void Conclude(const Status& status) {
     Sender& sender = owner_.sender_;
     if (dropped() && !status.ok()) sender.OnDropped(PendingAccess::id);
-    ListLink<PendingAccess>::Unlink();
+    sender.Retire(*this);
     Complete(status);
     sender.SendDueBarriers();
   }
@@ -110,6 +116,7 @@ class OneSided::AccessOperation final : public Operation, public Access, public 
     std::string_view kind = work().kind == Work::Kind::kPut ? "put" : "get";
     std::string_view awaits = by_device ? "the peer's device" : "the peer's progress";
     if (is_atomic) kind = "atomic";
+    if (owner_.sender_.IsFenced(PendingAccess::id)) awaits = kAwaitsFence;
     if (notification != nullptr) awaits = "its notification to leave";
     if (owner_.channel_.session().primary() == nullptr) awaits = "the connection";
     return {.kind = kind, .channel = &owner_.channel_, .awaits = awaits};
@@ -183,10 +190,6 @@ Operation& OneSided::Admit(AccessOperation& access) {
   return access.Launch([&] {
     if (const Status refusal = sender_.Admit(access); !refusal.ok()) {
       access.Fail(refusal.WithDelivery(Delivery::kNotDelivered));
-    } else if (channel_.open()) {
-      Route(access);
-    } else {
-      unrouted_.PushBack(access);
     }
   });
 }

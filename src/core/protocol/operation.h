@@ -76,7 +76,7 @@ class Operation : public Task {
   // The operation must have left every queue and lane, and may be gone when this returns.
   void Complete() {
     done_ = true;
-    --context_.pending_operations;
+    ++context_.completed_operations;
     timeout_.reset();
     if (callback_) return context_.tasks.PushBack(*this);
     TaskQueue::Remove(*this);
@@ -94,12 +94,12 @@ class Operation : public Task {
 
  protected:
   explicit Operation(Context& context) : context_(context) {
-    ++context.pending_operations;
+    ++context.started_operations;
     context.pending.PushBack(*this);
   }
   ~Operation() {
     if (!done_) [[unlikely]] {  // A derived class's constructor has run out of memory.
-      --context_.pending_operations;
+      --context_.started_operations;
     }
   }
 

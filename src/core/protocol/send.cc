@@ -39,6 +39,8 @@ OperationInfo SendOperation::Describe() const {
   std::string_view awaits = "the link to take its data";
   if (!channel.open()) {
     awaits = "the connection";
+  } else if (notifies == nullptr && sender.IsFenced(header.id)) {
+    awaits = kAwaitsFence;
   } else if (stage == Stage::kWaiting && channel.credit().waiting()) {
     awaits = "credit or a receive: unreceived messages fill its share of the peer's budget";
   } else if (stage == Stage::kAwaitingCts || (stage == Stage::kSent && header.awaits_answer())) {

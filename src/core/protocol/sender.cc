@@ -29,7 +29,36 @@ Status Sender::Admit(PendingAccess& access) {
   access.id = next_id_++;
   accesses_.PushBack(access);
   if (channel_.open()) confirmations_.OnActivity();
+  fences_ != nullptr ? fences_->Hold(access) : access.Begin();
   return {};
+}
+
+void Sender::Retire(PendingAccess& access) {
+  accesses_.Remove(access);
+  if (fences_ != nullptr) fences_->OnDone(access);
+}
+
+void Sender::Fence() {
+  if (fences_ != nullptr) return fences_->Add(next_id_);
+  if (accesses_.empty() || !refusal_.ok()) return;
+  auto fences = std::make_unique<Fences>(context_.timers, *this);
+  fences->Add(next_id_);
+  for (PendingAccess& access : accesses_) fences->Await(access);
+  for (PendingAccess& access : accesses_) {
+    if (access.notification != nullptr) fences->OnDone(access);
+  }
+  fences_ = std::move(fences);
+  write_now_below_ = 0;
+}
+
+void Sender::LiftFences() {
+  // What begins may fail the endpoint, which then lets go of all.
+  if (std::exchange(lifting_, true)) return;
+  const bool all_lifted = fences_->Lift();
+  lifting_ = false;
+  if (!all_lifted) return;
+  fences_.reset();
+  if (channel_.open()) OnSendable();
 }
 
 void Sender::Notify(PendingAccess& access, Tag tag, std::uint32_t immediate) {
@@ -38,6 +67,7 @@ void Sender::Notify(PendingAccess& access, Tag tag, std::uint32_t immediate) {
   send.header.id = next_id_++;
   send.notifies = &access;
   access.notification = &send;
+  if (fences_ != nullptr) fences_->OnDone(access);
   Start(send);
 }
 
@@ -47,6 +77,17 @@ void Sender::Start(SendOperation& send) {
     return;
   }
   sends_.PushBack(send);
+  // A notification belongs to an operation that is ahead of the fence.
+  if (fences_ != nullptr && send.notifies == nullptr) [[unlikely]] {
+    return fences_->Hold(send);
+  }
+  Release(send);
+}
+
+void Sender::Release(SendOperation& send) {
+  if (credit_denied_) [[unlikely]] {
+    return Fail(send, CreditDenial(), Delivery::kNotDelivered);
+  }
   if (waiting_.empty() && channel_.open() && TakeTurn(send)) return;
   waiting_.PushBack(send);
   if (backlog_ != nullptr) {
@@ -116,7 +157,7 @@ void Sender::Dequeue(SendOperation& send) {
 }
 
 void Sender::OnSendable() {
-  if (refusal_.ok() && channel_.open()) {
+  if (refusal_.ok() && channel_.open() && fences_ == nullptr) {
     write_now_below_ =
         1 + std::min(context_.settings.eager_limit, channel_.session().lane().max_inline_payload());
   }
@@ -241,9 +282,12 @@ void Sender::OnDecline(SendOperation& send, DeclineReason reason) {
   Fail(send, channel_.Attribute(cause), Delivery::kNotDelivered);
 }
 
+Status Sender::CreditDenial() const {
+  return channel_.Attribute({Code::kPeerClosed, "the peer is closing and has no room for more"});
+}
+
 void Sender::OnCreditDenied() {
-  const Status cause =
-      channel_.Attribute({Code::kPeerClosed, "the peer is closing and has no room for more"});
+  const Status cause = CreditDenial();
   if (refusal_.ok()) Refuse(cause);
   credit_denied_ = true;
   for (SendOperation& send : waiting_) {
@@ -326,17 +370,18 @@ void Sender::SendDueBarriers() {
   // The peer may leave once it has our kFin, and so might never answer a flush that followed it.
   // Such a flush gets its outcome when the channel ends.
   if (!channel_.open() || channel_.close().outbound().finished) return;
-  if (!refusal_.ok() && waiting_.empty() && accesses_.empty()) {
+  if (!refusal_.ok() && waiting_.empty() && accesses_.empty() && fences_ == nullptr) {
     channel_.SendEnd(confirmations_.any_dropped());
   }
   confirmations_.SendFlushesBelow(std::min(sends_.empty() ? next_id_ : sends_.front()->header.id,
                                            accesses_.empty() ? next_id_ : accesses_.front()->id));
-  if (sends_.empty() && accesses_.empty()) channel_.SendFin();
+  if (sends_.empty() && accesses_.empty() && fences_ == nullptr) channel_.SendFin();
 }
 
 void Sender::OnChannelEnded() {
   if (refusal_.ok()) Refuse(channel_.status());
   for (SendOperation& send : sends_) Fail(send, channel_.cause(), send.delivery());
+  if (fences_ != nullptr) LiftFences();  // The accesses that they hold then fail.
   backlog_.reset();
   confirmations_.OnChannelEnded();
 }

@@ -7,22 +7,11 @@
 #include "core/endpoint/channel.h"
 #include "core/protocol/backlog.h"
 #include "core/protocol/confirmations.h"
+#include "core/protocol/fences.h"
 #include "core/protocol/outbound_transfers.h"
 #include "core/protocol/send.h"
 
 namespace towline::core {
-
-// A one-sided operation, as the Sender sees it. Flushes and the close wait for it, until it unlinks
-// itself and calls Sender::SendDueBarriers.
-struct PendingAccess : ListLink<PendingAccess> {
-  virtual void OnNotified(const Status& status) = 0;
-
-  std::uint64_t id = 0;
-  Operation* notification = nullptr;  // From Sender::Notify until OnNotified.
-
- protected:
-  ~PendingAccess() = default;
-};
 
 // The sending half of an endpoint.
 //
@@ -54,13 +43,20 @@ class Sender {
   // Completes when the channel ends; interrupting it aborts the channel.
   Operation& AwaitClose() { return confirmations_.AddClose(next_id_++); }
 
-  // Fails if no more may be sent.
+  // Later operations wait for the one-sided ones that are pending now.
+  void Fence();
+  bool IsFenced(std::uint64_t id) const { return fences_ != nullptr && fences_->Holds(id); }
+
+  // Has it Begin, now or when its fence is lifted. Fails if no more may be sent.
   Status Admit(PendingAccess& access);
   // The same for one that may complete within its call, and returns whether.
   bool AdmitNow() {
-    if (refusal_.ok()) confirmations_.OnActivity();
-    return refusal_.ok();
+    if (!refusal_.ok() || fences_ != nullptr) return false;
+    confirmations_.OnActivity();
+    return true;
   }
+  // It can have no further effect. Call SendDueBarriers next.
+  void Retire(PendingAccess& access);
   // Sends an empty message, even if sending has been shut down since Admit.
   void Notify(PendingAccess& access, Tag tag, std::uint32_t immediate);
   // An operation has failed with nobody to see it, so later flushes and closes must fail (G4).
@@ -79,6 +75,7 @@ class Sender {
   bool close_awaited() const { return confirmations_.has_close(); }
 
  private:
+  friend Fences;
   friend SendOperation;
 
   // The balance at which a message of this cost goes eagerly. A large one must leave as much credit
@@ -116,6 +113,8 @@ class Sender {
   Operation& MakeOperation(const OutgoingMessage& message);
   Operation& TrackBatched(std::uint8_t flags, Tag tag, std::uint64_t length);
   void Start(SendOperation& send);
+  void Release(SendOperation& send);
+  void LiftFences();
   bool TakeTurn(SendOperation& send);
   bool AnnounceOutOfTurn(SendOperation& send, std::uint32_t query);
   bool Announce(SendOperation& send, const MessageHeader& header);
@@ -127,6 +126,7 @@ class Sender {
   void OnAnswer(SendOperation& send, const Control& answer);
   void OnLookahead(const Control& control);
   void OnDecline(SendOperation& send, DeclineReason reason);
+  Status CreditDenial() const;
   void OnCreditDenied();
   void Refuse(const Status& refusal);
   void Withdraw(SendOperation& send, Code why);
@@ -137,7 +137,8 @@ class Sender {
 
   Context& context_;
   Channel& channel_;
-  // WriteNow takes smaller payloads. 0 before the channel opens, and once sends are refused.
+  // WriteNow takes smaller payloads. 0 before the channel opens, behind a fence, and once sends are
+  // refused.
   std::size_t write_now_below_ = 0;
   std::uint64_t next_id_ = 1;  // For sends, one-sided operations, flushes and closes alike.
   IntrusiveList<SendOperation, Sender> sends_;            // All that are pending, by id.
@@ -145,10 +146,12 @@ class Sender {
   IntrusiveList<SendOperation, AwaitingTurn> waiting_;
   FlatMap<std::uint64_t, SendOperation*> awaiting_answer_;
   std::unique_ptr<Backlog> backlog_;  // Once the peer has run out of room.
+  std::unique_ptr<Fences> fences_;    // While there are any.
   OutboundTransfers transfers_;
   Confirmations confirmations_;
   bool credit_denied_ = false;
   bool transfers_first_ = false;
+  bool lifting_ = false;
   Status refusal_;  // Why new sends fail, if they do.
 };
 

@@ -4,6 +4,8 @@
 #include <cerrno>
 #include <utility>
 
+#include "absl/cleanup/cleanup.h"
+
 namespace towline::core {
 
 std::variant<Key, Refusal> AcceptContext::KeyFor(const Addressee& addressee) {
@@ -49,6 +51,20 @@ IncomingConnection::IncomingConnection(AcceptContext& shared, AcceptQueue& queue
   shared.connections.PushBack(*this);
 }
 
+IncomingConnection::IncomingConnection(AcceptContext& shared, const Transport& transport,
+                                       LanePtr lane, Handshake handshake, Hello hello)
+    : shared_(shared),
+      queue_(nullptr),
+      serial_(0),
+      transport_(transport),
+      peer_name_(lane->peer_name()),
+      silence_(shared.context.timers, *shared.context.clock, nullptr),
+      hello_(std::move(hello)) {
+  half_open_.emplace(std::move(lane), std::move(handshake), static_cast<Observer&>(*this));
+  shared.connections.PushBack(*this);
+  ++shared.unanswered;
+}
+
 IncomingConnection::~IncomingConnection() {
   if (queue_ == nullptr) --shared_.unanswered;
 }
@@ -85,6 +101,14 @@ void IncomingConnection::Move(std::vector<Contact> contacts, std::optional<Refer
                     .contacts = std::move(contacts),
                     .referral = referral});
   HangUp(Status(Code::kRejected));
+}
+
+std::unique_ptr<DetachedConnection> IncomingConnection::Detach() {
+  std::unique_ptr<DetachedLane> detached = lane().Detach();
+  if (detached == nullptr) return nullptr;
+  const absl::Cleanup hang_up = [this] { HangUp(Status(Code::kStaleHandle)); };
+  return std::make_unique<DetachedConnection>(std::move(detached), half_open_->TakeHandshake(),
+                                              std::move(hello_));
 }
 
 void IncomingConnection::HangUp(const Status& cause) {

@@ -60,11 +60,21 @@ struct AcceptContext final : Gatekeeper {
   std::array<FlatSet<std::uint64_t>, 2> nonces;  // The latest, and those before them.
 };
 
+// An IncomingConnection on its way from one worker to another.
+struct DetachedConnection {
+  std::unique_ptr<DetachedLane> lane;
+  Handshake handshake;
+  Hello hello;
+};
+
 // An accepted lane that has no endpoint yet. A ConnectionRequest handle owns one.
 class IncomingConnection final : public ListLink<AcceptContext>, private HalfOpenLane::Observer {
  public:
   IncomingConnection(AcceptContext& shared, AcceptQueue& queue, std::uint64_t serial,
                      const Transport& transport, LanePtr lane);
+  // For a listener's caller whose hello another worker has taken.
+  IncomingConnection(AcceptContext& shared, const Transport& transport, LanePtr lane,
+                     Handshake handshake, Hello hello);
   ~IncomingConnection();
 
   Context& context() const { return shared_.context; }
@@ -84,6 +94,8 @@ class IncomingConnection final : public ListLink<AcceptContext>, private HalfOpe
   NewLane Welcome(const Hello& welcome);
   void Refuse(Refusal refusal, std::string_view reason = {});
   void Move(std::vector<Contact> contacts, std::optional<Referral> referral = std::nullopt);
+  // The same, unless it returns null because the lane cannot be detached.
+  std::unique_ptr<DetachedConnection> Detach();
   void HangUp(const Status& cause);
 
  private:

@@ -16,8 +16,8 @@ constexpr Duration kLoopInterval = std::chrono::microseconds(30);
 // With no quiet lanes, the loop tells only of new connections, hang-ups and devices' events.
 constexpr Duration kIdleLoopInterval = std::chrono::milliseconds(1);
 
-// How often a wait polls one transport between two rounds of Progress. If others are busy they wait
-// for these, well under a microsecond.
+// How often a wait polls one transport between two rounds of Progress. Other busy transports,
+// and other threads, wait for these, well under a microsecond.
 constexpr int kSpinsBesideOthers = 64;
 // With no other transport busy, only timers and new connections wait, for some microseconds.
 constexpr int kSpinsAlone = 2048;
@@ -41,6 +41,7 @@ Status Engine::Start(std::span<const TransportDriver> drivers) {
   if (!loop.ok()) return loop.status();
   loop_ = *std::move(loop);
   mailbox_.Attach(loop_.get());
+  most_spins_ = context_.settings.has_threads() ? kSpinsBesideOthers : kSpinsAlone;
 
   const bool automatic = context_.settings.transports.empty();
   for (const TransportDriver& driver : drivers) {
@@ -162,7 +163,7 @@ void Engine::FlushTransports() {
     if (activity.worth_spinning_on && spun_on == nullptr) spun_on = transport.get();
   }
   spun_on_ = spun_on;
-  spins_left_ = busy_transports > 1 || spin_.backing_off() ? kSpinsBesideOthers : kSpinsAlone;
+  spins_left_ = busy_transports > 1 || spin_.backing_off() ? kSpinsBesideOthers : most_spins_;
   if (spun_on == nullptr) spins_left_ = 0;
   // The loop prefers an idle round, to stay out of a message's way. But no timeout may fire while
   // the answer that it waits for lies unread.
@@ -213,30 +214,60 @@ bool Engine::Arm() {
   return true;
 }
 
-template <typename Done>
-bool Engine::ProgressUntil(Duration timeout, Done done) {
+// Leaving the callbacks is what a wait within one does too.
+template <typename Step>
+bool Engine::With(Callbacks callbacks, Step step) {
+  if (callbacks == Callbacks::kRun) return step();
+  const absl::Cleanup restore = [this, was = std::exchange(in_callback_, true)] {
+    in_callback_ = was;
+  };
+  return step();
+}
+
+bool Engine::Poll(Poller& poller, Duration timeout, Callbacks callbacks) {
   const Instant start = context_.clock->Now();
   const Instant deadline = After(start, timeout);
   Duration spin = context_.settings.spin;
   if (context_.settings.spin_is_default) spin = std::max(spin, spin_.least_spin());
   if (!spin_.ShouldSpin()) spin = Duration::zero();
   Instant sleep_after = After(start, spin);
-  bool spun_in_vain = false;
-  while (true) {
-    const bool progressed = Progress();
-    if (done(progressed) || stopped()) return true;
+  bool has_slept = false;
+  while (!stopped()) {
+    const bool progressed = With(callbacks, [this] { return Progress(); });
+    if (poller.AfterRound(progressed) || stopped()) break;
     if (now_ >= deadline) return false;
     if (progressed) {
       sleep_after = After(context_.clock->Now(), spin);
     } else if (now_ >= sleep_after) {
       const Instant preparing = context_.clock->Now();
-      if (!PrepareToSleep()) continue;
+      if (!With(callbacks, [this] { return PrepareToSleep(); })) continue;
       spin_.OnPreparedToSleep(context_.clock->Now() - preparing);
-      if (spin != Duration::zero() && !std::exchange(spun_in_vain, true)) spin_.OnSpunInVain();
-      const Instant wake = std::min(deadline, context_.timers.next_expiry());
-      loop_->Sleep(wake == kNever ? kForever : std::max(wake - context_.clock->Now(), Duration(0)));
+      SleepUntil(deadline, poller, !std::exchange(has_slept, true) && spin != Duration::zero());
     }
   }
+  return true;
+}
+
+void Engine::SleepUntil(Instant deadline, Poller& poller, bool spun_in_vain) {
+  const Instant wake = std::min(deadline, context_.timers.next_expiry());
+  bool contended = false;
+  poller.SleepBy([&, loop = fd()](int other) {
+    contended = spun_in_vain && SpinPolicy::IsCpuContended();
+    AwaitReadable(loop, other,
+                  wake == kNever ? kForever : std::max(wake - context_.clock->Now(), Duration(0)));
+  });
+  if (spun_in_vain) spin_.OnSpunInVain(contended);
+}
+
+template <typename Done>
+bool Engine::ProgressUntil(Duration timeout, Done done) {
+  struct OnlyThread final : Poller {
+    explicit OnlyThread(Done& done) : done(done) {}
+    bool AfterRound(bool progressed) override { return done(progressed); }
+
+    Done& done;
+  } poller(done);
+  return Poll(poller, timeout, Callbacks::kRun);
 }
 
 [[gnu::always_inline]] inline bool Engine::SpinAndRunTasks() {
@@ -278,6 +309,14 @@ void Engine::ProgressUntilDone(const Operation& operation) {
   if (stopped() || CompletesByFlushing(operation)) return;
   ProgressUntil(kForever,
                 [&](bool) { return operation.done() || stopped() || SpinUntil(operation); });
+}
+
+void Engine::WaitFor(const Operation& operation, Duration timeout) {
+  if (FinishesSoon(operation)) return;
+  ProgressUntil(timeout, [&](bool) {
+    return operation.done() || stopped() || mailbox_.TakeWake() ||
+           (timeout >= kShortestWaitToSpin && SpinUntil(operation));
+  });
 }
 
 }  // namespace towline::core

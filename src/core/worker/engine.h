@@ -4,6 +4,7 @@
 #include <span>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "core/base/event_loop.h"
 #include "core/endpoint/transport_selector.h"
 #include "core/lane/transport.h"
@@ -17,6 +18,22 @@ namespace towline::core {
 // A worker's progress loop: I/O, then timers, then the application's callbacks.
 class Engine {
  public:
+  // Blocks until the event loop has work or it is time, or until the argument is readable.
+  using Sleep = absl::FunctionRef<void(int fd)>;
+
+  // One who drives the loop, and may let others use the worker within either of these calls.
+  class Poller {
+   public:
+    // Returns whether to stop.
+    virtual bool AfterRound(bool progressed) = 0;
+    // `sleep` touches nothing of the worker's.
+    virtual void SleepBy(Sleep sleep) { sleep(-1); }
+
+   protected:
+    ~Poller() = default;
+  };
+  enum class Callbacks : std::uint8_t { kRun, kLeave };
+
   explicit Engine(Context& context) : context_(context) {}
 
   Status Start(std::span<const TransportDriver> drivers);
@@ -51,7 +68,26 @@ class Engine {
   [[gnu::always_inline]] void WaitFor(const Operation& operation) {
     if (!MayGoOnSpinning() || !SpinUntil(operation)) ProgressUntilDone(operation);
   }
+  void WaitFor(const Operation& operation, Duration timeout);  // Or until Mailbox::Wake.
   bool Arm();
+
+  // The parts of those waits. Poll returns false if the timeout has passed. The other two never
+  // sleep or run a callback, and return whether the operation is done with no callback waiting.
+  bool Poll(Poller& poller, Duration timeout, Callbacks callbacks);
+  bool FinishesSoon(const Operation& operation) {
+    return (MayGoOnSpinning() && SpinUntil(operation)) || CompletesByFlushing(operation);
+  }
+  [[gnu::always_inline]] bool SpinUntil(const Operation& operation) {
+    return Guard(false, [&] {
+      do {
+        if (!Spin(&operation.done(), &operation.done())) break;
+        if (context_.tasks.empty() && operation.done()) return true;
+        unreported_progress_ = true;
+      } while (context_.tasks.empty() && context_.timers.next_expiry() > now_);
+      return false;
+    });
+  }
+  Instant now() const { return now_; }
 
  private:
   // A poll that finds work counts for this many.
@@ -88,22 +124,13 @@ class Engine {
     context_.awaited_done = nullptr;
     return false;
   }
-  // Returns whether the operation is done, with no callback waiting.
-  [[gnu::always_inline]] bool SpinUntil(const Operation& operation) {
-    return Guard(false, [&] {
-      do {
-        if (!Spin(&operation.done(), &operation.done())) break;
-        if (context_.tasks.empty() && operation.done()) return true;
-        unreported_progress_ = true;
-      } while (context_.tasks.empty());
-      return false;
-    });
-  }
   bool SpinAndRunTasks();
   bool CompletesByFlushing(const Operation& operation);
   void ProgressUntilDone(const Operation& operation);
   template <typename Done>
   bool ProgressUntil(Duration timeout, Done done);
+  template <typename Step>
+  bool With(Callbacks callbacks, Step step);
   Status WhyExcluded(const TransportDriver& driver) const;
   Result<Transport*> Open(const TransportDriver& driver);
   bool ProgressOnce();
@@ -111,6 +138,7 @@ class Engine {
   void FlushTransports();
   bool RunTasks();
   bool PrepareToSleep();
+  void SleepUntil(Instant deadline, Poller& poller, bool spun_in_vain);
 
   Context& context_;
   std::unique_ptr<EventLoop> loop_;
@@ -125,6 +153,7 @@ class Engine {
   Instant loop_polled_{};
   bool loop_is_ready_ = false;
   Transport* spun_on_ = nullptr;
+  int most_spins_ = 0;
   int spins_left_ = 0;  // Until the next Progress.
   bool unreported_progress_ = false;
   bool in_callback_ = false;

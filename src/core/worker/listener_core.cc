@@ -4,14 +4,15 @@
 
 namespace towline::core {
 
-ListenerCore::ListenerCore(AcceptContext& accept_context,
-                           SharedHandler<std::unique_ptr<IncomingConnection>> handler)
-    : accept_context_(accept_context),
-      context_(accept_context.context),
-      handler_(std::move(handler)) {
+ListenerCore::ListenerCore(AcceptContext& accept_context)
+    : accept_context_(accept_context), context_(accept_context.context) {
   accept_queue_.emplace(accept_context, [this](std::unique_ptr<IncomingConnection> incoming) {
     OnHello(std::move(incoming));
   });
+}
+
+ListenerCore::~ListenerCore() {
+  if (inbox_ != nullptr) inbox_->listener = nullptr;
 }
 
 Status ListenerCore::Listen(Transport& bootstrap, std::string_view host_port,
@@ -19,10 +20,31 @@ Status ListenerCore::Listen(Transport& bootstrap, std::string_view host_port,
   Result<std::unique_ptr<Acceptor>> acceptor =
       bootstrap.Listen(host_port, accept_queue_->HandlerFor(bootstrap));
   if (!acceptor.ok()) return acceptor.status();
-  if (Status status = better.empty() ? Status() : DrawSecret(referral_); !status.ok()) {
+  if (Status status = AcceptReferrals(better); !status.ok()) return status;
+  bootstrap_ = &bootstrap;
+  acceptor_ = *std::move(acceptor);
+  address_ = std::string(scheme) + acceptor_->address();
+  port_ = acceptor_->port();
+  context_.log(LogLevel::kInfo, "op=listen on %s", address_);
+  return {};
+}
+
+Status ListenerCore::ListenWithoutPort(Transport& bootstrap,
+                                       std::span<Transport* const> transports) {
+  std::vector<Transport*> dialled(transports.begin(), transports.end());
+  if (bootstrap.can_attach()) std::erase(dialled, bootstrap_ = &bootstrap);
+  if (Status status = AcceptReferrals(dialled); !status.ok()) return status;
+  std::vector<Contact> contacts = referral_contacts();
+  contacts.resize(std::min(contacts.size(), kMaxContacts));
+  inbox_ = std::make_shared<Inbox>(std::move(contacts), referral_, this);
+  return {};
+}
+
+Status ListenerCore::AcceptReferrals(std::span<Transport* const> transports) {
+  if (Status status = transports.empty() ? Status() : DrawSecret(referral_); !status.ok()) {
     return status;
   }
-  for (Transport* transport : better) {
+  for (Transport* transport : transports) {
     Result<std::unique_ptr<Acceptor>> other =
         transport->Advertise(accept_queue_->HandlerFor(*transport));
     if (other.ok()) {
@@ -34,15 +56,40 @@ Status ListenerCore::Listen(Transport& bootstrap, std::string_view host_port,
       return other.status();
     }
   }
-  bootstrap_ = &bootstrap;
-  acceptor_ = *std::move(acceptor);
-  address_ = std::string(scheme) + acceptor_->address();
-  port_ = acceptor_->port();
-  context_.log(LogLevel::kInfo, "op=listen on %s", address_);
   return {};
 }
 
+std::vector<Contact> ListenerCore::referral_contacts() const {
+  std::vector<Contact> contacts;
+  for (const auto& acceptor : better_) {
+    std::ranges::move(acceptor->contacts(), std::back_inserter(contacts));
+  }
+  return contacts;
+}
+
+void ListenerCore::Attach(DetachedConnection& connection) {
+  Result<LanePtr> lane = bootstrap_->Attach(*connection.lane);
+  if (!lane.ok()) return accept_context_.LogFailure("a caller", lane.status());
+  const bool is_secure = connection.handshake.HandTo(accept_context_) &&
+                         ((*lane)->encrypted() || !accept_context_.wants_encryption());
+  auto incoming = std::make_unique<IncomingConnection>(
+      accept_context_, *bootstrap_, *std::move(lane), std::move(connection.handshake),
+      std::move(connection.hello));
+  if (!is_secure) {
+    constexpr const char* kWhy =
+        "the worker that it was handed to has another secret or encryption";
+    ++accept_context_.strangers_dropped;
+    accept_context_.LogFailure(incoming->peer_name(), {Code::kAuthentication, kWhy});
+    return incoming->Refuse(Refusal::kWrongSecret);
+  }
+  if (accept_context_.unanswered > AcceptContext::kMaxUnanswered) {
+    return incoming->Refuse(Refusal::kTryAgain);
+  }
+  OnHello(std::move(incoming));
+}
+
 void ListenerCore::Stop() {
+  if (inbox_ != nullptr) inbox_->listener = nullptr;
   TaskQueue::Remove(*this);
   ListLink<ListenerCore>::Unlink();
   acceptor_.reset();
@@ -70,11 +117,7 @@ void ListenerCore::OnHello(std::unique_ptr<IncomingConnection> incoming) {
 // on the lane that it will keep.
 bool ListenerCore::MayStay(IncomingConnection& incoming) const {
   const std::vector<TransportId>& theirs = incoming.hello().transports;
-  std::vector<Contact> contacts;
-  for (const auto& acceptor : better_) {
-    std::ranges::move(acceptor->contacts(), std::back_inserter(contacts));
-  }
-  contacts = incoming.Usable(std::move(contacts));
+  std::vector<Contact> contacts = incoming.Usable(referral_contacts());
   if (!contacts.empty()) {
     incoming.Move(std::move(contacts), referral_);
     return false;

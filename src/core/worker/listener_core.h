@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <deque>
 #include <memory>
@@ -16,12 +17,31 @@ namespace towline::core {
 // What a Listener handle owns. As a task, it shows the application its dialers.
 class ListenerCore final : public Task, public ListLink<ListenerCore> {
  public:
-  ListenerCore(AcceptContext& accept_context,
-               SharedHandler<std::unique_ptr<IncomingConnection>> handler);
+  // How other workers' threads hand their callers to a listener that has no port. A socket moves as
+  // it is. On any other transport the caller is told to dial again, at these contacts.
+  struct Inbox {
+    const std::vector<Contact> contacts;
+    const Referral referral;
+    std::atomic<ListenerCore*> listener;  // Null once stopped. Only its own worker may follow it.
+    std::atomic<std::size_t> in_transit = 0;
+  };
+
+  explicit ListenerCore(AcceptContext& accept_context);
+  ~ListenerCore();
+
+  // Before the worker next polls.
+  void SetHandler(SharedHandler<std::unique_ptr<IncomingConnection>> handler) {
+    handler_ = std::move(handler);
+  }
 
   // Dialers first reach it over `bootstrap`, and move to the best of `better` that they can use.
   Status Listen(Transport& bootstrap, std::string_view host_port, std::string_view scheme,
                 std::span<Transport* const> better);
+  // In place of that. `transports` are the worker's, best first.
+  Status ListenWithoutPort(Transport& bootstrap, std::span<Transport* const> transports);
+  // Null if it has a port.
+  const std::shared_ptr<Inbox>& inbox() const { return inbox_; }
+  void Attach(DetachedConnection& connection);
   // Frees the port, and drops the dialers that the application has not seen.
   void Stop();
 
@@ -30,6 +50,8 @@ class ListenerCore final : public Task, public ListLink<ListenerCore> {
   std::uint16_t port() const { return port_; }
 
  private:
+  Status AcceptReferrals(std::span<Transport* const> transports);
+  std::vector<Contact> referral_contacts() const;
   void OnHello(std::unique_ptr<IncomingConnection> incoming);
   [[nodiscard]] bool MayStay(IncomingConnection& incoming) const;
   void Run() override;
@@ -44,6 +66,7 @@ class ListenerCore final : public Task, public ListLink<ListenerCore> {
   std::unique_ptr<Acceptor> acceptor_;
   std::vector<std::unique_ptr<Acceptor>> better_;
   Referral referral_;  // Which a dialer must bring to any of better_.
+  std::shared_ptr<Inbox> inbox_;
   std::string address_;
   std::uint16_t port_ = 0;
 };

@@ -11,7 +11,8 @@
 
 namespace towline::core {
 
-// The only part of a worker that other threads touch. As a task, it runs what they have posted.
+// The only part of a worker that needs no lock of the caller's. As a task, it runs what they have
+// posted.
 class Mailbox final : public Task {
  public:
   explicit Mailbox(Context& context) : context_(context) {}

@@ -29,9 +29,10 @@ struct SnapshotSection {
 std::string HexTag(Tag tag) { return Formatted("0x%x", tag); }
 
 SnapshotRecord DescribeWorker(const WorkerCore& worker) {
-  return {{"name", worker.log.worker_name()},     {"id", FormatWorkerId(worker.id())},
-          {"status", worker.status().ToString()}, {"pending_operations", worker.pending_operations},
-          {"held_bytes", worker.budget.held},     {"budget_bytes", worker.budget.total}};
+  return {
+      {"name", worker.log.worker_name()},     {"id", FormatWorkerId(worker.id())},
+      {"status", worker.status().ToString()}, {"pending_operations", worker.pending_operations()},
+      {"held_bytes", worker.budget.held},     {"budget_bytes", worker.budget.total}};
 }
 
 SnapshotRecord DescribeEndpoint(EndpointCore& endpoint) {

@@ -34,11 +34,14 @@ class SpinPolicy {
     least_spin_ = std::min(kSpinPerCost * typical, kLongestDefaultSpin);
   }
 
-  // The wait is about to sleep anyway, so with a CPU of its own this costs nothing that matters.
-  void OnSpunInVain() {
+  // For a wait that is about to sleep anyway. With a CPU of its own this costs nothing that
+  // matters.
+  static bool IsCpuContended() {
     const long before = Preemptions();
     sched_yield();
-    const bool contended = Preemptions() != before;
+    return Preemptions() != before;
+  }
+  void OnSpunInVain(bool contended) {
     back_off_ = contended ? std::min((2 * back_off_) + 1, kMaxBackOff) : back_off_ / 2;
     if (contended) waits_to_skip_ = back_off_;
   }

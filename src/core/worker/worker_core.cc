@@ -53,7 +53,7 @@ WorkerCounters WorkerCore::counters() const {
           .packets_resent = packets.resent,
           .packets_dropped = packets.dropped,
           .endpoints = endpoints_.size(),
-          .pending_operations = pending_operations,
+          .pending_operations = pending_operations(),
           .held_bytes = budget.held,
           .secret_mismatches = accept_context_.secret_mismatches};
 }
@@ -71,17 +71,24 @@ Result<WorkerCore::Bootstrap> WorkerCore::FindBootstrap(std::string_view address
   return Bootstrap{*(*named)->transport, name + "://", address, {*named, 1}};
 }
 
-Result<std::unique_ptr<ListenerCore>> WorkerCore::Listen(
-    std::string_view host_port, SharedHandler<std::unique_ptr<IncomingConnection>> handler) {
+Result<std::unique_ptr<ListenerCore>> WorkerCore::Listen(std::string_view host_port) {
   const Result<Bootstrap> bootstrap = FindBootstrap(host_port);
   if (!bootstrap.ok()) return bootstrap.status();
   std::vector<Transport*> better;
   for (const auto& [name, transport] : bootstrap->candidates) {
     if (transport.ok() && *transport != bootstrap->transport) better.push_back(*transport);
   }
-  auto listener = std::make_unique<ListenerCore>(accept_context_, std::move(handler));
+  auto listener = std::make_unique<ListenerCore>(accept_context_);
   const Status status =
       listener->Listen(*bootstrap->transport, bootstrap->host_port, bootstrap->scheme, better);
+  if (!status.ok()) return status;
+  listeners_.PushBack(*listener);
+  return listener;
+}
+
+Result<std::unique_ptr<ListenerCore>> WorkerCore::ListenWithoutPort() {
+  auto listener = std::make_unique<ListenerCore>(accept_context_);
+  const Status status = listener->ListenWithoutPort(engine_.bootstrap(), engine_.data_transports());
   if (!status.ok()) return status;
   listeners_.PushBack(*listener);
   return listener;
@@ -104,12 +111,7 @@ Result<WorkerAddress> WorkerCore::Advertise() {
   return address;
 }
 
-Result<Ref<EndpointCore>> WorkerCore::Connect(std::string_view host_port,
-                                              const ConnectOptions& options) {
-  if (options.private_data.size() > kMaxPrivateDataBytes) {
-    return Status(Code::kLimit, Formatted("private data takes up to %d bytes, not %d",
-                                          kMaxPrivateDataBytes, options.private_data.size()));
-  }
+Result<std::unique_ptr<Dialer::Plan>> WorkerCore::Resolve(std::string_view host_port) {
   Result<Bootstrap> bootstrap = FindBootstrap(host_port);
   if (!bootstrap.ok()) return bootstrap.status();
   Result<std::vector<Contact>> contacts = bootstrap->transport->Resolve(bootstrap->host_port);
@@ -117,6 +119,15 @@ Result<Ref<EndpointCore>> WorkerCore::Connect(std::string_view host_port,
   Dialer::Plan plan{.selector = {bootstrap->candidates, *this}, .routes = {}, .may_move = true};
   for (Contact& contact : *contacts) {
     plan.routes.push_back({bootstrap->transport, std::move(contact)});
+  }
+  return std::make_unique<Dialer::Plan>(std::move(plan));
+}
+
+Result<Ref<EndpointCore>> WorkerCore::Connect(Dialer::Plan plan, std::string_view host_port,
+                                              const ConnectOptions& options) {
+  if (options.private_data.size() > kMaxPrivateDataBytes) {
+    return Status(Code::kLimit, Formatted("private data takes up to %d bytes, not %d",
+                                          kMaxPrivateDataBytes, options.private_data.size()));
   }
   return endpoints_.ConnectToListener(std::move(plan), absl::StrJoin(SplitList(host_port), ""),
                                       options.private_data,

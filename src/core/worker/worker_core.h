@@ -1,8 +1,10 @@
 #pragma once
 
+#include <atomic>
 #include <memory>
 #include <optional>
 #include <span>
+#include <thread>
 #include <vector>
 
 #include "core/base/fork_marker.h"
@@ -18,6 +20,8 @@
 #include "towline/options.h"
 
 namespace towline::core {
+
+class Sharing;
 
 // What a Worker handle refers to. Every public handle holds a reference, so its memory lasts as
 // long as any of them; Retire frees everything else.
@@ -36,16 +40,20 @@ class WorkerCore final : public RefCounted, public Context, private AcceptContex
   // Stands for every operation that could not be allocated. The worker keeps a handle to it.
   Operation& out_of_memory() { return out_of_memory_; }
 
-  // Not OK after Shutdown. Check it before calling any of the six below.
+  // Not OK after Shutdown. Check it before calling any of the seven below.
   const Status& status() const { return status_; }
 
-  Result<std::unique_ptr<ListenerCore>> Listen(
-      std::string_view host_port, SharedHandler<std::unique_ptr<IncomingConnection>> handler);
+  Result<std::unique_ptr<ListenerCore>> Listen(std::string_view host_port);
+  Result<std::unique_ptr<ListenerCore>> ListenWithoutPort();
   Result<WorkerAddress> Advertise();
-  Result<Ref<EndpointCore>> Connect(std::string_view host_port, const ConnectOptions& options);
+  Result<Ref<EndpointCore>> Connect(Dialer::Plan plan, std::string_view host_port,
+                                    const ConnectOptions& options);
   Result<Ref<EndpointCore>> Connect(const WorkerAddress& address, const ConnectOptions& options);
   RegionCore::Owner AsRegionOwner();
   void SetMessageHandler(HandlerId id, SharedHandler<UnexpectedMessage&> handler);
+
+  // The way to a listener. It may block on a name, and touches nothing that changes.
+  Result<std::unique_ptr<Dialer::Plan>> Resolve(std::string_view host_port);
 
   void Shutdown() noexcept;
   void OnOutOfMemory() noexcept override;
@@ -55,6 +63,11 @@ class WorkerCore final : public RefCounted, public Context, private AcceptContex
   // Whether this is a copy in a forked child. Its descriptors have been closed, and its shared
   // memory is the parent's too, so the child's destructors must leave it alone.
   bool inherited() const { return fork_marker_.forked(); }
+
+  // These two are the handles'. The first is null unless the settings have threads. The second is
+  // the thread that is in a call otherwise, in a debug build.
+  Sharing* sharing = nullptr;
+  std::atomic<std::thread::id> caller;
 
  private:
   // The transport that "host:port" or "scheme://host:port" asks for.

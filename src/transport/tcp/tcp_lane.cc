@@ -47,6 +47,14 @@ ssize_t Receive(TlsStream* tls, int socket, const stream::FrameReader::ReadPlan&
                         : ReceiveVectors(socket, plan.vectors);
 }
 
+struct DetachedSocket final : core::DetachedLane {
+  explicit DetachedSocket(const ip::SocketAddress& peer) : peer(peer) {}
+
+  const ip::SocketAddress peer;
+  core::UniqueFd socket;
+  std::unique_ptr<TlsStream> tls;
+};
+
 }  // namespace
 
 Result<core::LanePtr> TcpLane::Dial(LaneSet& lanes, const ip::SocketAddress& peer) {
@@ -64,6 +72,30 @@ Result<core::LanePtr> TcpLane::Adopt(LaneSet& lanes, core::UniqueFd socket,
                                      const ip::SocketAddress& peer) {
   Tune(socket.get(), peer, lanes.runtime().settings.peer_timeout);
   return Start(lanes, std::move(socket), peer, Output::kReady);
+}
+
+std::unique_ptr<core::DetachedLane> TcpLane::Detach() {
+  if (output_ != Output::kReady || has_unwritten() || !reader().between_frames()) return nullptr;
+  auto detached = std::make_unique<DetachedSocket>(peer_);
+  watcher_ = {};
+  if (tls_ != nullptr) tls_->Detach();
+  detached->socket = std::move(socket_);
+  detached->tls = std::move(tls_);
+  return detached;
+}
+
+Result<core::LanePtr> TcpLane::Attach(LaneSet& lanes, core::DetachedLane& detached) {
+  auto& connection = static_cast<DetachedSocket&>(detached);
+  if (connection.tls != nullptr) {
+    const Result<TlsContext*> context = lanes.tls();
+    if (!context.ok()) return context.status();
+    if (!connection.tls->Attach(**context)) {
+      return core::OpenSslFailure(Code::kUnavailable, "cannot take over TLS", ENOMEM);
+    }
+  }
+  Result<core::LanePtr> lane = Adopt(lanes, std::move(connection.socket), connection.peer);
+  if (lane.ok()) static_cast<TcpLane&>(**lane).tls_ = std::move(connection.tls);
+  return lane;
 }
 
 TcpLane::TcpLane(LaneSet& lanes, core::UniqueFd socket, const ip::SocketAddress& peer,

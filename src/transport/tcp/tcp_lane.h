@@ -19,6 +19,7 @@ class TcpLane final : public stream::StreamLane<TcpLane>,
   static Result<core::LanePtr> Dial(LaneSet& lanes, const ip::SocketAddress& peer);
   static Result<core::LanePtr> Adopt(LaneSet& lanes, core::UniqueFd socket,
                                      const ip::SocketAddress& peer);
+  static Result<core::LanePtr> Attach(LaneSet& lanes, core::DetachedLane& detached);
 
   ~TcpLane() override = default;
 
@@ -33,6 +34,7 @@ class TcpLane final : public stream::StreamLane<TcpLane>,
   Traffic traffic() const override { return traffic_; }
   void EndHandshake() override { in_handshake_ = false; }
   bool has_deferred_input() const override { return core::ListLink<AwaitsTurn>::linked(); }
+  std::unique_ptr<core::DetachedLane> Detach() override;
   bool can_encrypt() const override { return true; }
   Status Encrypt(const core::Key& key, bool dialled) override;
   bool encrypted() const override { return tls_ != nullptr && tls_->established(); }

@@ -80,6 +80,11 @@ class TcpTransport final : public core::Transport {
     return TcpLane::Dial(lanes_, *peer);
   }
 
+  bool can_attach() const override { return true; }
+  Result<core::LanePtr> Attach(core::DetachedLane& lane) override {
+    return TcpLane::Attach(lanes_, lane);
+  }
+
   bool Poll(core::Instant now) override { return lanes_.Poll(now); }
   Activity TakeActivity() override { return lanes_.activity(); }
   void Flush() override { lanes_.Flush(); }

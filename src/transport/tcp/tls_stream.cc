@@ -26,7 +26,7 @@ Bytes BytesOf(const iovec& vector) {
 // itself it would make a system call for each record.
 struct TlsStream::Callbacks {
   static int Write(BIO* bio, const char* data, std::size_t size, std::size_t* written) {
-    TlsContext& context = static_cast<TlsStream*>(BIO_get_data(bio))->context_;
+    TlsContext& context = *static_cast<TlsStream*>(BIO_get_data(bio))->context_;
     if (size > context.outgoing_.size() - context.outgoing_size_) return 0;
     std::memcpy(context.outgoing_.data() + context.outgoing_size_, data, size);
     context.outgoing_size_ += size;
@@ -123,14 +123,25 @@ Result<std::unique_ptr<TlsStream>> TlsStream::Start(TlsContext& context, int soc
 }
 
 bool TlsStream::Open(bool is_client) {
-  ssl_ = SSL_new(context_.context_);
-  BIO* bio = ssl_ == nullptr ? nullptr : BIO_new(context_.buffers_);
+  ssl_ = SSL_new(context_->context_);
+  if (ssl_ == nullptr || !Attach(*context_)) return false;
+  is_client ? SSL_set_connect_state(ssl_) : SSL_set_accept_state(ssl_);
+  return true;
+}
+
+bool TlsStream::Attach(TlsContext& context) {
+  BIO* bio = BIO_new(context.buffers_);
   if (bio == nullptr) return false;
   BIO_set_data(bio, this);
   BIO_set_init(bio, 1);
   SSL_set_bio(ssl_, bio, bio);
-  is_client ? SSL_set_connect_state(ssl_) : SSL_set_accept_state(ssl_);
+  context_ = &context;
   return true;
+}
+
+void TlsStream::Detach() {
+  SSL_set_bio(ssl_, nullptr, nullptr);
+  context_ = nullptr;
 }
 
 TlsStream::~TlsStream() { SSL_free(ssl_); }
@@ -150,7 +161,7 @@ bool TlsStream::ContinueHandshake() {
 }
 
 ssize_t TlsStream::Fail(const char* what) {
-  context_.outgoing_size_ = 0;  // Its alert would tell the peer no more than the end does.
+  context_->outgoing_size_ = 0;  // Its alert would tell the peer no more than the end does.
   input_ = {};
   failure_ = core::OpenSslFailure(Code::kPeerLost, what, EBADMSG);
   errno = EBADMSG;
@@ -166,7 +177,7 @@ ssize_t TlsStream::Send(std::span<const iovec> vectors) {
 // Returns how many bytes it has put in records, all of them full but the last. 0 on failure.
 std::size_t TlsStream::Seal(std::span<const iovec> vectors) {
   constexpr std::size_t kRecordBytes = TlsContext::kRecordBytes;
-  auto& gathered = context_.gathered_;
+  auto& gathered = context_->gathered_;
   Bytes piece;
   const auto has_more = [&] {
     for (; piece.empty() && !vectors.empty(); vectors = vectors.subspan(1)) {
@@ -196,7 +207,7 @@ std::size_t TlsStream::Seal(std::span<const iovec> vectors) {
 }
 
 bool TlsStream::SealRecord(Bytes plaintext) {
-  if (++records_ == context_.records_per_key_) {
+  if (++records_ == context_->records_per_key_) {
     records_ = 0;
     if (SSL_key_update(ssl_, SSL_KEY_UPDATE_NOT_REQUESTED) != 1) return false;
   }
@@ -207,8 +218,8 @@ bool TlsStream::SealRecord(Bytes plaintext) {
 // Returns false, with errno, unless all records are in the kernel.
 bool TlsStream::Flush() {
   const bool is_fresh = backlog_.empty();
-  const std::size_t fresh_size = std::exchange(context_.outgoing_size_, 0);
-  Bytes rest = is_fresh ? Bytes(context_.outgoing_).first(fresh_size)
+  const std::size_t fresh_size = std::exchange(context_->outgoing_size_, 0);
+  Bytes rest = is_fresh ? Bytes(context_->outgoing_).first(fresh_size)
                         : Bytes(backlog_).subspan(backlog_sent_);
   while (!rest.empty()) {
     const ssize_t size = send(socket_, rest.data(), rest.size(), MSG_NOSIGNAL);
@@ -229,7 +240,7 @@ bool TlsStream::has_input() const { return !input_.empty() || SSL_pending(ssl_) 
 
 ssize_t TlsStream::Receive(std::span<const iovec> vectors, std::size_t total) {
   if (!has_input()) {
-    auto& incoming = context_.incoming_;
+    auto& incoming = context_->incoming_;
     const std::size_t wanted = std::min(total + TlsContext::kOverhead, incoming.size());
     const ssize_t size = recv(socket_, incoming.data(), wanted, 0);
     if (size <= 0) return size;
@@ -254,7 +265,7 @@ ssize_t TlsStream::Receive(std::span<const iovec> vectors, std::size_t total) {
     }
   }
   // A peer that follows the protocol makes OpenSSL answer nothing here.
-  if (context_.outgoing_size_ != 0) return Fail("the peer has made TLS answer out of turn");
+  if (context_->outgoing_size_ != 0) return Fail("the peer has made TLS answer out of turn");
   if (received != 0) return static_cast<ssize_t>(received);
   errno = EAGAIN;
   return -1;

@@ -60,6 +60,10 @@ class TlsStream {
   TlsStream& operator=(const TlsStream&) = delete;
   ~TlsStream();
 
+  // Between these two, while it has no input, it needs no context. Attach fails for lack of memory.
+  void Detach();
+  [[nodiscard]] bool Attach(TlsContext& context);
+
   bool established() const { return established_; }
   const Status& failure() const { return failure_; }
 
@@ -76,7 +80,7 @@ class TlsStream {
   struct Callbacks;
 
   TlsStream(TlsContext& context, int socket, const core::Key& key)
-      : context_(context), socket_(socket), key_(key) {}
+      : context_(&context), socket_(socket), key_(key) {}
 
   bool Open(bool is_client);
   bool ContinueHandshake();
@@ -85,7 +89,7 @@ class TlsStream {
   bool Flush();
   ssize_t Fail(const char* what);
 
-  TlsContext& context_;
+  TlsContext* context_;
   const int socket_;
   const core::Key key_;
   ssl_st* ssl_ = nullptr;
