@@ -18,7 +18,7 @@ void CopyLong(std::byte* to, Bytes from);
     std::memcpy(to, from.data(), kBytes);
     std::memcpy(to + from.size() - kBytes, from.last(kBytes).data(), kBytes);
   };
-  if (from.size() - 8 <= 8) {
+  if (from.size() - 8 <= 8) [[likely]] {
     copy_ends.operator()<8>();
   } else if (from.size() - 16 <= 16) {
     copy_ends.operator()<16>();

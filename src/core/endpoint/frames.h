@@ -203,7 +203,9 @@ struct MessageHeader {
 // The credit that a kMessage frame takes: the memory in which a receiver would hold it.
 inline constexpr std::uint64_t kMessageOverhead = 256;
 constexpr std::uint64_t CreditCost(std::size_t payload_bytes) {
-  if (payload_bytes - 1 < 64) return kMessageOverhead + 64;
+  if (payload_bytes - 1 < 64) [[likely]] {
+    return kMessageOverhead + 64;
+  }
   return kMessageOverhead + (payload_bytes == 0 ? 0 : std::bit_ceil(payload_bytes));
 }
 inline constexpr std::uint64_t kMaxRtsCost =

@@ -8,14 +8,46 @@ using core::AtomicKind;
 using core::Handles;
 using core::OutgoingMessage;
 using core::RegionKey;
+using core::WithLock;
 using core::Work;
 
 namespace {
 
 template <typename MakeMessage>
 [[gnu::always_inline]] inline Request StartSend(core::EndpointCore& endpoint, MakeMessage message) {
-  return Handles::Start(endpoint.context(), [&endpoint, message]() __attribute__((always_inline)) {
+  return Handles::StartLocked(endpoint.context(), [&]() __attribute__((always_inline)) {
     return endpoint.sender().Send(message);
+  });
+}
+
+[[gnu::always_inline]] inline Request SendOne(core::EndpointCore& endpoint, Tag tag, Bytes data,
+                                              const SendOptions& options) {
+  return StartSend(endpoint, [&]() __attribute__((always_inline)) {
+    return OutgoingMessage::Tagged(tag, {&data, 1}, options);
+  });
+}
+
+[[gnu::always_inline]] inline Request SendList(core::EndpointCore& endpoint, Tag tag,
+                                               std::span<const Bytes> data,
+                                               const SendOptions& options) {
+  return StartSend(endpoint, [&]() __attribute__((always_inline)) {
+    return OutgoingMessage::Tagged(tag, data, options);
+  });
+}
+
+[[gnu::always_inline]] inline Request SendActive(core::EndpointCore& endpoint, HandlerId handler,
+                                                 Bytes header, std::span<const Bytes> segments,
+                                                 const SendOptions& options) {
+  return StartSend(endpoint, [&]() __attribute__((always_inline)) {
+    return OutgoingMessage::Active(handler, header, segments, options);
+  });
+}
+
+[[gnu::always_inline]] inline Request ReceiveOne(core::EndpointCore& endpoint, TagMatch match,
+                                                 MutableBytes buffer) {
+  core::Context& context = endpoint.context();
+  return Handles::StartLocked(context, [&](Envelope& received) __attribute__((always_inline)) {
+    return core::PostReceive(context, &endpoint.receiver(), match, buffer, received);
   });
 }
 
@@ -46,11 +78,11 @@ AtomicKind KindOf(AtomicOp op) {
                                                   const RemoteKey& key, const Work& work,
                                                   const AccessOptions& options) {
   if (endpoint == nullptr) return {};
-  return Handles::Start(endpoint->context(),
-                        [endpoint, &key, work, &options](std::uint64_t& fetched)
-                            __attribute__((always_inline)) {
-                              return endpoint->one_sided().Start(key, work, options, fetched);
-                            });
+  const core::WorkerLock lock(endpoint->context());
+  return Handles::StartLocked(endpoint->context(),
+                              [&](std::uint64_t& fetched) __attribute__((always_inline)) {
+                                return endpoint->one_sided().Start(key, work, options, fetched);
+                              });
 }
 
 [[gnu::always_inline]] inline Request StartAtomic(core::EndpointCore* endpoint,
@@ -78,14 +110,12 @@ Endpoint Endpoint::Share() const {
 
 Request Endpoint::Send(Tag tag, Bytes data, const SendOptions& options) {
   if (!core_) return {};
-  return StartSend(
-      *core_, [tag, data, &options] { return OutgoingMessage::Tagged(tag, {&data, 1}, options); });
+  return WithLock<SendOne>::Call(*core_, tag, data, options);
 }
 
 Request Endpoint::Send(Tag tag, std::span<const Bytes> data, const SendOptions& options) {
   if (!core_) return {};
-  return StartSend(*core_,
-                   [tag, data, &options] { return OutgoingMessage::Tagged(tag, data, options); });
+  return WithLock<SendList>::Call(*core_, tag, data, options);
 }
 
 Request Endpoint::SendActiveMessage(HandlerId handler, Bytes header,
@@ -94,18 +124,12 @@ Request Endpoint::SendActiveMessage(HandlerId handler, Bytes header,
   if (header.size() > kMaxHeaderBytes || segments.size() > kMaxSegments) [[unlikely]] {
     return RefuseActiveMessage(core_->context(), header.size(), segments.size());
   }
-  return StartSend(*core_, [=, &options] {
-    return OutgoingMessage::Active(handler, header, segments, options);
-  });
+  return WithLock<SendActive>::Call(*core_, handler, header, segments, options);
 }
 
 Request Endpoint::Receive(TagMatch match, MutableBytes buffer) {
   if (!core_) return {};
-  core::Context& context = core_->context();
-  core::Receiver* source = &core_->receiver();
-  return Handles::Start(context, [=, &context](Envelope& received) __attribute__((always_inline)) {
-    return core::PostReceive(context, source, match, buffer, received);
-  });
+  return WithLock<ReceiveOne>::Call(*core_, match, buffer);
 }
 
 Request Endpoint::Receive(TagMatch match, std::span<const MutableBytes> buffers) {

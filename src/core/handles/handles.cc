@@ -7,38 +7,53 @@ namespace {
 
 // Ends a handle's hold on its worker, after `let_go` has ended its hold on the object.
 template <typename LetGo>
-[[gnu::always_inline]] inline void ReleaseHandle(Context& context, LetGo let_go,
-                                                 Effect effect = Effect::kChanges) {
-  WorkerCore& worker = WorkerCore::Of(context);
-  if (worker.inherited()) return;
-  WithLock(worker, effect, [&worker, let_go] {
-    Guarded(worker, let_go);
-    worker.Release();
-  });
+[[gnu::always_inline]] inline void ReleaseLocked(Context& context, LetGo let_go) {
+  Guarded(context, let_go);
+  WorkerCore::Of(context).Release();
 }
 
-[[gnu::noinline]] void ReleaseLocked(Context& context) {
+// In a forked child, a thread that is not there may hold the lock.
+bool IsInherited(Context& context) { return WorkerCore::Of(context).inherited(); }
+
+template <typename LetGo>
+void ReleaseHandle(Context& context, LetGo let_go, Effect effect = Effect::kChanges) {
+  if (IsInherited(context)) return;
+  const WorkerLock lock(context, effect);
+  ReleaseLocked(context, let_go);
+}
+
+[[gnu::noinline]] void ReleaseWithLock(Context& context) {
   ReleaseHandle(context, [] {}, Effect::kReads);
+}
+
+[[gnu::noinline]] void ReleaseWithLock(Operation& operation) {
+  Sharing* sharing = WorkerCore::Of(operation.context()).sharing;
+  const auto let_go = [&] {
+    // Most are done, and no sleeping thread needs to hear of those.
+    if (sharing != nullptr && !operation.done()) sharing->waiters().OnChange();
+    operation.DropHandle();
+  };
+  ReleaseHandle(operation.context(), let_go, Effect::kReads);
+}
+
+[[gnu::always_inline]] inline void ReleaseMessage(UnexpectedMessage& message) {
+  ReleaseLocked(message.receiver.context(), [&message] { message.receiver.Discard(message); });
 }
 
 }  // namespace
 
 void Release::operator()(Context* context) const {
-  NeedsLock(*context) ? ReleaseLocked(*context) : WorkerCore::Of(*context).Release();
+  NeedsLock(*context) ? ReleaseWithLock(*context) : WorkerCore::Of(*context).Release();
 }
 
 void Release::operator()(Operation* operation) const {
-  WorkerCore& worker = WorkerCore::Of(operation->context());
-  const auto let_go = [&worker, operation] {
-    // Most are done, and no sleeping thread needs to hear of those.
-    if (worker.sharing != nullptr && !operation->done()) worker.sharing->waiters().OnChange();
-    operation->DropHandle();
-  };
-  ReleaseHandle(worker, let_go, Effect::kReads);
+  Context& context = operation->context();
+  if (NeedsLock(context)) return ReleaseWithLock(*operation);
+  if (!IsInherited(context)) ReleaseLocked(context, [operation] { operation->DropHandle(); });
 }
 
 void Release::operator()(UnexpectedMessage* message) const {
-  ReleaseHandle(message->receiver.context(), [message] { message->receiver.Discard(*message); });
+  if (!IsInherited(message->receiver.context())) WithLock<ReleaseMessage>::Call(*message);
 }
 
 void Release::operator()(EndpointCore* endpoint) const {

@@ -54,18 +54,12 @@ struct Handles {
   // if it has succeeded at once, and may take the Envelope or the fetched value to set in that
   // case. If memory runs out, the worker fails and the Request says so (G8).
   template <typename Body>
-  [[gnu::always_inline]] static Request Start(Context& context, Body body) {
-    return WithLock(context, Effect::kChanges, [&context, body]() __attribute__((always_inline)) {
-      return StartLocked(context, body);
-    });
+  static Request Start(Context& context, Body body) {
+    const WorkerLock lock(context);
+    return StartLocked(context, body);
   }
-
-  static Result<Worker> MakeWorker(const WorkerOptions& options, const Platform& platform);
-  static WorkerCore& CoreOf(const Worker& worker) { return *worker.core_; }
-
- private:
   template <typename Body>
-  [[gnu::always_inline]] static Request StartLocked(Context& context, const Body& body) {
+  [[gnu::always_inline]] static Request StartLocked(Context& context, Body body) {
     Request request;
     Operation* operation = nullptr;
     try {
@@ -91,6 +85,10 @@ struct Handles {
     return request;
   }
 
+  static Result<Worker> MakeWorker(const WorkerOptions& options, const Platform& platform);
+  static WorkerCore& CoreOf(const Worker& worker) { return *worker.core_; }
+
+ private:
   template <typename Public, typename Core>
   [[gnu::always_inline]] static Public Hold(Handle<Core> Public::* member, Core& core,
                                             Context& context) {
@@ -127,7 +125,8 @@ template <typename Body>
 // For a call that changes nothing, and so may let std::bad_alloc through.
 template <typename Body>
 auto Inspect(Context& context, Body body) {
-  return WithLock(context, Effect::kReads, body);
+  const WorkerLock lock(context, Effect::kReads);
+  return body();
 }
 
 // As Worker::Post.

@@ -1,6 +1,16 @@
 #include "core/handles/handles.h"
 
 namespace towline {
+namespace {
+
+[[gnu::always_inline]] inline Request ReceiveInto(core::UnexpectedMessage& message,
+                                                  MutableBytes buffer) {
+  return core::Handles::StartLocked(message.receiver.context(), [&](Envelope& received) {
+    return core::ReceiveClaimed(message, buffer, received);
+  });
+}
+
+}  // namespace
 
 Envelope Message::envelope() const {
   if (!message_) return {};
@@ -16,9 +26,7 @@ std::span<const std::uint64_t> Message::segment_sizes() const {
 
 Request Message::Receive(MutableBytes buffer) {
   if (!message_) return {};
-  return core::Handles::Start(message_->receiver.context(), [this, buffer](Envelope& received) {
-    return core::ReceiveClaimed(*message_, buffer, received);
-  });
+  return core::WithLock<ReceiveInto>::Call(*message_, buffer);
 }
 
 Request Message::Receive(std::span<const MutableBytes> buffers) {

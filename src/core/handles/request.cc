@@ -37,6 +37,7 @@ template <typename Wait>
 }
 
 [[gnu::always_inline]] inline Completion WaitUntilDone(core::Operation& operation) {
+  if (operation.done()) return operation.completion();
   return Holding(operation, [&](WorkerCore& worker) __attribute__((always_inline)) {
     if (worker.sharing != nullptr) {
       WaitAmongThreads(worker, {.done = &operation}, kForever);
@@ -47,22 +48,20 @@ template <typename Wait>
   });
 }
 
+bool IsDone(core::Operation& operation) { return operation.done(); }
+
 }  // namespace
 
 bool Request::done() const {
   if (succeeded_on_ || !operation_) return true;
-  return core::Inspect(operation_->context(), [this] { return operation_->done(); });
+  return core::WithLock<IsDone, core::Effect::kReads>::Call(*operation_);
 }
 
 Completion Request::WaitForOperation() {
   if (!operation_) [[unlikely]] {
     return EmptyRequest();
   }
-  core::Operation& operation = *operation_;
-  return core::WithLock(
-      operation.context(), core::Effect::kReads, [&operation]() __attribute__((always_inline)) {
-        return operation.done() ? operation.completion() : WaitUntilDone(operation);
-      });
+  return core::WithLock<WaitUntilDone, core::Effect::kReads>::Call(*operation_);
 }
 
 bool Request::WaitFor(Timeout timeout) {

@@ -31,15 +31,27 @@ auto WhileRunning(const core::Handle<WorkerCore>& worker, Body body) -> decltype
   return core::Guarded(*worker, body);
 }
 
-// The same for a call that returns a Request.
+// The same for a call that returns a Request, and has the lock.
 template <typename Body>
-[[gnu::always_inline]] inline Request StartWhileRunning(const core::Handle<WorkerCore>& worker,
-                                                        Body body) {
-  if (!worker) return {};
-  return Handles::Start(*worker, [&worker, body](Envelope& received) {
-    return worker->status().ok() ? body(received)
-                                 : &core::Operation::Completed(*worker, worker->status());
+[[gnu::always_inline]] inline Request StartWhileRunning(WorkerCore& worker, Body body) {
+  return Handles::StartLocked(worker, [&](Envelope& received) {
+    return worker.status().ok() ? body(received)
+                                : &core::Operation::Completed(worker, worker.status());
   });
+}
+
+[[gnu::always_inline]] inline Request ReceiveFromAny(WorkerCore& worker, TagMatch match,
+                                                     MutableBytes buffer) {
+  return StartWhileRunning(worker, [&](Envelope& received) {
+    return core::PostReceive(worker, nullptr, match, buffer, received);
+  });
+}
+
+// It holds a reference, as the waits do, because a callback may destroy the Worker.
+[[gnu::always_inline]] inline bool MakeProgress(WorkerCore& core) {
+  const core::Ref worker(core);
+  return worker->sharing != nullptr ? worker->sharing->waiters().Progress()
+                                    : worker->engine().Progress();
 }
 
 template <typename Listen>
@@ -140,14 +152,15 @@ Result<Endpoint> Worker::FindEndpoint(EndpointId id) {
 }
 
 Request Worker::Receive(TagMatch match, MutableBytes buffer) {
-  return StartWhileRunning(core_, [this, match, buffer](Envelope& received) {
-    return core::PostReceive(*core_, nullptr, match, buffer, received);
-  });
+  if (!core_) return {};
+  return core::WithLock<ReceiveFromAny>::Call(*core_, match, buffer);
 }
 
 Request Worker::Receive(TagMatch match, std::span<const MutableBytes> buffers) {
+  if (!core_) return {};
+  const WorkerLock lock(*core_);
   return StartWhileRunning(
-      core_, [&](Envelope&) { return &core::PostReceive(*core_, nullptr, match, buffers); });
+      *core_, [&](Envelope&) { return &core::PostReceive(*core_, nullptr, match, buffers); });
 }
 
 Result<Envelope> Worker::Probe(TagMatch match) {
@@ -156,7 +169,9 @@ Result<Envelope> Worker::Probe(TagMatch match) {
 
 Request Worker::Claim(TagMatch match, Message& message) {
   message.Decline();
-  return StartWhileRunning(core_, [&](Envelope&) {
+  if (!core_) return {};
+  const WorkerLock lock(*core_);
+  return StartWhileRunning(*core_, [&](Envelope&) {
     return &core::PostClaim(*core_, nullptr, match, core::ClaimInto(message));
   });
 }
@@ -189,14 +204,8 @@ Result<Region> Worker::Allocate(std::size_t size, const RegionOptions& options) 
   });
 }
 
-// Each of these holds a reference, because a callback may destroy this Worker.
 bool Worker::Progress() {
-  if (!core_) return false;
-  return core::WithLock(*core_, core::Effect::kReads, [core = core_.get()] {
-    const core::Ref worker(*core);
-    return worker->sharing != nullptr ? worker->sharing->waiters().Progress()
-                                      : worker->engine().Progress();
-  });
+  return core_ && core::WithLock<MakeProgress, core::Effect::kReads>::Call(*core_);
 }
 
 bool Worker::Wait(Timeout timeout) {

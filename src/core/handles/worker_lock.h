@@ -1,5 +1,7 @@
 #pragma once
 
+#include <type_traits>
+
 #include "core/handles/sharing.h"
 
 namespace towline::core {
@@ -56,20 +58,36 @@ inline bool NeedsLock(Context& context) {
   return kChecksThreads || WorkerCore::Of(context).sharing != nullptr;
 }
 
-template <typename Body>
-[[gnu::noinline]] auto RunLocked(Context& context, Effect effect, Body body) {
-  const WorkerLock lock(context, effect);
-  return body();
-}
+// Runs the function kBody under a WorkerLock, for the calls on a message's path. This costs a
+// worker with one thread a single branch, where a WorkerLock or a closure would also take registers
+// from the body. Its first argument is a context, or has one.
+template <auto kBody, Effect kEffect = Effect::kChanges>
+struct WithLock;
 
-// As a WorkerLock around `body`, for the calls on a message's path. It costs a worker with one
-// thread a single branch, provided that `body` captures by value and so stays in registers.
-template <typename Body>
-[[gnu::always_inline]] inline auto WithLock(Context& context, Effect effect, Body body) {
-  if (NeedsLock(context)) [[unlikely]] {
-    return RunLocked(context, effect, body);
+template <typename Result, typename Core, typename... Args, Result (*kBody)(Core&, Args...),
+          Effect kEffect>
+struct WithLock<kBody, kEffect> {
+  [[gnu::always_inline]] static Result Call(Core& core, Args... args) {
+    if (NeedsLock(ContextOf(core))) [[unlikely]] {
+      return CallLocked(core, args...);
+    }
+    return kBody(core, args...);
   }
-  return body();
-}
+
+ private:
+  [[gnu::noinline]] static Result CallLocked(Core& core, Args... args) {
+    const WorkerLock lock(ContextOf(core), kEffect);
+    return kBody(core, args...);
+  }
+  static Context& ContextOf(Core& core) {
+    if constexpr (std::is_base_of_v<Context, Core>) {
+      return core;
+    } else if constexpr (std::is_same_v<Core, UnexpectedMessage>) {
+      return core.receiver.context();
+    } else {
+      return core.context();
+    }
+  }
+};
 
 }  // namespace towline::core

@@ -59,7 +59,7 @@ class PostedQueue {
   PostedEntry* oldest() const { return order_.front(); }
 
   // The oldest that admits the message. A miss costs one look-up for each mask in use.
-  PostedEntry* Find(Tag tag, EndpointId source) {
+  [[gnu::always_inline]] PostedEntry* Find(Tag tag, EndpointId source) {
     PostedEntry* first = oldest();
     return first == nullptr || first->filter.Admits(tag, source) ? first : Search(tag, source);
   }

@@ -146,7 +146,7 @@ class Receiver : public ListLink<Context> {
   UnexpectedMessage* FindUnanswered(std::uint64_t id) const;
   InboundTransfer* FindTransfer(std::uint64_t id) const;
   Lookahead& lookahead();
-  ReceiveOperation* FindPosted(Tag tag) {
+  [[gnu::always_inline]] ReceiveOperation* FindPosted(Tag tag) {
     return static_cast<ReceiveOperation*>(context_.posted.Find(tag, source_));
   }
   static void Count(Counters& counters, std::uint64_t length) {

@@ -78,7 +78,7 @@ class Engine {
     return (MayGoOnSpinning() && SpinUntil(operation)) || CompletesByFlushing(operation);
   }
   [[gnu::always_inline]] bool SpinUntil(const Operation& operation) {
-    return Guard(false, [&] {
+    return Guard(false, [&]() __attribute__((always_inline)) {
       do {
         if (!Spin(&operation.done(), &operation.done())) break;
         if (context_.tasks.empty() && operation.done()) return true;
