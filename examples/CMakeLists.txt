@@ -5,7 +5,7 @@ if(PROJECT_IS_TOP_LEVEL)
   find_package(towline 1.0 REQUIRED)
 endif()
 
-foreach(example hello copy_file tensor_rpc kv_cache event_loop)
+foreach(example hello copy_file tensor_rpc kv_cache event_loop rpc_server)
   add_executable(${example} ${example}.cc)
   target_link_libraries(${example} PRIVATE towline::towline)
 endforeach()

@@ -2,7 +2,18 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS core/*.cc transport/*.cc)
 file(GLOB_RECURSE rdma_sources CONFIGURE_DEPENDS transport/ib_*/*.cc)
 list(REMOVE_ITEM sources ${rdma_sources})
 
+file(GLOB c_sources CONFIGURE_DEPENDS c/*.cc)
+list(FILTER c_sources EXCLUDE REGEX "/job.cc$")
+
 towline_add_libraries(towline towline ${sources})
+# An object library of its own keeps its names out of the core's batches in a unity build.
+add_library(towline_c OBJECT ${c_sources})
+target_include_directories(towline_c PRIVATE . ${PROJECT_SOURCE_DIR}/include)
+target_link_libraries(towline_c PRIVATE absl::inlined_vector)
+set_target_properties(towline_c PROPERTIES POSITION_INDEPENDENT_CODE ON)
+foreach(library towline towline_static)
+  target_sources(${library} PRIVATE $<TARGET_OBJECTS:towline_c>)
+endforeach()
 set_source_files_properties(core/handles/worker.cc PROPERTIES COMPILE_DEFINITIONS
                                                               TOWLINE_VERSION="${PROJECT_VERSION}")
 # Loading two fields as one vector stalls if they have just been stored apart, as most have.
@@ -12,7 +23,7 @@ target_compile_options(towline_static PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-devi
 
 set(private_dependencies
     absl::any_invocable absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::function_ref
-    absl::hash absl::str_format absl::strings OpenSSL::SSL PkgConfig::towline_libuv Threads::Threads)
+    absl::hash absl::inlined_vector absl::str_format absl::strings OpenSSL::SSL PkgConfig::towline_libuv Threads::Threads)
 
 if(TOWLINE_WITH_RDMA)
   target_sources(towline_static PRIVATE ${rdma_sources})

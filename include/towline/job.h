@@ -31,8 +31,8 @@ struct JobOptions {
   WorkerOptions worker{};
 };
 
-// One process's part in a job: a worker, and its endpoints to the ranks. Use it on one thread
-// at a time, and as its worker allows. The destructor waits for no rank; Leave does.
+// One process's part in a job: a worker, and its endpoints to the ranks. It is shared if its
+// worker is. The destructor waits for no rank; Leave does.
 class Job {
  public:
   Job() = default;

@@ -1,4 +1,6 @@
-towline_add_libraries(towline_job job application.cc attendee.cc host.cc job.cc placement.cc roster.cc)
+towline_add_libraries(towline_job job application.cc attendee.cc host.cc job.cc placement.cc roster.cc
+                      ../c/job.cc)
+set_source_files_properties(../c/job.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 set(job_dependencies absl::cleanup absl::flat_hash_map absl::function_ref absl::str_format absl::strings)
 if(TOWLINE_WITH_PMIX)

@@ -1,5 +1,7 @@
 #include "towline/job.h"
 
+#include <mutex>
+
 #include "absl/container/flat_hash_map.h"
 #include "absl/strings/str_format.h"
 #include "job/launcher.h"
@@ -21,7 +23,8 @@ Result<job::Roster> Meet(const job::Placement& placement, job::Member self,
                                           .secret = options.secret,
                                           .secret_file = options.secret_file,
                                           // It carries the addresses, and so their tokens.
-                                          .encryption = Encryption::kAuto});
+                                          .encryption = Encryption::kAuto,
+.progress_thread = false});
   if (!worker.ok()) return worker.status();
   const auto& [rank, size, root] = *placement.stated;
   const job::Application application{.rank = rank, .size = size, .member = std::move(self)};
@@ -50,11 +53,20 @@ struct [[gnu::visibility("hidden")]] Job::State {
   // Holding it from the start keeps a peer's end, and its cause, for a later Connect.
   void Adopt(Endpoint endpoint) {
     const auto rank = ranks.find(endpoint.peer());
-    if (rank == ranks.end() || endpoints[rank->second]) return;
-    endpoints[rank->second] = std::move(endpoint);
+    if (rank != ranks.end()) Keep(rank->second, std::move(endpoint));
+  }
+  void Keep(std::size_t rank, Endpoint endpoint) {
+    const std::lock_guard lock(mutex);
+    if (!endpoints[rank]) endpoints[rank] = std::move(endpoint);
+  }
+  // One that has been kept never changes, so it can be used without the lock.
+  Endpoint* Find(std::size_t rank) {
+    const std::lock_guard lock(mutex);
+    return endpoints[rank] ? &endpoints[rank] : nullptr;
   }
 
   job::Roster roster;
+  std::mutex mutex;  // The worker may be shared.
   std::vector<Endpoint> endpoints;
   absl::flat_hash_map<WorkerId, std::size_t> ranks;
 };
@@ -99,21 +111,20 @@ Result<Endpoint> Job::Connect(std::size_t rank) {
     return Status(Code::kInvalidArgument,
                   absl::StrFormat("there is no rank %d in a job of %d", rank, size()));
   }
-  Endpoint& endpoint = state_->endpoints[rank];
-  if (!endpoint) {
+  if (state_->Find(rank) == nullptr) {
     Result<Endpoint> fresh =
         worker_.Connect(state_->roster.members[rank].address, {.timeout = kForever});
     if (!fresh.ok()) return fresh;
-    endpoint = *std::move(fresh);
+    state_->Keep(rank, *std::move(fresh));
   }
-  return endpoint.Share();
+  return state_->Find(rank)->Share();
 }
 
 Status Job::Leave(std::optional<Timeout> timeout) {
   if (!state_) return EmptyJob();
   std::vector<Request> closes(size());
   for (std::size_t rank = 0; rank < size(); ++rank) {
-    closes[rank] = state_->endpoints[rank].Close();
+    if (Endpoint* endpoint = state_->Find(rank)) closes[rank] = endpoint->Close();
     if (timeout) closes[rank] = std::move(closes[rank]).WithTimeout(*timeout);
   }
   Status first_failure;

@@ -28,6 +28,10 @@ def check_examples(test, folder, env):
     test.assertIn("remote access error", stale)
     test.assertEqual(other, "a read with the other key: ok")
     test.assertEqual(lines_of("event_loop"), ["the sum is 2002000"])
+    late, finished, after = lines_of("rpc_server")
+    test.assertIn("too late", late)
+    test.assertEqual(finished.split(": ")[1].split(), [str(100_000 * call) for call in range(1, 9)])
+    test.assertIn("peer closed", after)
 
 
 class Hello(ProgramTest):

@@ -102,8 +102,22 @@ class Installed(ConsumerTest):
             symbols.remove("TOWLINE_1")
             self.assertGreater(len(symbols), 5)
             for symbol in symbols:
-                self.assertRegex(symbol, "^towline::")
+                self.assertRegex(symbol, "^towline(::|_)")
                 self.assertFalse(set(re.findall(r"\w+", re.split(r"[(\[@]", symbol)[0])) - declared, symbol)
+
+    def test_every_c_function_is_exported(self):
+        header = re.sub("//.*", "", (self.prefix / "include/towline/towline_c.h").read_text())
+        symbols = self.check("nm", "--dynamic", "--defined-only", "-j", *self.prefix.glob("lib/libtowline*.so"))
+        declared = set(re.findall(r"\b(towline_\w+)\(", header))
+        self.assertGreater(len(declared), 100)
+        self.assertEqual(declared, set(re.findall(r"^towline_\w+", symbols, re.MULTILINE)))
+
+    def test_the_c_example_builds_with_cc_and_pkg_config(self):
+        flags = self.check("env", f"PKG_CONFIG_PATH={self.prefix}/lib/pkgconfig",
+                           "pkg-config", "--cflags", "--libs", "towline")
+        self.check("cc", "-std=c11", "-Wall", "-Wextra", "-Wpedantic", "-Werror", SOURCE / "examples/hello.c",
+                   "-o", self.folder / "hello", *flags.split())
+        self.greet(self.folder / "hello", env={"LD_LIBRARY_PATH": str(self.prefix / "lib")})
 
     def test_the_examples_build_with_find_package_and_work(self):
         build = self.build(self.prefix / "share/doc/towline/examples", f"-DCMAKE_PREFIX_PATH={self.prefix}",

@@ -35,6 +35,27 @@ TEST(Sizes, FormattingIsExactAndReadsBack) {
   }
 }
 
+TEST(Options, TheyAreSetByNameAsTheirVariablesWouldBe) {
+  WorkerOptions options;
+  EXPECT_OK(options.Set("TOWLINE_EAGER_LIMIT", " 1 mib\r\n"));
+  EXPECT_OK(options.Set(" Shared", "yes"));
+  EXPECT_OK(options.Set("transports", "tcp, shm"));
+  EXPECT_OK(options.Set("name", "rank 0"));
+  EXPECT_CONTAINS(options.Set("eager_limit", "1G").message(), "eager_limit: 1 GiB is more than 4 MiB");
+  EXPECT_CONTAINS(options.Set("shared", "maybe").message(), "neither on nor off");
+  EXPECT_CONTAINS(options.Set("eager", "1M").message(), "no setting is called");
+  EXPECT_EQ(std::tuple(options.eager_limit, options.shared, options.transports, options.name),
+            std::tuple(1 << 20, true, "tcp, shm", "rank 0"));
+  EXPECT_OK(options.Set("eager_limit", " "));
+  EXPECT_EQ(options.eager_limit, std::nullopt);
+}
+
+TEST(Options, EveryVariableIsAName) {
+  for (const HostInfo::Setting& setting : Must(InspectHost({.transports = "tcp", .devices = "lo"})).settings) {
+    EXPECT_OK(WorkerOptions().Set(setting.variable, setting.value));
+  }
+}
+
 TEST(Times, TheyNeedAUnit) {
   for (const char* text : {"90s", "1.5 MIN", "90000ms\n", "0.025h"}) {
     EXPECT_EQ(Must(ParseDuration(text)), 90s) << text;
