@@ -2,6 +2,9 @@ find_package(benchmark CONFIG REQUIRED)
 
 add_executable(floor floor/main.cc floor/memory.cc floor/sockets.cc)
 
+add_executable(overlap overlap.cc)
+target_link_libraries(overlap PRIVATE towline::towline)
+
 add_executable(parts framing.cc matching.cc pools.cc ud_engine.cc worker.cc)
 target_link_libraries(parts PRIVATE towline_internal benchmark::benchmark_main)
 

@@ -107,11 +107,11 @@ def run_ucx(*arguments):
     return run_ucx_once(*arguments)
 
 
-def run_ucx_once(perftest, case, server_env, client_env, address="127.0.0.1", server_within=()):
+def run_ucx_once(perftest, case, server_env, client_env, address="127.0.0.1", server_within=(), flags=()):
     test = UCX_TESTS[case.op][case.test == "bandwidth"]
-    with serving(lambda port: [*server_within, perftest, "-p", port, "-c", 0], DEFAULTS | server_env) as port:
+    with serving(lambda port: [*server_within, perftest, "-p", port, "-c", 0, *flags], DEFAULTS | server_env) as port:
         report = output_of(perftest, address, "-p", port, "-c", 1, "-t", test, "-O", case.window, "-s", case.size,
-                           "-n", case.iterations, "-w", case.iterations // 10 + 1, "-f",
+                           "-n", case.iterations, "-w", case.iterations // 10 + 1, "-f", *flags,
                            env=DEFAULTS | client_env)
     # The overall time has three decimals, and the overall rate none, so the larger is the more exact.
     row = numeric_rows(report)[-1]

@@ -6,7 +6,7 @@ import subprocess
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 
 from comparing import BINARIES, DEFAULTS, KIB, MIB, Case, output_of, prepare
@@ -34,13 +34,17 @@ class Medium:
     def as_server(self, *command):
         return [*entering(self.server_process), *command] if self.server_process else command
 
-    @contextmanager
-    def towline_server(self, env: dict[str, str] = DEFAULTS) -> Iterator[str]:
+    def towline_server(self, env: dict[str, str] = DEFAULTS, flags: tuple[str, ...] = ()) -> AbstractContextManager[str]:
         """Yields the address of a `towline perf --listen`."""
-        command = self.as_server(BINARIES / "towline", "perf", "--cpu", "0", "--listen", f"{self.server_address}:0")
+        return self.server([BINARIES / "towline", "perf", *flags, "--cpu", "0", "--listen"], env)
+
+    @contextmanager
+    def server(self, program: list[object], env: dict[str, str] = DEFAULTS) -> Iterator[str]:
+        """The same for any program that takes its address last, and prints what it has bound."""
+        command = self.as_server(*program, f"{self.server_address}:0")
         with subprocess.Popen(list(map(str, command)), env=env, stdout=subprocess.PIPE, text=True) as server:
             try:
-                yield (server.stdout.readline() or sys.exit("towline perf did not start listening")).split()[-1]
+                yield (server.stdout.readline() or sys.exit("the server did not start listening")).split()[-1]
             finally:
                 server.kill()
 

@@ -83,6 +83,27 @@ void MessageOverShm(benchmark::State& state) {
 }
 BENCHMARK(MessageOverShm)->Iterations(102'400);
 
+// Half of the calls send and half receive, and each succeeds at once. The argument says whether the
+// workers are shared.
+void CallOverShm(benchmark::State& state) {
+  const WorkerOptions options{.transports = "shm", .shared = state.range(0) != 0};
+  Worker sender = *Worker::Create(options);
+  Worker receiver = *Worker::Create(options);
+  Endpoint out = *sender.Connect(*receiver.Advertise());
+  Endpoint in = *receiver.Connect(*sender.Advertise());
+  std::array<std::byte, 8> word{};
+  const auto succeeds = [&](Request request) {
+    for (; !request.done(); sender.Progress()) receiver.Progress();
+    return request.Wait().ok();
+  };
+  while (state.KeepRunningBatch(2)) {
+    if (!succeeds(out.Send(1, word)) || !succeeds(in.Receive(1, word))) {
+      return state.SkipWithError("a message was lost");
+    }
+  }
+}
+BENCHMARK(CallOverShm)->ArgName("shared")->Arg(0)->Arg(1);
+
 // Making and revoking one, beside that many others, on a region that a peer has mapped.
 void Lease(benchmark::State& state) {
   Worker owner = *Worker::Create({.transports = "shm"});

@@ -90,6 +90,7 @@ struct PerfCommand {
         ->type_name("SIZE")
         ->needs(listen_flag);
     perf.add_option("--transport", options.transport, "Use only this transport")->type_name("NAME");
+    perf.add_flag("--shared", options.shared, "Use a worker that threads could share");
     AddCount(perf, "--cpu", options.cpu, 0, CPU_SETSIZE - 1,
              "Run on this CPU; a local peer takes the next");
 

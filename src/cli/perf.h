@@ -15,6 +15,7 @@ namespace towline::cli {
 struct PerfOptions {
   std::optional<std::string> transport;
   std::optional<std::size_t> cpu;
+  bool shared = false;
 
   // The server's.
   bool once = false;

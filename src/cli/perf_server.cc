@@ -30,7 +30,7 @@ Result<Worker> StartWorker(const PerfOptions& options) {
           absl::StrFormat("--cpu %d: this process may not run on such a CPU", *options.cpu));
     }
   }
-  return Worker::Create({.transports = options.transport});
+  return Worker::Create({.transports = options.transport, .shared = options.shared});
 }
 
 Status Serve(const std::string& host_port, const PerfOptions& options,

@@ -304,7 +304,7 @@ TEST_F(CApi, AJobLendsItsWorker) {
   join.worker = options;
   towline_job* job = nullptr;
   EXPECT_CODE(towline_job_join(&join, &job), TOWLINE_INVALID_ARGUMENT);
-  EXPECT_CONTAINS(towline_last_message(), "rank");
+  EXPECT_CONTAINS(towline_last_message(), "TOWLINE_RANK");
   join.rank = 0;
   ASSERT_EQ(towline_job_join(&join, &job), TOWLINE_OK);
   towline_endpoint* self = nullptr;

@@ -300,10 +300,12 @@ TEST_P(Tagged, ASmallMessageOvertakesBulkDataInFlight) {
   Buffer buffer(kHugeSize);
   Request receive = to_alice.Receive(1, buffer);
   Request send = to_bob.Send(1, bulk);
-  Request small = to_bob.Send(2);
-  EXPECT_OK(Await(to_alice.Receive(2)));
-  small = to_bob.Send(2);
-  EXPECT_OK(Await(to_alice.Receive(2)));
+  for (int round = 0; round < 2; ++round) {
+    const Request send_small = to_bob.Send(2);
+    Request small = to_alice.Receive(2);
+    RunUntil([&small] { return small.done(); });  // In Await, progress threads would run on.
+    EXPECT_OK(small.Wait());
+  }
   EXPECT_FALSE(receive.done());
 }
 

@@ -257,7 +257,6 @@ void Testbed::AwaitBesideThreads(const Request& request, std::source_location ca
       [&] {
         for_each_running(StartProgressThread);
         for (const Duration end = now() + 5ms; !request.done() && now() < end;) Stall(20us);
-        if (getenv("OVERSHOOT")) Stall(20ms);
         for_each_running(StopProgressThread);
         return request.done();
       },

@@ -26,6 +26,11 @@ void ReleaseHandle(Context& context, LetGo let_go, Effect effect = Effect::kChan
   ReleaseHandle(context, [] {}, Effect::kReads);
 }
 
+[[gnu::noinline]] void ReleaseAmongThreads(Context& context) {
+  Sharing* sharing = WorkerCore::Of(context).sharing;
+  if (sharing == nullptr || !sharing->TryRelease()) ReleaseWithLock(context);
+}
+
 [[gnu::noinline]] void ReleaseWithLock(Operation& operation) {
   Sharing* sharing = WorkerCore::Of(operation.context()).sharing;
   const auto let_go = [&] {
@@ -43,7 +48,7 @@ void ReleaseHandle(Context& context, LetGo let_go, Effect effect = Effect::kChan
 }  // namespace
 
 void Release::operator()(Context* context) const {
-  NeedsLock(*context) ? ReleaseWithLock(*context) : WorkerCore::Of(*context).Release();
+  NeedsLock(*context) ? ReleaseAmongThreads(*context) : WorkerCore::Of(*context).Release();
 }
 
 void Release::operator()(Operation* operation) const {

@@ -11,6 +11,16 @@ Status Sharing::Attach(WorkerCore& worker) {
   return worker.settings.progress_thread ? sharing.StartProgressThread() : Status();
 }
 
+[[gnu::noinline]] void Sharing::FinishAndUnlock(Effect effect) {
+  if (effect == Effect::kChanges) waiters_.OnChange();
+  if (mutex_.nested()) return mutex_.Unlock();
+  if (has_deferred()) RunDeferred();
+  waiters_.Notify();
+  const bool is_last = worker_.references() == 1;
+  mutex_.Unlock();
+  if (is_last) delete this;
+}
+
 // Unlock would run what is deferred, which on a worker that is not shared is for its own thread.
 void Sharing::Post(Callback<> task) {
   mutex_.Lock();

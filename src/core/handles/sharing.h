@@ -36,19 +36,20 @@ class Sharing {
   // It becomes the worker's `sharing`, even if this fails, and goes with the worker's last handle.
   static Status Attach(WorkerCore& worker);
 
-  void Lock() { mutex_.Lock(); }
-  void Unlock(Effect effect) {
-    if (effect == Effect::kChanges) waiters_.OnChange();
-    if (mutex_.nested()) return mutex_.Unlock();
-    if (has_deferred()) [[unlikely]] {
-      RunDeferred();
+  [[gnu::always_inline]] void Lock() { mutex_.Lock(); }
+  [[gnu::always_inline]] void Unlock(Effect effect) {
+    if (waiters_.any() || has_deferred() || worker_.references() == 1) [[unlikely]] {
+      return FinishAndUnlock(effect);
     }
-    waiters_.Notify();
-    const bool is_last = worker_.references() == 1;
     mutex_.Unlock();
-    if (is_last) [[unlikely]] {
-      delete this;
-    }
+  }
+  // A short way for a handle that has nothing else to let go of. Returns false if it did nothing.
+  [[gnu::always_inline]] bool TryRelease() {
+    return mutex_.TryBriefly([this] {
+      if (worker_.references() <= 2) return false;
+      worker_.Release();
+      return true;
+    });
   }
 
   // These two take the lock by themselves. They may come from a thread that is not the worker's.
@@ -114,6 +115,7 @@ class Sharing {
   ~Sharing() = default;
 
   bool has_deferred() const { return !discarded_.empty() || log_.has_lines(); }
+  void FinishAndUnlock(Effect effect);
   void RunDeferred();
   void RunCallback(CallbackId id, absl::FunctionRef<void()> callback);
   void RunApplication(absl::FunctionRef<void()> code);

@@ -19,10 +19,11 @@ constexpr Duration kBackgroundDelay = std::chrono::microseconds(200);
 // One wait of the application's.
 class Waiters::Waiter final : public Engine::Poller {
  public:
-  Waiter(Waiters& all, Until until) : all_(all), until_(until) {}
+  Waiter(Waiters& all, Until until) : all_(all), until_(until) { ++all_.present_; }
   Waiter(const Waiter&) = delete;
   Waiter& operator=(const Waiter&) = delete;
   ~Waiter() {
+    --all_.present_;
     if (all_.leader_ == this) all_.StepDown();
   }
 
@@ -139,6 +140,7 @@ bool Waiters::Wait(Until until, Duration timeout) {
   const absl::Cleanup note_poll = [&] { polled_at_ = engine.now(); };
   if (until.done != nullptr && engine.FinishesSoon(*until.done)) return true;
 
+  Notify();
   Waiter waiter(*this, until);
   const Instant deadline = After(worker_.clock->Now(), timeout);
   do {
@@ -194,6 +196,8 @@ bool Waiters::Arm() {
 
 void Waiters::PollInBackground(const bool& stop, Engine::Callbacks callbacks) {
   Background background(*this, stop, callbacks);
+  ++present_;
+  const absl::Cleanup leave = [this] { --present_; };
   while (!stop) {
     const Duration away = background.TimeToStayAway();
     if (away == Duration()) {

@@ -41,6 +41,8 @@ class Waiters {
   void PollInBackground(const bool& stop, Engine::Callbacks callbacks);
   void InterruptBackground();
 
+  // If not, OnChange and Notify have nobody to tell.
+  bool any() const { return present_ != 0 || foreign_bell_.armed(); }
   // Something has happened that Worker::Wait should return for.
   void OnNews() { has_news_ = true; }
   // A call may have made work due that those who sleep on descriptors do not know of.
@@ -52,7 +54,7 @@ class Waiters {
   // Before a thread runs the application's code, which may take long or wait in its turn.
   void StepDown();
   // Before the lock is released: wakes those who have reason to go on.
-  void Notify() {
+  [[gnu::always_inline]] void Notify() {
     if (has_news_ || completions_ != worker_.completed_operations) Announce();
     if (leader_ == nullptr && (!followers_.empty() || background_awaits_vacancy_)) FindLeader();
   }
@@ -82,6 +84,7 @@ class Waiters {
 
   Sharing& sharing_;
   WorkerCore& worker_;
+  int present_ = 0;  // Waiters, and the progress thread.
   const Waiter* leader_ = nullptr;
   IntrusiveList<Follower, Waiters> followers_;
   const Follower* successor_ = nullptr;  // It has been woken to lead.

@@ -16,7 +16,7 @@ inline constexpr bool kChecksThreads = true;
 // build ends the process, saying why, if two threads are in such a worker at once.
 class WorkerLock {
  public:
-  explicit WorkerLock(Context& context, Effect effect = Effect::kChanges)
+  [[gnu::always_inline]] explicit WorkerLock(Context& context, Effect effect = Effect::kChanges)
       : worker_(WorkerCore::Of(context)), sharing_(worker_.sharing), effect_(effect) {
     if (sharing_ != nullptr) {
       sharing_->Lock();
@@ -26,7 +26,7 @@ class WorkerLock {
   }
   WorkerLock(const WorkerLock&) = delete;
   WorkerLock& operator=(const WorkerLock&) = delete;
-  ~WorkerLock() {
+  [[gnu::always_inline]] ~WorkerLock() {
     if (sharing_ != nullptr) {
       sharing_->Unlock(effect_);
     } else if (kChecksThreads) {
