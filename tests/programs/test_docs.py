@@ -32,6 +32,15 @@ class Docs(unittest.TestCase):
                               input=source, capture_output=True, text=True, timeout=PATIENCE_S, check=False)
         self.assertEqual(done.returncode, 0, done.stderr)
 
+    def test_the_c_code_compiles(self):
+        blocks = re.findall(r"^```c\n(.*?)^```", "".join(page.read_text() for page in PAGES), re.MULTILINE | re.DOTALL)
+        self.assertTrue(blocks)
+        source = "#include <stdio.h>\n#include <towline/towline_c.h>\n" + "".join(blocks)
+        done = subprocess.run(["cc", "-std=c11", "-Wall", "-Wextra", "-Wpedantic", "-Werror", "-fsyntax-only",
+                               f"-I{SOURCE}/include", "-x", "c", "-"],
+                              input=source, capture_output=True, text=True, timeout=PATIENCE_S, check=False)
+        self.assertEqual(done.returncode, 0, done.stderr)
+
     def test_the_links_lead_somewhere(self):
         for page in PAGES:
             prose = re.sub(r"^```.*?^```", "", page.read_text(), flags=re.MULTILINE | re.DOTALL)
