@@ -35,7 +35,7 @@ function(install_pc_file name libraries)
 endfunction()
 install_pc_file(towline -ltowline)
 install_pc_file(towline-job -ltowline-job towline)
-install_pc_file(towline-static -l:libtowline.a absl_btree absl_flat_hash_map absl_str_format libuv openssl)
+install_pc_file(towline-static "-l:libtowline.a -lstdc++ -lm" absl_btree absl_flat_hash_map absl_str_format libuv openssl)
 install_pc_file(towline-job-static -l:libtowline-job.a towline-static ${towline_pmix_modules})
 
 set(CPACK_GENERATOR DEB)

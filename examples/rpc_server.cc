@@ -1,8 +1,8 @@
 // An RPC server with a pool of threads, deadlines and a graceful shutdown, and a client that tries
 // it.
 //
-// The worker is shared, and its progress thread runs the callbacks. They only queue the calls, and
-// the pool's threads receive the arguments, compute and answer.
+// The worker is shared, and its progress thread runs the callbacks. They receive the calls, and
+// the pool's threads only compute and start the answers. So no stalled client holds up a thread.
 #include <towline/towline.h>
 
 #include <chrono>
@@ -11,6 +11,7 @@
 #include <deque>
 #include <iostream>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <numeric>
 #include <optional>
@@ -24,7 +25,8 @@ using Clock = std::chrono::steady_clock;
 
 constexpr towline::HandlerId kSum = 1;
 constexpr std::size_t kMaxArgumentBytes = std::size_t{64} << 20;
-constexpr std::size_t kMaxQueued = 4096;
+constexpr std::size_t kMaxCalls = 256;
+constexpr std::chrono::milliseconds kLongestDeadline = 60s;
 
 struct Header {
   towline::Tag answer_tag;
@@ -39,14 +41,16 @@ class Server {
  public:
   Server(towline::Worker worker, int threads) : worker_(std::move(worker)) {
     worker_.OnActiveMessage(kSum,
-                            [this](towline::Message message) { Enqueue(std::move(message)); });
+                            [this](towline::Message message) { Receive(std::move(message)); });
     for (int i = 0; i < threads; ++i) pool_.emplace_back([this] { Serve(); });
   }
   Server(const Server&) = delete;
   Server& operator=(const Server&) = delete;
   ~Server() {
+    // A running handler uses the Worker handle, so it must have returned before that is emptied.
+    worker_.OnActiveMessage(kSum, {});
     Drain();
-    worker_ = {};  // Waits for a callback that is running, before what it uses goes.
+    worker_ = {};  // Waits for any other callback, before what that uses goes.
   }
 
   towline::Result<std::string> Listen(std::string_view host_port) {
@@ -82,7 +86,7 @@ class Server {
   struct Call {
     Header header{};
     Clock::time_point deadline;
-    towline::Message arguments;
+    std::vector<double> values;
     towline::Endpoint client;
   };
 
@@ -96,30 +100,54 @@ class Server {
     clients_.emplace(id, std::move(client));
   }
 
-  void Enqueue(towline::Message message) {
-    Call call;
+  void Receive(towline::Message message) {
+    auto call = std::make_unique<Call>();
     auto client = worker_.FindEndpoint(message.envelope().source);
-    if (!client.ok() || message.header().size() != sizeof call.header) return;
-    std::memcpy(&call.header, message.header().data(), sizeof call.header);
-    call.deadline = Clock::now() + std::chrono::milliseconds(call.header.deadline_ms);
-    call.arguments = std::move(message);
-    call.client = *std::move(client);
+    if (!client.ok() || message.header().size() != sizeof call->header) return;
+    std::memcpy(&call->header, message.header().data(), sizeof call->header);
+    call->deadline = Clock::now() + std::min(std::chrono::milliseconds(call->header.deadline_ms),
+                                             kLongestDeadline);
+    call->client = *std::move(client);
+    if (message.envelope().length > kMaxArgumentBytes || !Admit())
+      return Answer(*call, kUnavailable);
 
+    call->values.resize(message.envelope().length / sizeof(double));
+    towline::Request receive = message.Receive(std::as_writable_bytes(std::span(call->values)));
+    receive.SetTimeout(call->deadline - Clock::now());
+    receive.OnComplete([this, call = std::move(call)](const towline::Completion& received) {
+      if (!received.ok()) return Finish(*call, std::nullopt);
+      const std::lock_guard lock(mutex_);
+      calls_.push_back(std::move(*call));
+      changed_.notify_one();
+    });
+  }
+
+  bool Admit() {
     const std::lock_guard lock(mutex_);
-    if (draining_ || calls_.size() == kMaxQueued ||
-        call.arguments.envelope().length > kMaxArgumentBytes) {
-      // A callback must not wait, so the worker is left to see this through.
-      return call.client.Send(call.header.answer_tag, towline::Bytes(), {.immediate = kUnavailable})
-          .OnComplete([](const towline::Completion&) {});
-    }
+    if (draining_ || unanswered_ == kMaxCalls) return false;
+    ++unanswered_;
     ++calls_taken_;
-    calls_.push_back(std::move(call));
-    changed_.notify_one();
+    return true;
+  }
+
+  void Finish(Call& call, std::optional<double> sum) {
+    Answer(call, sum ? kAnswered : kTooLate, sum.value_or(0));
+    const std::lock_guard lock(mutex_);
+    if (--unanswered_ == 0) changed_.notify_all();
+  }
+
+  // It does not wait. The callback owns the buffer until the worker is done with it.
+  static void Answer(Call& call, Outcome outcome, double sum = 0) {
+    auto value = std::make_unique<double>(sum);
+    towline::Request send = call.client.Send(
+        call.header.answer_tag, std::as_bytes(std::span(value.get(), 1)), {.immediate = outcome});
+    send.SetTimeout(kLongestDeadline);
+    send.OnComplete([value = std::move(value)](const towline::Completion&) {});
   }
 
   std::optional<Call> Dequeue() {
     std::unique_lock lock(mutex_);
-    changed_.wait(lock, [this] { return draining_ || !calls_.empty(); });
+    changed_.wait(lock, [this] { return !calls_.empty() || (draining_ && unanswered_ == 0); });
     if (calls_.empty()) return std::nullopt;
     Call call = std::move(calls_.front());
     calls_.pop_front();
@@ -127,31 +155,14 @@ class Server {
   }
 
   void Serve() {
-    while (std::optional<Call> call = Dequeue()) {
-      const std::optional<double> sum = Compute(*call);
-      const double value = sum.value_or(0);
-      // A client that has stopped reading must not keep the thread.
-      const towline::Completion sent =
-          call->client
-              .Send(call->header.answer_tag, std::as_bytes(std::span(&value, 1)),
-                    {.immediate = sum ? kAnswered : kTooLate})
-              .WithTimeout(5s)
-              .Wait();
-      if (sent.status.code() == towline::Code::kDeadline) call->client.Abort();
-    }
+    while (std::optional<Call> call = Dequeue()) Finish(*call, Compute(*call));
   }
 
-  static std::optional<double> Compute(Call& call) {
-    std::vector<double> values(call.arguments.envelope().length / sizeof(double));
-    const towline::Completion received =
-        call.arguments.Receive(std::as_writable_bytes(std::span(values)))
-            .WithTimeout(call.deadline - Clock::now())
-            .Wait();
-    if (!received.ok()) return std::nullopt;
+  static std::optional<double> Compute(const Call& call) {
     std::this_thread::sleep_until(
         std::min(Clock::now() + std::chrono::milliseconds(call.header.work_ms), call.deadline));
     if (Clock::now() >= call.deadline) return std::nullopt;
-    return std::reduce(values.begin(), values.end());
+    return std::reduce(call.values.begin(), call.values.end());
   }
 
   void Drain() {
@@ -170,6 +181,7 @@ class Server {
   std::map<towline::EndpointId, towline::Endpoint> clients_;
   std::deque<Call> calls_;
   std::uint64_t calls_taken_ = 0;
+  std::size_t unanswered_ = 0;
   bool draining_ = false;
   std::vector<std::jthread> pool_;
 };

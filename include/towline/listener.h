@@ -31,7 +31,8 @@ class ConnectionRequest {
 
   // Passes the caller on to a listener that has no port, usually of another worker, whose callback
   // then gets the request. That worker may be running on another thread, shared or not. Success
-  // empties the handle. Fails with Code::kAborted if that worker was shut down.
+  // empties the handle. Fails with Code::kAborted if that worker was shut down, or with
+  // Code::kLimit.
   Status HandTo(const Listener& listener);
 
  private:

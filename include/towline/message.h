@@ -31,6 +31,10 @@ class Message {
   // again. The list is copied.
   Request Receive(std::span<const MutableBytes> buffers);
 
+  // Undoes a claim, and empties the handle: the message goes to the next receive that matches, as
+  // after a cancel. For an active message, or once it is being received, this is the same as
+  // Decline.
+  void PutBack();
   // Drops the message and empties the handle. A send still waiting fails with Code::kDeclined.
   void Decline() { message_.reset(); }
 

@@ -42,7 +42,7 @@ struct WorkerOptions {
   // TOWLINE_LOG. Default: warning.
   std::optional<LogLevel> log{};
   // Receives each line in place of standard error, one at a time, on a thread that could run a
-  // callback. It must not call into the library.
+  // callback. It must not throw, or call into the library.
   std::function<void(LogLevel, std::string_view line)> log_sink{};
   // TOWLINE_UNEXPECTED_BUDGET: memory for messages that await their receive. Default: 64 MiB.
   std::optional<std::uint64_t> unexpected_budget{};

@@ -66,8 +66,9 @@ class [[nodiscard]] Request {
   // has not begun to leave. Any other operation carries on. Returns whether it cancelled.
   bool TryCancel();
 
-  // The same operation, cancelled with Code::kDeadline once `timeout` has passed from now. Replaces
+  // Has the operation cancelled with Code::kDeadline once `timeout` has passed from now. Replaces
   // an earlier timeout.
+  void SetTimeout(Timeout timeout);
   Request WithTimeout(Timeout timeout) &&;
 
   // Yields the Completion, at once if it is done and otherwise from Progress. Destroying a

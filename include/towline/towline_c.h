@@ -1,15 +1,20 @@
 // Towline for C11, and for languages that call C. Each function does what its C++ namesake does,
 // and the C++ headers are the reference for that. This one says what differs.
 //
-// Handles   Each that you are given is yours, and has a function that frees it. NULL acts as an
-//           empty handle does in C++: calls on it fail with TOWLINE_STALE_HANDLE.
-// Failures  A function that can fail returns a code, and leaves the details with the calling
-// thread. Structs   One that may grow begins with its size, as in `towline_completion done =
-// TOWLINE_INIT(done)`.
-//           Zero is the default of every field, and NULL stands for options that are all defaults.
-//           A field that is newer than the library must be zero, and reads as zero.
-// Text      A function with `text` and `capacity` writes as snprintf does, and returns the length.
-// Times     Are nanoseconds.
+// Each handle that you are given is yours, and has a function that frees it. NULL acts as an empty
+// handle does in C++: calls on it fail with TOWLINE_STALE_HANDLE.
+//
+// A function that can fail returns a code, and leaves the details with the calling thread.
+//
+// A struct that may grow begins with its size, which must be set:
+//
+//   towline_completion done = TOWLINE_INIT(done);
+//
+// Zero is the default of every other field, and NULL stands for options that are all defaults. A
+// field that is newer than the library must be zero, and reads as zero.
+//
+// A function with `text` and `capacity` writes as snprintf does, and returns the whole length.
+// Times are nanoseconds.
 #ifndef TOWLINE_TOWLINE_C_H
 #define TOWLINE_TOWLINE_C_H
 
@@ -19,11 +24,20 @@
 #include <stdint.h>
 
 #ifdef __cplusplus
+#define TOWLINE_ANY_INT : int  // An enum of C may hold a value that it does not name.
 extern "C" {
+#else
+#define TOWLINE_ANY_INT
 #endif
 
 #define TOWLINE_INIT(variable) {.struct_size = sizeof(variable)}
 #define TOWLINE_FOREVER INT64_MAX
+#define TOWLINE_MAX_SEGMENTS 131072
+#define TOWLINE_MAX_PIECES 16777216
+#define TOWLINE_MAX_HEADER_BYTES 65536
+#define TOWLINE_MAX_PRIVATE_DATA_BYTES 16384
+#define TOWLINE_KEY_BYTES 64
+#define TOWLINE_COMPACT_ADDRESS_BYTES 64
 // Masks of a receive.
 #define TOWLINE_EXACT_TAG UINT64_MAX
 #define TOWLINE_ANY_TAG UINT64_C(0)
@@ -44,7 +58,7 @@ typedef struct towline_worker towline_worker;
 
 // Failures
 
-typedef enum towline_code {
+typedef enum towline_code TOWLINE_ANY_INT {
   TOWLINE_OK,
   TOWLINE_CANCELLED,
   TOWLINE_DEADLINE,
@@ -70,7 +84,7 @@ typedef enum towline_code {
   TOWLINE_AUTHENTICATION
 } towline_code;
 
-typedef enum towline_delivery {
+typedef enum towline_delivery TOWLINE_ANY_INT {
   TOWLINE_DELIVERY_NOT_APPLICABLE,
   TOWLINE_NOT_DELIVERED,
   TOWLINE_DELIVERY_UNKNOWN
@@ -80,8 +94,8 @@ typedef enum towline_delivery {
 const char* towline_code_name(towline_code code);
 
 // Of the latest failure that this thread was told of, by a return value, a completion or a
-// callback. The message is one line with the cause and the peer. It lasts until the thread's next
-// failure.
+// callback. The message is one line of up to 2 KiB, with the cause and the peer. It lasts until the
+// thread's next failure.
 towline_code towline_last_code(void);
 const char* towline_last_message(void);
 towline_delivery towline_last_delivery(void);
@@ -92,7 +106,7 @@ towline_code towline_fail(towline_code code, const char* message, towline_delive
 
 // Settings
 
-typedef enum towline_log_level {
+typedef enum towline_log_level TOWLINE_ANY_INT {
   TOWLINE_LOG_WARNING = 1,
   TOWLINE_LOG_INFO,
   TOWLINE_LOG_DEBUG
@@ -143,13 +157,13 @@ bool towline_request_done(const towline_request* request);
 towline_code towline_request_wait(towline_request* request, towline_completion* completion);
 towline_code towline_request_finish(towline_request* request, towline_completion* completion);
 bool towline_request_wait_for(towline_request* request, int64_t timeout);
-// Before another thread uses the request.
 void towline_request_set_timeout(towline_request* request, int64_t timeout);
 
 void towline_request_cancel(towline_request* request);
 bool towline_request_try_cancel(towline_request* request);
-// After success of either, the request may be freed and carries on. A NULL callback takes it back.
-// One that is still owed when its worker is freed is never called, nor queued.
+// After success of either, the request may be freed and carries on. A NULL callback takes either
+// back. While it has one, a second gets a completion with TOWLINE_INVALID_ARGUMENT. One that is
+// still owed when its worker is freed is never called, nor queued.
 towline_code towline_request_on_complete(towline_request* request,
                                          void (*callback)(const towline_completion* completion),
                                          void* context);
@@ -160,8 +174,9 @@ void towline_request_free(towline_request* request);
 
 // Completions, in the order in which they came, of any workers' requests. Any thread may use it.
 towline_code towline_queue_create(towline_queue** queue);
-// Returns false if it is empty. It makes no progress: use towline_worker_progress or _wait.
-bool towline_queue_pop(towline_queue* queue, towline_completion* completion);
+// Returns TOWLINE_NO_MESSAGE if it is empty, and TOWLINE_OK with a completion, also a failed one.
+// It makes no progress: use towline_worker_progress or towline_worker_wait.
+towline_code towline_queue_pop(towline_queue* queue, towline_completion* completion);
 // The requests that report to it carry on, unseen.
 void towline_queue_free(towline_queue* queue);
 
@@ -219,7 +234,7 @@ typedef struct towline_counters {
   uint64_t secret_mismatches;
 } towline_counters;
 
-typedef enum towline_snapshot_format {
+typedef enum towline_snapshot_format TOWLINE_ANY_INT {
   TOWLINE_SNAPSHOT_TEXT,
   TOWLINE_SNAPSHOT_JSON
 } towline_snapshot_format;
@@ -245,6 +260,10 @@ void towline_worker_on_endpoint(towline_worker* worker,
                                 void* context);
 towline_code towline_worker_find_endpoint(towline_worker* worker, uint64_t id,
                                           towline_endpoint** endpoint);
+// Calls `visit` with a new handle to each, before it returns.
+towline_code towline_worker_endpoints(towline_worker* worker,
+                                      void (*visit)(void* context, towline_endpoint* endpoint),
+                                      void* context);
 
 towline_request* towline_worker_receive(towline_worker* worker, uint64_t tag, uint64_t mask,
                                         void* buffer, size_t size);
@@ -252,7 +271,7 @@ towline_request* towline_worker_receive_list(towline_worker* worker, uint64_t ta
                                              const towline_buffer* buffers, size_t count);
 towline_code towline_worker_probe(towline_worker* worker, uint64_t tag, uint64_t mask,
                                   towline_envelope* envelope);
-// `message` is from towline_message_create.
+// `message` is from towline_message_create, and like a buffer must last until the completion.
 towline_request* towline_worker_claim(towline_worker* worker, uint64_t tag, uint64_t mask,
                                       towline_message* message);
 uint64_t towline_worker_discard(towline_worker* worker, uint64_t tag, uint64_t mask);
@@ -296,7 +315,7 @@ void towline_connection_request_free(towline_connection_request* request);
 
 // Endpoints
 
-typedef enum towline_send_mode {
+typedef enum towline_send_mode TOWLINE_ANY_INT {
   TOWLINE_SEND_STANDARD,
   TOWLINE_SEND_CONFIRMED,
   TOWLINE_SEND_SYNCHRONOUS
@@ -308,7 +327,7 @@ typedef struct towline_send_options {
   towline_send_mode mode;
 } towline_send_options;
 
-typedef enum towline_lane_role {
+typedef enum towline_lane_role TOWLINE_ANY_INT {
   TOWLINE_LANE_PRIMARY,
   TOWLINE_LANE_RAIL,
   TOWLINE_LANE_STANDBY
@@ -381,6 +400,8 @@ const uint64_t* towline_message_segment_sizes(const towline_message* message, si
 towline_request* towline_message_receive(towline_message* message, void* buffer, size_t size);
 towline_request* towline_message_receive_list(towline_message* message,
                                               const towline_buffer* buffers, size_t count);
+// Empties it, and it must still be freed.
+void towline_message_put_back(towline_message* message);
 // Declines it, unless a receive has been started.
 void towline_message_free(towline_message* message);
 
@@ -390,7 +411,7 @@ void towline_message_free(towline_message* message);
 #define TOWLINE_RIGHT_PUT UINT32_C(2)
 #define TOWLINE_RIGHT_ATOMIC UINT32_C(4)
 
-typedef enum towline_atomics_by {
+typedef enum towline_atomics_by TOWLINE_ANY_INT {
   TOWLINE_ATOMICS_BY_CPU,
   TOWLINE_ATOMICS_BY_NIC
 } towline_atomics_by;
@@ -414,7 +435,7 @@ typedef struct towline_piece {
   size_t size;
 } towline_piece;
 
-typedef enum towline_atomic_op {
+typedef enum towline_atomic_op TOWLINE_ANY_INT {
   TOWLINE_ATOMIC_ADD,
   TOWLINE_ATOMIC_SWAP,
   TOWLINE_ATOMIC_AND,

@@ -2,6 +2,7 @@
 
 #include <span>
 #include <string_view>
+#include <vector>
 
 #include "towline/address.h"
 #include "towline/callback.h"
@@ -66,6 +67,8 @@ class Worker {
   // Another handle to an endpoint, such as a message's source. Code::kStaleHandle once it has
   // ended.
   Result<Endpoint> FindEndpoint(EndpointId id);
+  // The same for all that have not ended, as for closing them.
+  Result<std::vector<Endpoint>> Endpoints();
 
   // Receives the oldest matching tagged message from any peer. A longer message fills the buffer
   // and fails with Code::kTruncated. Lists of buffers are copied.

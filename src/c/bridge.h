@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstdint>
 #include <cstring>
 #include <exception>
 #include <memory>
@@ -44,8 +45,13 @@ namespace towline::c {
 // What a handle holds, or for NULL an empty one, which no call changes.
 template <typename Handle>
 auto& Of(Handle* handle) {
-  static std::remove_const_t<Handle> empty;
-  return (handle != nullptr ? *handle : empty).value;
+  // Never destroyed, for the calls that come as the process ends.
+  static union Immortal {
+    Immortal() : handle() {}
+    ~Immortal() {}  // NOLINT(*-use-equals-default): that would be deleted.
+    std::remove_const_t<Handle> handle;
+  } empty;
+  return (handle != nullptr ? *handle : empty.handle).value;
 }
 
 // Leaves a failure with this thread. The library towline does not export it.
@@ -55,7 +61,7 @@ inline towline_code ReportInvalid(const char* message) {
   return towline_fail(TOWLINE_INVALID_ARGUMENT, message, TOWLINE_NOT_DELIVERED, 0);
 }
 inline towline_code ReportNullHandle() {
-  return towline_fail(TOWLINE_STALE_HANDLE, "the handle is NULL", TOWLINE_NOT_DELIVERED, 0);
+  return towline_fail(TOWLINE_STALE_HANDLE, "stale handle: it is NULL", TOWLINE_NOT_DELIVERED, 0);
 }
 
 // Thrown by the conversions below, and never further than Guarded.
@@ -163,6 +169,7 @@ void WriteStruct(Struct* theirs, Struct ours) {
 
 inline Bytes BytesAt(const void* data, std::size_t size) {
   if (data == nullptr && size != 0) throw InvalidArgument{"a buffer is NULL, but has a size"};
+  if (size > PTRDIFF_MAX) throw InvalidArgument{"a buffer's size is more than memory can hold"};
   return {static_cast<const std::byte*>(data), size};
 }
 inline MutableBytes BytesAt(void* data, std::size_t size) {
@@ -183,9 +190,8 @@ inline std::optional<Timeout> UnlessZero(std::int64_t nanoseconds) {
 
 // The C++ enumerator with the same number, which must be at most `last`.
 template <typename Enum>
-Enum EnumOf(int number, Enum last) {
-  if (number < 0 || number > static_cast<int>(last))
-    throw InvalidArgument{"an enum has a value that it does not name"};
+Enum EnumOf(int number, Enum last, const char* objection) {
+  if (number < 0 || number > static_cast<int>(last)) throw InvalidArgument{objection};
   return static_cast<Enum>(number);
 }
 

@@ -13,7 +13,9 @@ namespace {
 
 SendOptions SendOptionsOf(const towline_send_options* theirs) {
   const towline_send_options options = ReadStruct(theirs);
-  return {.immediate = options.immediate, .mode = EnumOf(options.mode, SendMode::kSynchronous)};
+  return {
+      .immediate = options.immediate,
+      .mode = EnumOf(options.mode, SendMode::kSynchronous, "there is no such towline_send_mode")};
 }
 
 }  // namespace
@@ -187,6 +189,10 @@ towline_request* towline_message_receive_list(towline_message* message,
   return StartOn(message, [&](Message& from) {
     return from.Receive(BuffersOf<MutableBytes>(buffers, count));
   });
+}
+
+void towline_message_put_back(towline_message* message) {
+  if (message != nullptr) message->value.PutBack();
 }
 
 void towline_message_free(towline_message* message) { delete message; }

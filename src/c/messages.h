@@ -11,6 +11,8 @@ template <typename Element, typename Convert>
 auto ListOf(const Element* elements, std::size_t count, Convert convert) {
   absl::InlinedVector<std::invoke_result_t<Convert, Element>, 8> list;
   if (count == 0) return list;
+  if (count > PTRDIFF_MAX / sizeof(Element))
+    throw InvalidArgument{"a list's count is more than memory can hold"};
   list.reserve(count);
   for (const Element& element : std::span(&Required(elements), count))
     list.push_back(convert(element));

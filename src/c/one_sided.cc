@@ -22,7 +22,8 @@ RegionOptions RegionOptionsOf(const towline_region_options* theirs) {
   if (theirs == nullptr) return {};
   const towline_region_options options = ReadStruct(theirs);
   return {.rights = RightsOf(options.rights),
-          .atomics_by = EnumOf(options.atomics_by, AtomicsBy::kNic)};
+          .atomics_by =
+              EnumOf(options.atomics_by, AtomicsBy::kNic, "there is no such towline_atomics_by")};
 }
 
 AccessOptions AccessOptionsOf(const towline_access_options* theirs) {
@@ -109,7 +110,8 @@ towline_request* towline_endpoint_atomic32(towline_endpoint* endpoint, const tow
                                            uint64_t offset, towline_atomic_op op,
                                            uint32_t operand) {
   return StartOn(endpoint, [&](Endpoint& to) {
-    return to.Atomic32(Of(key), offset, EnumOf(op, AtomicOp::kXor), operand);
+    return to.Atomic32(Of(key), offset,
+                       EnumOf(op, AtomicOp::kXor, "there is no such towline_atomic_op"), operand);
   });
 }
 
@@ -117,7 +119,8 @@ towline_request* towline_endpoint_atomic64(towline_endpoint* endpoint, const tow
                                            uint64_t offset, towline_atomic_op op,
                                            uint64_t operand) {
   return StartOn(endpoint, [&](Endpoint& to) {
-    return to.Atomic64(Of(key), offset, EnumOf(op, AtomicOp::kXor), operand);
+    return to.Atomic64(Of(key), offset,
+                       EnumOf(op, AtomicOp::kXor, "there is no such towline_atomic_op"), operand);
   });
 }
 

@@ -49,7 +49,6 @@ bool towline_request_done(const towline_request* request) { return Of(request).d
 
 towline_code towline_request_wait(towline_request* request, towline_completion* completion) {
   return Guarded([&] {
-    if (completion != nullptr) SizeOf(completion);  // Before the outcome can be lost.
     towline_completion done{};
     if (request != nullptr) {
       done = ToCompletion(request->value.Wait(), nullptr);
@@ -72,7 +71,7 @@ bool towline_request_wait_for(towline_request* request, int64_t timeout) {
 }
 
 void towline_request_set_timeout(towline_request* request, int64_t timeout) {
-  if (request != nullptr) request->value = std::move(request->value).WithTimeout(Duration(timeout));
+  Of(request).SetTimeout(Duration(timeout));
 }
 
 void towline_request_cancel(towline_request* request) { Of(request).Cancel(); }
@@ -120,16 +119,17 @@ towline_code towline_queue_create(towline_queue** queue) {
   });
 }
 
-bool towline_queue_pop(towline_queue* queue, towline_completion* completion) {
-  return queue != nullptr && Guarded([&] {
-           const std::lock_guard lock(queue->state->mutex);
-           std::list<towline_queue::Entry>& entries = queue->state->entries;
-           if (entries.empty()) return false;
-           WriteStruct(completion,
-                       ToCompletion(entries.front().completion, entries.front().context));
-           entries.pop_front();
-           return true;
-         });
+towline_code towline_queue_pop(towline_queue* queue, towline_completion* completion) {
+  if (queue == nullptr) return ReportNullHandle();
+  return Guarded([&] {
+    SizeOf(completion);
+    const std::lock_guard lock(queue->state->mutex);
+    std::list<towline_queue::Entry>& entries = queue->state->entries;
+    if (entries.empty()) return TOWLINE_NO_MESSAGE;
+    WriteStruct(completion, ToCompletion(entries.front().completion, entries.front().context));
+    entries.pop_front();
+    return TOWLINE_OK;
+  });
 }
 
 void towline_queue_free(towline_queue* queue) { delete queue; }

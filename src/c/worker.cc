@@ -109,6 +109,17 @@ towline_code towline_worker_find_endpoint(towline_worker* worker, uint64_t id,
   return Create(endpoint, [&] { return Of(worker).FindEndpoint(EndpointId{id}); });
 }
 
+towline_code towline_worker_endpoints(towline_worker* worker,
+                                      void (*visit)(void* context, towline_endpoint* endpoint),
+                                      void* context) {
+  if (visit == nullptr) return ReportInvalid("the function to call is NULL");
+  return Guarded([&] {
+    Result<std::vector<Endpoint>> all = Of(worker).Endpoints();
+    for (Endpoint& endpoint : *all) visit(context, new towline_endpoint{{std::move(endpoint)}});
+    return Report(all.status());
+  });
+}
+
 towline_request* towline_worker_receive(towline_worker* worker, uint64_t tag, uint64_t mask,
                                         void* buffer, size_t size) {
   return Receive(worker, {tag, mask}, buffer, size);
@@ -180,8 +191,10 @@ towline_code towline_worker_counters(const towline_worker* worker, towline_count
 
 size_t towline_worker_snapshot(const towline_worker* worker, towline_snapshot_format format,
                                char* text, size_t capacity) {
-  return WriteText(text, capacity,
-                   [&] { return Of(worker).Snapshot(EnumOf(format, SnapshotFormat::kJson)); });
+  return WriteText(text, capacity, [&] {
+    return Of(worker).Snapshot(
+        EnumOf(format, SnapshotFormat::kJson, "there is no such towline_snapshot_format"));
+  });
 }
 
 size_t towline_listener_host_port(const towline_listener* listener, char* text, size_t capacity) {

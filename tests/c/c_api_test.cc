@@ -2,6 +2,7 @@
 #include <array>
 #include <cstring>
 #include <string>
+#include <thread>
 
 #include "support/testbed.h"
 #include "towline/towline_c.h"
@@ -137,11 +138,14 @@ TEST_F(CApi, CompletionsComeByCallbackOrFromAQueueWithTheirCauses) {
     EXPECT_CODE(towline_request_report_to(receive, queue, &buffer), TOWLINE_OK);
     towline_request_free(receive);
   }
-  EXPECT_FALSE(towline_queue_pop(queue, &done));
+  EXPECT_CODE(towline_queue_pop(queue, &done), TOWLINE_NO_MESSAGE);
+  towline_completion unsized{};
+  EXPECT_CODE(towline_queue_pop(queue, &unsized), TOWLINE_INVALID_ARGUMENT);
   EXPECT_CODE(Finish(towline_endpoint_send(client, 1, "a", 1, nullptr)), TOWLINE_OK);
   EXPECT_CODE(Finish(towline_endpoint_send(client, 1, "bc", 2, nullptr)), TOWLINE_OK);
   for (char& buffer : buffers) {
-    while (!towline_queue_pop(queue, &done)) towline_worker_wait(worker, TOWLINE_FOREVER);
+    while (towline_queue_pop(queue, &done) != TOWLINE_OK)
+      towline_worker_wait(worker, TOWLINE_FOREVER);
     EXPECT_EQ(done.context, &buffer);
     EXPECT_EQ(done.code, buffer == 'a' ? TOWLINE_OK : TOWLINE_TRUNCATED);
   }
@@ -242,7 +246,14 @@ TEST_F(CApi, BadArgumentsFailWithTheirCause) {
   EXPECT_CODE(Finish(towline_worker_claim(worker, 0, 0, nullptr)), TOWLINE_INVALID_ARGUMENT);
   const towline_buffer one{};
   EXPECT_CODE(Finish(towline_endpoint_send_list(client, 1, &one, SIZE_MAX, nullptr)),
-              TOWLINE_UNAVAILABLE);
+              TOWLINE_INVALID_ARGUMENT);
+  EXPECT_CODE(Finish(towline_endpoint_send(client, 1, "a", SIZE_MAX, nullptr)),
+              TOWLINE_INVALID_ARGUMENT);
+  EXPECT_CODE(
+      Finish(towline_endpoint_atomic64(client, nullptr, 0, static_cast<towline_atomic_op>(99), 0)),
+      TOWLINE_INVALID_ARGUMENT);
+  EXPECT_CONTAINS(towline_last_message(), "towline_atomic_op");
+  EXPECT_STRNE(towline_code_name(static_cast<towline_code>(256)), "ok");
   towline_endpoint* endpoint = client;
   EXPECT_CODE(towline_worker_connect(nullptr, "127.0.0.1:1", nullptr, &endpoint),
               TOWLINE_STALE_HANDLE);
@@ -259,6 +270,26 @@ TEST_F(CApi, BadArgumentsFailWithTheirCause) {
   EXPECT_STREQ(short_text.data(), "sh");
 }
 
+// As a binding does that keeps its worker in a thread's own variable.
+TEST_F(CApi, FailuresAreReportedWhileAThreadEnds) {
+  struct AtThreadExit {
+    ~AtThreadExit() {
+      std::uint64_t bytes = 0;
+      towline_parse_size("a second size that is none", &bytes);
+      message = towline_last_message();
+    }
+    std::string& message;
+  };
+  std::string message;
+  std::thread([&message] {
+    thread_local const AtThreadExit last{message};
+    std::uint64_t bytes = 0;
+    towline_parse_size("a first size that is none", &bytes);
+    EXPECT_CONTAINS(towline_last_message(), "a first");
+  }).join();
+  EXPECT_CONTAINS(message, "a second");
+}
+
 TEST_F(CApi, AnEndIsReportedAndLanesAreListed) {
   std::string transports;
   towline_endpoint_lanes(
@@ -268,6 +299,13 @@ TEST_F(CApi, AnEndIsReportedAndLanesAreListed) {
       },
       &transports);
   EXPECT_EQ(transports, "shm");
+  std::vector<std::uint64_t> ids;
+  const auto note = [](void* all, towline_endpoint* endpoint) {
+    static_cast<std::vector<std::uint64_t>*>(all)->push_back(towline_endpoint_id(endpoint));
+    towline_endpoint_free(endpoint);
+  };
+  EXPECT_CODE(towline_worker_endpoints(worker, note, &ids), TOWLINE_OK);
+  EXPECT_EQ(ids, (std::vector{towline_endpoint_id(client), towline_endpoint_id(server)}));
   towline_code end = TOWLINE_OK;
   towline_endpoint_on_end(
       server, [](void* kept, towline_code code) { *static_cast<towline_code*>(kept) = code; },

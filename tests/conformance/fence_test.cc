@@ -106,6 +106,25 @@ TEST_P(Fence, ItIsLiftedIfTheOperationBeforeItIsCancelled) {
   EXPECT_OK(Await(send));
 }
 
+TEST_P(Fence, ACancelledPutNeverLandsOnWhatFollowsIt) {
+  const Region allocated = Must(bob.Allocate(8));
+  const Region registered = Must(bob.Register(allocated.bytes()));
+  ASSERT_OK(Await(to_bob.Put(allocated.key(), 0, BytesOf("0"))));
+  for (const bool cancels_first : {false, true}) {
+    Pause(bob);
+    Request old = to_bob.Put(registered.key(), 0, BytesOf("1"));
+    if (cancels_first) old.Cancel();
+    to_bob.Fence();
+    Request last = to_bob.Put(allocated.key(), 0, BytesOf("2"));
+    old.Cancel();
+    RunUntilQuiet();
+    Resume(bob);
+    EXPECT_OK(Await(last));
+    EXPECT_OK(Await(to_bob.Flush()));
+    EXPECT_EQ(TextOf(allocated.bytes().first(1)), "2");
+  }
+}
+
 TEST_P(Fence, WhatItHoldsFailsUndeliveredWithTheEndpoint) {
   Request put = to_bob.Put(region.key(), 0, data);
   std::vector<Request> held;

@@ -88,6 +88,30 @@ TEST_P(HandOver, AFailureLeavesTheRequestToBeAnswered) {
   ExpectTraffic(endpoint, accepted);
 }
 
+TEST_P(HandOver, ACallerThatIsHandedInACircleMeetsTheLimit) {
+  Listener circle;
+  circle = Must(front.Listen([&circle](ConnectionRequest request) {
+    if (const Status status = request.HandTo(circle); !status.ok())
+      request.Reject(status.ToString());
+  }));
+  const Listener port = Feeding(front, any_port(), circle);
+  Endpoint endpoint = Must(client.Connect(port.host_port()));
+  EXPECT_CONTAINS(Await(endpoint.Flush()).status.message(), "moved 8 times");
+}
+
+TEST_P(HandOver, ACallerComesBackIfItsWorkerIsShutDownMeanwhile) {
+  Core doomed(AddWorker());
+  Pause(doomed.worker);
+  Endpoint accepted;
+  const Listener port = Must(front.Listen(any_port(), [&](ConnectionRequest request) {
+    if (!request.HandTo(doomed.listener).ok()) accepted = request.Accept();
+    doomed.worker.Shutdown();
+  }));
+  Endpoint endpoint = Must(client.Connect(port.host_port()));
+  ASSERT_OK(Await(endpoint.Flush()));
+  ExpectTraffic(endpoint, accepted);
+}
+
 TEST_P(HandOver, ACallerGetsIntoNoWorkerWhoseSecretItLacks) {
   Quieten();
   Core core(AddWorker({.secret = "only-for-tests-of-the-second-worker"}));

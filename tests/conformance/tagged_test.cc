@@ -260,6 +260,31 @@ TEST_P(Tagged, DroppingAClaimedMessageDeclinesIt) {
   EXPECT_OK(Await(to_bob.Close()));
 }
 
+TEST_P(Tagged, AClaimThatIsPutBackKeepsItsPlaceOrGoesToAWaitingReceive) {
+  for (const std::size_t size : {kEagerSize, kRendezvousSize}) {
+    const Buffer data = Pattern(size);
+    Buffer buffer(size);
+    Request first = to_bob.Send(1, data);
+    Request second = to_bob.Send(1);
+    Message message;
+    ASSERT_OK(Await(bob.Claim(1, message)));
+    RunUntil([this] { return bob.Probe(1).ok(); });
+    if (size == kRendezvousSize) message.Receive(buffer).Cancel();
+    message.PutBack();
+    EXPECT_FALSE(message);
+    ASSERT_EQ(Await(bob.Claim(1, message)).envelope.length, size);
+    ASSERT_EQ(Await(bob.Receive(1)).envelope.length, 0);
+
+    Request waiting = to_alice.Receive(1, buffer);
+    message.PutBack();
+    EXPECT_OK(Await(waiting));
+    EXPECT_TRUE(SameBytes(buffer, data));
+    EXPECT_OK(Await(first));
+    EXPECT_OK(Await(second));
+  }
+  EXPECT_EQ(bob.counters().held_bytes, 0);
+}
+
 TEST_P(Tagged, ACompleteSendNeedsNothingMoreFromItsSender) {
   // Over UD it is the sender that repeats a lost packet.
   const bool needs_thread = transport() == "ud" && (lossy() || Has("rough"));

@@ -116,6 +116,25 @@ TEST_P(Waiting, TasksPostedByManyThreadsRunOnTheWorkersThreadInOrder) {
   while (std::ranges::min(counts) < kTasks) ASSERT_TRUE(alice.Wait(60s));
 }
 
+TEST_P(Waiting, WaitForLeavesTheOperationAndABacklogOfCallbacksForLater) {
+  Request receive = link.client.Receive(1);
+  EXPECT_FALSE(receive.WaitFor(1ms));
+  std::vector<int> calls;
+  for (int task = 0; task < 100; ++task) {
+    alice.Post([&, task] {
+      calls.push_back(task);
+      if (task == 9) alice.Wake();
+    });
+  }
+  EXPECT_FALSE(receive.WaitFor(kForever));
+  EXPECT_EQ(calls.size(), 10);
+  alice.Progress();
+  EXPECT_EQ(calls.size(), 100);
+  EXPECT_TRUE(std::ranges::is_sorted(calls));
+  ASSERT_OK(link.server.Send(1).Wait());
+  EXPECT_OK(Await(receive));
+}
+
 TEST_P(Waiting, WakeEndsTheCurrentOrTheNextWait) {
   RunUntilQuiet();
   alice.Wake();

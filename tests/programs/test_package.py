@@ -113,11 +113,12 @@ class Installed(ConsumerTest):
         self.assertEqual(declared, set(re.findall(r"^towline_\w+", symbols, re.MULTILINE)))
 
     def test_the_c_example_builds_with_cc_and_pkg_config(self):
-        flags = self.check("env", f"PKG_CONFIG_PATH={self.prefix}/lib/pkgconfig",
-                           "pkg-config", "--cflags", "--libs", "towline")
-        self.check("cc", "-std=c11", "-Wall", "-Wextra", "-Wpedantic", "-Werror", SOURCE / "examples/hello.c",
-                   "-o", self.folder / "hello", *flags.split())
-        self.greet(self.folder / "hello", env={"LD_LIBRARY_PATH": str(self.prefix / "lib")})
+        for module in "towline", "towline-static":
+            flags = self.check("env", f"PKG_CONFIG_PATH={self.prefix}/lib/pkgconfig",
+                               "pkg-config", "--cflags", "--libs", module)
+            self.check("cc", "-std=c11", "-Wall", "-Wextra", "-Wpedantic", "-Werror", SOURCE / "examples/hello.c",
+                       "-o", self.folder / "hello", *flags.split())
+            self.greet(self.folder / "hello", env={"LD_LIBRARY_PATH": str(self.prefix / "lib")})
 
     def test_the_examples_build_with_find_package_and_work(self):
         build = self.build(self.prefix / "share/doc/towline/examples", f"-DCMAKE_PREFIX_PATH={self.prefix}",

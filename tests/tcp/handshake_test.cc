@@ -190,5 +190,21 @@ TEST_F(Handshake, RunningOutOfDescriptorsIsNamedAndPasses) {
   EXPECT_EQ(child.Join(), "exit 0");
 }
 
+TEST(CallerThatHasGone, ItsEndpointFailsWithoutWaitingForThePeerTimeout) {
+  Testbed bed("tcp");
+  Worker& server = bed.AddWorker({.peer_timeout = 8h});
+  Worker& client = bed.AddWorker();
+  ConnectionRequest request;
+  const Listener listener =
+      Must(server.Listen(bed.any_port(), [&](ConnectionRequest got) { request = std::move(got); }));
+  const Endpoint caller = Must(client.Connect(listener.host_port()));
+  bed.RunUntil([&] { return static_cast<bool>(request); });
+  client = {};
+  Endpoint endpoint = request.Accept();
+  // These meet the reset that the welcome has drawn.
+  std::array sends{endpoint.Send(1), endpoint.Flush()};
+  EXPECT_FAILS(bed.Await(sends[1]), Code::kPeerLost);
+}
+
 }  // namespace
 }  // namespace towline::test

@@ -34,7 +34,7 @@ TEST(SpinPolicy, ItBacksOffFurtherWhileAnotherThreadWantsItsCpu) {
     EXPECT_TRUE(policy.ShouldSpin());
     int skipped = 0;
     for (int spins = 0; skipped < 100 && spins < 10'000'000; ++spins) {
-      policy.OnSpunInVain(SpinPolicy::IsCpuContended());
+      policy.OnSpunInVain(core::SpinPolicy::IsCpuContended());
       for (skipped = 0; !policy.ShouldSpin();) ++skipped;
     }
     EXPECT_GE(skipped, 100);

@@ -79,6 +79,12 @@ class IntrusiveList {
     link.LinkBefore(head_);
   }
 
+  void PushFront(T& item) {
+    Link& link = item;
+    link.Unlink();
+    link.LinkBefore(*head_.next_);
+  }
+
   // Moves all of `earlier` to the front, in order.
   void Prepend(IntrusiveList& earlier) {
     Link& first = *head_.next_;

@@ -344,6 +344,7 @@ Result<Settings> Settings::Resolve(const WorkerOptions& options) {
 
 Status SetOption(WorkerOptions& options, std::string_view field, std::string_view text) {
   std::string name = Tidy(field);
+  std::ranges::replace(name, '-', '_');
   if (name.starts_with("towline_")) name.erase(0, name.find('_') + 1);
   Setter setter{name, text, {Code::kInvalidArgument, "no setting is called " + Quote(field)}};
   Settings unused;

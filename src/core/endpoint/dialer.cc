@@ -15,7 +15,6 @@ constexpr Duration kHeadStart = 100ms;  // Of each route over the next.
 constexpr Duration kBetterTransportsHeadStart = 2s;
 constexpr Duration kFirstBackOff = 4ms;
 constexpr int kMaxRetries = 8;  // About a second in all.
-constexpr int kMaxMoves = 8;
 constexpr int kMaxDropsWithinHost = 3;
 constexpr int kMaxDoublingsWhileBusy = 6;  // To a quarter of a second.
 
@@ -147,6 +146,8 @@ void Dialer::SayHello(Attempt& attempt) {
     }
   }
   said_hello_ = true;
+  // It is back at a listener's port, where it cannot stay.
+  if (first_route_ && !CarriesData(attempt.route)) hello_.transports = selector_.data_transports();
   hello_.divertible = IsDivertible(attempt);
   attempt.half_open->Send(hello_);
 }
@@ -213,18 +214,23 @@ void Dialer::Move(const Route& from, const Hello& refusal) {
   cause_ = {};
   said_hello_ = false;
   hello_.referral = refusal.referral;
-  if (moves_++ == 0 && !hello_.transports.empty()) first_route_ = from;
+  const bool is_handed_on = hello_.transports.empty();
+  if (hello_.moves++ == 0 && !is_handed_on) first_route_ = from;
   hello_.transports.clear();
-  if (first_route_ && moves_ <= (ticket_ ? 1 : kMaxMoves)) {
+  if (first_route_ && hello_.moves <= (ticket_ ? 1 : kMaxMoves)) {
     for (Route& route : selector_.RoutesTo(refusal.host, refusal.contacts)) {
       attempts_.emplace_back(*this, std::move(route));
     }
-    if (std::ranges::count(selector_.data_transports(), first_route_->transport->id()) != 0) {
+    if (is_handed_on || CarriesData(*first_route_)) {
       attempts_.emplace_back(*this, *first_route_);
     }
   }
   if (attempts_.empty()) cause_ = {Code::kProtocol, "the peer sent us where we cannot go"};
   DialNext();
+}
+
+bool Dialer::CarriesData(const Route& route) const {
+  return std::ranges::count(selector_.data_transports(), route.transport->id()) != 0;
 }
 
 void Dialer::OnLost(Attempt& attempt, const Status& cause) {

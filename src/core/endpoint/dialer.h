@@ -66,6 +66,7 @@ class Dialer {
   void OnReply(Attempt& attempt, Hello reply);
   void OnRefusal(Attempt& attempt, const Hello& refusal);
   void Move(const Route& from, const Hello& refusal);
+  bool CarriesData(const Route& route) const;
   void OnLost(Attempt& attempt, const Status& cause);
   void GiveUpOn(Attempt& attempt, Attempt::State next, const Status& cause);
   void Postpone(Attempt& attempt);
@@ -81,7 +82,6 @@ class Dialer {
   Done done_;
   std::list<Attempt> attempts_;
   std::optional<Route> first_route_;  // Once the peer has moved us from it.
-  int moves_ = 0;
   int retries_ = 0;
   int postponements_ = 0;
   bool said_hello_ = false;

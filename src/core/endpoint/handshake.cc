@@ -49,11 +49,14 @@ Handshake::Outgoing Handshake::Send(Hello hello) {
   return frame;
 }
 
-bool Handshake::HandTo(Gatekeeper& gatekeeper) {
+std::optional<Refusal> Handshake::HandTo(Gatekeeper& gatekeeper) {
   gatekeeper_ = &gatekeeper;
   const std::span<const Key> accepted = gatekeeper.secrets();
-  return credentials_.secrets.empty() ? accepted.empty()
-                                      : std::ranges::count(accepted, credentials_.secrets[0]) != 0;
+  const std::vector<Key>& proved = credentials_.secrets;
+  if (proved.empty() != accepted.empty())
+    return proved.empty() ? Refusal::kHasSecret : Refusal::kHasNoSecret;
+  if (proved.empty() || std::ranges::count(accepted, proved[0]) != 0) return std::nullopt;
+  return Refusal::kWrongSecret;
 }
 
 Handshake::Outgoing Handshake::TakeHello() { return Seal(std::exchange(held_, {})); }

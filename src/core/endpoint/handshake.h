@@ -67,8 +67,8 @@ class Handshake {
   Outgoing Send(Hello hello);
   Outgoing TakeHello();
 
-  // For an acceptor in kAnswering. Returns whether that one would have let the dialer in too.
-  [[nodiscard]] bool HandTo(Gatekeeper& gatekeeper);
+  // For an acceptor in kAnswering. Returns why that one would not have let the dialer in, if so.
+  [[nodiscard]] std::optional<Refusal> HandTo(Gatekeeper& gatekeeper);
 
   // Returns where the payload goes, or nothing if the frame is malformed or untimely.
   std::optional<MutableBytes> OnFrame(Bytes header, std::size_t payload_size);

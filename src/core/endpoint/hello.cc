@@ -26,6 +26,7 @@ enum class Field : std::uint16_t {
   kShare = 10,
   kPath = kRequired | 11,
   kPort = kRequired | 12,
+  kMoves = 13,
 };
 
 constexpr std::uint8_t kHostOnly = 0x80;  // In a contact's first byte, beside its transport.
@@ -69,6 +70,7 @@ bool DecodeField(Field field, WireReader value, Hello& hello) {
     case Field::kPort:
       hello.port = value.Get<std::uint8_t>();
       return value.ok() && hello.port < kMaxPorts;
+    case Field::kMoves: hello.moves = value.Get<std::uint8_t>(); return value.ok();
     case Field::kDivertible: hello.divertible = true; return true;
   }
   return (static_cast<std::uint16_t>(field) & kRequired) == 0;
@@ -131,6 +133,7 @@ std::vector<std::byte> Hello::EncodePayload() const {
   if (share) PutField(out, Field::kShare, *share);
   if (path != 0) PutScalars(out, Field::kPath, path);
   if (port != 0) PutScalars(out, Field::kPort, port);
+  if (moves != 0) PutScalars(out, Field::kMoves, moves);
   if (!data.empty()) PutField(out, Field::kData, data);
   if (type == FrameType::kRefusal) PutScalars(out, Field::kRefusal, refusal);
   if (!transports.empty()) PutField(out, Field::kTransports, std::as_bytes(std::span(transports)));

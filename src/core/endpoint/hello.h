@@ -70,6 +70,8 @@ enum class Refusal : std::uint8_t {
   kHasNoSecret = 11,  // And the dialer has one.
 };
 
+inline constexpr int kMaxMoves = 8;
+
 // Any of those three frames. They share one layout, and a challenge has the same header.
 struct Hello {
   static constexpr std::size_t kMaxPayload = 2 * kMaxPrivateDataBytes;
@@ -102,6 +104,7 @@ struct Hello {
   // A hello: an incarnation of the receiver that an earlier endpoint has been opened with.
   std::uint64_t answered = 0;
   std::optional<Referral> referral{};  // A listener's order to move, and the hellos that follow it.
+  std::uint8_t moves = 0;              // A hello: how often its sender has been moved or handed on.
   std::uint64_t path = 0;              // A join: the PathId for the lane.
   // The sender's end of the lane, as DeviceKey::port.
   std::uint8_t port = 0;

@@ -5,18 +5,25 @@ namespace {
 
 using Inbox = core::ListenerCore::Inbox;
 
-// Returns the connection if it is to be carried over. Otherwise its dialer has been told what to
-// do.
-std::unique_ptr<core::DetachedConnection> DetachOrRefer(core::IncomingConnection& incoming,
-                                                        const Inbox& inbox) {
-  if (!incoming.failure().ok()) return nullptr;
-  if (inbox.in_transit >= core::AcceptContext::kMaxUnanswered) {
-    incoming.Refuse(core::Refusal::kTryAgain);
-    return nullptr;
-  }
+Status CheckRoom(Inbox& inbox) {
+  const std::lock_guard lock(inbox.mutex);
+  if (inbox.listener == nullptr) return {Code::kAborted, "that listener's worker was shut down"};
+  if (inbox.in_transit.size() < core::AcceptContext::kMaxUnanswered) return {};
+  return {Code::kLimit, "too many callers wait for that listener's worker"};
+}
+
+// Returns whether the connection is in the inbox. Otherwise its dialer has been told where to go,
+// or finds it dropped and dials again.
+bool DetachOrRefer(core::IncomingConnection& incoming, Inbox& inbox) {
+  if (!incoming.failure().ok()) return false;
   std::unique_ptr<core::DetachedConnection> detached = incoming.Detach();
-  if (detached == nullptr) incoming.Move(inbox.contacts, inbox.referral);
-  return detached;
+  if (detached == nullptr) {
+    incoming.Move(inbox.contacts, inbox.referral);
+    return false;
+  }
+  const std::lock_guard lock(inbox.mutex);
+  if (inbox.listener != nullptr) inbox.in_transit.push_back(std::move(detached));
+  return inbox.listener != nullptr;
 }
 
 }  // namespace
@@ -55,19 +62,18 @@ Status ConnectionRequest::HandTo(const Listener& listener) try {
   if (inbox == nullptr) {
     return {Code::kInvalidArgument, "callers can be handed only to a listener that has no port"};
   }
-  if (inbox->listener == nullptr) return {Code::kAborted, "that listener's worker was shut down"};
+  if (incoming_->hello().moves >= core::kMaxMoves) {
+    return {Code::kLimit,
+            core::Formatted("the caller has been moved %d times already", core::kMaxMoves)};
+  }
+  if (Status status = CheckRoom(*inbox); !status.ok()) return status;
 
   const auto incoming = std::move(incoming_);
-  auto detached =
-      core::Locked(incoming->context(), [&] { return DetachOrRefer(*incoming, *inbox); });
-  if (detached == nullptr) return {};
+  if (!core::Locked(incoming->context(), [&] { return DetachOrRefer(*incoming, *inbox); }))
+    return {};
   core::WorkerCore& worker = core::WorkerCore::Of(listener.core_->context());
-  ++inbox->in_transit;
-  core::Post(worker, [&worker, inbox, detached = std::move(detached)] {
-    --inbox->in_transit;
-    core::Locked(worker, [&] {
-      if (core::ListenerCore* target = inbox->listener) target->Attach(*detached);
-    });
+  core::Post(worker, [&worker, inbox] {
+    core::Locked(worker, [&] { core::ListenerCore::AttachNext(*inbox); });
   });
   return {};
 } catch (const std::bad_alloc&) {

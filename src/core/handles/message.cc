@@ -29,6 +29,15 @@ Request Message::Receive(MutableBytes buffer) {
   return core::WithLock<ReceiveInto>::Call(*message_, buffer);
 }
 
+void Message::PutBack() {
+  if (!message_) return;
+  core::Context& context = message_->receiver.context();
+  const core::WorkerLock lock(context);
+  const core::Handle<core::Context> worker(&context);  // It takes over the handle's reference.
+  core::UnexpectedMessage& message = *message_.release();
+  core::Guarded(context, [&message] { message.receiver.PutBack(message); });
+}
+
 Request Message::Receive(std::span<const MutableBytes> buffers) {
   if (!message_) return {};
   return core::Handles::Start(message_->receiver.context(),

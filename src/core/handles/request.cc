@@ -121,8 +121,13 @@ bool Request::TryCancel() {
   return true;
 }
 
+void Request::SetTimeout(Timeout timeout) {
+  if (succeeded_on_ || !operation_) return;
+  core::Locked(operation_->context(), [&] { operation_->SetTimeout(timeout); });
+}
+
 Request Request::WithTimeout(Timeout timeout) && {
-  if (operation_) core::Locked(operation_->context(), [&] { operation_->SetTimeout(timeout); });
+  SetTimeout(timeout);
   return std::move(*this);
 }
 

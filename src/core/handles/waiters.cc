@@ -2,6 +2,7 @@
 
 #include <sys/epoll.h>
 
+#include <algorithm>
 #include <chrono>
 
 #include "absl/cleanup/cleanup.h"
@@ -10,16 +11,24 @@
 namespace towline::core {
 namespace {
 
-// How long a progress thread that only moves data stays away after the application has polled. One
-// that took over between any two waits would cost each of them a wake-up.
+// How long a progress thread stays away after the application has polled. One that took over
+// between any two waits would cost each of them a wake-up.
 constexpr Duration kBackgroundDelay = std::chrono::microseconds(200);
+constexpr Duration kLongestBackgroundDelay = std::chrono::milliseconds(2);
+// It also stays away once so many calls have had to share the lock with its idle rounds.
+constexpr std::uint64_t kCallsInABurst = 32;
+// Waits that follow each other within this leave no gap that is worth filling.
+constexpr Duration kShortPause = std::chrono::microseconds(50);
 
 }  // namespace
 
 // One wait of the application's.
 class Waiters::Waiter final : public Engine::Poller {
  public:
-  Waiter(Waiters& all, Until until) : all_(all), until_(until) { ++all_.present_; }
+  Waiter(Waiters& all, Until until, Instant deadline)
+      : all_(all), until_(until), deadline_(deadline) {
+    ++all_.present_;
+  }
   Waiter(const Waiter&) = delete;
   Waiter& operator=(const Waiter&) = delete;
   ~Waiter() {
@@ -51,10 +60,16 @@ class Waiters::Waiter final : public Engine::Poller {
     all_.sharing_.Yield();
     return IsOver() || !TryToLead();
   }
+  // A program for one thread may count on Request::Wait to run a whole round of callbacks.
+  bool WantsToLeave() const override {
+    return until_.done != nullptr && (until_.woken || all_.worker_.settings.shared) &&
+           (IsOver() || all_.worker_.clock->Now() >= deadline_);
+  }
   void SleepBy(Engine::Sleep sleep) override { all_.SleepOn(all_.leaders_bell_, sleep); }
 
   Waiters& all_;
   const Until until_;
+  const Instant deadline_;
   const std::thread::id thread_ = std::this_thread::get_id();
 };
 
@@ -64,18 +79,19 @@ class Waiters::Background final : public Engine::Poller {
       : all_(all), stop_(stop), callbacks_(callbacks) {}
 
   // Zero if it is its turn. One that runs callbacks is what the application answers requests with,
-  // so it never stays away while nobody else polls.
+  // so it stays away only while the application calls time after time.
   Duration TimeToStayAway() const {
-    const bool is_prompt = callbacks_ == Engine::Callbacks::kRun;
+    const bool is_prompt = callbacks_ == Engine::Callbacks::kRun && !all_.is_called_often_;
     if (all_.leader_ != nullptr) {
       return is_prompt || all_.leaders_bell_.armed() ? kForever : kBackgroundDelay;
     }
     if (is_prompt) return {};
-    return std::max(all_.polled_at_ + kBackgroundDelay - all_.worker_.clock->Now(), Duration());
+    return std::max(all_.polled_at() + kBackgroundDelay - all_.worker_.clock->Now(), Duration());
   }
 
   void Poll() {
     slept_ = false;
+    changes_at_progress_ = all_.changes_;
     all_.worker_.engine().Poll(*this, kForever, callbacks_);
   }
 
@@ -83,6 +99,11 @@ class Waiters::Background final : public Engine::Poller {
   // It starts over after each sleep, because a poll decides only once whether to spin.
   bool AfterRound(bool progressed) override {
     if (progressed) all_.OnNews();
+    if (progressed) changes_at_progress_ = all_.changes_;
+    if (all_.changes_ - changes_at_progress_ >= kCallsInABurst) {
+      all_.NotePoll(all_.worker_.engine().now());
+      all_.is_called_often_ = true;
+    }
     all_.leaders_bell_.Ring();  // One may have come and gone to sleep while this thread woke.
     all_.sharing_.Yield();
     return stop_ || slept_ || TimeToStayAway() != Duration();
@@ -96,6 +117,7 @@ class Waiters::Background final : public Engine::Poller {
   const bool& stop_;
   const Engine::Callbacks callbacks_;
   bool slept_ = false;
+  std::uint64_t changes_at_progress_ = 0;
 };
 
 Status Waiters::Open() {
@@ -121,35 +143,38 @@ void Waiters::Close() {
   epoll_ = {};
 }
 
-void Waiters::Poll() {
+void Waiters::Poll(const Waiter* waiter) {
   if (worker_.retired()) return;
-  if (worker_.engine().Progress()) OnNews();
-  polled_at_ = worker_.engine().now();
+  Engine& engine = worker_.engine();
+  if (waiter != nullptr ? engine.Progress(*waiter) : engine.Progress()) OnNews();
+  NotePoll(worker_.engine().now());
   OnChange();
 }
 
 bool Waiters::Progress() {
   sharing_.Yield();
-  Poll();
+  Poll(nullptr);
   Notify();
   return news_.Take();
 }
 
 bool Waiters::Wait(Until until, Duration timeout) {
   Engine& engine = worker_.engine();
-  const absl::Cleanup note_poll = [&] { polled_at_ = engine.now(); };
+  const absl::Cleanup note_poll = [&] { NotePoll(engine.now()); };
   if (until.done != nullptr && engine.FinishesSoon(*until.done)) return true;
 
   Notify();
-  Waiter waiter(*this, until);
-  const Instant deadline = After(worker_.clock->Now(), timeout);
+  const Instant start = worker_.clock->Now();
+  const Instant deadline = After(start, timeout);
+  Waiter waiter(*this, until, deadline);
+  is_called_often_ = start - polled_at() < kShortPause;
   do {
     const Duration left = deadline == kNever ? kForever : deadline - worker_.clock->Now();
     if (worker_.retired()) break;
     if (waiter.TryToLead()) {
       engine.Poll(waiter, left, Engine::Callbacks::kRun);
     } else {
-      Poll();  // Its own sends may wait for no more than this.
+      Poll(&waiter);  // Its own sends may wait for no more than this.
       if (!waiter.IsOver()) Follow(waiter, left);
     }
   } while (!waiter.IsOver() && worker_.clock->Now() < deadline);
@@ -205,8 +230,19 @@ void Waiters::PollInBackground(const bool& stop, Engine::Callbacks callbacks) {
       continue;
     }
     background_awaits_vacancy_ = away == kForever;
-    sharing_.Unlocked([&] { background_.Sleep(away); });
+    sharing_.Unlocked([&] { StandBy(away); });
     background_awaits_vacancy_ = false;
+  }
+}
+
+// Without the lock, whose bias each look would revoke. The longer the application has kept polling,
+// the less often this looks whether it still does.
+void Waiters::StandBy(Duration time) {
+  const Instant start = worker_.clock->Now();
+  for (Instant seen = polled_at(); !background_.Sleep(time);) {
+    const Instant now = worker_.clock->Now();
+    if (std::exchange(seen, polled_at()) == polled_at() || now - seen >= kBackgroundDelay) return;
+    time = std::clamp((now - start) / 64, kBackgroundDelay, kLongestBackgroundDelay);
   }
 }
 
@@ -218,7 +254,7 @@ void Waiters::InterruptBackground() {
 void Waiters::StepDown() {
   if (leader_ == nullptr || leader_->thread() != std::this_thread::get_id()) return;
   leader_ = nullptr;
-  polled_at_ = worker_.engine().now();
+  NotePoll(worker_.engine().now());
 }
 
 void Waiters::Announce() {

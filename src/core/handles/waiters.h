@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <thread>
 
@@ -47,6 +48,7 @@ class Waiters {
   void OnNews() { has_news_ = true; }
   // A call may have made work due that those who sleep on descriptors do not know of.
   void OnChange() {
+    ++changes_;
     leaders_bell_.Ring();
     backgrounds_bell_.Ring();
     foreign_bell_.Ring();
@@ -79,7 +81,10 @@ class Waiters {
   void WakeSatisfied();
   void FindLeader();
   void Follow(const Waiter& waiter, Duration timeout);
-  void Poll();
+  void Poll(const Waiter* waiter);
+  void NotePoll(Instant when) { polled_at_.store(when, std::memory_order_relaxed); }
+  Instant polled_at() const { return polled_at_.load(std::memory_order_relaxed); }
+  void StandBy(Duration time);
   void SleepOn(EventFd& bell, Engine::Sleep sleep);
 
   Sharing& sharing_;
@@ -88,7 +93,9 @@ class Waiters {
   const Waiter* leader_ = nullptr;
   IntrusiveList<Follower, Waiters> followers_;
   const Follower* successor_ = nullptr;  // It has been woken to lead.
-  Instant polled_at_{};                  // By any thread but the progress thread.
+  std::atomic<Instant> polled_at_{};     // By any thread but the progress thread.
+  bool is_called_often_ = false;
+  std::uint64_t changes_ = 0;
 
   bool has_news_ = false;          // That is yet to be announced.
   std::uint64_t completions_ = 0;  // That have been.

@@ -24,11 +24,11 @@ class Semaphore {
   ~Semaphore() { sem_destroy(&semaphore_); }
 
   void Wake() { sem_post(&semaphore_); }
-  // A signal ends it early.
-  void Sleep(Duration timeout) {
+  // Returns whether it was woken. A signal ends it early.
+  bool Sleep(Duration timeout) {
     const timespec deadline =
         ToTimespec(After(std::chrono::steady_clock::now(), timeout).time_since_epoch());
-    sem_clockwait(&semaphore_, CLOCK_MONOTONIC, &deadline);
+    return sem_clockwait(&semaphore_, CLOCK_MONOTONIC, &deadline) == 0;
   }
 
  private:

@@ -151,6 +151,18 @@ Result<Endpoint> Worker::FindEndpoint(EndpointId id) {
   });
 }
 
+Result<std::vector<Endpoint>> Worker::Endpoints() {
+  return WhileRunning(core_, [&]() -> Result<std::vector<Endpoint>> {
+    std::vector<Endpoint> all;
+    all.reserve(core_->endpoints().size());
+    core_->endpoints().ForEach([&all](core::EndpointCore& endpoint) {
+      endpoint.AddHandle();
+      all.push_back(Handles::Wrap(endpoint));
+    });
+    return all;
+  });
+}
+
 Request Worker::Receive(TagMatch match, MutableBytes buffer) {
   if (!core_) return {};
   return core::WithLock<ReceiveFromAny>::Call(*core_, match, buffer);

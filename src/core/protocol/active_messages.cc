@@ -16,9 +16,7 @@ ActiveMessages::Handler ActiveMessages::SetHandler(HandlerId id, Handler handler
     if (auto waiting = unhandled_.extract(id)) {
       ready_.Prepend(waiting.mapped());
       // They are older than any message that is queued already.
-      TaskQueue first;
-      first.PushBack(*this);
-      tasks_.Prepend(first);
+      tasks_.PushFront(*this);
     }
   }
   return old ? std::move(old.mapped()) : nullptr;

@@ -44,7 +44,7 @@ class OneSided::AccessOperation final : public Operation, public Access, public 
   void Fail(const Status& cause) {
     Status failure = cause.peer_name().empty() ? owner_.channel_.Attribute(cause) : cause;
     if (cut_short) failure = failure.WithDelivery(Delivery::kUnknown);
-    const bool may_land = by_device && work().kind != Work::Kind::kGet &&
+    const bool may_land = (by_device || by_software) && work().kind != Work::Kind::kGet &&
                           failure.delivery() == Delivery::kUnknown && owner_.channel_.open();
     may_land ? ConcludeAndFence(failure) : Conclude(failure);
   }
@@ -63,6 +63,7 @@ class OneSided::AccessOperation final : public Operation, public Access, public 
   const bool is_atomic;
   const bool by_nic;
   bool by_device = false;
+  bool by_software = false;
   bool cut_short = false;  // Part of it may have landed before it was started.
 
  private:
@@ -95,15 +96,14 @@ class OneSided::AccessOperation final : public Operation, public Access, public 
     sender.SendDueBarriers();
   }
 
-  // The request completes at once (G2), but flushes and the close wait until its work can no longer
-  // land (G1). Only a device needs this: requests in frames are executed ahead of a flush's frame,
-  // and mapped ones as they are posted.
+  // The request completes at once (G2), but flushes, fences and the close wait until its work can
+  // no longer land (G1). Mapped work needs none of this, since it is executed as it is posted.
   void ConcludeAndFence(const Status& failure) {
     if (dropped()) owner_.sender_.OnDropped(PendingAccess::id);
     AddHandle();
     Complete(failure);
     BecomeFence();
-    owner_.by_lane_->Start(*this);
+    (by_device ? *owner_.by_lane_ : owner_.by_software().queue).Start(*this);
   }
 
   void Interrupt(Code why) override {
@@ -209,7 +209,8 @@ void OneSided::Route(AccessOperation& access) {
     return refuse(Code::kRemoteAccess, "this region's atomics are its NIC's, and need RDMA");
   }
   RemoteAccess* mapped = access.shared ? channel_.session().lane().mapped_access() : nullptr;
-  if (mapped == nullptr) return by_software().queue.Start(access);
+  access.by_software = mapped == nullptr;
+  if (access.by_software) return by_software().queue.Start(access);
   mapped_ = mapped;
   ByLane().Start(access);
 }

@@ -374,6 +374,15 @@ void Receiver::Interrupt(ReceiveOperation& receive, Code why) {
   if (message.place == Place::kMatched) Restore(message);
 }
 
+void Receiver::PutBack(UnexpectedMessage& message) {
+  if (message.header.active() || !messages_.Linked(message) || message.being_received() ||
+      (message.header.out_of_turn() && exhausted()) || channel_.status().code() == Code::kAborted) {
+    return Discard(message);
+  }
+  message.place = Place::kMatched;
+  Restore(message);
+}
+
 // Puts it back in its place in the order.
 void Receiver::Restore(UnexpectedMessage& message) {
   if (message.header.out_of_turn()) return lookahead().Restore(message);

@@ -59,11 +59,13 @@ class Receiver : public ListLink<Context> {
   // For one that has no message, once it is exhausted().
   void FailUnmatched(ReceiveOperation& receive) const;
 
-  // These four may release the last reference to the endpoint, and with it this object.
+  // These five may release the last reference to the endpoint, and with it this object.
   void Deliver(UnexpectedMessage& message, ReceiveOperation& receive);
   // Receives a message that IsReadyFor the buffer.
   void CopyOut(UnexpectedMessage& message, std::byte* buffer, Envelope& received);
   void Dispatch(UnexpectedMessage& message);
+  // For a claimed one whose handle has gone. If no receive could have it, it is discarded.
+  void PutBack(UnexpectedMessage& message);
   // Destroys it, unless a receive is taking it. A sender that waits for it is told.
   void Discard(UnexpectedMessage& message);
 

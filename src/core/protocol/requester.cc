@@ -17,6 +17,7 @@ bool Requester::full() const {
 }
 
 std::size_t Requester::Post(const Work& work, WorkToken& token) {
+  if (work.kind == Work::Kind::kFence) return abandoned_writes_ == 0 ? work.size : 0;
   if (full()) return 0;
   AccessRequest request{work};
   Work& chunk = request.work;
@@ -47,6 +48,7 @@ void Requester::Reclaim(const WorkToken& token) {
   while (ListLink<WorkToken>* record = token.records.PopFront()) {
     auto& open = static_cast<Open&>(*record);
     open.token = nullptr;
+    if (!open.is_get) ++abandoned_writes_;
     if (std::exchange(open.in_lane, false)) channel_.session().Reclaim(open);
     if (&open == open_.front() && incoming_) channel_.session().Redirect({});
   }
@@ -77,12 +79,13 @@ bool Requester::CanShareResponse(std::uint64_t further) {
 
 bool Requester::OnResponseEnd() {
   const bool was_full = full();
+  const bool was_fenced = abandoned_writes_ != 0;
   const Control response = *std::exchange(incoming_, std::nullopt);
   const Status status = ToStatus(static_cast<AccessResult>(response.detail));
   for (std::uint64_t i = 0; i <= response.id && !open_.empty(); ++i) {
     Conclude(*open_.front(), status, response.value);
   }
-  return was_full;
+  return was_full || (was_fenced && abandoned_writes_ == 0);
 }
 
 void Requester::Conclude(Open& open, const Status& status, std::uint64_t fetched) {
@@ -90,6 +93,7 @@ void Requester::Conclude(Open& open, const Status& status, std::uint64_t fetched
   if (open.in_lane) channel_.session().Reclaim(open);
   WorkToken* const token = open.token;
   const std::size_t size = open.size;
+  if (token == nullptr && !open.is_get) --abandoned_writes_;
   pool_.Delete(open);
   --open_count_;
   open_bytes_ -= size;

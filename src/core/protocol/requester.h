@@ -19,7 +19,7 @@ class Requester final : public RemoteAccess {
   void Reclaim(const WorkToken& token) override;
 
   Scatter OnResponse(const Control& response, std::size_t payload_size);
-  // Returns whether a Post that found no room would now find some.
+  // Returns whether a Post that had to wait may now succeed.
   bool OnResponseEnd();
   // The lane is gone. It must be, before this is destroyed.
   void Clear();
@@ -45,7 +45,8 @@ class Requester final : public RemoteAccess {
   IntrusiveList<Open, Open> open_;
   std::size_t open_count_ = 0;
   std::size_t open_bytes_ = 0;
-  std::optional<Control> incoming_;  // The response to the oldest request.
+  std::size_t abandoned_writes_ = 0;  // Open puts and atomics, which may yet land.
+  std::optional<Control> incoming_;   // The response to the oldest request.
 };
 
 }  // namespace towline::core

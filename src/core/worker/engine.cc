@@ -28,6 +28,8 @@ Status CannotUse(std::string_view transport, const Status& why) {
   return {why.code(), Formatted("cannot use %s: %s", transport, why.message()), why.system_error()};
 }
 
+bool Never() { return false; }
+
 // Marks where this round stops in the task queue.
 struct EndOfRound final : Task {
   void Run() override {}
@@ -128,6 +130,12 @@ bool Engine::Progress() {
   return Guard(true, [this] { return ProgressOnce(); });
 }
 
+bool Engine::Progress(const Poller& poller) {
+  poller_ = &poller;
+  const absl::Cleanup forget = [this] { poller_ = nullptr; };
+  return Progress();
+}
+
 inline bool Engine::ProgressOnce() {
   now_ = context_.clock->Now();
   bool progressed = std::exchange(unreported_progress_, false);
@@ -188,7 +196,10 @@ void Engine::FlushTransports() {
   // What these tasks queue waits for the next round, so that they cannot starve I/O.
   EndOfRound end;
   tasks.PushBack(end);
-  while (TaskQueue::Linked(end)) tasks.PopFront()->Run();
+  const Poller* const poller = std::exchange(poller_, nullptr);
+  do {
+    tasks.PopFront()->Run();
+  } while (TaskQueue::Linked(end) && (poller == nullptr || !poller->WantsToLeave()));
   return true;
 }
 
@@ -233,7 +244,7 @@ bool Engine::Poll(Poller& poller, Duration timeout, Callbacks callbacks) {
   Instant sleep_after = After(start, spin);
   bool has_slept = false;
   while (!stopped()) {
-    const bool progressed = With(callbacks, [this] { return Progress(); });
+    const bool progressed = With(callbacks, [&] { return Progress(poller); });
     if (poller.AfterRound(progressed) || stopped()) break;
     if (now_ >= deadline) return false;
     if (progressed) {
@@ -260,13 +271,15 @@ void Engine::SleepUntil(Instant deadline, Poller& poller, bool spun_in_vain) {
 }
 
 template <typename Done>
-bool Engine::ProgressUntil(Duration timeout, Done done) {
+bool Engine::ProgressUntil(Duration timeout, Done done, absl::FunctionRef<bool()> wants_to_leave) {
   struct OnlyThread final : Poller {
-    explicit OnlyThread(Done& done) : done(done) {}
+    OnlyThread(Done& done, absl::FunctionRef<bool()> leave) : done(done), leave(leave) {}
+    bool WantsToLeave() const override { return leave(); }
     bool AfterRound(bool progressed) override { return done(progressed); }
 
     Done& done;
-  } poller(done);
+    absl::FunctionRef<bool()> leave;
+  } poller(done, wants_to_leave);
   return Poll(poller, timeout, Callbacks::kRun);
 }
 
@@ -288,9 +301,12 @@ bool Engine::Wait(Duration timeout) {
     mailbox_.TakeWake();
     return true;
   }
-  return ProgressUntil(timeout, [this, may_spin](bool progressed) {
-    return mailbox_.TakeWake() || progressed || (may_spin && SpinAndRunTasks());
-  });
+  return ProgressUntil(
+      timeout,
+      [this, may_spin](bool progressed) {
+        return mailbox_.TakeWake() || progressed || (may_spin && SpinAndRunTasks());
+      },
+      Never);
 }
 
 // A send may wait only for its batch to be written. Soon after a round of Progress, the system
@@ -307,16 +323,20 @@ bool Engine::CompletesByFlushing(const Operation& operation) {
 
 void Engine::ProgressUntilDone(const Operation& operation) {
   if (stopped() || CompletesByFlushing(operation)) return;
-  ProgressUntil(kForever,
-                [&](bool) { return operation.done() || stopped() || SpinUntil(operation); });
+  ProgressUntil(
+      kForever, [&](bool) { return operation.done() || stopped() || SpinUntil(operation); }, Never);
 }
 
 void Engine::WaitFor(const Operation& operation, Duration timeout) {
   if (FinishesSoon(operation)) return;
-  ProgressUntil(timeout, [&](bool) {
-    return operation.done() || stopped() || mailbox_.TakeWake() ||
-           (timeout >= kShortestWaitToSpin && SpinUntil(operation));
-  });
+  const Instant deadline = After(context_.clock->Now(), timeout);
+  ProgressUntil(
+      timeout,
+      [&](bool) {
+        return operation.done() || stopped() || mailbox_.TakeWake() ||
+               (timeout >= kShortestWaitToSpin && SpinUntil(operation));
+      },
+      [&] { return operation.done() || mailbox_.woken() || context_.clock->Now() >= deadline; });
 }
 
 }  // namespace towline::core

@@ -26,6 +26,8 @@ class Engine {
    public:
     // Returns whether to stop.
     virtual bool AfterRound(bool progressed) = 0;
+    // Between two callbacks: whether to leave the rest of a backlog for later.
+    virtual bool WantsToLeave() const { return false; }
     // `sleep` touches nothing of the worker's.
     virtual void SleepBy(Sleep sleep) { sleep(-1); }
 
@@ -64,6 +66,7 @@ class Engine {
 
   // A callback may call Stop, after which these return.
   bool Progress();
+  bool Progress(const Poller& poller);
   bool Wait(Duration timeout);
   [[gnu::always_inline]] void WaitFor(const Operation& operation) {
     if (!MayGoOnSpinning() || !SpinUntil(operation)) ProgressUntilDone(operation);
@@ -128,7 +131,7 @@ class Engine {
   bool CompletesByFlushing(const Operation& operation);
   void ProgressUntilDone(const Operation& operation);
   template <typename Done>
-  bool ProgressUntil(Duration timeout, Done done);
+  bool ProgressUntil(Duration timeout, Done done, absl::FunctionRef<bool()> wants_to_leave);
   template <typename Step>
   bool With(Callbacks callbacks, Step step);
   Status WhyExcluded(const TransportDriver& driver) const;
@@ -157,6 +160,7 @@ class Engine {
   int spins_left_ = 0;  // Until the next Progress.
   bool unreported_progress_ = false;
   bool in_callback_ = false;
+  const Poller* poller_ = nullptr;  // Of the round that has begun, until its callbacks do.
 };
 
 }  // namespace towline::core

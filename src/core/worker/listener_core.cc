@@ -11,9 +11,7 @@ ListenerCore::ListenerCore(AcceptContext& accept_context)
   });
 }
 
-ListenerCore::~ListenerCore() {
-  if (inbox_ != nullptr) inbox_->listener = nullptr;
-}
+ListenerCore::~ListenerCore() { CloseInbox(); }
 
 Status ListenerCore::Listen(Transport& bootstrap, std::string_view host_port,
                             std::string_view scheme, std::span<Transport* const> better) {
@@ -36,7 +34,8 @@ Status ListenerCore::ListenWithoutPort(Transport& bootstrap,
   if (Status status = AcceptReferrals(dialled); !status.ok()) return status;
   std::vector<Contact> contacts = referral_contacts();
   contacts.resize(std::min(contacts.size(), kMaxContacts));
-  inbox_ = std::make_shared<Inbox>(std::move(contacts), referral_, this);
+  inbox_ = std::make_shared<Inbox>(std::move(contacts), referral_);
+  inbox_->listener = this;
   return {};
 }
 
@@ -67,20 +66,40 @@ std::vector<Contact> ListenerCore::referral_contacts() const {
   return contacts;
 }
 
+// Their dialers see the connection drop, and come back to the port.
+void ListenerCore::CloseInbox() {
+  if (inbox_ == nullptr) return;
+  const std::lock_guard lock(inbox_->mutex);
+  inbox_->listener = nullptr;
+  inbox_->in_transit.clear();
+}
+
+void ListenerCore::AttachNext(Inbox& inbox) {
+  std::unique_lock lock(inbox.mutex);
+  if (inbox.in_transit.empty()) return;
+  ListenerCore& listener = *inbox.listener;
+  const std::unique_ptr<DetachedConnection> connection = std::move(inbox.in_transit.front());
+  inbox.in_transit.pop_front();
+  lock.unlock();
+  listener.Attach(*connection);
+}
+
 void ListenerCore::Attach(DetachedConnection& connection) {
   Result<LanePtr> lane = bootstrap_->Attach(*connection.lane);
   if (!lane.ok()) return accept_context_.LogFailure("a caller", lane.status());
-  const bool is_secure = connection.handshake.HandTo(accept_context_) &&
-                         ((*lane)->encrypted() || !accept_context_.wants_encryption());
+  std::optional<Refusal> mismatch = connection.handshake.HandTo(accept_context_);
+  if (!mismatch && accept_context_.wants_encryption() && !(*lane)->encrypted())
+    mismatch = Refusal::kWrongSecret;
+  ++connection.hello.moves;
   auto incoming = std::make_unique<IncomingConnection>(
       accept_context_, *bootstrap_, *std::move(lane), std::move(connection.handshake),
       std::move(connection.hello));
-  if (!is_secure) {
+  if (mismatch) {
     constexpr const char* kWhy =
         "the worker that it was handed to has another secret or encryption";
     ++accept_context_.strangers_dropped;
     accept_context_.LogFailure(incoming->peer_name(), {Code::kAuthentication, kWhy});
-    return incoming->Refuse(Refusal::kWrongSecret);
+    return incoming->Refuse(*mismatch);
   }
   if (accept_context_.unanswered > AcceptContext::kMaxUnanswered) {
     return incoming->Refuse(Refusal::kTryAgain);
@@ -89,7 +108,7 @@ void ListenerCore::Attach(DetachedConnection& connection) {
 }
 
 void ListenerCore::Stop() {
-  if (inbox_ != nullptr) inbox_->listener = nullptr;
+  CloseInbox();
   TaskQueue::Remove(*this);
   ListLink<ListenerCore>::Unlink();
   acceptor_.reset();
@@ -133,12 +152,8 @@ bool ListenerCore::MayStay(IncomingConnection& incoming) const {
 void ListenerCore::Run() {
   std::unique_ptr<IncomingConnection> incoming = std::move(unseen_.front());
   unseen_.pop_front();
-  if (!unseen_.empty()) {
-    // In this round still, or a busy worker would accept just one dialer in each.
-    TaskQueue next;
-    next.PushBack(*this);
-    context_.tasks.Prepend(next);
-  }
+  // In this round still, or a busy worker would accept just one dialer in each.
+  if (!unseen_.empty()) context_.tasks.PushFront(*this);
   if (!incoming->failure().ok()) return;
   const auto handler = handler_;
   (*handler)(std::move(incoming));

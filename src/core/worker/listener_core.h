@@ -1,9 +1,9 @@
 #pragma once
 
-#include <atomic>
 #include <cstdint>
 #include <deque>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <span>
 #include <string>
@@ -22,8 +22,9 @@ class ListenerCore final : public Task, public ListLink<ListenerCore> {
   struct Inbox {
     const std::vector<Contact> contacts;
     const Referral referral;
-    std::atomic<ListenerCore*> listener;  // Null once stopped. Only its own worker may follow it.
-    std::atomic<std::size_t> in_transit = 0;
+    std::mutex mutex{};                // For the rest.
+    ListenerCore* listener = nullptr;  // Null once stopped. Only its own worker may follow it.
+    std::deque<std::unique_ptr<DetachedConnection>> in_transit{};
   };
 
   explicit ListenerCore(AcceptContext& accept_context);
@@ -41,7 +42,8 @@ class ListenerCore final : public Task, public ListLink<ListenerCore> {
   Status ListenWithoutPort(Transport& bootstrap, std::span<Transport* const> transports);
   // Null if it has a port.
   const std::shared_ptr<Inbox>& inbox() const { return inbox_; }
-  void Attach(DetachedConnection& connection);
+  // On its own worker: takes the oldest connection that is in transit, if it has not stopped.
+  static void AttachNext(Inbox& inbox);
   // Frees the port, and drops the dialers that the application has not seen.
   void Stop();
 
@@ -50,6 +52,8 @@ class ListenerCore final : public Task, public ListLink<ListenerCore> {
   std::uint16_t port() const { return port_; }
 
  private:
+  void Attach(DetachedConnection& connection);
+  void CloseInbox();
   Status AcceptReferrals(std::span<Transport* const> transports);
   std::vector<Contact> referral_contacts() const;
   void OnHello(std::unique_ptr<IncomingConnection> incoming);

@@ -39,14 +39,16 @@ class Mailbox final : public Task {
   }
 
   bool has_mail() const { return has_mail_ || next_ < batch_.size(); }
+  bool woken() const { return woken_; }
   bool TakeWake() { return woken_ && woken_.exchange(false); }
 
   void Run() override {
     if (next_ == batch_.size()) Collect();
-    while (next_ < batch_.size()) {
-      Callback<> task = std::move(batch_[next_++]);
-      context_.CallApplication([&task] { task(); });
-    }
+    if (batch_.empty()) return;
+    Callback<> task = std::move(batch_[next_++]);
+    // The rest of the batch is for this round too, but a wait may end between any two.
+    if (next_ < batch_.size()) context_.tasks.PushFront(*this);
+    context_.CallApplication([&task] { task(); });
   }
 
   void Discard() override {

@@ -304,6 +304,8 @@ void TcpLane::WatchInput(bool watched) {
 void TcpLane::FailRead(int error) {
   if (tls_ != nullptr && !tls_->failure().ok()) return Fail(Status(tls_->failure()));
   if (error == 0) error = write_error_;
+  // Only a reset that follows the peer's own close gives this. A cut connection gives ECONNRESET.
+  if (error == EPIPE) error = 0;
   if (error == EFAULT) {
     return Fail({Code::kInvalidArgument, "a buffer of a pending operation is not mapped", error});
   }

@@ -1,0 +1,95 @@
+"""Drives a worker from an asyncio event loop, which sleeps on the worker's descriptor."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import itertools
+import os
+from collections.abc import Callable
+
+from . import _native
+from .errors import Error
+
+
+class Driver:
+    """All that a worker's objects share. It joins the event loop in which the worker is used."""
+
+    def __init__(self, native: _native.Worker) -> None:
+        self.native = native
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._tokens = itertools.count(1)
+        self._watched: dict[int, tuple[_native.Operation, Callable[[], None]]] = {}
+        self._is_due = False
+        # A copy, because another thread may close the worker while the loop still selects on it.
+        self._fd = -1
+        self.notice_loop()
+
+    def __del__(self, close: Callable[[int], None] = os.close) -> None:
+        if self._fd >= 0:
+            close(self._fd)
+
+    def watch(self, operation: _native.Operation, on_done: Callable[[], None]) -> None:
+        """Calls `on_done` on this thread's loop, perhaps at once."""
+        self.join_running_loop()
+        token = next(self._tokens)
+        if operation.watch(token):
+            on_done()
+        else:
+            self._watched[token] = operation, on_done
+
+    def notice_loop(self) -> None:
+        """So that requests make progress before they are awaited."""
+        loop = asyncio._get_running_loop()
+        if loop is not None and loop is not self._loop and (self._loop is None or not self._loop.is_running()):
+            self.join_running_loop()
+
+    def join_running_loop(self) -> None:
+        loop = asyncio.get_running_loop()
+        if loop is self._loop or not self.native.is_usable():
+            return
+        if self._loop is not None and self._loop.is_running():
+            raise RuntimeError("another thread's event loop drives this worker; give each loop a worker of its own")
+        self._leave_loop()
+        self._loop, self._fd = loop, os.dup(self.native.fd())
+        loop.add_reader(self._fd, self._pump)
+        self._pump_soon()
+
+    def destroy(self) -> None:
+        """From any thread."""
+        if not self.native.is_usable():
+            return
+        self.native.destroy()
+        if self._loop is not None:
+            with contextlib.suppress(RuntimeError):  # The loop is closed.
+                self._loop.call_soon_threadsafe(self._pump)
+
+    def _leave_loop(self) -> None:
+        if self._loop is not None:
+            self._loop.remove_reader(self._fd)
+            os.close(self._fd)
+        self._loop, self._fd, self._is_due = None, -1, False
+
+    def _pump_soon(self) -> None:
+        if not self._is_due and self._loop is not None:
+            self._is_due = True
+            self._loop.call_soon(self._pump_when_due, self._loop)
+
+    def _pump_when_due(self, loop: asyncio.AbstractEventLoop) -> None:
+        if loop is self._loop:
+            self._is_due = False
+            self._pump()
+
+    def _pump(self) -> None:
+        try:
+            tokens, may_sleep = self.native.pump()
+        except Error:  # The worker is closed, and so all of its requests are done.
+            self._leave_loop()
+            tokens, may_sleep = list(self._watched), True
+        for token in tokens:
+            entry = self._watched.get(token)
+            if entry is not None and entry[0].watch(token):
+                del self._watched[token]
+                entry[1]()
+        if not may_sleep:
+            self._pump_soon()
