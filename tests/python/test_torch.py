@@ -186,6 +186,13 @@ def point_to_point_and_subgroups(rank, size):
 
     assert dist.all_reduce(torch.ones(1), async_op=True).get_future().then(nested).wait() == size * size
 
+    with torch.profiler.profile(record_shapes=True) as profile:
+        dist.all_reduce(torch.ones(5))
+        for work in [dist.isend(torch.ones(7), (rank + 1) % size), dist.irecv(torch.ones(7), (rank - 1) % size)]:
+            work.wait()
+    spans = {event.name: event.input_shapes for event in profile.events() if event.name.startswith("towline:")}
+    assert spans == {"towline:all_reduce": [[5]], "towline:send": [[7]], "towline:recv": [[7]]}
+
     ends = dist.new_group([0, size - 1])
     if rank != 1:
         word = torch.tensor([rank])

@@ -15,6 +15,7 @@ import torch.distributed as dist
 
 from .. import Error
 from . import collectives
+from .profiling import begin_span, is_profiling
 from .ranks import Exchange, Ranks
 from .tensors import Outputs, check, check_alike, copy_of, finish_reduction, read, reduction_of
 from .work import Collective, Schedule, Transfer
@@ -155,7 +156,7 @@ class ProcessGroup(dist.ProcessGroup):
             for view, part in zip(views, _cut(joined, [len(view) for view in views]), strict=True):
                 view[:] = part
 
-        return self._start("all_reduce_coalesced", tensors, opts, run)
+        return self._start("all_reduce", tensors, opts, run)
 
     def reduce(self, tensors: Any, opts: Any = None) -> Collective:
         tensor, root, op = _only(_as_list(tensors)), self._root(opts), _op_of(opts)
@@ -190,7 +191,7 @@ class ProcessGroup(dist.ProcessGroup):
             for outputs, mine in zip(output_lists, inputs, strict=True):
                 _gather_into(group, [output(tensor) for tensor in outputs], mine)
 
-        return self._start("all_gather", results, opts, run)
+        return self._start("all_gather", results, opts, run, inputs)
 
     def all_gather_single(self, output: torch.Tensor, input: torch.Tensor, opts: Any = None) -> Collective:
         return self.all_gather_single_coalesced([output], [input], opts)
@@ -202,7 +203,7 @@ class ProcessGroup(dist.ProcessGroup):
             for whole, mine in zip(outputs, inputs, strict=True):
                 _gather_into(group, collectives.split(output(whole), group.size), mine)
 
-        return self._start("all_gather", outputs, opts, run)
+        return self._start("all_gather", outputs, opts, run, inputs)
 
     def gather(self, output_tensors: list[Tensors], input_tensors: Tensors, opts: Any = None) -> Collective:
         mine, root = _only(input_tensors), self._root(opts)
@@ -211,7 +212,7 @@ class ProcessGroup(dist.ProcessGroup):
         def run(group: Exchange, output: Outputs) -> None:
             collectives.gather(group, [output(tensor) for tensor in outputs], read(mine), root)
 
-        return self._start("gather", outputs, opts, run)
+        return self._start("gather", outputs, opts, run, [mine])
 
     def scatter(self, output_tensors: Tensors, input_tensors: list[Tensors], opts: Any = None) -> Collective:
         mine, root = _only(output_tensors), self._root(opts)
@@ -271,7 +272,7 @@ class ProcessGroup(dist.ProcessGroup):
             data = copy_of(read(input)) if output.data_ptr() == input.data_ptr() else read(input)
             collectives.alltoall(group, _cut(writable(output), incoming), _cut(data, outgoing))
 
-        return self._start("all_to_all", [output], opts, run)
+        return self._start("all_to_all", [output], opts, run, [input])
 
     # Their names in earlier releases of torch.
     _allgather_base = all_gather_single
@@ -280,19 +281,33 @@ class ProcessGroup(dist.ProcessGroup):
     reduce_scatter_tensor_coalesced = reduce_scatter_single_coalesced
     alltoall_base = all_to_all_single
 
-    def _start(self, name: str, results: Tensors, opts: Any, algorithm: Callable[[Exchange, Outputs], None]) -> Collective:
+    def _start(
+        self,
+        name: str,
+        results: Tensors,
+        opts: Any,
+        algorithm: Callable[[Exchange, Outputs], None],
+        inputs: Tensors | None = None,
+    ) -> Collective:
+        """A profile shows the shapes of `inputs`, if those are not the results."""
         ranks, timeout = self._ranks, self._timeout
         if (given := getattr(opts, "timeout", None)) is not None and given.total_seconds() > 0:
             timeout = given.total_seconds()
 
+        end_span = begin_span(name, results if inputs is None else inputs) if is_profiling() else None
+
         def run() -> None:
             outputs = Outputs()
-            with ranks.collective(name, timeout) as group:
-                algorithm(group, outputs)
-            outputs.commit()
+            try:
+                with ranks.collective(name, timeout) as group:
+                    algorithm(group, outputs)
+                outputs.commit()
+            finally:
+                if end_span is not None:
+                    end_span()
 
         collective = Collective(name, run, results)
-        self._schedule.submit(collective, caller_waits=not getattr(opts, "asyncOp", True))
+        self._schedule.submit(collective, caller_waits=end_span is None and not getattr(opts, "asyncOp", True))
         return collective
 
     def _checked(self, rank: int) -> int:

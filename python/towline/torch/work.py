@@ -5,6 +5,7 @@ from __future__ import annotations
 import collections
 import contextlib
 import datetime
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -14,6 +15,7 @@ import torch
 import torch.distributed as dist
 
 from .. import Envelope, Error, Request
+from .profiling import begin_span, is_profiling
 from .ranks import RankError, Ranks, RankTimeoutError
 from .tensors import Outputs
 
@@ -56,6 +58,15 @@ class Transfer(_Work):
         dist.Work.__init__(self)
         self._ranks, self._request, self._peer = ranks, request, peer
         self._tensors, self._outputs, self._timeout = tensors, outputs, timeout
+        self._observer: threading.Thread | None = None
+        if is_profiling():
+            name = "send" if outputs is None else "recvAnySource" if peer is None else "recv"
+            self._observer = threading.Thread(target=self._observe, args=(begin_span(name, tensors),), daemon=True)
+            self._observer.start()
+
+    def _observe(self, end_span: Callable[[], None]) -> None:
+        self._request.wait_for(math.inf)
+        end_span()
 
     def is_completed(self) -> bool:
         if not self._request.done():
@@ -76,6 +87,8 @@ class Transfer(_Work):
         except Error as failure:
             self._failure = self._ranks.explain("send" if self._outputs is None else "recv", self._peer, failure)
             raise self._failure from failure
+        if self._observer is not None:
+            self._observer.join()
         if self._outputs is not None:
             self._outputs.commit()
         return True
