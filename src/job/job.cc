@@ -24,7 +24,7 @@ Result<job::Roster> Meet(const job::Placement& placement, job::Member self,
                                           .secret_file = options.secret_file,
                                           // It carries the addresses, and so their tokens.
                                           .encryption = Encryption::kAuto,
-.progress_thread = false});
+                                          .progress_thread = false});
   if (!worker.ok()) return worker.status();
   const auto& [rank, size, root] = *placement.stated;
   const job::Application application{.rank = rank, .size = size, .member = std::move(self)};

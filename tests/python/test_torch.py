@@ -208,10 +208,10 @@ def test_any_source_asynchronous_work_and_subgroups(tmp_path):
 def timeouts_and_mismatches(rank, size):
     impatient, other, third = dist.new_group(), dist.new_group(), dist.new_group()
     if rank == 0:
-        with pytest.raises(TimeoutError, match="timed out waiting for rank 1"):
+        with pytest.raises(TimeoutError, match="timeout waiting for rank 1"):
             dist.barrier(impatient, timeout=datetime.timedelta(milliseconds=50))
     dist.barrier()
-    with pytest.raises(RankError, match="barrier on rank 0 failed: timed out"):
+    with pytest.raises(RankError, match="barrier on rank 0 failed: reached its timeout"):
         for _ in range(2):  # Rank 0 had done its part of the first.
             dist.barrier(impatient)
     with pytest.raises(RankError, match="in another collective"):

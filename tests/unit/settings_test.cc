@@ -41,7 +41,8 @@ TEST(Options, TheyAreSetByNameAsTheirVariablesWouldBe) {
   EXPECT_OK(options.Set(" Shared", "yes"));
   EXPECT_OK(options.Set("transports", "tcp, shm"));
   EXPECT_OK(options.Set("name", "rank 0"));
-  EXPECT_CONTAINS(options.Set("eager_limit", "1G").message(), "eager_limit: 1 GiB is more than 4 MiB");
+  EXPECT_CONTAINS(options.Set("eager_limit", "1G").message(),
+                  "eager_limit: 1 GiB is more than 4 MiB");
   EXPECT_CONTAINS(options.Set("shared", "maybe").message(), "neither on nor off");
   EXPECT_CONTAINS(options.Set("eager", "1M").message(), "no setting is called");
   EXPECT_EQ(std::tuple(options.eager_limit, options.shared, options.transports, options.name),
@@ -51,7 +52,8 @@ TEST(Options, TheyAreSetByNameAsTheirVariablesWouldBe) {
 }
 
 TEST(Options, EveryVariableIsAName) {
-  for (const HostInfo::Setting& setting : Must(InspectHost({.transports = "tcp", .devices = "lo"})).settings) {
+  for (const HostInfo::Setting& setting :
+       Must(InspectHost({.transports = "tcp", .devices = "lo"})).settings) {
     EXPECT_OK(WorkerOptions().Set(setting.variable, setting.value));
   }
 }

@@ -66,7 +66,7 @@ class Ranks:
         lost = [peer for peer, endpoint in enumerate(self.endpoints) if isinstance(endpoint.failure, PeerLostError)]
         cause = self._cause_from(rank)
         if isinstance(failure, DeadlineError):
-            text = f"timed out waiting for {self.name(rank)}: {failure}"
+            text = f"reached its timeout waiting for {self.name(rank)}: {failure}"
         elif isinstance(failure, TruncatedError):
             text = f"got a larger tensor from {self.name(rank)} than it has here: {failure}"
         elif cause is not None:
