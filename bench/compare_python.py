@@ -1,6 +1,7 @@
 """Prints the Python package beside pyzmq and C++, and its torch backend beside Gloo. Run it with build/python/bin/python.
 
-Two processes on loopback are pinned to CPUs 0 and 1. Runs are interleaved, and each ratio is the median of the rounds'.
+Two processes run on loopback, once pinned to CPUs 0 and 1 and once not, and each contestant keeps its better way.
+Runs are interleaved, and each ratio is the median of the rounds'.
 """
 
 import argparse
@@ -125,11 +126,12 @@ def with_torch(backend: str, operation: str, rank: int, pipe: Connection, size: 
     return microseconds
 
 
-def run_sides(side: Side, transport: str, size: int, count: int) -> float:
+def run_sides(side: Side, transport: str, size: int, count: int, pinned: bool) -> float:
     results = multiprocessing.Queue()
 
     def run(rank: int, pipe: Connection) -> None:
-        os.sched_setaffinity(0, {1 - rank})
+        if pinned:
+            os.sched_setaffinity(0, {1 - rank})
         os.environ.update(TOWLINE_TRANSPORTS=transport, TOWLINE_DEVICES="lo", GLOO_SOCKET_IFNAME="lo")
         torch.set_num_threads(1)
         results.put((rank, side(rank, pipe, size, count)))
@@ -168,8 +170,10 @@ def main() -> None:
     ]
     for name, other, own, size, count, targets in cases:
         for transport in ("shm", "tcp") if arguments.only.lower() in name.lower() else ():
-            theirs = partial(run_sides, other, transport, size, count) if other else partial(run_cpp, transport, size, count)
-            times = interleave({0: theirs, 1: partial(run_sides, own, transport, size, count)}, arguments.rounds).values()
+            ways = {(side, pinned): partial(run_sides, side, transport, size, count, pinned) if side else
+                    partial(run_cpp, transport, size, count) for side in (other, own) for pinned in (True, False)}
+            by_way = interleave(ways, arguments.rounds)
+            times = [min(by_way[side, True], by_way[side, False], key=statistics.median) for side in (other, own)]
             case = Case(name, "latency" if other else "bandwidth", size, 1, count, targets.get(transport))
             print_row([name, transport, *(case.show(statistics.median(each)) for each in times), *case.judge(*times)])
 

@@ -36,6 +36,21 @@ bool HoldsObjects(std::string_view format) {
   });
 }
 
+// torch exports such tensors without complaint, though their memory is not what they say.
+void CheckTorchTensor(nb::handle tensor) {
+  if (nb::cast<bool>(tensor.attr("is_conj")()) || nb::cast<bool>(tensor.attr("is_neg")())) {
+    Refuse(tensor, "is a conjugate or negative view; call resolve_conj() and resolve_neg() first");
+  }
+  const auto number = [tensor](const char* method) {
+    return nb::cast<std::uint64_t>(tensor.attr(method)());
+  };
+  const std::uint64_t address = number("data_ptr");
+  if (number("numel") != 0 &&
+      (address == 0 || address == number("storage_offset") * number("element_size"))) {
+    Refuse(tensor, "has no memory of its own");
+  }
+}
+
 }  // namespace
 
 Pins::~Pins() {
@@ -62,6 +77,7 @@ MutableBytes Pins::AddBuffer(nb::handle object, Use use) {
 }
 
 MutableBytes Pins::AddTensor(nb::handle object, Use use) {
+  if (nb::hasattr(object, "is_conj")) CheckTorchTensor(object);
   nb::ndarray<nb::ro> tensor;
   if (nb::ndarray<> writable; nb::try_cast(object, writable, /*convert=*/false)) {
     tensor = nb::ndarray<nb::ro>(writable);

@@ -7,6 +7,7 @@
 #include <nanobind/nanobind.h>
 
 #include <cstdint>
+#include <utility>
 
 #include "towline/status.h"
 #include "towline/types.h"
@@ -28,9 +29,9 @@ class WithoutGil {
 };
 
 template <typename Call>
-auto Blocking(Call call) {
+auto Blocking(Call&& call) {
   const WithoutGil unlocked;
-  return call();
+  return std::forward<Call>(call)();
 }
 
 // From the thread that ends the interpreter. After this, no other returns from a WithoutGil.

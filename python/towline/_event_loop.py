@@ -11,6 +11,31 @@ from collections.abc import Callable
 from . import _native
 from .errors import Error
 
+# So many awaits may return without suspending, before one gives the loop's other tasks and timers their turn.
+_AWAITS_PER_TURN = 64
+# Tasks that were cancelled just as their operation succeeded, each with its count of cancellations then.
+_owed_cancels: dict[asyncio.Task[object], int] = {}
+
+
+def cancel_current_task_later() -> None:
+    """At its next suspension, or as it starts its next operation, since that may never suspend."""
+    task = asyncio.current_task()
+    if task is None:
+        return
+
+    def cancel() -> None:
+        if _take_owed_cancel(task):
+            task.uncancel()
+            task.cancel()
+
+    _owed_cancels[task] = task.cancelling()
+    task.get_loop().call_soon(cancel)
+
+
+def _take_owed_cancel(task: asyncio.Task[object] | None) -> bool:
+    # An asyncio.timeout that the task has left meanwhile has taken its cancellation back.
+    return task in _owed_cancels and task.cancelling() >= _owed_cancels.pop(task) and not task.done()
+
 
 class Driver:
     """All that a worker's objects share. It joins the event loop in which the worker is used."""
@@ -23,11 +48,15 @@ class Driver:
         self._is_due = False
         # A copy, because another thread may close the worker while the loop still selects on it.
         self._fd = -1
-        self.notice_loop()
+        self._awaits = itertools.cycle([False] * _AWAITS_PER_TURN + [True])
+        self._notice_loop(asyncio._get_running_loop())
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
         if self._fd >= 0:
             close(self._fd)
+        # Its receives would keep it for ever, though nothing is left that they could come by or be seen from.
+        if self.native.is_usable() and not self.native.endpoints():
+            self.native.destroy()
 
     def watch(self, operation: _native.Operation, on_done: Callable[[], None]) -> None:
         """Calls `on_done` on this thread's loop, perhaps at once."""
@@ -38,9 +67,20 @@ class Driver:
         else:
             self._watched[token] = operation, on_done
 
-    def notice_loop(self) -> None:
-        """So that requests make progress before they are awaited."""
+    def begin(self) -> Driver:
+        """Before an operation starts."""
         loop = asyncio._get_running_loop()
+        if loop is not None:
+            if _owed_cancels and _take_owed_cancel(asyncio.current_task()):
+                raise asyncio.CancelledError
+            self._notice_loop(loop)
+        return self
+
+    def has_had_its_turn(self) -> bool:
+        return next(self._awaits)
+
+    def _notice_loop(self, loop: asyncio.AbstractEventLoop | None) -> None:
+        """So that requests make progress before they are awaited."""
         if loop is not None and loop is not self._loop and (self._loop is None or not self._loop.is_running()):
             self.join_running_loop()
 

@@ -46,13 +46,13 @@ class Endpoint(Receiver):
         self, data: Buffers = b"", tag: int = 0, *, immediate: int = 0, mode: SendMode = SendMode.STANDARD
     ) -> Request[None]:
         """Sends a tagged message. One above the eager limit waits for its receive."""
-        return Request(self._driver, self._native.send(tag, data, immediate, mode))
+        return Request(self._driver.begin(), self._native.send(tag, data, immediate, mode))
 
     def send_active(
         self, id: int, header: Buffer = b"", segments: Buffers = (), *, immediate: int = 0, mode: SendMode = SendMode.STANDARD
     ) -> Request[None]:
         """Sends to the peer's `Worker.active_messages(id)`, which sees the header and the segments' sizes first."""
-        return Request(self._driver, self._native.send_active(id, header, segments, immediate, mode))
+        return Request(self._driver.begin(), self._native.send_active(id, header, segments, immediate, mode))
 
     def put(self, key: RemoteKey, offset: int, data: Buffer, *, notify: int | None = None, immediate: int = 0) -> Request[None]:
         """Succeeds once the data is visible in the peer's region. Then the peer gets an empty message with tag `notify`."""
@@ -66,13 +66,13 @@ class Endpoint(Receiver):
         self, key: RemoteKey, pieces: Iterable[tuple[int, Buffer]], *, notify: int | None = None, immediate: int = 0
     ) -> Request[None]:
         """Puts any number of buffers, each at its offset, as one request."""
-        return Request(self._driver, self._native.put(_native_of(key), pieces, notify, immediate))
+        return Request(self._driver.begin(), self._native.put(_native_of(key), pieces, notify, immediate))
 
     def get_batch(
         self, key: RemoteKey, pieces: Iterable[tuple[int, Buffer]], *, notify: int | None = None, immediate: int = 0
     ) -> Request[None]:
         """Fills any number of buffers, each from its offset, as one request."""
-        return Request(self._driver, self._native.get(_native_of(key), pieces, notify, immediate))
+        return Request(self._driver.begin(), self._native.get(_native_of(key), pieces, notify, immediate))
 
     def atomic(
         self, key: RemoteKey, offset: int, op: Literal["add", "swap", "and", "or", "xor"], operand: int, *, bits: int = 64
@@ -80,13 +80,15 @@ class Endpoint(Receiver):
         """Changes an aligned, unsigned word of 32 or 64 bits, and yields its old value. A negative operand wraps."""
         if op not in _ATOMIC_OPS:
             raise InvalidArgumentError(f"an atomic is one of {', '.join(_ATOMIC_OPS)}, not {op!r}")
+        driver = self._driver.begin()
         operation = self._native.atomic(_native_of(key), offset, _ATOMIC_OPS.index(op), _word(operand, bits), None, bits == 64)
-        return Request(self._driver, operation)
+        return Request(driver, operation)
 
     def compare_swap(self, key: RemoteKey, offset: int, expected: int, desired: int, *, bits: int = 64) -> Request[int]:
         """Stores `desired` if the word equals `expected`, and yields its old value either way."""
+        driver = self._driver.begin()
         operation = self._native.atomic(_native_of(key), offset, 0, _word(desired, bits), _word(expected, bits), bits == 64)
-        return Request(self._driver, operation)
+        return Request(driver, operation)
 
     def fence(self) -> None:
         """Whatever is started after this takes effect only once earlier puts, gets and atomics have ended."""
@@ -94,18 +96,19 @@ class Endpoint(Receiver):
 
     def flush(self) -> Request[None]:
         """Succeeds when the peer's library holds all that was sent. With nothing sent, it waits for the connection."""
-        return Request(self._driver, self._native.flush())
+        return Request(self._driver.begin(), self._native.flush())
 
     def close_send(self) -> Request[None]:
         """Tells the peer that nothing more follows, and flushes. Receiving goes on."""
-        return Request(self._driver, self._native.close_send())
+        return Request(self._driver.begin(), self._native.close_send())
 
     def close(self, timeout: float | None = None) -> Request[None]:
         """Ends it in order, and succeeds only if a flush would. The default timeout is the worker's `close_timeout`."""
+        driver = self._driver.begin()
         operation = self._native.close()
         if timeout is not None:
             operation.set_timeout(timeout)
-        return Request(self._driver, operation)
+        return Request(driver, operation)
 
     def abort(self) -> None:
         """Ends it now. Its operations raise `AbortedError`, and its unreceived messages are dropped."""
@@ -113,7 +116,7 @@ class Endpoint(Receiver):
 
     def wait_ended(self) -> Request[Error | None]:
         """Yields None once it has ended cleanly, by either side's close, or else the failure that ended it."""
-        return Request(self._driver, self._native.ended(), lambda _: self.failure)
+        return Request(self._driver.begin(), self._native.ended(), lambda _: self.failure)
 
     @property
     def failure(self) -> Error | None:

@@ -43,14 +43,14 @@ class Listener:
 
     def accept(self) -> Request[Endpoint]:
         driver = self._driver
-        return Request(driver, self._native.next(), lambda caller: Endpoint(driver, caller.accept()))
+        return Request(driver.begin(), self._native.next(), lambda caller: Endpoint(driver, caller.accept()))
 
     def next_caller(self) -> Request[Caller]:
         """Yields one that is yet to be accepted or rejected. It needs a listener that screens."""
         if not self._screen:
             raise InvalidArgumentError("this listener accepts all callers by itself; make it with screen=True")
         driver = self._driver
-        return Request(driver, self._native.next(), lambda caller: Caller(driver, caller))
+        return Request(driver.begin(), self._native.next(), lambda caller: Caller(driver, caller))
 
     def close(self) -> None:
         """Frees the port, and drops the callers that nobody has asked for. Other endpoints carry on."""

@@ -64,11 +64,11 @@ class Message:
     def receive(self) -> Request[memoryview]:
         """Receives all of its bytes into new memory. The length is the peer's word, so look at it first."""
         data = _native.allocate(self.envelope.length)
-        return Request(self._driver, self._native.receive(data), lambda _: data)
+        return Request(self._driver.begin(), self._native.receive(data), lambda _: data)
 
     def receive_into(self, buffers: Buffers) -> Request[Envelope]:
         """A list for an active message has a buffer for each segment. After a cancel it can be received again."""
-        return Request(self._driver, self._native.receive(buffers), Envelope._make)
+        return Request(self._driver.begin(), self._native.receive(buffers), Envelope._make)
 
     def decline(self) -> None:
         """Drops it. A send that still waits for it raises `DeclinedError`."""
@@ -88,7 +88,7 @@ class ActiveMessages:
 
     def next(self) -> Request[Message]:
         driver = self._driver
-        return Request(driver, self._native.next(), lambda native: Message(driver, native))
+        return Request(driver.begin(), self._native.next(), lambda native: Message(driver, native))
 
     def __iter__(self) -> Self:
         return self
@@ -121,18 +121,18 @@ class Receiver:
 
     def receive(self, tag: int | None = None, *, mask: int | None = None) -> Request[Received]:
         """Receives it into new memory that fits."""
-        return Request(self._driver, self._native.receive(tag, mask, None), Received._make)
+        return Request(self._driver.begin(), self._native.receive(tag, mask, None), Received._make)
 
     def receive_into(self, buffers: Buffers, tag: int | None = None, *, mask: int | None = None) -> Request[Envelope]:
         """A longer message fills the buffers, and raises `TruncatedError`."""
         if buffers is None:
             raise TypeError("receive_into needs a buffer; receive allocates one")
-        return Request(self._driver, self._native.receive(tag, mask, buffers), Envelope._make)
+        return Request(self._driver.begin(), self._native.receive(tag, mask, buffers), Envelope._make)
 
     def claim(self, tag: int | None = None, *, mask: int | None = None) -> Request[Message]:
         """Matches it, but leaves it unreceived, so that its buffer can be chosen by its length."""
         driver = self._driver
-        return Request(driver, self._native.claim(tag, mask), lambda native: Message(driver, native))
+        return Request(driver.begin(), self._native.claim(tag, mask), lambda native: Message(driver, native))
 
     def probe(self, tag: int | None = None, *, mask: int | None = None) -> Envelope | None:
         """Looks at what a receive would take now. It makes no progress."""

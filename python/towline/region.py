@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Self
 
 from . import _native
+from ._event_loop import Driver
 from .names import RemoteKey
 
 
@@ -17,8 +18,8 @@ class Region:
     does dropping it and all views of its memory.
     """
 
-    def __init__(self, native: _native.Region) -> None:
-        self._native = native
+    def __init__(self, driver: Driver, native: _native.Region) -> None:
+        self._driver, self._native = driver, native
         self.key: RemoteKey = RemoteKey._of(native.key())
 
     @property
@@ -28,7 +29,7 @@ class Region:
 
     def lease(self, offset: int, size: int, *, get: bool = False, put: bool = False, atomic: bool = False) -> Region:
         """Opens a part under a key of its own, with only the rights that are named. It is revoked alone, or with this."""
-        return Region(self._native.lease(offset, size, _rights(get, put, atomic)))
+        return Region(self._driver, self._native.lease(offset, size, _rights(get, put, atomic)))
 
     def revoke(self) -> None:
         """Once this returns, no peer touches the memory through its key or its leases'."""

@@ -8,7 +8,7 @@ from collections.abc import Callable, Generator
 from typing import Any, Generic, TypeVar
 
 from . import _native
-from ._event_loop import Driver
+from ._event_loop import Driver, cancel_current_task_later
 from .errors import Error
 
 T = TypeVar("T")
@@ -26,7 +26,6 @@ class Request(Generic[T]):
     _cancel_message = None
 
     def __init__(self, driver: Driver, operation: _native.Operation, convert: Callable[[Any], T] | None = None) -> None:
-        driver.notice_loop()
         self._driver = driver
         self._operation = operation
         self._convert = convert
@@ -74,18 +73,20 @@ class Request(Generic[T]):
 
     def __await__(self) -> Generator[Any, None, T]:
         """Cancelling the task cancels the operation, unless it has succeeded. Then the task gets the result, and
-        is cancelled at its next suspension.
+        is cancelled at its next suspension or operation.
         """
-        if not self._operation.done():
-            self._driver.join_running_loop()  # From within the task, a refusal can be raised.
-            self._asyncio_future_blocking = True
-            try:
+        try:
+            if not self._operation.done():
+                self._driver.join_running_loop()  # From within the task, a refusal can be raised.
+                self._asyncio_future_blocking = True
                 yield self
-            except asyncio.CancelledError:
-                self.cancel()
-                if self.cancelled() or self.exception() is not None:
-                    raise
-                _cancel_current_task_later()
+            elif self._driver.has_had_its_turn():
+                yield None
+        except asyncio.CancelledError:
+            self.cancel()
+            if self.cancelled() or self.exception() is not None:
+                raise
+            cancel_current_task_later()
         return self.result()
 
     def __repr__(self) -> str:
@@ -140,18 +141,3 @@ class Request(Generic[T]):
 
     def _make_cancelled_error(self) -> asyncio.CancelledError:
         return asyncio.CancelledError()
-
-
-def _cancel_current_task_later() -> None:
-    task = asyncio.current_task()
-    if task is None:
-        return
-    requested = task.cancelling()
-
-    def cancel() -> None:
-        # An asyncio.timeout that the task has left meanwhile has taken its request back.
-        if not task.done() and task.cancelling() >= requested:
-            task.uncancel()
-            task.cancel()
-
-    task.get_loop().call_soon(cancel)

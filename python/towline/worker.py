@@ -86,7 +86,7 @@ class Worker(Receiver):
         with self._lock:
             if self._by_address is None:
                 self._by_address = _native.Listener.by_address(self._native)
-        return Request(driver, self._by_address.next(), lambda caller: Endpoint(driver, caller.accept()))
+        return Request(driver.begin(), self._by_address.next(), lambda caller: Endpoint(driver, caller.accept()))
 
     def endpoint(self, source: int) -> Endpoint:
         """The one that a message came by. Raises `StaleHandleError` once that has ended."""
@@ -103,13 +103,13 @@ class Worker(Receiver):
         self, buffer: Buffer, *, get: bool = True, put: bool = True, atomic: bool = True, atomics_by_nic: bool = False
     ) -> Region:
         """Opens a buffer to peers, and keeps it alive until it is revoked. A read-only one needs `put=False, atomic=False`."""
-        return Region(_native.Region.register(self._native, buffer, _rights(get, put, atomic), atomics_by_nic))
+        return Region(self._driver, _native.Region.register(self._native, buffer, _rights(get, put, atomic), atomics_by_nic))
 
     def allocate(
         self, size: int, *, get: bool = True, put: bool = True, atomic: bool = True, atomics_by_nic: bool = False
     ) -> Region:
         """The same for new, zeroed memory, which peers on this host map."""
-        return Region(_native.Region.allocate(self._native, size, _rights(get, put, atomic), atomics_by_nic))
+        return Region(self._driver, _native.Region.allocate(self._native, size, _rights(get, put, atomic), atomics_by_nic))
 
     def progress(self) -> bool:
         """Moves some data without waiting, and returns whether anything happened."""
@@ -165,7 +165,7 @@ class Worker(Receiver):
             self.abort()
 
     async def __aenter__(self) -> Self:
-        self._driver.notice_loop()
+        self._driver.begin()
         return self
 
     async def __aexit__(self, failure: type[BaseException] | None, *details: object) -> None:

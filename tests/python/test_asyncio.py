@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import random
 import selectors
+import sys
 import threading
 
 import pytest
@@ -119,6 +120,28 @@ def test_a_task_that_is_cancelled_as_its_message_comes_gets_it_and_is_then_cance
         assert got[0].data == b"both"
 
     run(main())
+
+
+@pytest.mark.parametrize("receives", [False, True])
+def test_a_loop_of_operations_that_never_wait_can_be_cancelled_and_loses_nothing(pair, receives):
+    region, received = pair.there.allocate(8), []
+
+    async def main():
+        myself = pair.here.connect(pair.here.advertise())
+        asyncio.get_running_loop().call_soon(asyncio.current_task().cancel)
+        with pytest.raises(asyncio.CancelledError):
+            for index in range(10_000):
+                if receives:
+                    myself.send(immediate=index)
+                    while myself.probe() is None:
+                        pair.here.progress()
+                    received.append((await myself.receive()).immediate)
+                else:
+                    received.append(await pair.to_there.atomic(region.key, 0, "add", 1))
+
+    run(main())
+    assert received == list(range(len(received)))
+    assert receives or int.from_bytes(region.memory, sys.byteorder) in (len(received), len(received) + 1)
 
 
 def test_a_cancelled_accept_leaves_its_caller_to_the_next(pair):

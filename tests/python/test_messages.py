@@ -2,6 +2,7 @@
 
 import array
 import gc
+import os
 import pickle
 import socket
 import threading
@@ -158,6 +159,12 @@ def test_one_sided_operations(pair):
                 pair.to_there.put(lease.key, 0, word).wait()
         with pytest.raises(towline.RemoteAccessError):
             pair.to_there.get(lease.key, 0, word).wait()
+
+
+def test_a_dropped_worker_that_can_receive_nothing_is_freed():
+    before = len(os.listdir("/proc/self/fd"))
+    towline.Worker(progress_thread=True).receive()
+    assert len(os.listdir("/proc/self/fd")) <= before
 
 
 def test_memory_outlives_its_region_and_its_worker(pair):

@@ -224,6 +224,38 @@ def test_a_timeout_or_a_mismatch_is_told_to_both_ranks(tmp_path):
     run_ranks(timeouts_and_mismatches, 2, tmp_path)
 
 
+def one_dies_and_one_is_late(rank, size):
+    spare = dist.new_group()
+    dist.barrier()
+    if rank == 2:
+        time.sleep(0.2)
+        os.kill(os.getpid(), signal.SIGKILL)
+    for other in (0, 1) if rank == 3 else ():
+        dist.recv(torch.ones(1), other, group=spare)
+    with pytest.raises(RankError, match="lost rank 2"):
+        dist.all_reduce(torch.ones(1_000_000))
+    if rank != 3:
+        dist.send(torch.ones(1), 3, group=spare)
+
+
+def test_survivors_do_not_wait_for_a_late_rank_to_learn_of_a_death(tmp_path):
+    run_ranks(one_dies_and_one_is_late, 4, tmp_path, dead=[2])
+
+
+def test_tensors_whose_memory_is_not_their_values_are_refused(pair):
+    freed = torch.ones(1000)
+    tail = freed[500:]
+    freed.untyped_storage().resize_(0)
+    conjugate = torch.tensor([1 + 2j]).conj()
+    for tensor in freed, tail, torch._efficientzerotensor(4), conjugate, conjugate.imag:
+        with pytest.raises(ValueError, match=r"no memory|conjugate"):
+            pair.to_there.send(tensor)
+    send = pair.to_here.send(torch.ones(3, dtype=torch.bfloat16))
+    into = torch.zeros(3, dtype=torch.bfloat16)
+    pair.to_there.receive_into(into).wait()
+    assert (send.wait(), into.tolist()) == (None, [1, 1, 1])
+
+
 def one_dies(rank, size):
     model = torch.nn.parallel.DistributedDataParallel(torch.nn.Linear(2, 2), process_group=dist.new_group())
     loss = model(torch.ones(2)).sum()

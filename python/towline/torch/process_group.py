@@ -16,7 +16,7 @@ import torch.distributed as dist
 from .. import Error
 from . import collectives
 from .profiling import begin_span, is_profiling
-from .ranks import Exchange, Ranks
+from .ranks import Exchange, Ranks, open_groups
 from .tensors import Outputs, check, check_alike, copy_of, finish_reduction, read, reduction_of
 from .work import Collective, Schedule, Transfer
 
@@ -38,7 +38,6 @@ class ProcessGroup(dist.ProcessGroup):
         self._ranks = Ranks(options.store, self._rank, self._size, options.global_ranks_in_group, self._timeout)
         self._schedule = Schedule()
         weakref.finalize(self, self._schedule.close)
-        _open_groups.add(self._ranks)
 
     def getBackendName(self) -> str:
         return "towline"
@@ -374,12 +373,9 @@ def _gather_into(group: Exchange, parts: list[memoryview], mine: torch.Tensor) -
     collectives.allgather(group, parts)
 
 
-_open_groups: weakref.WeakSet[Ranks] = weakref.WeakSet()
-
-
 @atexit.register
 def _close_at_exit() -> None:
     """A send is done once its bytes have left, and only a close makes sure that they arrive."""
-    for ranks in list(_open_groups):
+    for ranks in list(open_groups):
         with contextlib.suppress(Error):
             ranks.worker.close(_EXIT_TIMEOUT_S)

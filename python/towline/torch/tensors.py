@@ -28,6 +28,8 @@ def check(tensors: Sequence[torch.Tensor]) -> None:
     for tensor in tensors:
         if not tensor.is_cpu or tensor.layout is not torch.strided:
             raise ValueError(f"the towline backend takes dense CPU tensors, not one with {tensor.layout} on {tensor.device}")
+        if tensor.data_ptr() in (0, tensor.storage_offset() * tensor.element_size()) and tensor.numel():
+            raise ValueError(f"this {type(tensor).__name__} has no memory of its own")
 
 
 def check_alike(tensors: Sequence[torch.Tensor], model: torch.Tensor, count: int, what: str) -> None:

@@ -16,12 +16,10 @@ import torch.distributed as dist
 
 from .. import Envelope, Error, Request
 from .profiling import begin_span, is_profiling
-from .ranks import RankError, Ranks, RankTimeoutError
+from .ranks import BETWEEN_CHECKS_S, RankError, Ranks, RankTimeoutError
 from .tensors import Outputs
 
 _NO_TIMEOUT = datetime.timedelta(0)
-# How soon a receive from any source notices that a rank has died.
-_BETWEEN_CHECKS_S = 0.2
 _MOST_IDLE_THREADS = 2
 
 
@@ -96,7 +94,7 @@ class Transfer(_Work):
     def _wait_for_any(self, seconds: float) -> Envelope:
         """Any rank could be the one that it needs, so the loss of any fails it."""
         deadline = time.monotonic() + seconds
-        while time.monotonic() < deadline and not self._request.wait_for(min(seconds, _BETWEEN_CHECKS_S)):
+        while time.monotonic() < deadline and not self._request.wait_for(min(seconds, BETWEEN_CHECKS_S)):
             for rank, endpoint in enumerate(self._ranks.endpoints):
                 if (failure := endpoint.failure) is not None and self._request.cancel():
                     self._peer = rank

@@ -102,7 +102,7 @@ void Sharing::AwaitReturnOf(CallbackId id) {
 Status Sharing::StartProgressThread() {
   stop_progress_thread_ = false;
   const int cpu = worker_.settings.progress_cpu;
-  const Status status = progress_thread_.Start(
+  Status status = progress_thread_.Start(
       "towline-poll", [this] { RunProgressThread(); },
       cpu == Settings::kAutomatic ? std::nullopt : std::optional(cpu));
   if (status.system_error() == EINVAL) {

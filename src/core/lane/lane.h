@@ -183,8 +183,8 @@ class Lane : public FrameSource {
   virtual void EndHandshake() {}
   virtual bool has_deferred_input() const { return false; }
 
-  // Gives up its connection, for another worker's Transport::Attach, while nothing is on its way in
-  // either direction. Close it next. Null if it cannot, and is as it was.
+  // Gives up its connection, for another worker's Transport::AttachLane, while nothing is on its
+  // way in either direction. Close it next. Null if it cannot, and is as it was.
   virtual std::unique_ptr<DetachedLane> Detach() { return nullptr; }
 
   // From the frames that follow in both directions, under a key that both ends have. The end that

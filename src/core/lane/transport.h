@@ -126,9 +126,9 @@ class Transport {
   // may fail with PastPeerLimit before the peer has spent anything on it.
   virtual Result<LanePtr> DialUnlessFull(const Contact& contact) { return Dial(contact); }
 
-  // Whether its lanes can move between workers. If so, Attach takes what Lane::Detach gave.
+  // Whether its lanes can move between workers. If so, AttachLane takes what Lane::Detach gave.
   virtual bool can_attach() const { return false; }
-  virtual Result<LanePtr> Attach(DetachedLane& /*lane*/) { return Status(Code::kUnavailable); }
+  virtual Result<LanePtr> AttachLane(DetachedLane& /*lane*/) { return Status(Code::kUnavailable); }
 
   // Does the work that needs no readiness event. Returns whether anything happened.
   virtual bool Poll(Instant now) = 0;

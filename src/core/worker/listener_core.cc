@@ -85,7 +85,7 @@ void ListenerCore::AttachNext(Inbox& inbox) {
 }
 
 void ListenerCore::Attach(DetachedConnection& connection) {
-  Result<LanePtr> lane = bootstrap_->Attach(*connection.lane);
+  Result<LanePtr> lane = bootstrap_->AttachLane(*connection.lane);
   if (!lane.ok()) return accept_context_.LogFailure("a caller", lane.status());
   std::optional<Refusal> mismatch = connection.handshake.HandTo(accept_context_);
   if (!mismatch && accept_context_.wants_encryption() && !(*lane)->encrypted())

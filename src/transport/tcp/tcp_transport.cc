@@ -81,7 +81,7 @@ class TcpTransport final : public core::Transport {
   }
 
   bool can_attach() const override { return true; }
-  Result<core::LanePtr> Attach(core::DetachedLane& lane) override {
+  Result<core::LanePtr> AttachLane(core::DetachedLane& lane) override {
     return TcpLane::Attach(lanes_, lane);
   }
 
