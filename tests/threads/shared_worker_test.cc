@@ -130,8 +130,10 @@ TEST_P(SharedWorker, AShutdownEndsEveryLoopOfWaits) {
 
 TEST_P(SharedWorker, NoThreadSleepsThroughWhatAnotherHasDoneForIt) {
   constexpr int kRounds = 300;
+  constexpr Tag kThreads = 4;
   std::vector<std::jthread> threads;
-  for (Tag tag = 0; tag < 4; ++tag) {
+  threads.reserve(kThreads);
+  for (Tag tag = 0; tag < kThreads; ++tag) {
     threads.emplace_back([this, tag] {
       for (int round = 0; round < kRounds; ++round) {
         std::atomic<bool> called = false;
@@ -207,9 +209,10 @@ TEST_P(SharedWorker, TakingBackACallbackWaitsUntilItHasReturned) {
   Request pending = shared.Receive(1);
   shared.Post(blocked.Callback());
   shared.Post([] { ADD_FAILURE() << "a callback that was still owed has run"; });
-  const auto driver = Async([&] { return pending.Wait(); });
+  auto driver = Async([&] { return pending.Wait(); });
   blocked.AwaitEntry();
   EXPECT_TRUE(blocked.IsAwaitedBy([&] { shared = {}; }));
+  EXPECT_FAILS(driver.get(), Code::kAborted);
 }
 
 // As Python's interpreter lock is taken by whatever touches one of its objects.
