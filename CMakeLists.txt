@@ -13,9 +13,22 @@ option(TOWLINE_BUILD_PROVIDER "Build the libfabric provider" ${PROJECT_IS_TOP_LE
 option(TOWLINE_BUILD_PYTHON "Build the module of the Python package" OFF)
 option(TOWLINE_WITH_PMIX "Let jobs start under mpirun and srun" ${PROJECT_IS_TOP_LEVEL})
 option(TOWLINE_WITH_RDMA "Build RC, UD and DC, which need rdma-core" ON)
+find_path(TOWLINE_CUDA_INCLUDE_DIR cuda.h DOC "Where cuda.h is, of CUDA 12.8 or later"
+          HINTS ENV CUDA_HOME ENV CUDA_PATH ENV CONDA_PREFIX PATHS /usr/local/cuda
+          PATH_SUFFIXES include targets/x86_64-linux/include targets/sbsa-linux/include)
+set(has_cuda_header OFF)
+if(EXISTS ${TOWLINE_CUDA_INCLUDE_DIR}/cuda.h)
+  file(STRINGS ${TOWLINE_CUDA_INCLUDE_DIR}/cuda.h recent REGEX "CUmemcpyAttributes" LIMIT_COUNT 1)
+  string(COMPARE NOTEQUAL "${recent}" "" has_cuda_header)
+endif()
+option(TOWLINE_WITH_CUDA "Take buffers in GPU memory, which needs cuda.h" ${has_cuda_header})
 option(TOWLINE_INSTALL "Make the rules to install and to package" ${PROJECT_IS_TOP_LEVEL})
 if(TOWLINE_BUILD_TESTS AND NOT TOWLINE_WITH_RDMA)
   message(FATAL_ERROR "The tests need rdma-core: add -DTOWLINE_BUILD_TESTS=OFF")
+endif()
+if(TOWLINE_BUILD_TESTS AND NOT TOWLINE_WITH_CUDA)
+  message(STATUS "The tests need cuda.h, and are left out. scripts/test fetches it.")
+  set(TOWLINE_BUILD_TESTS OFF)
 endif()
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE)

@@ -5,6 +5,10 @@ add_executable(floor floor/main.cc floor/memory.cc floor/sockets.cc)
 add_executable(overlap overlap.cc)
 target_link_libraries(overlap PRIVATE towline::towline)
 
+add_executable(cuda_copy cuda_copy.cc ../src/cli/cuda_memory.cc)
+target_include_directories(cuda_copy PRIVATE ../src)
+target_link_libraries(cuda_copy PRIVATE towline::towline_static ${CMAKE_DL_LIBS})
+
 add_executable(parts framing.cc matching.cc pools.cc ud_engine.cc worker.cc)
 target_link_libraries(parts PRIVATE towline_internal benchmark::benchmark_main)
 

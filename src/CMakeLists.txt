@@ -5,7 +5,7 @@ list(REMOVE_ITEM sources ${rdma_sources})
 file(GLOB c_sources CONFIGURE_DEPENDS c/*.cc)
 list(FILTER c_sources EXCLUDE REGEX "/job.cc$")
 
-towline_add_libraries(towline towline ${sources})
+towline_add_libraries(towline towline ${sources} gpu/built_in.cc)
 # An object library of its own keeps its names out of the core's batches in a unity build.
 add_library(towline_c OBJECT ${c_sources})
 target_include_directories(towline_c PRIVATE . ${PROJECT_SOURCE_DIR}/include)
@@ -23,13 +23,19 @@ target_compile_options(towline_static PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-devi
 
 set(private_dependencies
     absl::any_invocable absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::function_ref
-    absl::hash absl::inlined_vector absl::str_format absl::strings OpenSSL::SSL PkgConfig::towline_libuv Threads::Threads)
+    absl::hash absl::inlined_vector absl::str_format absl::strings OpenSSL::SSL PkgConfig::towline_libuv Threads::Threads
+    ${CMAKE_DL_LIBS})
 
 if(TOWLINE_WITH_RDMA)
   target_sources(towline_static PRIVATE ${rdma_sources})
   target_compile_definitions(towline_static PRIVATE TOWLINE_WITH_RDMA)
   target_include_directories(towline_static SYSTEM PRIVATE ${towline_rdma_INCLUDE_DIRS})
-  list(APPEND private_dependencies ${CMAKE_DL_LIBS})
+endif()
+if(TOWLINE_WITH_CUDA)
+  file(GLOB cuda_sources CONFIGURE_DEPENDS gpu/cuda/*.cc)
+  target_sources(towline_static PRIVATE ${cuda_sources})
+  target_compile_definitions(towline_static PRIVATE TOWLINE_WITH_CUDA)
+  target_include_directories(towline_static SYSTEM PRIVATE ${TOWLINE_CUDA_INCLUDE_DIR})
 endif()
 
 target_link_libraries(towline PRIVATE ${private_dependencies})

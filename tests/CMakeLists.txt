@@ -4,11 +4,21 @@ find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter)
 # GoogleTest's macros end in an if statement of their own, and take long to optimise.
 add_compile_options(-Wno-dangling-else $<$<CONFIG:Release>:-O1>)
 
+# Tests load it from here, as an application loads the driver.
+file(GLOB cuda_model CONFIGURE_DEPENDS cuda_model/*.cc)
+add_library(cuda_model SHARED ${cuda_model})
+target_include_directories(cuda_model PRIVATE .)
+target_include_directories(cuda_model SYSTEM PUBLIC ${TOWLINE_CUDA_INCLUDE_DIR})
+target_link_libraries(cuda_model PRIVATE Threads::Threads)
+set_target_properties(cuda_model PROPERTIES OUTPUT_NAME cuda SOVERSION 1
+                                            LIBRARY_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/cuda_model)
+
 file(GLOB support CONFIGURE_DEPENDS support/*.cc verbs_model/*.cc)
 list(FILTER support EXCLUDE REGEX "/(main|fixed_system).cc$")
 add_library(test_support OBJECT ${support})
 target_include_directories(test_support PUBLIC .)
 target_link_libraries(test_support PUBLIC towline_internal GTest::gtest)
+target_include_directories(test_support SYSTEM PUBLIC ${TOWLINE_CUDA_INCLUDE_DIR})
 target_precompile_headers(test_support PRIVATE support/testbed.h)
 
 file(STRINGS verbs_model/control_path.cc modelled_calls REGEX "^TOWLINE_WRAP")
@@ -32,6 +42,7 @@ function(add_test_program name)
   add_executable(${name} ${files})
   target_link_libraries(${name} PRIVATE test_main test_support)
   target_precompile_headers(${name} REUSE_FROM test_support)
+  add_dependencies(${name} cuda_model)
 endfunction()
 
 # scripts/test builds the target for_LABEL, and runs the suites that have that label.
@@ -56,7 +67,7 @@ function(add_python_suite name tests)
   add_test(NAME ${name} COMMAND Python3::Interpreter -B -m unittest ${tests}
            WORKING_DIRECTORY ${CMAKE_CURRENT_SOURCE_DIR}/programs)
   set_tests_properties(${name} PROPERTIES ENVIRONMENT TOWLINE_TEST_BUILD_DIR=${PROJECT_BINARY_DIR})
-  label_suite(${name} "towline_cli;hello;copy_file" ${ARGN})
+  label_suite(${name} "towline_cli;hello;copy_file;cuda_model" ${ARGN})
 endfunction()
 
 add_test_program(conformance_test conformance/*.cc EXCEPT conformance/allocation_test.cc
@@ -70,6 +81,8 @@ target_link_libraries(job_test PRIVATE towline::job_static)
 add_test_program(security_test security/*.cc)
 add_test_program(session_test session/*.cc)
 add_test_program(threads_test threads/*.cc)
+add_test_program(gpu_test gpu/*.cc)
+add_test_program(gpu_process_test gpu/process/*.cc)
 add_test_program(c_api_test c/*.cc)
 target_link_libraries(c_api_test PRIVATE towline::job_static)
 add_test_program(rc_test rc/*.cc)
@@ -135,6 +148,13 @@ foreach(transport tcp shm)
 endforeach()
 add_suite(conformance.rc_shared_model conformance_test */rc_shared_model asan)
 add_suite(threads.mutex threads_test YieldingMutex.* tsan release)
+add_suite(gpu gpu_test * release)
+add_suite(gpu.sanitized gpu_test */shm_cuda:*/tcp_cuda:*/rc_model_peermem_cuda-*Thousand* asan)
+add_suite(gpu.processes gpu_process_test * release)
+foreach(transport tcp_cuda shm_cuda tcp_varied_cuda shm_varied_cuda shm_thread_cuda ud_rough_model_cuda rc_model_cuda
+                  rc_model_peermem_cuda rc_model_dmabuf_varied_cuda dc_mlx5_model_dmabuf_cuda)
+  add_suite(conformance.${transport} conformance_test */${transport} release)
+endforeach()
 add_suite(c_api c_api_test * asan)
 add_suite(conformance.mixed conformance_test */rc_mixed_model quick)
 foreach(transport rc_model ud_rough_model dc_model)
@@ -174,9 +194,10 @@ add_suite(session session_test * release)
 set_property(TEST session PROPERTY ENVIRONMENT TOWLINE_TEST_SEEDS=501-10000)
 add_suite(security security_test * asan)
 add_suite(conformance.tls conformance_test */tcp release long)
+add_suite(conformance.tls_cuda conformance_test */tcp_cuda release)
 add_suite(regression.tls regression_test */tcp release)
 add_suite(failover.tls tcp_test TwoLinks.* release)
-set_property(TEST conformance.tls regression.tls failover.tls
+set_property(TEST conformance.tls conformance.tls_cuda regression.tls failover.tls
              PROPERTY ENVIRONMENT TOWLINE_SECRET=only-for-tests-0123456789abcdef01)
 add_suite(corpus corpus_test * asan)
 add_suite(whole_stack.sanitized whole_stack_test * asan)

@@ -26,6 +26,8 @@ enum class SendMode : std::uint8_t {
 struct SendOptions {
   std::uint32_t immediate = 0;  // Arrives in the Envelope.
   SendMode mode = SendMode::kStandard;
+  MemoryKind memory = MemoryKind::kDetect;
+  void* stream = nullptr;
 };
 
 // The relation with one other worker. Operations may be started at once; they queue until the
@@ -48,15 +50,16 @@ class Endpoint {
   Request Send(Tag tag, std::span<const Bytes> data, const SendOptions& options = {});
 
   // Sends an active message to the peer's handler (see Worker::OnActiveMessage), which sees
-  // `header` and the segments' sizes before it places them. `header` is copied. Completes like
-  // Send.
+  // `header` and the segments' sizes before it places them. `header` is host memory, and is copied.
+  // Completes like Send.
   Request SendActiveMessage(HandlerId handler, Bytes header, std::span<const Bytes> segments = {},
                             const SendOptions& options = {});
 
   // Like the Worker's methods, for messages from this peer alone. Once no match can arrive any
   // more, they fail with the reason: Code::kPeerClosed after a clean end.
-  Request Receive(TagMatch match, MutableBytes buffer = {});
-  Request Receive(TagMatch match, std::span<const MutableBytes> buffers);
+  Request Receive(TagMatch match, MutableBytes buffer = {}, const ReceiveOptions& options = {});
+  Request Receive(TagMatch match, std::span<const MutableBytes> buffers,
+                  const ReceiveOptions& options = {});
   Result<Envelope> Probe(TagMatch match);
   Request Claim(TagMatch match, Message& message);
   std::uint64_t Discard(TagMatch match);

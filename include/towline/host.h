@@ -53,6 +53,9 @@ struct HostInfo {
 // Opens each device to try it, and so may take a while. Fails only on a bad setting.
 Result<HostInfo> InspectHost(const WorkerOptions& options = {});
 
+// Whether the library was built with cuda.h, and so takes buffers in GPU memory.
+bool SupportsCuda();
+
 // The library's version: "major.minor.patch".
 std::string_view Version();
 

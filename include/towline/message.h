@@ -25,11 +25,11 @@ class Message {
 
   // Puts all bytes, back to back, into `buffer`. A message can be received once; after a cancel it
   // is still here.
-  Request Receive(MutableBytes buffer);
+  Request Receive(MutableBytes buffer, const ReceiveOptions& options = {});
   // A tagged message is scattered over `buffers`. An active message takes one buffer for each
   // segment, at least as large; otherwise this fails with Code::kInvalidArgument and may be called
   // again. The list is copied.
-  Request Receive(std::span<const MutableBytes> buffers);
+  Request Receive(std::span<const MutableBytes> buffers, const ReceiveOptions& options = {});
 
   // Undoes a claim, and empties the handle: the message goes to the next receive that matches, as
   // after a cancel. For an active message, or once it is being received, this is the same as

@@ -98,6 +98,9 @@ struct WorkerOptions {
   std::optional<std::string> secret_file{};
   // TOWLINE_ENCRYPTION. Default: auto.
   std::optional<Encryption> encryption{};
+  // TOWLINE_PINNED_MEMORY: the most host memory that is pinned for GPUs' data to pass through.
+  // Default: 64 MiB.
+  std::optional<std::uint64_t> pinned_memory{};
   // Any thread may use the worker and its handles, and many at once.
   bool shared = false;
   // TOWLINE_PROGRESS_THREAD: a thread of the worker's moves data while no other does. It also runs

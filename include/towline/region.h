@@ -17,7 +17,7 @@ namespace towline {
 // Who executes a region's atomics. All atomics on one region are atomic with each other.
 enum class AtomicsBy : std::uint8_t {
   // Over any transport: in the owner's Progress, or by a peer that maps the allocated region. Also
-  // atomic with the owner's own std::atomic_ref.
+  // atomic with the owner's own std::atomic_ref. On a GPU's memory they are refused.
   kCpu,
   // Only over RC and DC, with no help from the owner. Not atomic with the CPU's. The region's
   // address and size must be multiples of 8.
@@ -110,6 +110,8 @@ struct AccessOptions {
   // tag. If the operation fails before that, it gets none.
   std::optional<Tag> notify{};
   std::uint32_t immediate = 0;  // Of that message.
+  MemoryKind memory = MemoryKind::kDetect;
+  void* stream = nullptr;
 };
 
 enum class AtomicOp : std::uint8_t { kAdd, kSwap, kAnd, kOr, kXor };

@@ -31,7 +31,7 @@ enum class Code : std::uint8_t {
   kRefused,      // Nobody who could accept answered at that address.
   kRejected,     // The listener's application said no.
   kProtocol,     // The peer broke the protocol or speaks another version of it.
-  kDevice,       // An RDMA device reported an error; the message has its status.
+  kDevice,       // An RDMA device reported an error, or for one operation CUDA did.
   // The call itself could not be made.
   kInvalidArgument,
   kStaleHandle,  // The handle is empty, moved from or used up.

@@ -206,6 +206,23 @@ typedef struct towline_buffer {
   size_t size;
 } towline_buffer;
 
+typedef enum towline_memory_kind TOWLINE_ANY_INT {
+  TOWLINE_MEMORY_DETECT,
+  TOWLINE_MEMORY_HOST,
+  TOWLINE_MEMORY_CUDA
+} towline_memory_kind;
+
+// As kNoStream. Any other `stream` is a cudaStream_t.
+#define TOWLINE_NO_STREAM ((void*)UINTPTR_MAX)
+
+// For the functions that receive into a list.
+typedef struct towline_receive_options {
+  size_t struct_size;
+  void* stream;
+  towline_memory_kind memory;
+  uint32_t reserved;
+} towline_receive_options;
+
 typedef struct towline_connect_options {
   size_t struct_size;
   const void* private_data;
@@ -268,7 +285,8 @@ towline_code towline_worker_endpoints(towline_worker* worker,
 towline_request* towline_worker_receive(towline_worker* worker, uint64_t tag, uint64_t mask,
                                         void* buffer, size_t size);
 towline_request* towline_worker_receive_list(towline_worker* worker, uint64_t tag, uint64_t mask,
-                                             const towline_buffer* buffers, size_t count);
+                                             const towline_buffer* buffers, size_t count,
+                                             const towline_receive_options* options);
 towline_code towline_worker_probe(towline_worker* worker, uint64_t tag, uint64_t mask,
                                   towline_envelope* envelope);
 // `message` is from towline_message_create, and like a buffer must last until the completion.
@@ -325,6 +343,9 @@ typedef struct towline_send_options {
   size_t struct_size;
   uint32_t immediate;
   towline_send_mode mode;
+  void* stream;
+  towline_memory_kind memory;
+  uint32_t reserved;
 } towline_send_options;
 
 typedef enum towline_lane_role TOWLINE_ANY_INT {
@@ -358,7 +379,8 @@ towline_request* towline_endpoint_receive(towline_endpoint* endpoint, uint64_t t
                                           void* buffer, size_t size);
 towline_request* towline_endpoint_receive_list(towline_endpoint* endpoint, uint64_t tag,
                                                uint64_t mask, const towline_buffer* buffers,
-                                               size_t count);
+                                               size_t count,
+                                               const towline_receive_options* options);
 towline_code towline_endpoint_probe(towline_endpoint* endpoint, uint64_t tag, uint64_t mask,
                                     towline_envelope* envelope);
 towline_request* towline_endpoint_claim(towline_endpoint* endpoint, uint64_t tag, uint64_t mask,
@@ -399,7 +421,8 @@ const void* towline_message_header(const towline_message* message, size_t* size)
 const uint64_t* towline_message_segment_sizes(const towline_message* message, size_t* count);
 towline_request* towline_message_receive(towline_message* message, void* buffer, size_t size);
 towline_request* towline_message_receive_list(towline_message* message,
-                                              const towline_buffer* buffers, size_t count);
+                                              const towline_buffer* buffers, size_t count,
+                                              const towline_receive_options* options);
 // Empties it, and it must still be freed.
 void towline_message_put_back(towline_message* message);
 // Declines it, unless a receive has been started.
@@ -427,6 +450,9 @@ typedef struct towline_access_options {
   uint64_t notify_tag;
   uint32_t immediate;
   bool notify;
+  void* stream;
+  towline_memory_kind memory;
+  uint32_t reserved;
 } towline_access_options;
 
 typedef struct towline_piece {
@@ -521,6 +547,7 @@ uint64_t towline_host_lockable_bytes(const towline_host* host);
 void towline_host_free(towline_host* host);
 
 const char* towline_version(void);
+bool towline_supports_cuda(void);
 towline_code towline_parse_size(const char* text, uint64_t* bytes);
 size_t towline_format_size(uint64_t bytes, char* text, size_t capacity);
 towline_code towline_parse_duration(const char* text, int64_t* duration);

@@ -61,6 +61,23 @@ struct TagMatch {
 };
 inline constexpr TagMatch kAnyTag{0, 0};
 
+// Where the buffers of a call lie.
+enum class MemoryKind : std::uint8_t {
+  kDetect,  // Each is looked up, if this process uses CUDA. They may differ.
+  kHost,
+  kCuda,  // All on the GPU of the calling thread's CUDA context.
+};
+
+// The `stream` in a call's options is a cudaStream_t or CUstream. The operation touches its buffers
+// only after the work that is queued there at the call. Null is the default stream of the buffers'
+// GPU, which host memory does not wait for. With this one, nothing is waited for.
+inline void* const kNoStream = reinterpret_cast<void*>(UINTPTR_MAX);  // NOLINT(*-int-to-ptr)
+
+struct ReceiveOptions {
+  MemoryKind memory = MemoryKind::kDetect;
+  void* stream = nullptr;
+};
+
 // What a receiver knows about a message, apart from its bytes.
 struct Envelope {
   Tag tag = 0;               // For an active message, its handler id.

@@ -72,8 +72,9 @@ class Worker {
 
   // Receives the oldest matching tagged message from any peer. A longer message fills the buffer
   // and fails with Code::kTruncated. Lists of buffers are copied.
-  Request Receive(TagMatch match, MutableBytes buffer = {});
-  Request Receive(TagMatch match, std::span<const MutableBytes> buffers);
+  Request Receive(TagMatch match, MutableBytes buffer = {}, const ReceiveOptions& options = {});
+  Request Receive(TagMatch match, std::span<const MutableBytes> buffers,
+                  const ReceiveOptions& options = {});
 
   // Looks at the message that Receive would take now, or fails with Code::kNoMessage. It makes no
   // progress.
@@ -93,6 +94,7 @@ class Worker {
   // Opens `memory` to the peers that are given its key. It must stay mapped, with the access that
   // the options allow, until the region is revoked. If the RDMA device cannot register it, that is
   // logged, and Progress serves it as it does over TCP. Only AtomicsBy::kNic makes that a failure.
+  // It may be a GPU's memory, whose earlier work must have ended before a peer gets the key.
   Result<Region> Register(MutableBytes memory, const RegionOptions& options = {});
   // The same for zeroed, page-aligned memory that the Region owns. Peers on this host map it. Fails
   // with Code::kUnavailable if there is not that much.

@@ -51,6 +51,19 @@ void CheckTorchTensor(nb::handle tensor) {
   }
 }
 
+void PrepareDevice(nb::handle tensor, int device, Use use) {
+  if (device == nb::device::cuda_host::value) return;
+  if (device != nb::device::cuda::value && device != nb::device::cuda_managed::value) {
+    Refuse(tensor, "is neither in the CPU's memory nor in CUDA's");
+  }
+  if (!SupportsCuda()) Refuse(tensor, "is on a GPU, and Towline was built without cuda.h");
+  if (use == Use::kReadNow)
+    Refuse(tensor, "is on a GPU, and this argument must be in the CPU's memory");
+  // Its library now has the default stream, which operations wait for, wait for its current one.
+  constexpr int kDefaultStream = 1;
+  tensor.attr("__dlpack__")(nb::arg("stream") = kDefaultStream);
+}
+
 }  // namespace
 
 Pins::~Pins() {
@@ -87,7 +100,8 @@ MutableBytes Pins::AddTensor(nb::handle object, Use use) {
   } else if (use == Use::kWrite) {
     Refuse(object, kReadOnly);
   }
-  if (tensor.device_type() != nb::device::cpu::value) Refuse(object, "is not in the CPU's memory");
+  if (tensor.device_type() != nb::device::cpu::value)
+    PrepareDevice(object, tensor.device_type(), use);
   std::size_t elements = 1;
   for (std::size_t axis = tensor.ndim(); axis-- != 0 && tensor.size() != 0;
        elements *= tensor.shape(axis)) {

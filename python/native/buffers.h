@@ -10,7 +10,8 @@
 
 namespace towline::python {
 
-enum class Use : std::uint8_t { kRead, kWrite };
+// With the last, the library reads it within the call, and so it cannot be on a GPU.
+enum class Use : std::uint8_t { kRead, kWrite, kReadNow };
 
 // Keeps the memory of Python objects in place.
 class Pins final : public NeedsGil {

@@ -27,7 +27,7 @@ OperationHandle SendActive(Self self, nb::handle id, nb::handle header, nb::hand
                            nb::handle immediate, nb::handle mode) {
   Endpoint& endpoint = self.get().endpoint;
   PinsPtr pins(new Pins);
-  const Bytes head = pins->Add(header, Use::kRead);
+  const Bytes head = pins->Add(header, Use::kReadNow);
   const auto buffers = PinAll<Bytes>(*pins, segments, Use::kRead);
   Request request =
       endpoint.SendActiveMessage(static_cast<HandlerId>(Unsigned(id, "id", UINT32_MAX)), head,

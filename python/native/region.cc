@@ -48,9 +48,10 @@ template <typename Name>
 nb::class_<Name> BindName(nb::module_& module, const char* name) {
   return nb::class_<Name>(module, name)
       .def_static("parse", [](std::string_view text) { return Unwrap(Name::Parse(text)); })
-      .def_static(
-          "from_bytes",
-          [](nb::handle bytes) { return Unwrap(Name::FromBytes(Pins().Add(bytes, Use::kRead))); })
+      .def_static("from_bytes",
+                  [](nb::handle bytes) {
+                    return Unwrap(Name::FromBytes(Pins().Add(bytes, Use::kReadNow)));
+                  })
       .def("to_bytes",
            [](const Name& self) { return nb::bytes(self.bytes().data(), self.bytes().size()); })
       .def("to_text", &Name::ToString)

@@ -55,7 +55,7 @@ Owned<Peer> Keep(const WorkerPtr& worker, Result<Endpoint> endpoint) {
 }
 
 ConnectOptions ConnectOptionsOf(Pins& pins, nb::handle private_data, nb::handle timeout) {
-  ConnectOptions options{.private_data = pins.Add(private_data, Use::kRead)};
+  ConnectOptions options{.private_data = pins.Add(private_data, Use::kReadNow)};
   if (!timeout.is_none()) options.timeout = TimeoutOf(timeout);
   return options;
 }

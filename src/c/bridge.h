@@ -195,4 +195,9 @@ Enum EnumOf(int number, Enum last, const char* objection) {
   return static_cast<Enum>(number);
 }
 
+inline MemoryKind MemoryKindOf(towline_memory_kind kind) {
+  static_assert(TOWLINE_MEMORY_CUDA == static_cast<int>(MemoryKind::kCuda));
+  return EnumOf(kind, MemoryKind::kCuda, "there is no such towline_memory_kind");
+}
+
 }  // namespace towline::c

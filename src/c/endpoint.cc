@@ -15,7 +15,9 @@ SendOptions SendOptionsOf(const towline_send_options* theirs) {
   const towline_send_options options = ReadStruct(theirs);
   return {
       .immediate = options.immediate,
-      .mode = EnumOf(options.mode, SendMode::kSynchronous, "there is no such towline_send_mode")};
+      .mode = EnumOf(options.mode, SendMode::kSynchronous, "there is no such towline_send_mode"),
+      .memory = MemoryKindOf(options.memory),
+      .stream = options.stream};
 }
 
 }  // namespace
@@ -52,8 +54,9 @@ towline_request* towline_endpoint_receive(towline_endpoint* endpoint, uint64_t t
 
 towline_request* towline_endpoint_receive_list(towline_endpoint* endpoint, uint64_t tag,
                                                uint64_t mask, const towline_buffer* buffers,
-                                               size_t count) {
-  return ReceiveList(endpoint, {tag, mask}, buffers, count);
+                                               size_t count,
+                                               const towline_receive_options* options) {
+  return ReceiveList(endpoint, {tag, mask}, buffers, count, options);
 }
 
 towline_code towline_endpoint_probe(towline_endpoint* endpoint, uint64_t tag, uint64_t mask,
@@ -185,9 +188,10 @@ towline_request* towline_message_receive(towline_message* message, void* buffer,
 }
 
 towline_request* towline_message_receive_list(towline_message* message,
-                                              const towline_buffer* buffers, size_t count) {
+                                              const towline_buffer* buffers, size_t count,
+                                              const towline_receive_options* options) {
   return StartOn(message, [&](Message& from) {
-    return from.Receive(BuffersOf<MutableBytes>(buffers, count));
+    return from.Receive(BuffersOf<MutableBytes>(buffers, count), ReceiveOptionsOf(options));
   });
 }
 

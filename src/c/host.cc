@@ -63,6 +63,8 @@ uint64_t towline_host_lockable_bytes(const towline_host* host) {
 
 void towline_host_free(towline_host* host) { delete host; }
 
+bool towline_supports_cuda() { return SupportsCuda(); }
+
 const char* towline_version() { return Version().data(); }
 
 towline_code towline_parse_size(const char* text, uint64_t* bytes) {

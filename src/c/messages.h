@@ -60,6 +60,11 @@ inline towline_code WriteCounters(towline_counters* out, const WorkerCounters& a
   return TOWLINE_OK;
 }
 
+inline ReceiveOptions ReceiveOptionsOf(const towline_receive_options* theirs) {
+  const towline_receive_options options = ReadStruct(theirs);
+  return {.memory = MemoryKindOf(options.memory), .stream = options.stream};
+}
+
 // The calls that receive, of a worker or an endpoint.
 template <typename Source>
 towline_request* Receive(Source* source, TagMatch match, void* buffer, std::size_t size) {
@@ -67,9 +72,9 @@ towline_request* Receive(Source* source, TagMatch match, void* buffer, std::size
 }
 template <typename Source>
 towline_request* ReceiveList(Source* source, TagMatch match, const towline_buffer* buffers,
-                             std::size_t count) {
+                             std::size_t count, const towline_receive_options* options) {
   return StartOn(source, [&](auto& from) {
-    return from.Receive(match, BuffersOf<MutableBytes>(buffers, count));
+    return from.Receive(match, BuffersOf<MutableBytes>(buffers, count), ReceiveOptionsOf(options));
   });
 }
 template <typename Source>

@@ -29,7 +29,9 @@ RegionOptions RegionOptionsOf(const towline_region_options* theirs) {
 AccessOptions AccessOptionsOf(const towline_access_options* theirs) {
   const towline_access_options options = ReadStruct(theirs);
   return {.notify = options.notify ? std::optional(options.notify_tag) : std::nullopt,
-          .immediate = options.immediate};
+          .immediate = options.immediate,
+          .memory = MemoryKindOf(options.memory),
+          .stream = options.stream};
 }
 
 template <typename Piece>

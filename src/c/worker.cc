@@ -126,8 +126,9 @@ towline_request* towline_worker_receive(towline_worker* worker, uint64_t tag, ui
 }
 
 towline_request* towline_worker_receive_list(towline_worker* worker, uint64_t tag, uint64_t mask,
-                                             const towline_buffer* buffers, size_t count) {
-  return ReceiveList(worker, {tag, mask}, buffers, count);
+                                             const towline_buffer* buffers, size_t count,
+                                             const towline_receive_options* options) {
+  return ReceiveList(worker, {tag, mask}, buffers, count, options);
 }
 
 towline_code towline_worker_probe(towline_worker* worker, uint64_t tag, uint64_t mask,

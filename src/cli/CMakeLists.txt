@@ -6,6 +6,7 @@ add_executable(
   check/diagnosis.cc
   check/remote.cc
   check/trial.cc
+  cuda_memory.cc
   graph/heat_map.cc
   graph/local.cc
   graph/map.cc
@@ -22,4 +23,4 @@ add_executable(
 set_target_properties(towline_cli PROPERTIES OUTPUT_NAME towline)
 target_include_directories(towline_cli PRIVATE ..)
 target_link_libraries(towline_cli PRIVATE towline::job_static CLI11::CLI11 absl::cleanup
-                                          absl::str_format absl::strings)
+                                          absl::str_format absl::strings ${CMAKE_DL_LIBS})

@@ -49,7 +49,8 @@ std::string AsTables(const HostInfo& info) {
     settings.push_back({variable, value, origin});
   }
   const std::string unknown = Printable(absl::StrJoin(info.unknown_variables, ", "));
-  return absl::StrFormat("Towline %s\n\n%s\n\n%s%s%s", Version(), FormatTable(devices),
+  return absl::StrFormat("Towline %s, %s CUDA\n\n%s\n\n%s%s%s", Version(),
+                         SupportsCuda() ? "with" : "without", FormatTable(devices),
                          RankingOfPorts(info), FormatTable(settings),
                          unknown.empty() ? "" : "\n\nUnknown variables: " + unknown);
 }
@@ -72,9 +73,10 @@ std::string AsJson(const HostInfo& info) {
   };
   const auto name = [](std::string* out, const std::string& text) { *out += JsonString(text); };
   return absl::StrFormat(
-      R"({"version":%s,"devices":[%s],"settings":{%s},"unknown_variables":[%s],"lockable_bytes":%s})",
-      JsonString(Version()), absl::StrJoin(info.devices, ",", device),
-      absl::StrJoin(info.settings, ",", setting), absl::StrJoin(info.unknown_variables, ",", name),
+      R"({"version":%s,"cuda":%s,"devices":[%s],"settings":{%s},"unknown_variables":[%s],"lockable_bytes":%s})",
+      JsonString(Version()), SupportsCuda() ? "true" : "false",
+      absl::StrJoin(info.devices, ",", device), absl::StrJoin(info.settings, ",", setting),
+      absl::StrJoin(info.unknown_variables, ",", name),
       info.lockable_bytes ? std::to_string(*info.lockable_bytes) : "null");
 }
 

@@ -91,6 +91,8 @@ struct PerfCommand {
         ->needs(listen_flag);
     perf.add_option("--transport", options.transport, "Use only this transport")->type_name("NAME");
     perf.add_flag("--shared", options.shared, "Use a worker that threads could share");
+    AddChoice(perf, "--memory", options.memory, {"host", "cuda"},
+              "Where this side's buffers lie, and a local peer's");
     AddCount(perf, "--cpu", options.cpu, 0, CPU_SETSIZE - 1,
              "Run on this CPU; a local peer takes the next");
 

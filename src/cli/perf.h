@@ -16,6 +16,7 @@ struct PerfOptions {
   std::optional<std::string> transport;
   std::optional<std::size_t> cpu;
   bool shared = false;
+  Place memory = Place::kHost;
 
   // The server's.
   bool once = false;

@@ -58,7 +58,7 @@ class Accessor {
     const MutableBytes buffer = slots_.buffer(next_);
     if (plan_.verify) {
       patterns_[next_] = plan_.op == Op::kGet ? next_ : started_;
-      FillWithPattern(buffer, plan_.op == Op::kGet ? ~next_ : started_);
+      FillWithPattern(buffer, plan_.op == Op::kGet ? ~next_ : started_, plan_.memory);
     }
     return plan_.op == Op::kPut ? server_.Put(key_, slots_.offset(next_), buffer)
                                 : server_.Get(key_, slots_.offset(next_), buffer);
@@ -75,11 +75,11 @@ class Accessor {
   [[gnu::noinline]] bool Verify(std::size_t slot) {
     const MutableBytes buffer = slots_.buffer(slot);
     if (plan_.op == Op::kPut) {
-      FillWithPattern(buffer, ~patterns_[slot]);
+      FillWithPattern(buffer, ~patterns_[slot], plan_.memory);
       const Completion done = server_.Get(key_, slots_.offset(slot), buffer).Wait();
       if (!done.ok()) return Fail(done.status);
     }
-    if (!HasPattern(buffer, patterns_[slot])) ++damaged_;
+    if (!HasPattern(buffer, patterns_[slot], plan_.memory)) ++damaged_;
     return true;
   }
 

@@ -58,7 +58,7 @@ class Outbox : public Box<kPlain> {
   bool Send() {
     Request& request = this->slots_.request(next_);
     const MutableBytes buffer = this->TakeBuffer(next_);
-    if (this->verifies()) FillWithPattern(buffer, sent_++);
+    if (this->verifies()) FillWithPattern(buffer, sent_++, this->plan_.memory);
     const Bytes data = buffer;
     request = this->tagged() ? this->peer_.Send(kDataTag, data)
                              : this->peer_.SendActiveMessage(kDataHandler, {}, {&data, 1});
@@ -107,7 +107,8 @@ class Inbox : public Box<kPlain> {
     const Completion done = this->Await(this->slots_.request(oldest_));
     if (!done.ok()) return this->Fail(done.status);
     if (done.envelope.length != this->plan_.size ||
-        (this->verifies() && !HasPattern(this->slots_.buffer(oldest_), received_++))) {
+        (this->verifies() &&
+         !HasPattern(this->slots_.buffer(oldest_), received_++, this->plan_.memory))) {
       ++damaged_;
     }
     oldest_ = this->slots_.After(oldest_);

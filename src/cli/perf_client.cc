@@ -31,7 +31,7 @@ std::vector<Plan> MakePlans(const PerfOptions& options) {
         (latency ? 512 << 20 : 1024 << 20) / (size + 1), 2, latency ? 20'000 : 1'000'000);
     plans.push_back({options.test, options.op, size, options.iterations.value_or(usual),
                      latency ? 1 : options.window, options.verify, options.poll, options.cold,
-                     options.beside, options.offset, options.unregistered});
+                     options.beside, options.offset, options.unregistered, options.memory});
   }
   return plans;
 }

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <array>
+#include <stdexcept>
 
 #include "absl/strings/str_format.h"
 #include "cli/perf_accessor.h"
@@ -167,12 +168,15 @@ Status ServeAccesses(Worker& worker, Endpoint& client, const Plan& plan) {
   const bool by_nic =
       plan.op == Op::kAtomic && (client.transport() == "rc" || client.transport() == "dc");
   const std::uint64_t slots = plan.verify ? plan.window : 1;
-  const Result<Region> region =
-      worker.Allocate(plan.op == Op::kAtomic ? 8 : plan.size * slots,
-                      {.atomics_by = by_nic ? AtomicsBy::kNic : AtomicsBy::kCpu});
+  const std::uint64_t size = plan.op == Op::kAtomic ? 8 : plan.size * slots;
+  const RegionOptions options{.atomics_by = by_nic ? AtomicsBy::kNic : AtomicsBy::kCpu};
+  cuda::Memory on_gpu;
+  if (plan.memory == Place::kCuda) on_gpu = AllocateOnGpu(size, std::byte{0});
+  const Result<Region> region = on_gpu == nullptr ? worker.Allocate(size, options)
+                                                  : worker.Register({on_gpu.get(), size}, options);
   if (!region.ok()) return region.status();
   for (std::uint64_t slot = 0; plan.op != Op::kAtomic && slot < slots; ++slot) {
-    FillWithPattern(region->bytes().subspan(slot * plan.size, plan.size), slot);
+    FillWithPattern(region->bytes().subspan(slot * plan.size, plan.size), slot, plan.memory);
   }
   const RemoteKey key = region->key();
   const Completion sent = client.Send(kKeyTag, key.bytes()).Wait();
@@ -219,7 +223,7 @@ Status Plan::CheckServer(std::uint64_t max_memory) const {
                                         FormatSize(memory), FormatSize(max_memory))};
 }
 
-Result<Measurement> RunAsClient(Worker& worker, Endpoint& server, const Plan& plan) {
+Result<Measurement> RunAsClient(Worker& worker, Endpoint& server, const Plan& plan) try {
   if (Status status = SendPlan(server, plan); !status.ok()) return status;
   std::optional<Background> stream;
   if (plan.beside != 0) {
@@ -228,9 +232,12 @@ Result<Measurement> RunAsClient(Worker& worker, Endpoint& server, const Plan& pl
   }
   const auto time_messages = IsPlain(plan) ? TimeMessages<true> : TimeMessages<false>;
   return (plan.one_sided() ? TimeAccesses : time_messages)(worker, server, plan, stream);
+} catch (const std::runtime_error& from_cuda) {
+  return Status(Code::kDevice, from_cuda.what());
 }
 
-Result<bool> RunAsServer(Worker& worker, Endpoint& client, std::uint64_t max_memory) {
+Result<bool> RunAsServer(Worker& worker, Endpoint& client, std::uint64_t max_memory,
+                         Place memory) try {
   const auto words = ReceiveWords<10>(client, kPlanTag);
   if (words.status().code() == Code::kPeerClosed) return false;
   if (!words.ok()) return words.status();
@@ -244,7 +251,9 @@ Result<bool> RunAsServer(Worker& worker, Endpoint& client, std::uint64_t max_mem
                   poll != 0,
                   cold != 0,
                   beside,
-                  offset};
+                  offset,
+                  false,
+                  memory};
   if (Status status = plan.Check(); !status.ok()) return status;
   if (Status status = plan.CheckServer(max_memory); !status.ok()) return status;
   std::optional<Background> stream;
@@ -256,6 +265,8 @@ Result<bool> RunAsServer(Worker& worker, Endpoint& client, std::uint64_t max_mem
   const auto serve_messages = IsPlain(plan) ? ServeMessages<true> : ServeMessages<false>;
   const Status status = (plan.one_sided() ? ServeAccesses : serve_messages)(worker, client, plan);
   return status.ok() ? Result<bool>(true) : status;
+} catch (const std::runtime_error& from_cuda) {
+  return Status(Code::kDevice, from_cuda.what());
 }
 
 }  // namespace towline::cli

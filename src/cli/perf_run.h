@@ -14,6 +14,8 @@ inline constexpr std::array<const char*, 3> kTestNames = {"latency", "bandwidth"
 enum class Op : std::uint8_t { kTag, kMessage, kPut, kGet, kAtomic };
 inline constexpr std::array<const char*, 5> kOpNames = {"tag", "message", "put", "get", "atomic"};
 
+enum class Place : std::uint8_t { kHost, kCuda };
+
 // The client's private data, and the server's first message, whose immediate data is its
 // --max-memory in MiB. It changes whenever the exchange below does.
 inline constexpr std::string_view kPerfProtocol = "towline perf 4";
@@ -42,6 +44,7 @@ struct Plan {
   std::uint64_t beside = 0;           // The size of the messages that stream meanwhile.
   std::uint64_t offset = kAnyOffset;  // Of the buffers, in their page.
   bool unregistered = false;          // Only the client needs to know.
+  Place memory = Place::kHost;        // Each side has its own.
 };
 
 // For latency, these are half a round trip, or the whole of a one-sided operation. For bandwidth,
@@ -56,6 +59,6 @@ struct Measurement {
 Result<Measurement> RunAsClient(Worker& worker, Endpoint& server, const Plan& plan);
 
 // Runs the client's next plan. Returns false if it has closed instead.
-Result<bool> RunAsServer(Worker& worker, Endpoint& client, std::uint64_t max_memory);
+Result<bool> RunAsServer(Worker& worker, Endpoint& client, std::uint64_t max_memory, Place memory);
 
 }  // namespace towline::cli

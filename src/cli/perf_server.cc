@@ -5,6 +5,7 @@
 #include <deque>
 
 #include "absl/strings/str_format.h"
+#include "cli/cuda_memory.h"
 #include "cli/perf.h"
 
 namespace towline::cli {
@@ -12,9 +13,9 @@ namespace {
 
 constexpr std::size_t kMaxWaitingClients = 256;
 
-Status ServeOne(Worker& worker, Endpoint client, std::uint64_t max_memory) {
+Status ServeOne(Worker& worker, Endpoint client, const PerfOptions& options) {
   Result<bool> more = true;
-  while (*more) more = RunAsServer(worker, client, max_memory);
+  while (*more) more = RunAsServer(worker, client, options.max_memory, options.memory);
   return more.ok() ? client.Close().Wait().status : more.status();
 }
 
@@ -29,6 +30,9 @@ Result<Worker> StartWorker(const PerfOptions& options) {
           Code::kInvalidArgument,
           absl::StrFormat("--cpu %d: this process may not run on such a CPU", *options.cpu));
     }
+  }
+  if (options.memory == Place::kCuda) {
+    if (Status status = cuda::Start(); !status.ok()) return status;
   }
   return Worker::Create({.transports = options.transport, .shared = options.shared});
 }
@@ -61,7 +65,7 @@ Status Serve(const std::string& host_port, const PerfOptions& options,
     while (waiting.empty()) worker->Wait();
     Endpoint client = std::move(waiting.front());
     waiting.pop_front();
-    Status status = ServeOne(*worker, std::move(client), options.max_memory);
+    Status status = ServeOne(*worker, std::move(client), options);
     if (options.once) return status;
     if (!status.ok()) absl::FPrintF(stderr, "towline: a client failed: %s\n", status.ToString());
   }

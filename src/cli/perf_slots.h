@@ -3,11 +3,24 @@
 
 #include <algorithm>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
+#include "cli/cuda_memory.h"
 #include "cli/perf_run.h"
 
 namespace towline::cli {
+
+inline void CopyByCuda(MutableBytes to, Bytes from) {
+  cuda::StartCopy(to, from);
+  cuda::Synchronize();
+}
+
+inline cuda::Memory AllocateOnGpu(std::size_t size, std::byte value) {
+  cuda::Memory memory = cuda::Allocate(size);
+  CopyByCuda({memory.get(), size}, std::vector(size, value));
+  return memory;
+}
 
 // As in other benchmarks, all messages share one buffer, unless their bytes are checked or cold.
 class Slots {
@@ -19,7 +32,7 @@ class Slots {
         cold_stride_(plan.cold ? (plan.size / kPage + 1) * kPage : 0),
         requests_(plan.window),
         memory_(Allocate(std::max({size_, stride_ * plan.window, plan.cold ? Plan::kColdBytes : 0}),
-                         plan.offset)) {}
+                         plan.offset, plan.memory)) {}
   ~Slots() { requests_.clear(); }
 
   std::size_t window() const { return window_; }
@@ -39,11 +52,17 @@ class Slots {
  private:
   static constexpr std::size_t kPage = Plan::kPage;
 
-  MutableBytes Allocate(std::size_t size, std::size_t offset) {
+  MutableBytes Allocate(std::size_t size, std::size_t offset, Place place) {
     const bool placed = offset != Plan::kAnyOffset;
-    storage_.assign(size + (placed ? kPage : 0), std::byte{1});
-    const auto start = reinterpret_cast<std::uintptr_t>(storage_.data());
-    return std::span(storage_).subspan(placed ? (offset - start) % kPage : 0, size);
+    const std::size_t room = size + (placed ? kPage : 0);
+    if (place == Place::kCuda) {
+      on_gpu_ = AllocateOnGpu(room, std::byte{1});
+    } else {
+      storage_.assign(room, std::byte{1});
+    }
+    std::byte* const start = place == Place::kCuda ? on_gpu_.get() : storage_.data();
+    return {start + (placed ? (offset - reinterpret_cast<std::uintptr_t>(start)) % kPage : 0),
+            size};
   }
 
   std::size_t window_;
@@ -53,6 +72,7 @@ class Slots {
   std::size_t cold_offset_ = 0;
   std::vector<Request> requests_;
   std::vector<std::byte> storage_;
+  cuda::Memory on_gpu_;
   MutableBytes memory_;
 };
 
@@ -61,11 +81,16 @@ inline std::byte PatternByte(std::uint64_t message, std::uint64_t offset) {
   return static_cast<std::byte>(((offset + (message << 32) + message) * 0x9e3779b97f4a7c15) >> 56);
 }
 
-inline void FillWithPattern(MutableBytes buffer, std::uint64_t message) {
-  for (std::size_t i = 0; i < buffer.size(); ++i) buffer[i] = PatternByte(message, i);
+inline void FillWithPattern(MutableBytes buffer, std::uint64_t message, Place place) {
+  std::vector<std::byte> copy(place == Place::kCuda ? buffer.size() : 0);
+  const MutableBytes on_host = copy.empty() ? buffer : copy;
+  for (std::size_t i = 0; i < on_host.size(); ++i) on_host[i] = PatternByte(message, i);
+  if (!copy.empty()) CopyByCuda(buffer, copy);
 }
 
-inline bool HasPattern(Bytes buffer, std::uint64_t message) {
+inline bool HasPattern(Bytes buffer, std::uint64_t message, Place place) {
+  std::vector<std::byte> copy(place == Place::kCuda ? buffer.size() : 0);
+  if (!copy.empty()) CopyByCuda(copy, std::exchange(buffer, copy));
   for (std::size_t i = 0; i < buffer.size(); ++i) {
     if (buffer[i] != PatternByte(message, i)) return false;
   }

@@ -101,7 +101,8 @@ TEST_F(CApi, AMessageIsProbedClaimedAndScattered) {
   EXPECT_CODE(towline_message_envelope(message, &envelope), TOWLINE_STALE_HANDLE);
   EXPECT_CODE(Finish(towline_endpoint_claim(server, 0, TOWLINE_ANY_TAG, message)), TOWLINE_OK);
   const std::array<towline_buffer, 2> swapped{parts[1], parts[0]};
-  EXPECT_CODE(Finish(towline_message_receive_list(message, swapped.data(), 2)), TOWLINE_OK);
+  EXPECT_CODE(Finish(towline_message_receive_list(message, swapped.data(), 2, nullptr)),
+              TOWLINE_OK);
   EXPECT_EQ(second + '|' + first, "abc|de");
   EXPECT_EQ(done.length, 5);
   towline_message_free(message);

@@ -4,7 +4,7 @@
 
 #include "support/testbed.h"
 
-namespace towline::test {
+namespace towline::test::placed {
 namespace {
 
 constexpr HandlerId kHandler = 9;
@@ -30,7 +30,7 @@ class ActiveMessages : public PairTest {
     data.reserve(sizes.size());
     for (const std::uint64_t size : sizes) data.push_back(Pattern(size, data.size()));
     // Neither the header nor the list outlives the call.
-    Request send = to_bob.SendActiveMessage(kHandler, Pattern(header_size),
+    Request send = to_bob.SendActiveMessage(kHandler, test::Pattern(header_size),
                                             std::vector<Bytes>(data.begin(), data.end()));
 
     Message message = NextMessage();
@@ -81,7 +81,7 @@ TEST_P(ActiveMessages, UnfitBuffersAreRefusedAndTheMessageIsKept) {
   const std::array segments = {BytesOf("ab"), BytesOf("cde")};
   Request send = to_bob.SendActiveMessage(kHandler, {}, segments);
   Message message = NextMessage();
-  Buffer first(4, std::byte{'.'});
+  Buffer first(BytesOf("...."));
   Buffer second(3);
   Buffer short_second(2);
   EXPECT_FAILS(Await(message.Receive(std::array{MutableBytes(first)})), Code::kInvalidArgument);
@@ -164,4 +164,4 @@ TEST_P(ActiveMessages, AHeldMessageLearnsThatItsDataWillNotCome) {
 }
 
 }  // namespace
-}  // namespace towline::test
+}  // namespace towline::test::placed

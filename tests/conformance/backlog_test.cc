@@ -7,7 +7,7 @@
 #include "support/random.h"
 #include "support/testbed.h"
 
-namespace towline::test {
+namespace towline::test::placed {
 namespace {
 
 class Backlogs : public TransportTest {
@@ -153,7 +153,7 @@ TEST_P(Backlogs, ActiveMessagesPassItInOrderIfTheyHaveAHandler) {
 TEST_P(Backlogs, AHandlerThatKeepsItsMessagesSlowsOnlyTheirSender) {
   std::vector<Message> kept;
   receiver.OnActiveMessage(1, [&kept](Message message) { kept.push_back(std::move(message)); });
-  const Buffer header(kMaxHeaderBytes);
+  const test::Buffer header(kMaxHeaderBytes);
   for (int i = 0; i < 3; ++i) sends.push_back(link.client.SendActiveMessage(1, header));
   RunUntil([&kept] { return !kept.empty(); });
   RunUntilQuiet();
@@ -177,7 +177,7 @@ TEST_P(Backlogs, AMessageWhoseHandlerIsRemovedOnItsWayHoldsUpNoOther) {
   receiver.OnActiveMessage(1, record);
   receiver.OnActiveMessage(2, record);
   RunUntilQuiet();
-  const Buffer header(kMaxHeaderBytes);  // It fills the budget.
+  const test::Buffer header(kMaxHeaderBytes);  // It fills the budget.
   sends.push_back(link.client.SendActiveMessage(1, header));
   receiver.OnActiveMessage(1, {});
   sends.push_back(link.client.SendActiveMessage(2, {}));
@@ -190,7 +190,7 @@ TEST_P(Backlogs, AMessageWhoseHandlerIsRemovedOnItsWayHoldsUpNoOther) {
 }
 
 TEST_P(Backlogs, ASendThatCouldNeverFitHoldsUpNoOtherOnceItIsCancelled) {
-  Request huge = link.client.SendActiveMessage(1, Buffer(kMaxHeaderBytes));
+  Request huge = link.client.SendActiveMessage(1, test::Buffer(kMaxHeaderBytes));
   RunUntil([this] { return link.client.counters().credit_waits != 0; });
   RunUntilQuiet();
   huge.Cancel();
@@ -261,7 +261,8 @@ TEST_P(Backlogs, SmallSendsStayEagerBehindLargeOnesThatFillTheWindow) {
   for (int i = 0; i < 20; ++i) sends.push_back(link.client.Send(1, data));
   EXPECT_OK(Await(link.client.Send(2, Bytes(), {.mode = SendMode::kConfirmed})));
   EXPECT_GT(link.client.counters().rendezvous_sends, 0);
+  sends.clear();
 }
 
 }  // namespace
-}  // namespace towline::test
+}  // namespace towline::test::placed

@@ -1,7 +1,7 @@
 // Bounded memory for unexpected messages (G7).
 #include "support/testbed.h"
 
-namespace towline::test {
+namespace towline::test::placed {
 namespace {
 
 constexpr std::uint64_t kBudget = 256 * kKiB;
@@ -122,4 +122,4 @@ TEST_P(Budget, AStallIsLogged) {
 }
 
 }  // namespace
-}  // namespace towline::test
+}  // namespace towline::test::placed

@@ -3,7 +3,7 @@
 
 #include "support/testbed.h"
 
-namespace towline::test {
+namespace towline::test::placed {
 namespace {
 
 class Cancelling : public PairTest {
@@ -17,7 +17,7 @@ class Cancelling : public PairTest {
 
   // `buffer` must start as zeros, and be the destination of a Pattern.
   void RunUntilDataFlowsInto(Bytes buffer) {
-    RunUntil([buffer] { return buffer.front() != std::byte{0}; });
+    RunUntil([buffer] { return FirstOf(buffer) != std::byte{0}; });
   }
 };
 TOWLINE_RUN_ON(Transports(), Cancelling);
@@ -150,7 +150,7 @@ TEST_P(Cancelling, ASendInMidFlightFreesItsBufferWithoutThePeer) {
 
   send.Cancel();
   EXPECT_TRUE(send.done());
-  EXPECT_FAILS(send.Wait(), Code::kCancelled, Delivery::kNotDelivered);
+  EXPECT_FAILS(send.Wait(), Code::kCancelled, delivery_in_mid_flight());
   data.reset();
   Resume(bob);
   EXPECT_FAILS(Await(receive), Code::kWithdrawn);
@@ -348,4 +348,4 @@ TEST_P(Cancelling, ALaterTimeoutReplacesAnEarlierOne) {
 }
 
 }  // namespace
-}  // namespace towline::test
+}  // namespace towline::test::placed

@@ -4,7 +4,7 @@
 
 #include "support/testbed.h"
 
-namespace towline::test {
+namespace towline::test::placed {
 namespace {
 
 using Closing = PairTest;
@@ -217,13 +217,13 @@ TEST_P(Closing, DestructorsDoNotWaitForAStalledPeer) {
   Buffer buffer(kHugeSize);
   Request receive = to_alice.Receive(1, buffer);
   Request send = to_bob.Send(1, data);
-  RunUntil([&buffer] { return buffer.front() != std::byte{0}; });
+  RunUntil([&buffer] { return FirstOf(buffer) != std::byte{0}; });
   Pause(bob);
   RunUntilQuiet();
   Request close = to_bob.Close();
   alice = {};
 
-  EXPECT_FAILS(send.Wait(), Code::kAborted, Delivery::kNotDelivered);
+  EXPECT_FAILS(send.Wait(), Code::kAborted, delivery_in_mid_flight());
   EXPECT_FAILS(close.Wait(), Code::kAborted, Delivery::kUnknown);
   Resume(bob);
   EXPECT_FALSE(Await(receive).ok());
@@ -243,4 +243,4 @@ TEST_P(Closing, OnceOursHasSucceededThePeersNeedsNoProgressOfOurs) {
 }
 
 }  // namespace
-}  // namespace towline::test
+}  // namespace towline::test::placed

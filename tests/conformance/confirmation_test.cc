@@ -4,7 +4,7 @@
 
 #include "support/testbed.h"
 
-namespace towline::test {
+namespace towline::test::placed {
 namespace {
 
 class Confirmed : public PairTest {
@@ -145,4 +145,4 @@ TEST_P(GonePeers, WhatTheyLeftUnconfirmedGivesWayAndTheRestStays) {
 }
 
 }  // namespace
-}  // namespace towline::test
+}  // namespace towline::test::placed

@@ -2,7 +2,7 @@
 
 #include "support/testbed.h"
 
-namespace towline::test {
+namespace towline::test::placed {
 namespace {
 
 using Diagnosis = PairTest;
@@ -61,4 +61,4 @@ TEST_P(Diagnosis, ASnapshotShowsEndpointsOperationsAndMessages) {
 }
 
 }  // namespace
-}  // namespace towline::test
+}  // namespace towline::test::placed

@@ -3,7 +3,7 @@
 
 #include "support/testbed.h"
 
-namespace towline::test {
+namespace towline::test::placed {
 namespace {
 
 using Failing = PairTest;
@@ -81,13 +81,13 @@ TEST_P(Failing, HalfAMessageIsNeverASuccess) {
   Buffer buffer(kHugeSize);
   Request wildcard = bob.Receive(1, buffer);
   Request send = to_bob.Send(1, data);
-  RunUntil([&buffer] { return buffer.front() != std::byte{0}; });
+  RunUntil([&buffer] { return FirstOf(buffer) != std::byte{0}; });
   to_bob.Abort();
 
   const Completion received = Await(wildcard);
   EXPECT_FALSE(received.ok());
   EXPECT_EQ(received.envelope.source, to_alice.id());
-  EXPECT_FAILS(send.Wait(), Code::kAborted, Delivery::kNotDelivered);
+  EXPECT_FAILS(send.Wait(), Code::kAborted, delivery_in_mid_flight());
 }
 
 TEST_P(Failing, WholeMessagesStayReceivableUpToTheFirstGap) {
@@ -156,4 +156,4 @@ TEST_P(Failing, TheLogNamesWorkerEndpointAndOperation) {
 }
 
 }  // namespace
-}  // namespace towline::test
+}  // namespace towline::test::placed

@@ -2,10 +2,11 @@
 #include <algorithm>
 #include <cstring>
 
+#include "support/cuda.h"
 #include "support/random.h"
 #include "support/testbed.h"
 
-namespace towline::test {
+namespace towline::test::placed {
 namespace {
 
 class Fence : public PairTest {
@@ -22,7 +23,7 @@ TEST_P(Fence, AMessageArrivesOnlyOnceAnEarlierPutIsWhole) {
   bool was_whole = false;
   bool arrived = false;
   bob.OnActiveMessage(1, [&](Message) {
-    was_whole = memory == data;
+    was_whole = SameBytes(memory, data);
     arrived = true;
   });
   Request put = to_bob.Put(region.key(), 0, data);
@@ -46,16 +47,15 @@ TEST_P(Fence, AChainOfPutsGetsAndAtomicsActsAsIfEachWereWaitedFor) {
     for (std::size_t step = 0; step < kSteps; ++step) {
       const std::size_t size = 8 + random.Skewed(kRendezvousSize);
       if (random.OneIn(3)) {
-        auto& [got, wanted] =
-            gets.emplace_back(size, Buffer(expected.data(), expected.data() + size));
+        auto& [got, wanted] = gets.emplace_back(size, Buffer(Bytes(expected).first(size)));
         requests.push_back(to_bob.Get(target->key(), 0, got));
-      } else if (random.OneIn(3)) {
+      } else if (random.OneIn(3) && !cuda::IsOnGpu(target->bytes().data())) {
         requests.push_back(to_bob.Atomic64(target->key(), 0, AtomicOp::kSwap, step));
-        std::memcpy(expected.data(), &step, sizeof step);
+        CopyTo(expected, std::as_bytes(std::span(&step, 1)));
       } else {
         const Bytes piece = Bytes(data).subspan(step, size);
         requests.push_back(to_bob.Put(target->key(), 0, piece));
-        std::ranges::copy(piece, expected.begin());
+        CopyTo(expected, piece);
       }
       to_bob.Fence();
     }
@@ -152,4 +152,4 @@ TEST_P(Fence, ItHoldsWhileTheEndpointConnects) {
 }
 
 }  // namespace
-}  // namespace towline::test
+}  // namespace towline::test::placed

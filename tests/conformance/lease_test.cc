@@ -6,7 +6,7 @@
 #include "core/endpoint/key_format.h"
 #include "support/testbed.h"
 
-namespace towline::test {
+namespace towline::test::placed {
 namespace {
 
 class Leases : public PairTest {
@@ -36,7 +36,7 @@ TEST_P(Leases, EachReachesItsOwnPartOfAllocatedAndOfRegisteredMemory) {
       EXPECT_EQ(lease.key().size(), size);
       const Buffer data = Pattern(size, offset);
       Buffer back(size);
-      std::ranges::copy(data, expected.begin() + offset);
+      CopyTo(MutableBytes(expected).subspan(offset), data);
       ASSERT_OK(Await(to_bob.Put(Must(RemoteKey::Parse(lease.key().ToString())), 0, data)));
       ASSERT_OK(Await(to_bob.Get(lease.key(), 0, back)));
       EXPECT_TRUE(SameBytes(back, data));
@@ -171,7 +171,7 @@ TEST_P(SendingFromARegion, ThatIsCancelledLetsNobodyReadItsBufferAfterwards) {
   const Buffer data = Pattern(2 * kMiB);
   const Region source = Must(alice.Allocate(data.size()));
   for (int steps = 0; steps < 8; ++steps) {
-    std::ranges::copy(data, source.bytes().begin());
+    CopyTo(source.bytes(), data);
     Buffer buffer(data.size());
     Request send = to_bob.Send(1, source.bytes());
     Request receive = to_alice.Receive(1, buffer);
@@ -186,4 +186,4 @@ TEST_P(SendingFromARegion, ThatIsCancelledLetsNobodyReadItsBufferAfterwards) {
 }
 
 }  // namespace
-}  // namespace towline::test
+}  // namespace towline::test::placed

@@ -9,14 +9,14 @@
 #include "support/random.h"
 #include "support/testbed.h"
 
-namespace towline::test {
+namespace towline::test::placed {
 namespace {
 
 class OneSided : public PairTest {
  protected:
   static Region Filled(Worker& owner, Bytes contents, const RegionOptions& options = {}) {
     Region region = Must(owner.Allocate(contents.size(), options));
-    std::ranges::copy(contents, region.bytes().begin());
+    CopyTo(region.bytes(), contents);
     return region;
   }
 
@@ -46,7 +46,7 @@ TEST_P(OneSided, EverySizeMovesExactlyItsBytesFromPlainAndRegisteredMemory) {
     const Buffer data = Pattern(size, size);
     Buffer expected = Poison(size + 10);
     Buffer target = expected;
-    std::ranges::copy(data, expected.begin() + 3);
+    CopyTo(MutableBytes(expected).subspan(3), data);
     const Region region = Must(bob.Register(target));
     const Region local = Must(alice.Allocate(size));
     Buffer plain(size);
@@ -76,7 +76,7 @@ TEST_P(OneSided, ABatchOfScatteredPiecesCompletesAsOne) {
   for (std::size_t i = 0; i < kPieces; ++i) {
     const std::size_t offset = (i * 331 % kPieces) * kStride;
     const Bytes piece = Bytes(data).subspan(i * kStride, random.Skewed(kStride));
-    std::ranges::copy(piece, &expected[offset]);
+    CopyTo(MutableBytes(expected).subspan(offset), piece);
     puts.push_back({offset, piece});
     gets.push_back({offset, MutableBytes(back).subspan(offset, piece.size())});
   }
@@ -225,7 +225,7 @@ TEST_P(OneSided, RevokingInMidTransferFreesTheMemoryAtOnce) {
   Buffer memory(kHugeSize);
   Region region = Must(bob.Register(memory));
   Request put = to_bob.Put(region.key(), 0, data);
-  RunUntil([&memory] { return memory.front() != std::byte{0}; });
+  RunUntil([&memory] { return FirstOf(memory) != std::byte{0}; });
   region.Revoke();
   FillWithPoison(memory);
   EXPECT_FALSE(Await(put).ok());
@@ -236,7 +236,7 @@ TEST_P(OneSided, RevokingInMidTransferFreesTheMemoryAtOnce) {
   Buffer buffer(kHugeSize);
   region = Must(bob.Register(memory));
   Request get = to_bob.Get(region.key(), 0, buffer);
-  RunUntil([&buffer] { return buffer.front() != std::byte{0}; });
+  RunUntil([&buffer] { return FirstOf(buffer) != std::byte{0}; });
   region = {};
   memory = Buffer();
   EXPECT_FAILS(Await(get), Code::kRemoteAccess);
@@ -249,7 +249,7 @@ TEST_P(OneSided, CancellingInMidTransferFreesTheBufferAtOnce) {
   Buffer beside(kRendezvousSize);
   Request get = to_bob.Get(region.key(), 0, buffer);
   Request get_beside = to_bob.Get(region.key(), 0, beside);
-  RunUntil([&buffer] { return buffer.front() != std::byte{0}; });
+  RunUntil([&buffer] { return FirstOf(buffer) != std::byte{0}; });
   get.Cancel();
   EXPECT_TRUE(get.done());
   FillWithPoison(buffer);
@@ -259,7 +259,7 @@ TEST_P(OneSided, CancellingInMidTransferFreesTheBufferAtOnce) {
   EXPECT_TRUE(SameBytes(buffer, Poison(kHugeSize)));
 
   Request put = to_bob.Put(region.key(), 0, buffer, {.notify = 1});
-  RunUntil([&] { return region.bytes().front() == buffer.front(); });
+  RunUntil([&] { return region.bytes().front() == FirstOf(buffer); });
   put.Cancel();
   buffer = Buffer();
   EXPECT_FAILS(put.Wait(), Code::kCancelled, Delivery::kUnknown);
@@ -343,7 +343,7 @@ TEST_P(OneSided, AReadOnlyMappingIsASourceAndARemappedOneGivesItsNewBytes) {
   for (std::uint64_t round = 0; round < 2; ++round) {
     address = mmap(address, kSize, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     const MutableBytes mapping(static_cast<std::byte*>(address), kSize);
-    std::ranges::copy(Pattern(kSize, round), mapping.begin());
+    CopyTo(mapping, Pattern(kSize, round));
     mprotect(address, kSize, PROT_READ);
     EXPECT_OK(Await(to_bob.Put(region.key(), 0, mapping)));
     EXPECT_TRUE(SameBytes(region.bytes(), Pattern(kSize, round)));
@@ -370,4 +370,4 @@ TEST_P(OneSided, AWorkerReachesItsOwnRegionsAndKeysTravelAsText) {
 }
 
 }  // namespace
-}  // namespace towline::test
+}  // namespace towline::test::placed

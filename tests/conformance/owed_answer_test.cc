@@ -1,7 +1,7 @@
 // What a worker owes its peer has left by the time that its application runs again.
 #include "support/testbed.h"
 
-namespace towline::test {
+namespace towline::test::placed {
 namespace {
 
 class OwedAnswers : public PairTest {
@@ -51,4 +51,4 @@ TEST_P(OwedAnswers, LeaveBeforeACallbackRuns) {
 }
 
 }  // namespace
-}  // namespace towline::test
+}  // namespace towline::test::placed

@@ -5,7 +5,7 @@
 #include "support/random.h"
 #include "support/testbed.h"
 
-namespace towline::test {
+namespace towline::test::placed {
 namespace {
 
 constexpr std::uint32_t kMessages = 300;
@@ -31,6 +31,7 @@ class Flow {
   void Audit() {
     do {
       Receive();
+      for (Pending& receive : receives_) std::ignore = receive.request.Wait();  // For a GPU's copy.
       Reap();
     } while (!ended_);
     EXPECT_TRUE(receives_.empty());
@@ -172,4 +173,4 @@ TEST_P(RandomTraffic, EveryMessageIsAccountedFor) {
 }
 
 }  // namespace
-}  // namespace towline::test
+}  // namespace towline::test::placed

@@ -4,7 +4,7 @@
 
 #include "support/testbed.h"
 
-namespace towline::test {
+namespace towline::test::placed {
 namespace {
 
 using Requests = PairTest;
@@ -208,4 +208,4 @@ TEST_P(Requests, EmptyHandlesReturnErrors) {
 }
 
 }  // namespace
-}  // namespace towline::test
+}  // namespace towline::test::placed

@@ -7,7 +7,7 @@
 
 #include "support/testbed.h"
 
-namespace towline::test {
+namespace towline::test::placed {
 namespace {
 
 using Tagged = PairTest;
@@ -341,7 +341,7 @@ TEST_P(Tagged, AReadOnlyMappingIsSentAndARemappedOneSendsItsNewBytes) {
     place = mmap(place, kRendezvousSize, PROT_READ | PROT_WRITE, flags, -1, 0);
     ASSERT_NE(place, MAP_FAILED);
     const MutableBytes mapping(static_cast<std::byte*>(place), kRendezvousSize);
-    std::ranges::copy(Pattern(kRendezvousSize, round), mapping.begin());
+    CopyTo(mapping, Pattern(kRendezvousSize, round));
     ASSERT_EQ(mprotect(place, kRendezvousSize, PROT_READ), 0);
 
     Buffer buffer(kRendezvousSize);
@@ -378,4 +378,4 @@ TEST_P(Tagged, CountersAddUpAndOutliveTheEndpoint) {
 }
 
 }  // namespace
-}  // namespace towline::test
+}  // namespace towline::test::placed

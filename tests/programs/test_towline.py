@@ -3,7 +3,7 @@
 import json
 import socket
 
-from harness import ProgramTest
+from harness import BUILD, PATIENCE_S, ProgramTest
 
 FIELDS = ["test", "op", "transport", "size", "iterations", "latency_us", "p50_us", "p99_us",
           "messages_per_s", "mib_per_s",
@@ -96,6 +96,16 @@ class Towline(ProgramTest):
         [row] = self.rows_of("--size", 8, "--beside", "300K", "--offset", "1K", "--verify", "--iterations", 5000)
         self.assertGreater(row["beside_mib_per_s"], 0)
         self.assertEqual(len(self.rows_of("--cold", "--size", "100M", "--iterations", 6)), 1)
+
+    def test_perf_moves_gpu_memory_between_processes(self):
+        model = {"LD_LIBRARY_PATH": str(BUILD / "cuda_model"), "TOWLINE_LOG": "info"}
+        for transport, way in ("shm", "by CUDA IPC"), ("tcp", "through host buffers"):
+            for op in "tag", "message", "put", "get":
+                process = self.start("towline", "perf", "--memory", "cuda", "--transport", transport, "--op", op, "--verify",
+                                     "--test", "bandwidth", "--size", "8,300K", "--iterations", 6, "--window", 3, env=model)
+                errors = process.communicate(timeout=PATIENCE_S)[1]
+                self.assertEqual(process.returncode, 0, errors)
+                self.assertIn(f"moves GPU memory over {transport} {way}", errors)
 
     def test_perf_sweeps_sizes_in_a_table_by_default(self):
         table = self.output_of("perf", "--iterations", 2, "--transport", " TCP")

@@ -11,8 +11,8 @@ namespace {
 
 class Chaos {
  public:
-  explicit Chaos(std::uint64_t seed)
-      : seed_(seed), random_(3 * seed), bed_("memory", (3 * seed) + 1) {
+  explicit Chaos(std::uint64_t seed, std::string_view transport = "memory")
+      : seed_(seed), random_(3 * seed), bed_(transport, (3 * seed) + 1) {
     bed_.Quieten();
     bed_.network().SetLinks(links_);
   }
@@ -83,19 +83,23 @@ class Chaos {
   std::uint64_t failovers_ = 0;
 };
 
-TEST(Session, NoOperationNoticesWhatHappensToItsLanes) {
-  const auto [first, last] = Seeds::FromEnvironment();
+void RunSeeds(std::string_view transport, std::uint64_t most) {
+  const auto [first, asked] = Seeds::FromEnvironment();
+  const std::uint64_t last = first + std::min(asked - first, most);
   std::uint64_t failovers = 0;
-  for (std::uint64_t seed = first; seed <= last && !HasFailure(); ++seed) {
+  for (std::uint64_t seed = first; seed <= last && !testing::Test::HasFailure(); ++seed) {
     SCOPED_TRACE("TOWLINE_TEST_SEEDS=" + std::to_string(seed));
-    Chaos chaos(seed);
+    Chaos chaos(seed, transport);
     EXPECT_NO_THROW(chaos.Run());
-    if (HasFailure()) std::cout << chaos.log();
+    if (testing::Test::HasFailure()) std::cout << chaos.log();
     failovers += chaos.failovers();
   }
   std::cout << "TOWLINE_TEST_SEEDS=" << first << '-' << last << ": " << failovers << " failovers\n";
   EXPECT_GE(failovers, (last - first) / 2);
 }
+
+TEST(Session, NoOperationNoticesWhatHappensToItsLanes) { RunSeeds("memory", UINT64_MAX); }
+TEST(Session, NorDoesOneOnGpuMemory) { RunSeeds("memory_varied_cuda", 300); }
 
 // In these rare runs one side's close is complete, and its only lane is a dial that the other side
 // has given up. If it leaves at that lane's end, its last frames are never sent again.

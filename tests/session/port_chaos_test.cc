@@ -13,10 +13,11 @@ namespace {
 
 class PortChaos {
  public:
-  explicit PortChaos(std::uint64_t seed)
+  // `words` are added to the transport's name.
+  PortChaos(std::uint64_t seed, std::string_view words)
       : seed_(seed),
         random_(3 * seed),
-        hosts_(kTransports[random_.Between(0, kTransports.size() - 1)],
+        hosts_(std::string(kTransports[random_.Between(0, kTransports.size() - 1)]).append(words),
                std::vector<int>(ports_, 100), (3 * seed) + 1) {}
 
   void Run() {
@@ -65,19 +66,26 @@ class PortChaos {
   std::map<char, std::set<std::string>> broken_;
 };
 
-TEST(PortFaults, NoOperationNoticesThem) {
+void RunPortSeeds(std::string_view words, std::uint64_t most) {
   constexpr std::uint64_t kStride = 25;
-  const auto [first, last] = Seeds::FromEnvironment();
+  const auto [first, asked] = Seeds::FromEnvironment();
+  const std::uint64_t last = first + std::min(asked - first, most);
   std::uint64_t failovers = 0;
-  for (std::uint64_t seed = first; seed <= last && !HasFailure(); seed += kStride) {
+  for (std::uint64_t seed = first; seed <= last && !testing::Test::HasFailure(); seed += kStride) {
     SCOPED_TRACE("TOWLINE_TEST_SEEDS=" + std::to_string(seed));
-    PortChaos chaos(seed);
+    PortChaos chaos(seed, words);
     EXPECT_NO_THROW(chaos.Run());
-    if (HasFailure()) std::cout << chaos.Story();
+    if (testing::Test::HasFailure()) std::cout << chaos.Story();
     failovers += chaos.failovers();
   }
   std::cout << "TOWLINE_TEST_SEEDS=" << first << '-' << last << ": " << failovers << " failovers\n";
   EXPECT_GE(failovers, (last - first) / kStride / 2);
+}
+
+TEST(PortFaults, NoOperationNoticesThem) { RunPortSeeds("", UINT64_MAX); }
+TEST(PortFaults, NorDoesOneOnGpuMemory) {
+  for (const char* words : {"_cuda", "_peermem_cuda", "_dmabuf_varied_cuda"})
+    RunPortSeeds(words, 300);
 }
 
 }  // namespace

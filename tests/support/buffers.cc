@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
+#include "support/cuda.h"
+
 namespace towline::test {
 
 Buffer Pattern(std::size_t size, std::uint64_t salt) {
@@ -21,14 +23,34 @@ Buffer Poison(std::size_t size) {
   return buffer;
 }
 
-void FillWithPoison(MutableBytes buffer) {
-  if (!buffer.empty()) std::memset(buffer.data(), 0xee, buffer.size());
+void Fill(MutableBytes buffer, std::byte value) {
+  if (buffer.empty()) return;
+  if (cuda::IsOnGpu(buffer.data())) return cuda::Fill(buffer, value);
+  std::memset(buffer.data(), std::to_integer<int>(value), buffer.size());
 }
 
+void FillWithPoison(MutableBytes buffer) { Fill(buffer, std::byte{0xee}); }
+
+void CopyTo(MutableBytes to, Bytes from) {
+  if (from.empty()) return;
+  if (cuda::IsOnGpu(to.data()) || cuda::IsOnGpu(from.data()))
+    return cuda::Copy(to.data(), from.data(), from.size());
+  std::memcpy(to.data(), from.data(), from.size());
+}
+
+Buffer OnHost(Bytes bytes) {
+  Buffer copy(bytes.size());
+  CopyTo(copy, bytes);
+  return copy;
+}
+
+// NOLINTNEXTLINE(misc-no-recursion)
 testing::AssertionResult SameBytes(Bytes actual, Bytes expected) {
   if (actual.size() != expected.size()) {
     return testing::AssertionFailure() << actual.size() << " bytes, not " << expected.size();
   }
+  if (!actual.empty() && cuda::IsOnGpu(actual.data())) return SameBytes(OnHost(actual), expected);
+  if (!actual.empty() && cuda::IsOnGpu(expected.data())) return SameBytes(actual, OnHost(expected));
   if (actual.empty() || std::memcmp(actual.data(), expected.data(), actual.size()) == 0) {
     return testing::AssertionSuccess();
   }

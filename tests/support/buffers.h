@@ -22,7 +22,12 @@ using Buffer = std::vector<std::byte>;
 Buffer Pattern(std::size_t size, std::uint64_t salt = 0);
 // What a buffer is filled with when nothing may touch it.
 Buffer Poison(std::size_t size);
+
+// These five take GPU memory too.
+void Fill(MutableBytes buffer, std::byte value);
 void FillWithPoison(MutableBytes buffer);
+void CopyTo(MutableBytes to, Bytes from);
+Buffer OnHost(Bytes bytes);
 
 // Names the first difference, where EXPECT_EQ would print megabytes.
 testing::AssertionResult SameBytes(Bytes actual, Bytes expected);

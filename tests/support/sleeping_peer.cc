@@ -59,7 +59,7 @@ class SleeperBeside final : public core::Transport, private core::WorkToken {
     theirs_.Send({});
     run_until([this] { return ours_.heard; });
     region_ = Must(sleeper_->registrar()->Register(memory_, {.get = true},
-                                                   core::Registrar::Lifetime::kOperation));
+                                                   core::Registrar::Lifetime::kOperation, nullptr));
     ours_.Send(Buffer(64 * kKiB));  // More than it has credit for.
   }
 

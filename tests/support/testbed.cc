@@ -9,6 +9,7 @@
 
 #include "core/base/text.h"
 #include "core/handles/handles.h"
+#include "support/cuda.h"
 #include "support/failing_allocations.h"
 #include "support/random.h"
 #include "support/sleeping_peer.h"
@@ -49,6 +50,10 @@ std::vector<std::string_view> Transports() {
                     {"memory", "rc_model", "ud_model", "ud_rough_model", "dc_model",
                      "dc_mlx5_model", "dc_lean_rough_model", "dc_lean_mlx5_model", "rc_mixed_model",
                      "dc_mixed_mlx5_model", "rc_shared_model"});
+  transports.insert(transports.end(), {"tcp_cuda", "shm_cuda", "tcp_varied_cuda", "shm_varied_cuda",
+                                       "shm_thread_cuda", "ud_rough_model_cuda", "rc_model_cuda",
+                                       "rc_model_peermem_cuda", "rc_model_dmabuf_varied_cuda",
+                                       "dc_mlx5_model_dmabuf_cuda"});
   std::ranges::copy(ProfileTransports(), std::back_inserter(transports));
   return transports;
 }
@@ -81,7 +86,9 @@ Testbed::Testbed(std::string_view transport, std::uint64_t random_stream,
                  std::vector<model::DeviceSpec> model_devices)
     : transport_(transport) {
   const bool modelled = Has("model");
-  if (transport == "memory" || modelled) network_.emplace(random_stream);
+  if (Has("cuda"))
+    placed::SetPlacement(Has("varied") ? placed::Placement::kVaried : placed::Placement::kGpu);
+  if (transport.starts_with("memory") || modelled) network_.emplace(random_stream);
   if (!network_ && !transport.starts_with("tcp") && !transport.starts_with("shm")) {
     rdma_devices_ = RdmaDevices();
   }
@@ -91,6 +98,9 @@ Testbed::Testbed(std::string_view transport, std::uint64_t random_stream,
       fabric_->faults().datagram = RoughNetwork(random_stream);
       model_devices.back().mtu = IBV_MTU_1024;
     }
+    if (Has("peermem"))
+      fabric_->faults().peer_memory = TOWLINE_CUDA_FUNCTION(cuda_model_peer_address);
+    fabric_->faults().takes_dma_bufs = Has("dmabuf");
     if (Has("tight")) fabric_->faults().memlock_bytes_each = 8 * kMiB;
     for (model::DeviceSpec& device : model_devices) {
       for (const std::string_view profile : model::Profiles()) {
@@ -196,8 +206,8 @@ Testbed::Link Testbed::Connect(Worker& client, Worker& server) {
 }
 
 void Testbed::ExpectTraffic(Endpoint& from, Endpoint& to, std::size_t size) {
-  const Buffer data = Pattern(size);
-  Buffer buffer(size);
+  const placed::Buffer data = placed::Pattern(size);
+  placed::Buffer buffer(size);
   Request send = from.Send(1, data);
   EXPECT_OK(Await(to.Receive(1, buffer)));
   EXPECT_OK(Await(send));

@@ -15,6 +15,7 @@
 #include "support/buffers.h"
 #include "support/checks.h"
 #include "support/memory_network.h"
+#include "support/placed_buffer.h"
 #include "towline/towline.h"
 #include "verbs_model/fabric.h"
 
@@ -36,8 +37,9 @@ std::vector<std::string> RdmaDevices();
 //   striped RC has three queue pairs for RDMA work.
 //   shared  Each worker is shared.
 //   thread  Each worker has a progress thread. It runs only within Await, so that a test still
-//   finds
-//           things as it left them, and there it does nearly all of the work.
+//           finds things as it left them, and there it does nearly all of the work.
+//   cuda    Each placed::Buffer is on a GPU. With `varied`, each is somewhere else. The RDMA model
+//           reaches that memory only with `peermem` or `dmabuf`.
 //   mixed   Workers choose by themselves, among all transports. The first two are placed so that
 //           they take the named one, and the rest so that they take the others.
 // A name may also have one of model::Profiles().
@@ -68,11 +70,20 @@ class Testbed {
   explicit Testbed(std::string_view transport, std::uint64_t random_stream = 0,
                    std::vector<model::DeviceSpec> model_devices = {{"model0"}, {"model1"}});
 
+  Testbed(const Testbed&) = delete;
+  Testbed& operator=(const Testbed&) = delete;
+  ~Testbed() { placed::SetPlacement(placed::Placement::kHost); }
+
   // As Endpoint::transport has it.
   std::string_view transport() const;
   bool Has(std::string_view word) const { return transport_.find(word) != std::string::npos; }
   // Real or modelled; none for other transports.
   const std::vector<std::string>& rdma_devices() const { return rdma_devices_; }
+  // Of a send of kHugeSize that ends in mid-flight. By CUDA IPC its receiver may have all at once.
+  Delivery delivery_in_mid_flight() const {
+    return transport() == "shm" && Has("cuda") && !Has("varied") ? Delivery::kUnknown
+                                                                 : Delivery::kNotDelivered;
+  }
   // Whether the network between RdmaDevices() drops packets: TOWLINE_TEST_LOSSY is set.
   static bool lossy();
 

@@ -7,7 +7,6 @@
 namespace towline::test {
 namespace {
 
-constexpr std::size_t kCounterBytes = 8;
 constexpr std::size_t kMostPending = 24;
 constexpr std::size_t kMostRetired = 32;
 constexpr Tag kTrafficTag = 77;
@@ -27,16 +26,20 @@ VerifiedTraffic::VerifiedTraffic(Worker& client, Worker& server, Testbed::Link& 
   for (std::size_t i = 0; i < sides_.size(); ++i) {
     Side& side = sides_[i];
     side.endpoint = endpoints[i];
-    side.region = Must(workers[i]->Allocate(kCounterBytes + ((1 + kSlots) * largest)));
-    FillWithPoison(side.region.bytes().subspan(kCounterBytes));
-    std::ranges::copy(Pattern(largest, i), &side.region.bytes()[kCounterBytes]);
+    const std::size_t size = (1 + kSlots) * largest;
+    if (placed::placement() != placed::Placement::kHost) side.on_gpu = placed::Buffer(size);
+    side.region =
+        Must(side.on_gpu.empty() ? workers[i]->Allocate(size) : workers[i]->Register(side.on_gpu));
+    side.counter = Must(workers[i]->Allocate(sizeof(std::uint64_t)));
+    FillWithPoison(side.region.bytes());
+    CopyTo(side.region.bytes(), Pattern(largest, i));
     workers[i]->OnActiveMessage(
         kTrafficTag, [this, i](Message message) { OnActive(1 - i, std::move(message)); });
   }
 }
 
 MutableBytes VerifiedTraffic::Slot(const Side& owner, std::size_t slot) const {
-  return owner.region.bytes().subspan(kCounterBytes + ((1 + slot) * largest_), largest_);
+  return owner.region.bytes().subspan((1 + slot) * largest_, largest_);
 }
 
 void VerifiedTraffic::Start() {
@@ -53,8 +56,8 @@ void VerifiedTraffic::Start() {
 
 void VerifiedTraffic::StartMessage(Pending& pending, std::size_t size) {
   Endpoint& endpoint = *sides_[pending.from].endpoint;
-  pending.source = Pattern(size, pending.number);
-  pending.destination.resize(size);
+  pending.source = placed::Pattern(size, pending.number);
+  pending.destination = placed::Buffer(size);
   const SendOptions options{pending.number, static_cast<SendMode>(random_.Between(0, 2))};
   if (pending.kind == Kind::kTagged) {
     pending.request = endpoint.Send(kTrafficTag, pending.source, options);
@@ -78,16 +81,15 @@ void VerifiedTraffic::StartAccess(Pending& pending, std::size_t size) {
   Side& owner = sides_[1 - pending.from];
   const RemoteKey key = owner.region.key();
   if (pending.kind == Kind::kAtomic) {
-    pending.request = endpoint.Atomic64(key, 0, AtomicOp::kAdd, 1);
+    pending.request = endpoint.Atomic64(owner.counter.key(), 0, AtomicOp::kAdd, 1);
   } else if (pending.kind == Kind::kGet) {
-    pending.destination.resize(size);
-    pending.request = endpoint.Get(key, kCounterBytes, pending.destination);
+    pending.destination = placed::Buffer(size);
+    pending.request = endpoint.Get(key, 0, pending.destination);
   } else {
     while (!owner.busy_slots.insert(pending.slot).second) ++pending.slot;
     ExpectUntouched(Slot(owner, pending.slot));
-    pending.source = Pattern(size, pending.number);
-    pending.request =
-        endpoint.Put(key, kCounterBytes + ((1 + pending.slot) * largest_), pending.source);
+    pending.source = placed::Pattern(size, pending.number);
+    pending.request = endpoint.Put(key, (1 + pending.slot) * largest_, pending.source);
   }
 }
 
@@ -103,7 +105,7 @@ bool VerifiedTraffic::Verify(Pending& pending) {
   if (pending.kind == Kind::kAtomic) {
     EXPECT_TRUE(peer.fetched.insert(completion.fetched).second);
   } else if (pending.kind == Kind::kGet) {
-    EXPECT_TRUE(SameBytes(pending.destination, peer.region.bytes().subspan(kCounterBytes, size)));
+    EXPECT_TRUE(SameBytes(pending.destination, peer.region.bytes().first(size)));
   } else if (pending.kind == Kind::kPut) {
     EXPECT_TRUE(SameBytes(Slot(peer, pending.slot).first(size), Pattern(size, pending.number)));
     FillWithPoison(Slot(peer, pending.slot));
@@ -151,9 +153,9 @@ void VerifiedTraffic::Finish(Testbed& bed) {
   bed.RunUntil([this] { return Check() || testing::Test::HasFailure(); });
   if (testing::Test::HasFailure()) return;
   bed.RunUntilQuiet();
-  for (const Buffer& buffer : retired_) ExpectUntouched(buffer);
+  for (const placed::Buffer& buffer : retired_) ExpectUntouched(buffer);
   for (const Side& side : sides_) {
-    EXPECT_EQ(core::Load<std::uint64_t>(side.region.bytes().data()), side.fetched.size());
+    EXPECT_EQ(core::Load<std::uint64_t>(side.counter.bytes().data()), side.fetched.size());
     for (std::size_t slot = 0; slot < kSlots; ++slot) ExpectUntouched(Slot(side, slot));
   }
 }

@@ -36,7 +36,9 @@ class VerifiedTraffic {
 
   struct Side {
     Endpoint* endpoint = nullptr;
-    Region region;  // A counter, then `largest` bytes to get, then as many for each slot to put to.
+    placed::Buffer on_gpu;  // If the Testbed has buffers there.
+    Region region;          // `largest` bytes to get, then as many for each slot to put to.
+    Region counter;
     std::set<std::size_t> busy_slots;
     std::set<std::uint64_t> fetched;
   };
@@ -45,8 +47,8 @@ class VerifiedTraffic {
     std::size_t from = 0;
     std::uint32_t number = 0;
     std::size_t slot = 0;
-    Buffer source;
-    Buffer destination;
+    placed::Buffer source;
+    placed::Buffer destination;
     Request request;
     Request receive;
   };
@@ -62,7 +64,7 @@ class VerifiedTraffic {
   std::array<Side, 2> sides_;
   std::array<std::deque<Pending*>, 2> active_;  // On their way to a handler, by sender.
   std::list<Pending> pending_;
-  std::deque<Buffer> retired_;  // Poisoned.
+  std::deque<placed::Buffer> retired_;  // Poisoned.
   std::uint32_t started_ = 0;
   std::uint64_t completed_ = 0;
 };

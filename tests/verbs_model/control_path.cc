@@ -407,6 +407,7 @@ constexpr auto kModelledCalls = std::to_array<ModelledCall>({
     {TOWLINE_MODEL(ibv_alloc_pd, (auto context), AllocatePd(context))},
     {TOWLINE_MODEL(ibv_dealloc_pd, (auto pd), FreePd(pd))},
     {TOWLINE_MODEL(ibv_reg_mr_iova2, (auto... all), Register(all...))},
+    {TOWLINE_MODEL(ibv_reg_dmabuf_mr, (auto... all), RegisterDmaBuf(all...))},
     {TOWLINE_MODEL(ibv_dereg_mr, (auto mr), Deregister(mr))},
     {TOWLINE_MODEL(ibv_create_comp_channel, (auto context), CreateChannel(context))},
     {TOWLINE_MODEL(ibv_destroy_comp_channel, (auto channel), DestroyChannel(channel))},

@@ -81,6 +81,9 @@ struct Faults {
   bool polls_fail = false;
   // Asked as an RC queue pair is connected to a peer. If it says so, that fails with ENETUNREACH.
   std::function<bool()> unreachable;
+  // Stands for the peer-memory module: where a device finds a GPU's memory, or null for any other.
+  std::function<void*(const void*)> peer_memory;
+  bool takes_dma_bufs = false;
   // As before Linux 5.13.
   bool forks_share_pinned_pages = false;
   // Shown each path that an address handle or a queue pair is given.

@@ -1,5 +1,6 @@
 // Registrations, memory windows, and the keys to both.
 #include <sys/mman.h>
+#include <unistd.h>
 
 #include "support/failing_allocations.h"
 #include "verbs_model/allocation.h"
@@ -91,6 +92,8 @@ std::byte* ThroughWindow(const Qp& qp, std::uint32_t key, std::uint64_t address,
 }  // namespace
 
 ibv_mr* Register(ibv_pd* pd, void* address, std::size_t size, std::uint64_t iova, unsigned access) {
+  const auto& peer_memory = Current()->faults.peer_memory;
+  if (void* on_bus = peer_memory ? peer_memory(address) : nullptr) address = on_bus;
   const auto start = reinterpret_cast<std::uintptr_t>(address);
   Nic& nic = Of(pd->context).nic();
   const unsigned changes = IBV_ACCESS_REMOTE_WRITE | IBV_ACCESS_REMOTE_ATOMIC;
@@ -118,6 +121,25 @@ ibv_mr* Register(ibv_pd* pd, void* address, std::size_t size, std::uint64_t iova
   ++Current()->tally.registrations;
   if ((access & IBV_ACCESS_RELAXED_ORDERING) != 0) Current()->tally.relaxed_bytes += size;
   ++UsersOf(pd);
+  return mr;
+}
+
+// The descriptor is as the CUDA model makes them.
+ibv_mr* RegisterDmaBuf(ibv_pd* pd, std::uint64_t offset, std::size_t size, std::uint64_t iova,
+                       int fd, int access) {
+  if (!Current()->faults.takes_dma_bufs) return Refuse(EOPNOTSUPP);
+  // As the kernel's uverbs_std_types_mr.c.
+  const auto flags = static_cast<unsigned>(access);
+  if ((flags & ~(kRemote | IBV_ACCESS_LOCAL_WRITE | IBV_ACCESS_RELAXED_ORDERING)) != 0)
+    return Refuse(EINVAL);
+  void* pages =
+      mmap(nullptr, offset + size, PROT_READ | PROT_WRITE, MAP_SHARED, fd, lseek(fd, 0, SEEK_CUR));
+  if (pages == MAP_FAILED) return Refuse(EBADF);
+  std::shared_ptr<void> mapping(pages,
+                                [length = offset + size](void* start) { munmap(start, length); });
+  auto* mr =
+      static_cast<Mr*>(Register(pd, static_cast<std::byte*>(pages) + offset, size, iova, flags));
+  if (mr != nullptr) mr->dma_buf = std::move(mapping);
   return mr;
 }
 

@@ -71,6 +71,7 @@ struct Pd : ibv_pd {
 struct Mr : ibv_mr {
   std::byte* pages = nullptr;
   std::vector<std::byte> unmapped_pages;  // What it goes on using once its addresses are unmapped.
+  std::shared_ptr<void> dma_buf;          // Its mapping.
   std::uint64_t iova = 0;
   unsigned access = 0;
   std::size_t pinned_bytes = 0;
@@ -228,6 +229,8 @@ int SetAttributes(Qp& qp, const ibv_qp_attr& wanted, int mask);
 
 // Of memory.
 ibv_mr* Register(ibv_pd* pd, void* address, std::size_t size, std::uint64_t iova, unsigned access);
+ibv_mr* RegisterDmaBuf(ibv_pd* pd, std::uint64_t offset, std::size_t size, std::uint64_t iova,
+                       int fd, int access);
 int Deregister(ibv_mr* handle);
 void KeepPinnedPages(const void* address, std::size_t size);
 void InstallWindows(ibv_context_ops& operations);

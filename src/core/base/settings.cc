@@ -216,6 +216,7 @@ void ForEachSetting(Options& options, Settings& settings, Visit& visit) {
         settings.lanes_per_link);
   visit("encryption", options.encryption, EncryptionRange{Encryption::kOff, Encryption::kRequire},
         settings.encryption);
+  visit("pinned_memory", options.pinned_memory, SizeRange{0, 1ULL << 40}, settings.pinned_memory);
   visit("progress_thread", options.progress_thread, SwitchRange{false, true},
         settings.progress_thread);
   visit("progress_cpu", options.progress_cpu, IndexRange{Settings::kAutomatic, CPU_SETSIZE - 1},

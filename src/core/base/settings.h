@@ -67,11 +67,15 @@ struct Settings {
   int lanes_per_link = 1;
   Keyring keyring;  // As at the start. Runtime::keyring is up to date.
   Encryption encryption = Encryption::kAuto;
+  std::uint64_t pinned_memory = std::uint64_t{64} << 20;
   bool shared = false;
   bool progress_thread = false;
   // Only where the program itself has asked for both. A variable must not move its callbacks.
   bool progress_thread_calls_back = false;
   int progress_cpu = kAutomatic;
+
+  // The PCI address of the GPU that the worker's creator was using, if any.
+  std::string gpu;
 
   // Each of the above with its origin, for people.
   std::vector<HostInfo::Setting> report;

@@ -6,6 +6,7 @@
 
 #include "core/endpoint/frames.h"
 #include "core/lane/execution.h"
+#include "core/memory/ipc_guard.h"
 
 namespace towline::core {
 
@@ -20,14 +21,23 @@ inline constexpr std::size_t kMaxAccessChunk = std::size_t{512} << 10;
 struct AccessRequest {
   static constexpr std::size_t encoded_size() { return 48; }
   void EncodeTo(std::byte* to) const {
-    StoreAll(to, FrameType::kAccessRequest, work.kind, work.op, std::uint8_t{0},
-             static_cast<std::uint32_t>(work.size), work.region[0], work.region[1], work.offset,
-             work.operand, work.expected);
+    StoreAll(to, FrameType::kAccessRequest, work.kind, work.op,
+             static_cast<std::uint8_t>(work.by_reference), static_cast<std::uint32_t>(work.size),
+             work.region[0], work.region[1], work.offset, work.operand, work.expected);
   }
+  static std::size_t LargestOf(const Work& work) {
+    return work.by_reference ? IpcReference::kMaxReferencedBytes : kMaxAccessChunk;
+  }
+  // What travels with a put, or with the response to a get.
+  static std::size_t PayloadOf(const Work& work) {
+    return work.by_reference ? IpcReference::kBytes : work.size;
+  }
+
   static std::optional<AccessRequest> Decode(Bytes header, std::size_t payload_size) {
     if (header.size() != encoded_size()) return std::nullopt;
     const Work work{.kind = Load<Work::Kind>(&header[1]),
                     .op = Load<AtomicKind>(&header[2]),
+                    .by_reference = header[3] != std::byte{0},
                     .region = {Load<std::uint64_t>(&header[8]), Load<std::uint64_t>(&header[16])},
                     .offset = Load<std::uint64_t>(&header[24]),
                     .size = Load<std::uint32_t>(&header[4]),
@@ -35,9 +45,10 @@ struct AccessRequest {
                     .expected = Load<std::uint64_t>(&header[40])};
     const bool size_ok = work.kind == Work::Kind::kAtomic
                              ? work.size == 4 || work.size == 8
-                             : work.size != 0 && work.size <= kMaxAccessChunk;
+                             : work.size != 0 && work.size <= LargestOf(work);
     const bool ok = size_ok && work.kind <= Work::Kind::kFetchKey && work.op <= AtomicKind::kXor &&
-                    payload_size == (work.kind == Work::Kind::kPut ? work.size : 0);
+                    (!work.by_reference || work.kind <= Work::Kind::kGet) &&
+                    payload_size == (work.kind == Work::Kind::kPut ? PayloadOf(work) : 0);
     return ok ? std::optional(AccessRequest{work}) : std::nullopt;
   }
 

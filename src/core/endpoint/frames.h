@@ -24,7 +24,7 @@ enum class FrameType : std::uint8_t {
   kWithdraw = 6,  // Message `id` is cancelled. `detail` is set if its Request was dropped.
   kFlush = 7,     // Answer with kFlushed when you hold all that came before this.
   // From its receiver.
-  kClearToSend = 8,  // Send `value` bytes of rendezvous `id`; if `detail`, only as chunks.
+  kClearToSend = 8,  // Send `value` bytes of rendezvous `id`. `detail` has ClearFlags.
   kDecline = 9,      // Message `id` will not be received; `detail` is a DeclineReason.
   kReceived = 10,    // Rendezvous or synchronous message `id` has been received.
   kFlushed = 11,     // Answers every flush up to `id`.
@@ -62,6 +62,13 @@ enum class FrameType : std::uint8_t {
   kRetired = 36,   // Answers every kRetire up to `id`.
   // Handshake: see authentication.h.
   kChallenge = 37,
+  // As kChunk, for `detail` bytes in GPU memory. Its payload is their IpcReference.
+  kReference = 38,
+};
+
+struct ClearFlags {
+  static constexpr std::uint32_t kNoWindows = 1;
+  static constexpr std::uint32_t kTakesReferences = 2;
 };
 
 struct EndFlags {
@@ -74,7 +81,8 @@ inline constexpr std::uint32_t kMaxQueries = 1 << 20;
 
 enum class DeclineReason : std::uint32_t { kDeclined = 0, kClosing = 1, kTruncated = 2 };
 
-// The header of most frames. Only kChunk, kAccessResponse, kAbort and kContacts have a payload.
+// The header of most frames. Only kChunk, kReference, kAccessResponse, kAbort and kContacts have a
+// payload.
 struct Control {
   static constexpr std::size_t encoded_size() { return 24; }
   void EncodeTo(std::byte* to) const {

@@ -19,7 +19,7 @@ std::uint32_t KeyChecksum(Bytes key) {
 RegionKey::Encoded RegionKey::Encode() const {
   const auto flags = static_cast<std::uint8_t>(
       (rights.get ? kMayGet : 0) | (rights.put ? kMayPut : 0) | (rights.atomic ? kMayAtomic : 0) |
-      (atomics_by == AtomicsBy::kNic ? kAtomicsByNic : 0));
+      (atomics_by == AtomicsBy::kNic ? kAtomicsByNic : 0) | (on_gpu ? kOnGpu : 0));
   Encoded key{};
   StoreAll(key.data(), kKeyFormat, flags, transport, std::uint8_t{0}, device.key, device.address,
            worker, token[0], token[1], size, shared_at);

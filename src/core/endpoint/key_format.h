@@ -13,7 +13,13 @@ namespace towline::core {
 // A RemoteKey, decoded.
 struct RegionKey {
   using Encoded = std::array<std::byte, RemoteKey::kBytes>;
-  enum Flag : std::uint8_t { kMayGet = 1, kMayPut = 2, kMayAtomic = 4, kAtomicsByNic = 8 };
+  enum Flag : std::uint8_t {
+    kMayGet = 1,
+    kMayPut = 2,
+    kMayAtomic = 4,
+    kAtomicsByNic = 8,
+    kOnGpu = 16
+  };
 
   Encoded Encode() const;
   static Status Check(Bytes bytes);
@@ -29,6 +35,7 @@ struct RegionKey {
   // Even with no device, the address has the region's alignment.
   DeviceKey device;
   std::uint64_t shared_at = 0;  // 0 unless it is in SharedPages.
+  bool on_gpu = false;
 };
 
 [[gnu::always_inline]] inline RegionKey RegionKey::Decode(Bytes bytes) {
@@ -42,7 +49,8 @@ struct RegionKey {
           .atomics_by = (flags & kAtomicsByNic) != 0 ? AtomicsBy::kNic : AtomicsBy::kCpu,
           .transport = Load<TransportId>(&bytes[2]),
           .device = {Load<std::uint64_t>(&bytes[8]), Load<std::uint32_t>(&bytes[4])},
-          .shared_at = Load<std::uint64_t>(&bytes[48])};
+          .shared_at = Load<std::uint64_t>(&bytes[48]),
+          .on_gpu = (flags & kOnGpu) != 0};
 }
 
 }  // namespace towline::core

@@ -51,6 +51,11 @@ class SelfLane final : public Lane {
   std::string_view transport() const override { return "self"; }
   std::string peer_name() const override { return "this worker"; }
   bool can_fail() const override { return false; }
+  std::shared_ptr<IpcGuard> ipc_guard() override {
+    if (guard_ != nullptr) return guard_;
+    const auto side = std::make_shared<IpcGuard::Side>();
+    return guard_ = std::make_shared<IpcGuard>(side, side);
+  }
 
  private:
   static constexpr std::size_t kChunkBytes = std::size_t{128} << 10;
@@ -75,6 +80,7 @@ class SelfLane final : public Lane {
   WireReader unread_{Bytes()};
   WireReader after_frame_{Bytes()};
   Timer delivery_;
+  std::shared_ptr<IpcGuard> guard_;
 };
 
 }  // namespace

@@ -1,14 +1,17 @@
 #include <functional>
+#include <ranges>
 
+#include "core/handles/buffer_calls.h"
 #include "core/handles/handles.h"
 
 namespace towline {
 
 using core::AtomicKind;
+using core::GpuBuffers;
 using core::Handles;
 using core::OutgoingMessage;
 using core::RegionKey;
-using core::WithLock;
+using core::WithBuffers;
 using core::Work;
 
 namespace {
@@ -44,11 +47,65 @@ template <typename MakeMessage>
 }
 
 [[gnu::always_inline]] inline Request ReceiveOne(core::EndpointCore& endpoint, TagMatch match,
-                                                 MutableBytes buffer) {
+                                                 MutableBytes buffer, const ReceiveOptions&) {
   core::Context& context = endpoint.context();
   return Handles::StartLocked(context, [&](Envelope& received) __attribute__((always_inline)) {
     return core::PostReceive(context, &endpoint.receiver(), match, buffer, received);
   });
+}
+
+Request ReceiveList(core::EndpointCore& endpoint, TagMatch match,
+                    std::span<const MutableBytes> buffers, const ReceiveOptions&) {
+  return Handles::StartLocked(endpoint.context(), [&] {
+    return &core::PostReceive(endpoint.context(), &endpoint.receiver(), match, buffers);
+  });
+}
+
+Request SendFromGpu(core::EndpointCore& endpoint, const OutgoingMessage& message,
+                    const SendOptions& options) {
+  return core::StartOnGpu(endpoint.context(), message.data, options, [&](GpuBuffers& gpu) -> auto& {
+    return endpoint.sender().SendFromGpu(message, std::move(gpu));
+  });
+}
+
+Request SendListFromGpu(core::EndpointCore& endpoint, Tag tag, std::span<const Bytes> data,
+                        const SendOptions& options) {
+  return SendFromGpu(endpoint, OutgoingMessage::Tagged(tag, data, options), options);
+}
+
+[[gnu::noinline]] Request SendOneFromGpu(core::EndpointCore& endpoint, Tag tag, Bytes data,
+                                         const SendOptions& options) {
+  return SendListFromGpu(endpoint, tag, {&data, 1}, options);
+}
+
+[[gnu::noinline]] Request SendActiveFromGpu(core::EndpointCore& endpoint, HandlerId handler,
+                                            Bytes header, std::span<const Bytes> segments,
+                                            const SendOptions& options) {
+  const SendOptions look_up{
+      .memory = options.memory == MemoryKind::kDetect ? MemoryKind::kDetect : MemoryKind::kHost,
+      .stream = kNoStream};
+  Request refusal =
+      core::StartOnGpu(endpoint.context(), std::array{header}, look_up, [&](GpuBuffers&) -> auto& {
+        const Status cause(Code::kInvalidArgument,
+                           "the header of an active message must be host memory");
+        return core::Operation::Completed(endpoint.context(),
+                                          cause.WithDelivery(Delivery::kNotDelivered));
+      });
+  if (refusal) return refusal;
+  return SendFromGpu(endpoint, OutgoingMessage::Active(handler, header, segments, options),
+                     options);
+}
+
+Request ReceiveListOnGpu(core::EndpointCore& endpoint, TagMatch match,
+                         std::span<const MutableBytes> buffers, const ReceiveOptions& options) {
+  return core::StartOnGpu(endpoint.context(), buffers, options, [&](GpuBuffers& gpu) -> auto& {
+    return core::PostReceive(endpoint.context(), &endpoint.receiver(), match, buffers, &gpu);
+  });
+}
+
+[[gnu::noinline]] Request ReceiveOneOnGpu(core::EndpointCore& endpoint, TagMatch match,
+                                          MutableBytes buffer, const ReceiveOptions& options) {
+  return ReceiveListOnGpu(endpoint, match, {&buffer, 1}, options);
 }
 
 [[gnu::noinline]] Request RefuseActiveMessage(core::Context& context, std::size_t header_bytes,
@@ -74,11 +131,52 @@ AtomicKind KindOf(AtomicOp op) {
   return AtomicKind{UINT8_MAX};  // Which is refused.
 }
 
+Bytes LocalOf(const PutPiece& piece) { return piece.data; }
+Bytes LocalOf(const GetPiece& piece) { return piece.buffer; }
+
+template <typename Piece>
+Request StartBatchOnHost(core::EndpointCore& endpoint, const RemoteKey& key,
+                         std::span<const Piece> pieces, const AccessOptions& options) {
+  return Handles::StartLocked(endpoint.context(), [&] {
+    return &endpoint.one_sided().StartBatch(RegionKey::Decode(key.bytes()), pieces, options,
+                                            nullptr);
+  });
+}
+
+template <typename Piece>
+Request StartBatchOnGpu(core::EndpointCore& endpoint, const RemoteKey& key,
+                        std::span<const Piece> pieces, const AccessOptions& options) {
+  if (pieces.size() > kMaxPieces) return {};  // It is refused unread.
+  const auto buffers =
+      pieces | std::views::transform([](const Piece& piece) { return LocalOf(piece); });
+  return core::StartOnGpu(endpoint.context(), buffers, options, [&](GpuBuffers& gpu) -> auto& {
+    return endpoint.one_sided().StartBatch(RegionKey::Decode(key.bytes()), pieces, options, &gpu);
+  });
+}
+
+template <typename Piece>
+using Batch = WithBuffers<StartBatchOnHost<Piece>, StartBatchOnGpu<Piece>>;
+
+[[gnu::noinline]] Request StartAccessOnGpu(core::EndpointCore& endpoint, const RemoteKey& key,
+                                           Work::Kind kind, const GetPiece& piece,
+                                           const AccessOptions& options) {
+  if (kind == Work::Kind::kGet)
+    return StartBatchOnGpu(endpoint, key, std::span(&piece, 1), options);
+  const PutPiece put{piece.offset, piece.buffer};
+  return StartBatchOnGpu(endpoint, key, std::span(&put, 1), options);
+}
+
 [[gnu::always_inline]] inline Request StartAccess(core::EndpointCore* endpoint,
                                                   const RemoteKey& key, const Work& work,
                                                   const AccessOptions& options) {
   if (endpoint == nullptr) return {};
   const core::WorkerLock lock(endpoint->context());
+  if (work.kind != Work::Kind::kAtomic && core::WorkerCore::Of(endpoint->context()).may_have_gpus())
+      [[unlikely]] {
+    const GetPiece piece{work.offset, {work.local, work.size}};
+    if (Request request = StartAccessOnGpu(*endpoint, key, work.kind, piece, options))
+      return request;
+  }
   return Handles::StartLocked(endpoint->context(),
                               [&](std::uint64_t& fetched) __attribute__((always_inline)) {
                                 return endpoint->one_sided().Start(key, work, options, fetched);
@@ -110,12 +208,12 @@ Endpoint Endpoint::Share() const {
 
 Request Endpoint::Send(Tag tag, Bytes data, const SendOptions& options) {
   if (!core_) return {};
-  return WithLock<SendOne>::Call(*core_, tag, data, options);
+  return WithBuffers<SendOne, SendOneFromGpu>::Call(*core_, tag, data, options);
 }
 
 Request Endpoint::Send(Tag tag, std::span<const Bytes> data, const SendOptions& options) {
   if (!core_) return {};
-  return WithLock<SendList>::Call(*core_, tag, data, options);
+  return WithBuffers<SendList, SendListFromGpu>::Call(*core_, tag, data, options);
 }
 
 Request Endpoint::SendActiveMessage(HandlerId handler, Bytes header,
@@ -124,19 +222,19 @@ Request Endpoint::SendActiveMessage(HandlerId handler, Bytes header,
   if (header.size() > kMaxHeaderBytes || segments.size() > kMaxSegments) [[unlikely]] {
     return RefuseActiveMessage(core_->context(), header.size(), segments.size());
   }
-  return WithLock<SendActive>::Call(*core_, handler, header, segments, options);
+  return WithBuffers<SendActive, SendActiveFromGpu>::Call(*core_, handler, header, segments,
+                                                          options);
 }
 
-Request Endpoint::Receive(TagMatch match, MutableBytes buffer) {
+Request Endpoint::Receive(TagMatch match, MutableBytes buffer, const ReceiveOptions& options) {
   if (!core_) return {};
-  return WithLock<ReceiveOne>::Call(*core_, match, buffer);
+  return WithBuffers<ReceiveOne, ReceiveOneOnGpu>::Call(*core_, match, buffer, options);
 }
 
-Request Endpoint::Receive(TagMatch match, std::span<const MutableBytes> buffers) {
+Request Endpoint::Receive(TagMatch match, std::span<const MutableBytes> buffers,
+                          const ReceiveOptions& options) {
   if (!core_) return {};
-  return Handles::Start(core_->context(), [&] {
-    return &core::PostReceive(core_->context(), &core_->receiver(), match, buffers);
-  });
+  return WithBuffers<ReceiveList, ReceiveListOnGpu>::Call(*core_, match, buffers, options);
 }
 
 Result<Envelope> Endpoint::Probe(TagMatch match) {
@@ -148,7 +246,7 @@ Request Endpoint::Claim(TagMatch match, Message& message) {
   message.Decline();
   if (!core_) return {};
   return Handles::Start(core_->context(), [&] {
-    return &core::PostClaim(core_->context(), &core_->receiver(), match, core::ClaimInto(message));
+    return &core::ClaimInto(message, core_->context(), &core_->receiver(), match);
   });
 }
 
@@ -174,9 +272,7 @@ Request Endpoint::Put(const RemoteKey& key, std::uint64_t offset, Bytes data,
 Request Endpoint::Put(const RemoteKey& key, std::span<const PutPiece> pieces,
                       const AccessOptions& options) {
   if (!core_) return {};
-  return Handles::Start(core_->context(), [&] {
-    return &core_->one_sided().Put(RegionKey::Decode(key.bytes()), pieces, options);
-  });
+  return Batch<PutPiece>::Call(*core_, key, pieces, options);
 }
 
 Request Endpoint::Get(const RemoteKey& key, std::uint64_t offset, MutableBytes buffer,
@@ -190,9 +286,7 @@ Request Endpoint::Get(const RemoteKey& key, std::uint64_t offset, MutableBytes b
 Request Endpoint::Get(const RemoteKey& key, std::span<const GetPiece> pieces,
                       const AccessOptions& options) {
   if (!core_) return {};
-  return Handles::Start(core_->context(), [&] {
-    return &core_->one_sided().Get(RegionKey::Decode(key.bytes()), pieces, options);
-  });
+  return Batch<GetPiece>::Call(*core_, key, pieces, options);
 }
 
 Request Endpoint::Atomic32(const RemoteKey& key, std::uint64_t offset, AtomicOp op,

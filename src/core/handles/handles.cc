@@ -129,9 +129,11 @@ std::uint64_t DiscardMessages(Context& context, const Receiver* source, TagMatch
   return Locked(context, [&] { return DiscardMatching(context, source, match); });
 }
 
-Claim ClaimInto(Message& message) {
-  return {&message,
-          [](UnexpectedMessage& claimed, Message& handle) { handle = Handles::Wrap(claimed); }};
+Operation& ClaimInto(Message& message, Context& context, Receiver* source, TagMatch match) {
+  context.hand_over = [](UnexpectedMessage& claimed, Message& handle) {
+    handle = Handles::Wrap(claimed);
+  };
+  return PostClaim(context, source, match, message);
 }
 
 }  // namespace towline::core

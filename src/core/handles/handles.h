@@ -139,6 +139,7 @@ Status EmptyHandle(std::string_view type);
 Result<Envelope> ProbeEnvelope(Context& context, const Receiver* source, TagMatch match);
 std::uint64_t DiscardMessages(Context& context, const Receiver* source, TagMatch match);
 
-Claim ClaimInto(Message& message);
+// The same for Claim. It needs the lock.
+Operation& ClaimInto(Message& message, Context& context, Receiver* source, TagMatch match);
 
 }  // namespace towline::core

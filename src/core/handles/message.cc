@@ -1,13 +1,34 @@
+#include "core/handles/buffer_calls.h"
 #include "core/handles/handles.h"
 
 namespace towline {
 namespace {
 
 [[gnu::always_inline]] inline Request ReceiveInto(core::UnexpectedMessage& message,
-                                                  MutableBytes buffer) {
+                                                  MutableBytes buffer, const ReceiveOptions&) {
   return core::Handles::StartLocked(message.receiver.context(), [&](Envelope& received) {
     return core::ReceiveClaimed(message, buffer, received);
   });
+}
+
+[[gnu::noinline]] Request ReceiveIntoGpu(core::UnexpectedMessage& message, MutableBytes buffer,
+                                         const ReceiveOptions& options) {
+  return core::StartOnGpu(
+      message.receiver.context(), std::array{buffer}, options,
+      [&](core::GpuBuffers& gpu) -> auto& { return core::DeliverClaimed(message, buffer, &gpu); });
+}
+
+Request ReceiveIntoList(core::UnexpectedMessage& message, std::span<const MutableBytes> buffers,
+                        const ReceiveOptions&) {
+  return core::Handles::StartLocked(
+      message.receiver.context(), [&] { return &core::ReceiveClaimed(message, buffers, nullptr); });
+}
+
+Request ReceiveIntoGpuList(core::UnexpectedMessage& message, std::span<const MutableBytes> buffers,
+                           const ReceiveOptions& options) {
+  return core::StartOnGpu(
+      message.receiver.context(), buffers, options,
+      [&](core::GpuBuffers& gpu) -> auto& { return core::ReceiveClaimed(message, buffers, &gpu); });
 }
 
 }  // namespace
@@ -24,9 +45,9 @@ std::span<const std::uint64_t> Message::segment_sizes() const {
   return message_ ? message_->sizes() : std::span<std::uint64_t>{};
 }
 
-Request Message::Receive(MutableBytes buffer) {
+Request Message::Receive(MutableBytes buffer, const ReceiveOptions& options) {
   if (!message_) return {};
-  return core::WithLock<ReceiveInto>::Call(*message_, buffer);
+  return core::WithBuffers<ReceiveInto, ReceiveIntoGpu>::Call(*message_, buffer, options);
 }
 
 void Message::PutBack() {
@@ -38,10 +59,9 @@ void Message::PutBack() {
   core::Guarded(context, [&message] { message.receiver.PutBack(message); });
 }
 
-Request Message::Receive(std::span<const MutableBytes> buffers) {
+Request Message::Receive(std::span<const MutableBytes> buffers, const ReceiveOptions& options) {
   if (!message_) return {};
-  return core::Handles::Start(message_->receiver.context(),
-                              [&] { return &core::ReceiveClaimed(*message_, buffers); });
+  return core::WithBuffers<ReceiveIntoList, ReceiveIntoGpuList>::Call(*message_, buffers, options);
 }
 
 }  // namespace towline

@@ -1,5 +1,6 @@
 #include "core/base/locked_memory.h"
 #include "core/base/variables.h"
+#include "core/handles/buffer_calls.h"
 #include "core/handles/handles.h"
 #include "core/worker/snapshot.h"
 
@@ -41,10 +42,30 @@ template <typename Body>
 }
 
 [[gnu::always_inline]] inline Request ReceiveFromAny(WorkerCore& worker, TagMatch match,
-                                                     MutableBytes buffer) {
+                                                     MutableBytes buffer, const ReceiveOptions&) {
   return StartWhileRunning(worker, [&](Envelope& received) {
     return core::PostReceive(worker, nullptr, match, buffer, received);
   });
+}
+
+Request ReceiveListFromAny(WorkerCore& worker, TagMatch match,
+                           std::span<const MutableBytes> buffers, const ReceiveOptions&) {
+  return StartWhileRunning(
+      worker, [&](Envelope&) { return &core::PostReceive(worker, nullptr, match, buffers); });
+}
+
+Request ReceiveListFromAnyOnGpu(WorkerCore& worker, TagMatch match,
+                                std::span<const MutableBytes> buffers,
+                                const ReceiveOptions& options) {
+  if (!worker.status().ok()) return {};
+  return core::StartOnGpu(worker, buffers, options, [&](core::GpuBuffers& gpu) -> auto& {
+    return core::PostReceive(worker, nullptr, match, buffers, &gpu);
+  });
+}
+
+[[gnu::noinline]] Request ReceiveFromAnyOnGpu(WorkerCore& worker, TagMatch match,
+                                              MutableBytes buffer, const ReceiveOptions& options) {
+  return ReceiveListFromAnyOnGpu(worker, match, {&buffer, 1}, options);
 }
 
 // It holds a reference, as the waits do, because a callback may destroy the Worker.
@@ -163,16 +184,17 @@ Result<std::vector<Endpoint>> Worker::Endpoints() {
   });
 }
 
-Request Worker::Receive(TagMatch match, MutableBytes buffer) {
+Request Worker::Receive(TagMatch match, MutableBytes buffer, const ReceiveOptions& options) {
   if (!core_) return {};
-  return core::WithLock<ReceiveFromAny>::Call(*core_, match, buffer);
+  return core::WithBuffers<ReceiveFromAny, ReceiveFromAnyOnGpu>::Call(*core_, match, buffer,
+                                                                      options);
 }
 
-Request Worker::Receive(TagMatch match, std::span<const MutableBytes> buffers) {
+Request Worker::Receive(TagMatch match, std::span<const MutableBytes> buffers,
+                        const ReceiveOptions& options) {
   if (!core_) return {};
-  const WorkerLock lock(*core_);
-  return StartWhileRunning(
-      *core_, [&](Envelope&) { return &core::PostReceive(*core_, nullptr, match, buffers); });
+  return core::WithBuffers<ReceiveListFromAny, ReceiveListFromAnyOnGpu>::Call(*core_, match,
+                                                                              buffers, options);
 }
 
 Result<Envelope> Worker::Probe(TagMatch match) {
@@ -183,9 +205,8 @@ Request Worker::Claim(TagMatch match, Message& message) {
   message.Decline();
   if (!core_) return {};
   const WorkerLock lock(*core_);
-  return StartWhileRunning(*core_, [&](Envelope&) {
-    return &core::PostClaim(*core_, nullptr, match, core::ClaimInto(message));
-  });
+  return StartWhileRunning(
+      *core_, [&](Envelope&) { return &core::ClaimInto(message, *core_, nullptr, match); });
 }
 
 std::uint64_t Worker::Discard(TagMatch match) {
@@ -206,7 +227,13 @@ void Worker::OnActiveMessage(HandlerId id, Callback<Message> handler) {
 
 Result<Region> Worker::Register(MutableBytes memory, const RegionOptions& options) {
   return WhileRunning(core_, [&]() -> Result<Region> {
-    return WrapRegion(core::RegionCore::Register(core_->AsRegionOwner(), memory, options));
+    return core::WithClassified(
+        *core_, std::array{memory}, MemoryKind::kDetect, kNoStream,
+        [&](core::GpuBuffers* gpu) {
+          return WrapRegion(
+              core::RegionCore::Register(core_->AsRegionOwner(), memory, options, gpu));
+        },
+        [](const Status& cause) { return Result<Region>(cause); });
   });
 }
 

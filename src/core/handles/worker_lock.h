@@ -54,6 +54,17 @@ class WorkerLock {
   bool is_outermost_ = false;  // For LeaveAlone.
 };
 
+template <typename Core>
+Context& ContextOf(Core& core) {
+  if constexpr (std::is_base_of_v<Context, Core>) {
+    return core;
+  } else if constexpr (std::is_same_v<Core, UnexpectedMessage>) {
+    return core.receiver.context();
+  } else {
+    return core.context();
+  }
+}
+
 inline bool NeedsLock(Context& context) {
   return kChecksThreads || WorkerCore::Of(context).sharing != nullptr;
 }
@@ -78,15 +89,6 @@ struct WithLock<kBody, kEffect> {
   [[gnu::noinline]] static Result CallLocked(Core& core, Args... args) {
     const WorkerLock lock(ContextOf(core), kEffect);
     return kBody(core, args...);
-  }
-  static Context& ContextOf(Core& core) {
-    if constexpr (std::is_base_of_v<Context, Core>) {
-      return core;
-    } else if constexpr (std::is_same_v<Core, UnexpectedMessage>) {
-      return core.receiver.context();
-    } else {
-      return core.context();
-    }
   }
 };
 

@@ -25,6 +25,8 @@ Status ToStatus(AccessResult result) {
     case AccessResult::kNoRegion: return untouched("the key is wrong, or has been revoked");
     case AccessResult::kOutOfBounds: return untouched("the access passes the end of the region");
     case AccessResult::kForbidden: return untouched("the key does not allow this operation");
+    case AccessResult::kNoReference: return Status(Code::kUnavailable);
+    case AccessResult::kGpuFailed: return Status(Code::kDevice).WithDelivery(Delivery::kUnknown);
     case AccessResult::kCutShort: break;
   }
   return Status(Code::kRemoteAccess, "the region was revoked during the put")

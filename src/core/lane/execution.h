@@ -11,7 +11,9 @@ enum class AccessResult : std::uint8_t {
   kNoRegion = 1,
   kOutOfBounds = 2,
   kForbidden = 3,
-  kCutShort = 4,  // The region was revoked while this put was landing.
+  kCutShort = 4,     // The region was revoked while this put was landing.
+  kNoReference = 5,  // It cannot be done by IpcReference, so ask again with plain bytes.
+  kGpuFailed = 6,    // The response's payload says why.
 };
 
 // Whether a region of that size and at that address allows the work.

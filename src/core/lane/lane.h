@@ -11,6 +11,7 @@
 #include "core/base/cursor.h"
 #include "core/base/intrusive_list.h"
 #include "core/lane/remote_access.h"
+#include "core/memory/ipc_guard.h"
 #include "towline/status.h"
 #include "towline/types.h"
 
@@ -168,6 +169,9 @@ class Lane : public FrameSource {
   virtual bool PrefersWindow(Bytes /*run*/) { return false; }
   // Null unless device().access can reach the peer's SharedPages. It has every kind of atomic.
   virtual RemoteAccess* mapped_access() { return nullptr; }
+
+  // Null unless the peer is on this host, and so might read our GPU memory by itself.
+  virtual std::shared_ptr<IpcGuard> ipc_guard() { return nullptr; }
 
   // At least 1 KiB.
   std::size_t max_inline_payload() const { return max_inline_payload_; }

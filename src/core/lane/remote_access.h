@@ -8,6 +8,7 @@
 #include <utility>
 
 #include "core/base/intrusive_list.h"
+#include "core/memory/gpu_buffers.h"
 #include "towline/region.h"
 #include "towline/status.h"
 #include "towline/types.h"
@@ -63,7 +64,9 @@ struct Work {
 
   Kind kind{};
   AtomicKind op{};
-  bool yields = false;   // Our CPU reads it in smaller parts, so that small messages can pass.
+  bool yields = false;  // Our CPU reads it in smaller parts, so that small messages can pass.
+  // Only for software. `local` is an IpcReference, which a put sends and a get fetches.
+  bool by_reference = false;
   RegionToken region{};  // Zero for the read of a rendezvous, whose key lasts for one operation.
   DeviceKey device{};
   std::uint64_t shared_at = 0;  // As SharedPages::place.
@@ -72,6 +75,8 @@ struct Work {
   std::size_t size = 0;        // Never 0.
   std::uint64_t operand = 0;
   std::uint64_t expected = 0;
+  // If `local` is on a GPU, the buffers that it is of. Only for a RemoteAccess that ReachesGpu.
+  const GpuBuffers* gpu = nullptr;
 };
 
 // Names the operation that posted Work belongs to, and hears its completions.
@@ -102,6 +107,9 @@ class RemoteAccess {
   virtual std::size_t Post(const Work& work, WorkToken& token) = 0;
   // False if it is no use to wait for Post to take this work.
   virtual bool CanExecute(const Work& /*work*/) { return true; }
+  // Whether it takes this work, whose local bytes are on a GPU. It may still fail it with
+  // Code::kUnavailable.
+  virtual bool ReachesGpu(const Work& /*work*/) { return false; }
   // Must follow each run of posts, before any other call.
   virtual void Commit() = 0;
   // Gives back the token's buffers and reports no more of it, waiting at most a bounded time for
@@ -148,7 +156,18 @@ class Registrar {
   // Of the keys that it serves, or kNone if it is only for read windows.
   virtual TransportId id() const = 0;
   // `memory` must not be empty. The registration must end before the transport.
-  virtual Result<Registration> Register(MutableBytes memory, Rights rights, Lifetime lifetime) = 0;
+  // `gpu` is the one that it is on, if any.
+  virtual Result<Registration> Register(MutableBytes memory, Rights rights, Lifetime lifetime,
+                                        Gpu* gpu) = 0;
+  // For a run of GPU memory in a message. How much of it should be one read window, where host
+  // memory would take `usual` bytes. 0 if it is better off copied.
+  virtual std::size_t GpuWindowBytes(Bytes /*run*/, Gpu& /*gpu*/, std::size_t /*usual*/) {
+    return 0;
+  }
+  // Whether local work uses that memory in place. If it is on a GPU, no other may be posted.
+  virtual bool HasRegionAround(Bytes /*memory*/) { return false; }
+  // Lets local work use that GPU memory in place, if that is worth its cost and not so already.
+  virtual Registration RegisterForWork(MutableBytes memory, Gpu& gpu);
 
  protected:
   ~Registrar() = default;
@@ -203,7 +222,9 @@ class Registration {
 };
 
 inline Result<Registration> Registrar::Lease(void*, MutableBytes part, Rights rights) {
-  return Register(part, rights, Lifetime::kOperation);
+  return Register(part, rights, Lifetime::kOperation, nullptr);
 }
+
+inline Registration Registrar::RegisterForWork(MutableBytes, Gpu&) { return {}; }
 
 }  // namespace towline::core

@@ -12,21 +12,35 @@ bool Access::Advance() {
     work_.local = more_.front().buffer.data();
     work_.size = more_.front().buffer.size();
   }
+  if (gpu_ != nullptr) work_.gpu = gpu_->GpuOf(work_.local) == nullptr ? nullptr : gpu_;
   return work_.size != 0;
+}
+
+void Access::RegisterGpuMemory(Registrar& port) {
+  const auto add = [&](MutableBytes buffer) {
+    Gpu* const gpu = gpu_->GpuOf(buffer.data());
+    Registration registration =
+        gpu == nullptr ? Registration() : port.RegisterForWork(buffer, *gpu);
+    if (registration) registrations_.push_back(std::move(registration));
+  };
+  add({work_.local, work_.size});
+  for (const Piece& piece : more_) add(piece.buffer);
 }
 
 void Access::BecomeFence() {
   work_ = {.kind = Work::Kind::kFence, .size = 1};
   more_ = {};
+  gpu_ = nullptr;
   posted_ = done_ = 0;
 }
 
 void Access::Withdraw() {
   AccessQueue* queue = std::exchange(queue_, nullptr);
   Unlink();
-  if (queue == nullptr || queue->backend_ == nullptr) return;
-  if (done_ != posted_) queue->backend_->Reclaim(*this);
-  if (emulated_) queue->Pump();
+  const bool served = queue != nullptr && queue->backend_ != nullptr;
+  if (served && done_ != posted_) queue->backend_->Reclaim(*this);
+  registrations_.clear();
+  if (served && emulated_) queue->Pump();
 }
 
 void Access::Finish(const Status& status, std::uint64_t fetched) {

@@ -3,9 +3,11 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "core/base/intrusive_list.h"
 #include "core/lane/remote_access.h"
+#include "core/memory/gpu_buffers.h"
 
 namespace towline::core {
 
@@ -19,16 +21,24 @@ class Access : public ListLink<Access>, private WorkToken {
 
   // Stops it for good, with its buffers free (G2). Does nothing if it has finished.
   void Withdraw();
+  // Null unless some of its buffers are on a GPU.
+  const GpuBuffers* gpu() const {
+    return gpu_ != nullptr && gpu_->has_gpu_memory() ? gpu_ : nullptr;
+  }
+  // Before it starts. As Registrar::RegisterForWork, for each piece and until it is withdrawn.
+  void RegisterGpuMemory(Registrar& port);
+
   // Whether it may have had an effect.
   Delivery delivery() const { return posted_ == 0 ? Delivery::kNotDelivered : Delivery::kUnknown; }
 
  protected:
-  // `work` is the first piece, and `more` the rest, which must last.
+  // `work` is the first piece, and `more` the rest. That must last, and so must `gpu`.
   // Field by field: a copy of the whole would stall on the stores that have just filled it.
-  Access(const Work& work, std::span<const Piece> more)
+  Access(const Work& work, std::span<const Piece> more, const GpuBuffers* gpu)
       : work_{work.kind,
               work.op,
               work.yields,
+              false,
               {work.region[0], work.region[1]},
               {work.device.address, work.device.key, work.device.port},
               work.shared_at,
@@ -37,7 +47,8 @@ class Access : public ListLink<Access>, private WorkToken {
               work.size,
               work.operand,
               work.expected},
-        more_(more) {}
+        more_(more),
+        gpu_(gpu) {}
   ~Access() = default;
 
   const Work& work() const { return work_; }
@@ -66,6 +77,8 @@ class Access : public ListLink<Access>, private WorkToken {
 
   Work work_;  // What is left of the current piece.
   std::span<const Piece> more_;
+  const GpuBuffers* gpu_;
+  std::vector<Registration> registrations_;
   AccessQueue* queue_ = nullptr;
   std::uint64_t posted_ = 0;
   std::uint64_t done_ = 0;

@@ -9,14 +9,20 @@
 #include "core/endpoint/credits.h"
 #include "core/endpoint/hello.h"
 #include "core/endpoint/path_manager.h"
+#include "core/memory/copy_engine.h"
 #include "core/protocol/active_messages.h"
 #include "core/protocol/matching.h"
 #include "core/protocol/regions.h"
+
+namespace towline {
+class Message;
+}
 
 namespace towline::core {
 
 class Lookahead;
 class Receiver;
+class UnexpectedMessage;
 
 // What the endpoints of one worker share.
 struct Context : Runtime, LocalNetwork {
@@ -53,9 +59,12 @@ struct Context : Runtime, LocalNetwork {
   PostedQueue posted;
   UnexpectedQueue unexpected;
   std::uint64_t next_message_age = 0;
+  // The handles' function that makes a Message the owner of one that has been claimed.
+  void (*hand_over)(UnexpectedMessage& message, Message& handle) = nullptr;
   std::multimap<EndpointId, Lookahead*> lookaheads;  // By the source of their messages.
   // Ended endpoints that may hold messages that were never confirmed, oldest first.
   IntrusiveList<Receiver, Context> unconfirmed_leftovers;
+  std::unique_ptr<CopyEngine> copy_engine;  // Once the process has loaded a GPU's driver.
   RegionTable regions;
   TaskQueue tasks;
   ActiveMessages active_messages{tasks};

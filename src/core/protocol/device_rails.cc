@@ -25,7 +25,9 @@ PortKeys::Known OwnKeyOf(const Work& work) {
 
 bool HasDeviceFor(const Path& path, const Work& work) {
   RemoteAccess* device = path.lane->device().access;
-  return device != nullptr && device->CanExecute(work);
+  return device != nullptr && device->CanExecute(work) &&
+         (work.gpu == nullptr ||
+          path.lane->device().registrar->HasRegionAround({work.local, work.size}));
 }
 
 }  // namespace
@@ -40,6 +42,11 @@ bool DeviceRails::CanExecute(const Work& work) {
   return work.kind == Work::Kind::kFence || WorksOnAnyPort(work) || session_.primary() == nullptr ||
          FindPathTo(OwnKeyOf(work), work) != nullptr ||
          (work.kind == Work::Kind::kAtomic && SeekFirstPort());
+}
+
+bool DeviceRails::ReachesGpu(const Work& work) {
+  if (FindPathTo(OwnKeyOf(work), work) != nullptr) return true;
+  return WorksOnAnyPort(work) && FindPathTo(KeysFor(work, false, false), work) != nullptr;
 }
 
 bool DeviceRails::SeekFirstPort() {
@@ -188,7 +195,7 @@ void DeviceRails::OnLost(const Path& path) {
 
 void DeviceRails::Resume() {
   while (Piece* piece = orphans_.front()) {
-    if (!WorksOnAnyPort(piece->work)) {
+    if (!WorksOnAnyPort(piece->work) || piece->work.gpu != nullptr) {
       // An atomic may have been executed. A window may be read again once its sender has agreed.
       const Status cause =
           piece->work.kind == Work::Kind::kAtomic

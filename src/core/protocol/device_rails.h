@@ -13,6 +13,7 @@ namespace towline::core {
 // would finish it first. A put or get that has no such lane goes to the peer's software. So does a
 // put that was in flight as its lane was lost: those frames follow our kRetire, and so the peer
 // executes them only once no write of the old lane can land any more (G2). A get is dealt out anew.
+// Software cannot touch a GPU's memory, so such work fails instead, and its GpuAccess repeats it.
 class DeviceRails final : public RemoteAccess {
  public:
   DeviceRails(Runtime& runtime, Channel& channel, Requester& software)
@@ -27,6 +28,7 @@ class DeviceRails final : public RemoteAccess {
   ~DeviceRails();
 
   bool CanExecute(const Work& work) override;
+  bool ReachesGpu(const Work& work) override;
   std::size_t Post(const Work& work, WorkToken& token) override;
   void Commit() override;
   void Reclaim(const WorkToken& token) override;

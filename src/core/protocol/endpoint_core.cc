@@ -70,7 +70,7 @@ Operation& EndpointCore::Close() {
 
 void EndpointCore::Abort(const Status& cause) {
   channel_.Abort(cause);
-  receiver_.DiscardUnclaimed();
+  receiver_.DiscardAll(cause);
 }
 
 void EndpointCore::Terminate(const Status& cause, bool tell_peer) noexcept {
@@ -79,7 +79,7 @@ void EndpointCore::Terminate(const Status& cause, bool tell_peer) noexcept {
   } catch (const std::bad_alloc&) {  // NOLINT(*-empty-catch): the peer then sees a loss.
   }
   channel_.Fail(cause);
-  receiver_.DiscardUnclaimed();
+  receiver_.DiscardAll(cause);
 }
 
 void EndpointCore::SetEndHandler(Callback<const Status&> handler) {

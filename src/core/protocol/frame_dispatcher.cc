@@ -95,6 +95,12 @@ std::optional<Scatter> FrameDispatcher::Route(FrameType type, const Frame& frame
   if (!control) return std::nullopt;
   switch (type) {
     case FrameType::kChunk: return endpoint_.receiver().OnChunk(control->id, control->value, size);
+    case FrameType::kReference:
+      // The lanes that carry these show a small frame whole.
+      if (frame.data.size() != IpcReference::kBytes || !frame.whole()) return std::nullopt;
+      endpoint_.receiver().OnReference(
+          *control, IpcReference::Decode(frame.data.first<IpcReference::kBytes>()));
+      return Scatter();
     case FrameType::kAccessResponse:
       recipient_ = Recipient::kRequester;
       return endpoint_.one_sided().OnResponse(*control, size);
@@ -148,6 +154,7 @@ bool FrameDispatcher::OnControl(const Control& control) {
     case FrameType::kRefusal:
     case FrameType::kMessage:
     case FrameType::kChunk:
+    case FrameType::kReference:
     case FrameType::kAbort:
     case FrameType::kContacts:
     case FrameType::kReadWindow:

@@ -14,8 +14,9 @@ namespace towline::core {
 class InboundTransfer::RendezvousRead final : public Access, public ListLink<RendezvousRead> {
  public:
   RendezvousRead(InboundTransfer& transfer, const ReadWindow& window, bool yields,
-                 PooledArray<Piece> pieces)
-      : Access({.kind = Work::Kind::kGet, .yields = yields, .device = window.key}, pieces.span()),
+                 PooledArray<Piece> pieces, const GpuBuffers* gpu)
+      : Access({.kind = Work::Kind::kGet, .yields = yields, .device = window.key}, pieces.span(),
+               gpu),
         window(window),
         transfer_(transfer),
         pieces_(std::move(pieces)) {}
@@ -51,7 +52,26 @@ InboundTransfer::~InboundTransfer() {
 void InboundTransfer::Attach(ReceiveOperation& receive) {
   receive_ = &receive;
   receive.transfer = this;
-  if (stage_ == Stage::kIdle) ClearToSend();
+  Advance();
+}
+
+GpuReceive* InboundTransfer::gpu() const {
+  return receive_ == nullptr || spill_ != nullptr ? nullptr : receive_->gpu.get();
+}
+
+void InboundTransfer::Advance() {
+  if (stage_ == Stage::kFlowing && announced_ == wanted_ && !filling_chunk_ && reads_.empty() &&
+      has_data_) {
+    if (gpu() != nullptr) gpu()->Submit();
+    if (gpu() == nullptr || gpu()->landed()) stage_ = Stage::kComplete;
+  }
+  if (receive_ == nullptr) return;
+  GpuReceive* const on_gpu = receive_->gpu.get();
+  if (on_gpu != nullptr && on_gpu->awaits_stream()) return;
+  if (stage_ == Stage::kIdle) return ClearToSend();
+  if (stage_ != Stage::kComplete) return;
+  if (on_gpu != nullptr) on_gpu->CopyWhole(held());
+  if (on_gpu == nullptr || on_gpu->landed()) message_.receiver.OnTransferred(*this);
 }
 
 void InboundTransfer::ClearToSend() {
@@ -59,12 +79,22 @@ void InboundTransfer::ClearToSend() {
   unfilled_ = receive_->buffers.all();
   wanted_ = std::min<std::uint64_t>(message_.header.length, unfilled_.size());
   announced_ = 0;
+  has_data_ = false;
+  // What has landed on a GPU is not moved out again, so it goes to the spill from the start.
+  if (gpu() != nullptr && interruptions_ == 2 && AllocateSpill()) {
+    unfilled_ = Scatter(MutableBytes(spill_.get(), wanted_));
+  }
+  std::uint32_t flags = 0;
   if (channel_.open()) {
+    if (gpu() != nullptr && gpu()->buffers().has_gpu_memory() && !refuses_references_ &&
+        channel_.session().lane().ipc_guard() != nullptr) {
+      flags = ClearFlags::kTakesReferences;
+    }
     const std::size_t usual_piece = unfilled_.size() / receive_->buffers.count();
     only_chunks_ = only_chunks_ || usual_piece < channel_.session().lane().device().least_read;
   }
   channel_.SendControl({.type = FrameType::kClearToSend,
-                        .detail = only_chunks_ ? 1U : 0U,
+                        .detail = flags | (only_chunks_ ? ClearFlags::kNoWindows : 0),
                         .id = message_.header.id,
                         .value = wanted_});
 }
@@ -81,23 +111,29 @@ void InboundTransfer::DropSpill() {
 }
 
 void InboundTransfer::Detach() {
-  if (stage_ == Stage::kFlowing && spill_ == nullptr && !Spill()) Pause();
-  interrupted_before_ = true;
+  if (stage_ == Stage::kFlowing && spill_ == nullptr && (gpu() != nullptr || !Spill())) Pause();
+  if (receive_->gpu != nullptr) receive_->gpu->Stop();
+  if (interruptions_ < 2) ++interruptions_;
   receive_ = nullptr;
 }
 
-// Returns false, having done nothing, if the data cannot be kept.
-bool InboundTransfer::Spill() {
+bool InboundTransfer::AllocateSpill() {
   const std::uint64_t length = message_.header.length;
   // Starting afresh for every receive might never end. The application has twice shown that it has
   // a buffer of this size, so from then on the budget does not count.
-  const bool allowed = interrupted_before_ || message_.receiver.context().budget.HasRoomFor(length);
+  const bool allowed = interruptions_ != 0 || message_.receiver.context().budget.HasRoomFor(length);
   if (wanted_ != length || !allowed) return false;
   spill_.reset(new (std::nothrow) std::byte[length]);
   if (spill_ == nullptr) return false;
   channel_.window().Overdraw(length);
+  return true;
+}
 
-  const MutableBytes spill(spill_.get(), length);
+// Returns false, having done nothing, if the data cannot be kept.
+bool InboundTransfer::Spill() {
+  if (!AllocateSpill()) return false;
+
+  const MutableBytes spill(spill_.get(), wanted_);
   std::uint64_t written = announced_;
   if (filling_chunk_) {
     const Scatter chunk(spill.subspan(chunk_offset_, announced_ - chunk_offset_));
@@ -119,12 +155,13 @@ bool InboundTransfer::Spill() {
 void InboundTransfer::Stop() {
   if (std::exchange(filling_chunk_, false) && channel_.open()) channel_.session().Redirect({});
   for (RendezvousRead& read : reads_) EndRead(read);
+  if (receive_ != nullptr && receive_->gpu != nullptr) receive_->gpu->Stop();
 }
 
 void InboundTransfer::OnPaused() {
   if (stage_ != Stage::kPausing) return channel_.Violation("a pause that was not asked for");
   stage_ = Stage::kIdle;
-  if (receive_ != nullptr) ClearToSend();
+  Advance();
 }
 
 // Returns whether these bytes are to be taken. If not, this object may be gone.
@@ -135,6 +172,7 @@ bool InboundTransfer::Expect(std::uint64_t offset, std::size_t size) {
     return false;
   }
   announced_ += size;
+  has_data_ = true;
   return true;
 }
 
@@ -142,11 +180,30 @@ Scatter InboundTransfer::OnChunk(std::uint64_t offset, std::size_t size) {
   if (!Expect(offset, size)) return {};
   filling_chunk_ = true;
   chunk_offset_ = offset;
-  return unfilled_.Take(size);
+  return gpu() == nullptr ? unfilled_.Take(size) : gpu()->BeginChunk(unfilled_.Take(size));
 }
 
 void InboundTransfer::OnChunkEnd() {
-  if (std::exchange(filling_chunk_, false)) CompleteIfAllThere();
+  if (!std::exchange(filling_chunk_, false)) return;
+  if (gpu() != nullptr) gpu()->EndChunk();
+  Advance();
+}
+
+void InboundTransfer::OnReference(std::uint64_t offset, std::size_t size,
+                                  const IpcReference& reference) {
+  if (!Expect(offset, size)) return;
+  const std::shared_ptr<IpcGuard> guard = channel_.session().lane().ipc_guard();
+  if (gpu() == nullptr || guard == nullptr || refuses_references_ || size == 0) {
+    return channel_.Violation("a reference that was not asked for");
+  }
+  const Status fetching = gpu()->Fetch(guard, reference, unfilled_.Take(size));
+  fetching.ok() ? Advance() : RefuseReferences(fetching);
+}
+
+void InboundTransfer::RefuseReferences(const Status& why) {
+  channel_.Log(LogLevel::kDebug, "op=receive asks for a copy: %s", why.ToString());
+  refuses_references_ = true;
+  Pause();
 }
 
 void InboundTransfer::OnReadWindow(const ReadWindow& window) {
@@ -156,14 +213,15 @@ void InboundTransfer::OnReadWindow(const ReadWindow& window) {
 void InboundTransfer::StartRead(const ReadWindow& window, Scatter destination) {
   BlockPool& pool = message_.receiver.context().pool;
   auto& read = pool.New<RendezvousRead>(*this, window, channel_.TakeSentEagerly(),
-                                        RendezvousRead::PiecesOf(pool, destination));
+                                        RendezvousRead::PiecesOf(pool, destination),
+                                        gpu() == nullptr ? nullptr : &gpu()->buffers());
   reads_.PushBack(read);
   message_.receiver.StartRead(read, window.key.port);
 }
 
 void InboundTransfer::OnReadDone(RendezvousRead& read, const Status& status) {
-  // Unless it is our lane that cannot read, the sender judges whether a failure is a fault.
-  if (status.code() != Code::kUnavailable) {
+  // Unless it is our lane or our GPU that cannot read, the sender judges whether it is a fault.
+  if (status.code() != Code::kUnavailable && (status.code() != Code::kDevice || gpu() == nullptr)) {
     channel_.SendControl({.type = FrameType::kReadDone,
                           .detail = status.ok() ? 0U : 1U,
                           .id = read.window.id,
@@ -175,18 +233,12 @@ void InboundTransfer::OnReadDone(RendezvousRead& read, const Status& status) {
     return Pause();
   }
   EndRead(read);
-  CompleteIfAllThere();
+  Advance();
 }
 
 void InboundTransfer::EndRead(RendezvousRead& read) {
   message_.receiver.EndRead(read);
   message_.receiver.context().pool.Delete(read);
-}
-
-void InboundTransfer::CompleteIfAllThere() {
-  if (announced_ != wanted_ || filling_chunk_ || !reads_.empty()) return;
-  stage_ = Stage::kComplete;
-  if (receive_ != nullptr) message_.receiver.OnTransferred(*this);
 }
 
 }  // namespace towline::core

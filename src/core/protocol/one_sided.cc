@@ -17,6 +17,11 @@ Status CheckAgainst(const RegionKey& key, const Work& work) {
             Formatted("the word at offset %d is not aligned to its %d bytes in the owner's memory",
                       work.offset, work.size)};
   }
+  if (work.kind == Work::Kind::kAtomic && key.on_gpu && key.atomics_by == AtomicsBy::kCpu) {
+    return {
+        Code::kRemoteAccess,
+        "the region is in GPU memory, on which only a NIC executes atomics; see AtomicsBy::kNic"};
+  }
   const AccessResult result = CheckAccess(key, work);
   if (result != AccessResult::kOutOfBounds) return ToStatus(result);
   return {Code::kRemoteAccess, Formatted("%d bytes at offset %d pass the end of a region of %d",
@@ -25,23 +30,44 @@ Status CheckAgainst(const RegionKey& key, const Work& work) {
 
 }  // namespace
 
+// The buffers of an access that are on a GPU or wait for a stream, and that wait.
+class OneSided::StreamWait final : private CopyQueue {
+ public:
+  StreamWait(CopyEngine& engine, GpuBuffers buffers)
+      : CopyQueue(engine), buffers(std::move(buffers)) {
+    AwaitStreams(this->buffers, streams);
+  }
+
+  const GpuBuffers buffers;
+  Copies streams;
+  PendingAccess* waiting = nullptr;
+
+ private:
+  void OnCopied() override {
+    if (waiting != nullptr) std::exchange(waiting, nullptr)->Begin();
+  }
+};
+
 // One put, get or atomic of the application's.
 class OneSided::AccessOperation final : public Operation, public Access, public PendingAccess {
  public:
   AccessOperation(OneSided& owner, const RegionKey& key, const Work& work, PooledArray<Piece> more,
-                  const AccessOptions& options)
+                  const AccessOptions& options, std::unique_ptr<StreamWait> gpu)
       : Operation(owner.context_),
-        Access(work, more.span()),
+        Access(work, more.span(), gpu == nullptr ? nullptr : &gpu->buffers),
         worker(key.worker),
         transport(key.transport),
         shared(key.shared_at != 0),
         is_atomic(work.kind == Work::Kind::kAtomic),
         by_nic(key.atomics_by == AtomicsBy::kNic),
+        region_on_gpu(key.on_gpu),
         owner_(owner),
         more_(std::move(more)),
-        options_(options) {}
+        options_(options),
+        gpu_(std::move(gpu)) {}
 
   void Fail(const Status& cause) {
+    if (gpu_ != nullptr) gpu_->waiting = nullptr;
     Status failure = cause.peer_name().empty() ? owner_.channel_.Attribute(cause) : cause;
     if (cut_short) failure = failure.WithDelivery(Delivery::kUnknown);
     const bool may_land = (by_device || by_software) && work().kind != Work::Kind::kGet &&
@@ -62,6 +88,7 @@ class OneSided::AccessOperation final : public Operation, public Access, public 
   const bool shared;
   const bool is_atomic;
   const bool by_nic;
+  const bool region_on_gpu;
   bool by_device = false;
   bool by_software = false;
   bool cut_short = false;  // Part of it may have landed before it was started.
@@ -70,6 +97,14 @@ class OneSided::AccessOperation final : public Operation, public Access, public 
   void Begin() override {
     const Channel& channel = owner_.channel_;
     if (channel.ended()) return Fail(channel.cause().WithDelivery(Delivery::kNotDelivered));
+    if (gpu_ != nullptr) Withdraw();  // From among those that await their streams.
+    if (gpu_ != nullptr && !gpu_->streams.done()) {
+      gpu_->waiting = this;
+      return owner_.awaiting_streams_.PushBack(*this);
+    }
+    if (gpu_ != nullptr && !gpu_->streams.status().ok()) {
+      return Fail(gpu_->streams.status().WithDelivery(Delivery::kNotDelivered));
+    }
     channel.open() ? owner_.Route(*this) : owner_.unrouted_.PushBack(*this);
   }
 
@@ -117,6 +152,7 @@ class OneSided::AccessOperation final : public Operation, public Access, public 
     std::string_view awaits = by_device ? "the peer's device" : "the peer's progress";
     if (is_atomic) kind = "atomic";
     if (owner_.sender_.IsFenced(PendingAccess::id)) awaits = kAwaitsFence;
+    if (gpu_ != nullptr && gpu_->waiting != nullptr) awaits = kAwaitsStream;
     if (notification != nullptr) awaits = "its notification to leave";
     if (owner_.channel_.session().primary() == nullptr) awaits = "the connection";
     return {.kind = kind, .channel = &owner_.channel_, .awaits = awaits};
@@ -126,21 +162,23 @@ class OneSided::AccessOperation final : public Operation, public Access, public 
   OneSided& owner_;
   const PooledArray<Piece> more_;
   const AccessOptions options_;
+  const std::unique_ptr<StreamWait> gpu_;
 };
 
-Operation& OneSided::Put(const RegionKey& key, std::span<const PutPiece> pieces,
-                         const AccessOptions& options) {
-  return StartBatch(key, Work::Kind::kPut, pieces, options);
+Operation& OneSided::StartBatch(const RegionKey& key, std::span<const PutPiece> pieces,
+                                const AccessOptions& options, GpuBuffers* gpu) {
+  return StartBatch(key, Work::Kind::kPut, pieces, options, gpu);
 }
 
-Operation& OneSided::Get(const RegionKey& key, std::span<const GetPiece> pieces,
-                         const AccessOptions& options) {
-  return StartBatch(key, Work::Kind::kGet, pieces, options);
+Operation& OneSided::StartBatch(const RegionKey& key, std::span<const GetPiece> pieces,
+                                const AccessOptions& options, GpuBuffers* gpu) {
+  return StartBatch(key, Work::Kind::kGet, pieces, options, gpu);
 }
 
 template <typename Piece>
 Operation& OneSided::StartBatch(const RegionKey& key, Work::Kind kind,
-                                std::span<const Piece> pieces, const AccessOptions& options) {
+                                std::span<const Piece> pieces, const AccessOptions& options,
+                                GpuBuffers* gpu) {
   if (pieces.size() > kMaxPieces) {
     return Refuse({Code::kLimit,
                    Formatted("a batch takes up to %d pieces, not %d", kMaxPieces, pieces.size())});
@@ -164,8 +202,10 @@ Operation& OneSided::StartBatch(const RegionKey& key, Work::Kind kind,
   }
   PooledArray<Access::Piece> more(context_.pool, pieces.empty() ? 0 : pieces.size() - 1);
   for (std::size_t i = 1; i < pieces.size(); ++i) more.span()[i - 1] = AsPiece(pieces[i]);
-  return Admit(
-      context_.pool.New<AccessOperation>(*this, key, work_of(0), std::move(more), options));
+  auto wait = gpu == nullptr ? nullptr
+                             : std::make_unique<StreamWait>(*context_.copy_engine, std::move(*gpu));
+  return Admit(context_.pool.New<AccessOperation>(*this, key, work_of(0), std::move(more), options,
+                                                  std::move(wait)));
 }
 
 Operation& OneSided::MakeOperation(const RemoteKey& remote, const Work& work,
@@ -175,8 +215,8 @@ Operation& OneSided::MakeOperation(const RemoteKey& remote, const Work& work,
   }
   const RegionKey key = RegionKey::Decode(remote.bytes());
   if (const Status status = CheckAgainst(key, work); !status.ok()) return Refuse(status);
-  auto& access =
-      context_.pool.New<AccessOperation>(*this, key, work, PooledArray<Access::Piece>(), options);
+  auto& access = context_.pool.New<AccessOperation>(*this, key, work, PooledArray<Access::Piece>(),
+                                                    options, nullptr);
   access.cut_short = cut_short;
   return Admit(access);
 }
@@ -204,15 +244,42 @@ void OneSided::Route(AccessOperation& access) {
   const bool reachable =
       access.transport != TransportId::kNone && access.transport == channel_.device();
   access.by_device = reachable && (!access.is_atomic || access.by_nic);
-  if (access.by_device) return ByLane().Start(access);
+  const auto start_by_lane = [&] {
+    access.gpu() == nullptr ? ByLane().Start(access)
+                            : StartFromGpu(access, lane_access(), {}, false);
+  };
+  if (access.by_device) return start_by_lane();
   if (access.is_atomic && access.by_nic) {
     return refuse(Code::kRemoteAccess, "this region's atomics are its NIC's, and need RDMA");
   }
   RemoteAccess* mapped = access.shared ? channel_.session().lane().mapped_access() : nullptr;
   access.by_software = mapped == nullptr;
-  if (access.by_software) return by_software().queue.Start(access);
+  if (access.by_software) {
+    if (access.gpu() == nullptr) return by_software().queue.Start(access);
+    return StartFromGpu(access, by_software().requester, {}, access.region_on_gpu);
+  }
   mapped_ = mapped;
-  ByLane().Start(access);
+  start_by_lane();
+}
+
+// `port` is that of a read window.
+void OneSided::StartFromGpu(Access& access, RemoteAccess& backend, std::optional<std::uint8_t> port,
+                            bool by_reference) {
+  Lane& lane = channel_.session().lane();
+  if (Registrar* registrar = lane.device().registrar;
+      registrar != nullptr && &backend == rails_.get()) {
+    access.RegisterGpuMemory(*registrar);
+  }
+  from_gpu_
+      .try_emplace({&backend, port, by_reference}, *context_.copy_engine, channel_, backend,
+                   by_software().requester, by_reference ? lane.ipc_guard() : nullptr)
+      .first->second.Start(access);
+}
+
+// What ByLane posts to.
+RemoteAccess& OneSided::lane_access() {
+  ByLane();
+  return rails_ != nullptr ? *rails_ : *channel_.session().lane().device().access;
 }
 
 AccessQueue& OneSided::ByLane() {
@@ -247,10 +314,12 @@ void OneSided::OnSendable() {
   if (!responses_first_) PumpReads();
   if (responses_first_) responder_.Pump();
   if (by_software_ != nullptr) by_software_->queue.Pump();
+  for (auto& [route, accesses] : from_gpu_) accesses.Pump();
   if (!responses_first_) responder_.Pump();
 }
 
 void OneSided::StartRead(Access& access, std::uint8_t port) {
+  if (access.gpu() != nullptr) return StartFromGpu(access, lane_access(), port, false);
   AccessQueue& by_lane = ByLane();
   if (rails_ == nullptr) return by_lane.Start(access);
   reads_.try_emplace(port, *rails_, AccessQueue::Atomics::kOfADevice).first->second.Start(access);
@@ -269,6 +338,8 @@ void OneSided::OnChannelEnded() {
   if (by_lane_) by_lane_->FailAll(cause);
   for (auto& [port, queue] : reads_) queue.FailAll(cause);
   if (by_software_ != nullptr) by_software_->queue.FailAll(cause);
+  for (auto& [route, accesses] : from_gpu_) accesses.FailAll(cause);
+  unrouted_.Prepend(awaiting_streams_);
   while (Access* access = unrouted_.PopFront()) {
     static_cast<AccessOperation&>(*access).Fail(cause.WithDelivery(Delivery::kNotDelivered));
   }

@@ -5,11 +5,13 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <tuple>
 
 #include "core/endpoint/channel.h"
 #include "core/endpoint/key_format.h"
 #include "core/protocol/access.h"
 #include "core/protocol/device_rails.h"
+#include "core/protocol/gpu_access.h"
 #include "core/protocol/regions.h"
 #include "core/protocol/requester.h"
 #include "core/protocol/responder.h"
@@ -24,10 +26,11 @@ class OneSided {
   OneSided(Context& context, Channel& channel, Sender& sender)
       : context_(context), channel_(channel), sender_(sender), responder_(context, channel) {}
 
-  Operation& Put(const RegionKey& key, std::span<const PutPiece> pieces,
-                 const AccessOptions& options);
-  Operation& Get(const RegionKey& key, std::span<const GetPiece> pieces,
-                 const AccessOptions& options);
+  // `gpu` is null if the buffers are GpuBuffers::is_plain, and is otherwise moved from.
+  Operation& StartBatch(const RegionKey& key, std::span<const PutPiece> pieces,
+                        const AccessOptions& options, GpuBuffers* gpu);
+  Operation& StartBatch(const RegionKey& key, std::span<const GetPiece> pieces,
+                        const AccessOptions& options, GpuBuffers* gpu);
   // One put, get or atomic. `call` lacks what the key says. Returns null if it has succeeded
   // already, and has then set `fetched`.
   [[gnu::always_inline]] Operation* Start(const RemoteKey& remote, const Work& call,
@@ -37,6 +40,7 @@ class OneSided {
     const Work work{call.kind,
                     call.op,
                     call.yields,
+                    false,
                     {key.token[0], key.token[1]},
                     {key.device.address, key.device.key, 0},
                     key.shared_at,
@@ -73,6 +77,7 @@ class OneSided {
 
  private:
   class AccessOperation;
+  class StreamWait;
 
   // For accesses that travel as frames.
   struct BySoftware {
@@ -86,12 +91,15 @@ class OneSided {
                            bool cut_short);
   template <typename Piece>
   Operation& StartBatch(const RegionKey& key, Work::Kind kind, std::span<const Piece> pieces,
-                        const AccessOptions& options);
+                        const AccessOptions& options, GpuBuffers* gpu);
   Operation& Admit(AccessOperation& access);
   Operation& Refuse(const Status& why);
   void Route(AccessOperation& access);
   AccessQueue& ByLane();
+  RemoteAccess& lane_access();
   BySoftware& by_software();
+  void StartFromGpu(Access& access, RemoteAccess& backend, std::optional<std::uint8_t> port,
+                    bool by_reference);
   void PumpReads();
 
   Context& context_;
@@ -99,11 +107,14 @@ class OneSided {
   Sender& sender_;
   RemoteAccess* mapped_ = nullptr;  // The lane's, from its first use until the channel ends.
   IntrusiveList<Access, Access> unrouted_;  // Until the channel opens.
-  std::optional<AccessQueue> by_lane_;      // To its devices, or its mappings.
+  IntrusiveList<Access, Access> awaiting_streams_;
+  std::optional<AccessQueue> by_lane_;  // To its devices, or its mappings.
   std::unique_ptr<BySoftware> by_software_;
   std::unique_ptr<DeviceRails> rails_;
   // Of windows, by the peer's port. One queue would make all rails wait for the slowest.
   std::map<std::uint8_t, AccessQueue> reads_;
+  // By the arguments of StartFromGpu.
+  std::map<std::tuple<RemoteAccess*, std::optional<std::uint8_t>, bool>, GpuAccess> from_gpu_;
   Responder responder_;
   bool responses_first_ = false;
 };

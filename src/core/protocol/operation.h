@@ -15,6 +15,9 @@ namespace towline::core {
 
 class Channel;
 
+// As OperationInfo::awaits.
+inline constexpr std::string_view kAwaitsStream = "the work before it on its CUDA stream";
+
 // Describes an operation, for snapshots, the log and the message of a timeout.
 struct OperationInfo {
   // As "op=send tag=0x2a length=3".
@@ -46,6 +49,10 @@ class Operation : public Task {
   virtual bool in_batch() const { return false; }
 
   virtual OperationInfo Describe() const = 0;
+  // For a worker that stops, once its endpoints have ended. It must need no memory.
+  virtual void OnWorkerStopped(const Status& cause) {
+    CompleteQuietly(cause.WithDelivery(Delivery::kUnknown));
+  }
   // The status with which Interrupt fails it. That of a timeout says what it was waiting for.
   Status Interruption(Code why) const;
 

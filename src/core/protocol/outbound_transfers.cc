@@ -6,13 +6,28 @@
 
 namespace towline::core {
 
-void OutboundTransfers::Start(SendOperation& send, std::uint64_t bytes) {
+namespace {
+
+Bytes NextRun(const SendOperation& send) {
+  return send.unsent.empty() ? Bytes() : Gather(send.unsent).Next();
+}
+
+}  // namespace
+
+void OutboundTransfers::Start(SendOperation& send, const Control& clear_to_send) {
   send.stage = SendOperation::Stage::kStreaming;
-  send.unsent = send.pieces.all();
-  send.unsent.Skip(send.header.descriptor_bytes());
-  send.unsent = send.unsent.First(bytes);
+  send.unsent = send.data().First(clear_to_send.value);
   send.offset = 0;
-  queue_.PushBack(send);
+  if ((clear_to_send.detail & ClearFlags::kNoWindows) != 0) send.may_register = false;
+  if (send.gpu != nullptr)
+    send.gpu->Start((clear_to_send.detail & ClearFlags::kTakesReferences) != 0);
+  Resume(send);
+}
+
+// Meanwhile it stays out of the queue, where it would hold up the others.
+void OutboundTransfers::Resume(SendOperation& send) {
+  if (send.stage != SendOperation::Stage::kStreaming || queue_.Linked(send)) return;
+  if (send.gpu == nullptr || !send.gpu->awaits_stream()) queue_.PushBack(send);
 }
 
 void OutboundTransfers::Pause(SendOperation& send) {
@@ -29,7 +44,10 @@ void OutboundTransfers::Pump(std::size_t pending) {
       if (!send->Transmit(Control{.type = FrameType::kPaused, .id = send->header.id})) return;
       send->stage = kAwaitingCts;
     } else {
-      if (!SendNextPart(*send, pending)) return;
+      if (!SendNextPart(*send, pending)) {
+        if (send->gpu != nullptr) StageAhead(pending);
+        return;
+      }
       if (!send->unsent.empty()) continue;
       send->stage = kSent;
     }
@@ -37,20 +55,60 @@ void OutboundTransfers::Pump(std::size_t pending) {
   }
 }
 
-// Returns false if it must wait for the lane, or for a window to be read.
+// So that the pipeline does not run dry between two messages.
+void OutboundTransfers::StageAhead(std::size_t pending) {
+  std::size_t room = CopyQueue::kBytesAhead;
+  for (SendOperation& send : queue_) {
+    if (send.gpu == nullptr || send.stage != SendOperation::Stage::kStreaming) return;
+    PlanForGpu(send, pending);
+    if (!send.gpu->staging()) return;
+    const std::size_t staged = std::max(send.gpu->StageAhead(room), CopyQueue::kStageBytes);
+    if (staged >= room) return;
+    room -= staged;
+  }
+}
+
+// If the next run is on a GPU, it gets a window, or goes by reference, or begins the staging.
+Stripe OutboundTransfers::PlanForGpu(SendOperation& send, std::size_t pending) {
+  const Bytes run = NextRun(send);
+  Gpu* const gpu = run.empty() ? nullptr : send.gpu->buffers().GpuOf(run.data());
+  if (gpu == nullptr || send.gpu->staging() || send.gpu->sends_references()) return {};
+  const Stripe usual = send.may_register ? ChooseWindow(run.size(), pending) : Stripe();
+  if (usual.path != nullptr) {
+    // That rail's port may be too far from the GPU.
+    for (Path* path : {usual.path, channel_.session().primary()}) {
+      Registrar* const port = path->lane->device().registrar;
+      const std::size_t bytes = port == nullptr ? 0 : port->GpuWindowBytes(run, *gpu, usual.bytes);
+      if (bytes != 0) return {path, bytes};
+    }
+  }
+  send.gpu->BeginStaging();
+  return {};
+}
+
+// Returns false if it must wait for the lane, for a copy, or for a window to be read.
 bool OutboundTransfers::SendNextPart(SendOperation& send, std::size_t pending) {
-  const Bytes run = send.unsent.empty() ? Bytes() : Gather(send.unsent).Next(SIZE_MAX);
+  const Bytes run = NextRun(send);
+  std::size_t chunk_bytes = SIZE_MAX;
+  if (send.gpu != nullptr && !run.empty()) {
+    const Stripe window = PlanForGpu(send, pending);
+    if (send.gpu->staging()) return send.gpu->SendStaged();
+    if (Gpu* gpu = send.gpu->buffers().GpuOf(run.data())) {
+      return window.path == nullptr
+                 ? send.gpu->SendReference(run)
+                 : OpenWindowOn(send, *window.path, run.first(window.bytes), gpu);
+    }
+    if (send.gpu->buffers().has_gpu_memory()) chunk_bytes = run.size();
+  }
   const Stripe window = send.may_register ? ChooseWindow(run.size(), pending) : Stripe();
   if (window.path != nullptr && window.path->lane->PrefersWindow(run.first(window.bytes))) {
-    const std::size_t rails = std::clamp<std::size_t>(channel_.session().rails(), 1, kMaxPorts);
-    return open_windows_ < rails * Registrar::kMaxWindows &&
-           OpenWindowOn(send, *window.path, run.first(window.bytes));
+    return OpenWindowOn(send, *window.path, run.first(window.bytes), nullptr);
   }
-  const Gather chunk = send.unsent.First(channel_.session().ChunkBytesAt(run.data()));
+  const Gather chunk =
+      send.unsent.First(std::min(chunk_bytes, channel_.session().ChunkBytesAt(run.data())));
   const Control header{.type = FrameType::kChunk, .id = send.header.id, .value = send.offset};
   if (!send.Transmit(header, chunk)) return false;
-  send.unsent.Skip(chunk.size());
-  send.offset += chunk.size();
+  send.Advance(chunk.size());
   return true;
 }
 
@@ -72,11 +130,14 @@ Stripe OutboundTransfers::ChooseWindow(std::size_t bytes, std::size_t pending) {
 }
 
 // Each window has a key of its own, so that cancelling the send can revoke it (G2).
-bool OutboundTransfers::OpenWindowOn(SendOperation& send, Path& path, Bytes run) {
+bool OutboundTransfers::OpenWindowOn(SendOperation& send, Path& path, Bytes run, Gpu* gpu) {
+  const std::size_t rails = std::clamp<std::size_t>(channel_.session().rails(), 1, kMaxPorts);
+  const auto weight = static_cast<std::uint32_t>(((run.size() - 1) / ReadWindow::kMaxBytes) + 1);
+  if (open_windows_ + weight > rails * Registrar::kMaxWindows) return false;
   Registrar& device = *path.lane->device().registrar;
   Result<Registration> registration =
       device.Register({const_cast<std::byte*>(run.data()), run.size()}, {.get = true},
-                      Registrar::Lifetime::kOperation);
+                      Registrar::Lifetime::kOperation, gpu);
   if (!registration.ok()) {
     channel_.Log(LogLevel::kDebug, "op=send copies its data: %s", registration.status().ToString());
     send.may_register = false;
@@ -88,16 +149,19 @@ bool OutboundTransfers::OpenWindowOn(SendOperation& send, Path& path, Bytes run)
     registration->OnPeerDone();  // It has never had the key.
     return false;
   }
-  auto& window = runtime_.pool.New<OpenWindow>(*std::move(registration), header.offset, path.id);
+  auto& window =
+      runtime_.pool.New<OpenWindow>(*std::move(registration), header.offset, path.id, weight);
   send.windows.PushBack(window);
-  ++open_windows_;
+  open_windows_ += weight;
   if (channel_.session().has_rails()) {
     path.meter.OnPosted(window.metered_bytes = header.size, runtime_.clock->Now());
   }
   path.by_device.sent += run.size();
   channel_.session().CountBulk(run.size());
-  send.unsent.Skip(run.size());
-  send.offset += run.size();
+  if (gpu != nullptr) {
+    send.context().copy_engine->LogOnce(CopyEngine::Way::kRdma, channel_.transport());
+  }
+  send.Advance(run.size());
   return true;
 }
 
@@ -106,7 +170,7 @@ void OutboundTransfers::CloseWindow(OpenWindow& window, bool was_read) {
     was_read ? path->meter.OnCompleted(window.metered_bytes, runtime_.clock->Now())
              : path->meter.OnAbandoned(window.metered_bytes);
   }
-  --open_windows_;
+  open_windows_ -= window.weight;
   runtime_.pool.Delete(window);
 }
 

@@ -35,16 +35,22 @@ Result<BufferList<MutableBytes>> FitToSegments(BlockPool& pool,
   return BufferList<MutableBytes>(std::move(fitted));
 }
 
-Operation& Post(ReceiveOperation& receive) {
+void AddGpu(ReceiveOperation& receive, GpuBuffers* gpu) {
+  if (gpu != nullptr) receive.gpu = std::make_unique<GpuReceive>(receive, std::move(*gpu));
+}
+
+Operation& Post(ReceiveOperation& receive, GpuBuffers* gpu) {
   Context& context = receive.context();
   return receive.Launch([&] {
+    AddGpu(receive, gpu);
     auto* message = static_cast<UnexpectedMessage*>(context.unexpected.Find(receive.filter));
     if (message == nullptr) return Enqueue(context, receive.source, receive);
     message->receiver.Deliver(*message, receive);
   });
 }
 
-Operation& DeliverClaimed(UnexpectedMessage& message, Result<BufferList<MutableBytes>> buffers) {
+Operation& DeliverClaimed(UnexpectedMessage& message, Result<BufferList<MutableBytes>> buffers,
+                          GpuBuffers* gpu) {
   Context& context = message.receiver.context();
   if (!message.fate.ok()) return Operation::Completed(context, message.fate);
   if (message.being_received()) return Operation::Completed(context, Status(Code::kStaleHandle));
@@ -52,7 +58,10 @@ Operation& DeliverClaimed(UnexpectedMessage& message, Result<BufferList<MutableB
   auto& receive =
       context.pool.New<ReceiveOperation>(context, Filter{message.tag}, nullptr, MutableBytes());
   receive.buffers = *std::move(buffers);
-  return receive.Launch([&] { message.receiver.Deliver(message, receive); });
+  return receive.Launch([&] {
+    AddGpu(receive, gpu);
+    message.receiver.Deliver(message, receive);
+  });
 }
 
 }  // namespace
@@ -65,16 +74,16 @@ void LookAhead(const ReceiveOperation& receive) {
 }
 
 Operation& PostReceive(Context& context, Receiver* source, TagMatch match,
-                       std::span<const MutableBytes> buffers) {
-  return Post(
-      context.pool.New<ReceiveOperation>(context, FilterOf(source, match), source, buffers));
+                       std::span<const MutableBytes> buffers, GpuBuffers* gpu) {
+  return Post(context.pool.New<ReceiveOperation>(context, FilterOf(source, match), source, buffers),
+              gpu);
 }
 
-Operation& PostClaim(Context& context, Receiver* source, TagMatch match, Claim claim) {
+Operation& PostClaim(Context& context, Receiver* source, TagMatch match, Message& claimant) {
   auto& receive =
       context.pool.New<ReceiveOperation>(context, FilterOf(source, match), source, MutableBytes());
-  receive.claim = claim;
-  return Post(receive);
+  receive.claimant = &claimant;
+  return Post(receive, nullptr);
 }
 
 Result<UnexpectedMessage*> Probe(Context& context, const Receiver* source, TagMatch match) {
@@ -104,15 +113,18 @@ std::uint64_t DiscardMatching(Context& context, const Receiver* source, TagMatch
   return found.size();
 }
 
-Operation& DeliverClaimed(UnexpectedMessage& message, MutableBytes buffer) {
-  return DeliverClaimed(message, BufferList<MutableBytes>(message.receiver.context().pool, buffer));
+Operation& DeliverClaimed(UnexpectedMessage& message, MutableBytes buffer, GpuBuffers* gpu) {
+  return DeliverClaimed(message, BufferList<MutableBytes>(message.receiver.context().pool, buffer),
+                        gpu);
 }
 
-Operation& ReceiveClaimed(UnexpectedMessage& message, std::span<const MutableBytes> buffers) {
+Operation& ReceiveClaimed(UnexpectedMessage& message, std::span<const MutableBytes> buffers,
+                          GpuBuffers* gpu) {
   BlockPool& pool = message.receiver.context().pool;
-  return DeliverClaimed(message, message.header.active()
-                                     ? FitToSegments(pool, message.sizes(), buffers)
-                                     : BufferList<MutableBytes>(pool, buffers));
+  return DeliverClaimed(message,
+                        message.header.active() ? FitToSegments(pool, message.sizes(), buffers)
+                                                : BufferList<MutableBytes>(pool, buffers),
+                        gpu);
 }
 
 }  // namespace towline::core

@@ -30,8 +30,9 @@ void LookAhead(const ReceiveOperation& receive);
   }
 }
 
+// `gpu` is null if the buffers are GpuBuffers::is_plain, and is otherwise moved from.
 Operation& PostReceive(Context& context, Receiver* source, TagMatch match,
-                       std::span<const MutableBytes> buffers);
+                       std::span<const MutableBytes> buffers, GpuBuffers* gpu = nullptr);
 // For a receive that no unexpected message matches.
 [[gnu::always_inline]] inline Operation& PostUnmatched(Context& context, Receiver* source,
                                                        const Filter& filter, MutableBytes buffer) {
@@ -55,13 +56,14 @@ Operation& PostReceive(Context& context, Receiver* source, TagMatch match,
   message->receiver.CopyOut(*message, buffer.data(), received);
   return nullptr;
 }
-Operation& PostClaim(Context& context, Receiver* source, TagMatch match, Claim claim);
+Operation& PostClaim(Context& context, Receiver* source, TagMatch match, Message& claimant);
 Result<UnexpectedMessage*> Probe(Context& context, const Receiver* source, TagMatch match);
 // Returns how many messages there were.
 std::uint64_t DiscardMatching(Context& context, const Receiver* source, TagMatch match);
 
 // For a claimed message. A list of buffers pairs up with an active message's segments.
-Operation& DeliverClaimed(UnexpectedMessage& message, MutableBytes buffer);
+Operation& DeliverClaimed(UnexpectedMessage& message, MutableBytes buffer,
+                          GpuBuffers* gpu = nullptr);
 inline Operation* ReceiveClaimed(UnexpectedMessage& message, MutableBytes buffer,
                                  Envelope& received) {
   if (!message.fate.ok() || !message.IsReadyFor(buffer.size())) {
@@ -70,6 +72,7 @@ inline Operation* ReceiveClaimed(UnexpectedMessage& message, MutableBytes buffer
   message.receiver.CopyOut(message, buffer.data(), received);
   return nullptr;
 }
-Operation& ReceiveClaimed(UnexpectedMessage& message, std::span<const MutableBytes> buffers);
+Operation& ReceiveClaimed(UnexpectedMessage& message, std::span<const MutableBytes> buffers,
+                          GpuBuffers* gpu);
 
 }  // namespace towline::core

@@ -4,19 +4,31 @@
 
 #include "absl/strings/str_join.h"
 #include "core/base/format.h"
+#include "core/protocol/inbound_transfer.h"
 #include "core/protocol/receiver.h"
 
 namespace towline::core {
 
 void ReceiveOperation::Interrupt(Code why) {
-  if (receiver != nullptr) return receiver->Interrupt(*this, why);
+  if (receiver != nullptr) return Fail(Interruption(why));
   Status cause = Interruption(why);
   if (why == Code::kDeadline) {
     cause = Status(why, Formatted("%s; %s", cause.message(), DescribeUnreceived()));
     if (source != nullptr) cause = source->channel().Attribute(cause);
   }
+  Fail(cause);
+}
+
+void ReceiveOperation::Fail(const Status& cause) {
+  if (receiver != nullptr) return receiver->Interrupt(*this, cause);
   Unpost();
   Complete(cause);
+}
+
+// A message that is whole outlasts its endpoint, and may still be on its way to a GPU.
+void ReceiveOperation::OnWorkerStopped(const Status& cause) {
+  if (gpu == nullptr || transfer == nullptr) return Operation::OnWorkerStopped(cause);
+  receiver->DropWithReceive(transfer->message(), cause);
 }
 
 OperationInfo ReceiveOperation::Describe() const {
@@ -32,6 +44,7 @@ OperationInfo ReceiveOperation::Describe() const {
   } else {
     info.awaits = source->channel().open() ? "a message" : "the connection";
   }
+  if (receiver != nullptr && gpu != nullptr && gpu->awaits_stream()) info.awaits = kAwaitsStream;
   return info;
 }
 

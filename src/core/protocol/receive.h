@@ -1,25 +1,17 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string>
 
 #include "core/base/cursor.h"
+#include "core/protocol/gpu_receive.h"
 #include "core/protocol/operation.h"
 #include "core/protocol/unexpected_message.h"
-
-namespace towline {
-class Message;
-}
 
 namespace towline::core {
 
 class InboundTransfer;
-
-// A claim matches a message without receiving it. This is the Message handle that gets it.
-struct Claim {
-  Message* handle = nullptr;
-  void (*hand_over)(UnexpectedMessage& message, Message& handle) = nullptr;
-};
 
 // A receive or claim that could not succeed within the application's call.
 class ReceiveOperation final : public Operation, public PostedEntry, public ListLink<Receiver> {
@@ -46,21 +38,32 @@ class ReceiveOperation final : public Operation, public PostedEntry, public List
   }
   void Unbind() { completion_.envelope = {}; }
 
+  // Completes it now. Its message, if any, stays for the next receive.
+  void Fail(const Status& cause);
+
   bool has_begun() const override { return receiver != nullptr; }
-  bool claims() const { return claim.handle != nullptr; }
+  bool claims() const { return claimant != nullptr; }
+  // Whether a message's bytes may simply be written to its buffers.
+  bool is_plain() const {
+    return (std::bit_cast<std::uintptr_t>(claimant) | std::bit_cast<std::uintptr_t>(gpu.get())) ==
+           0;
+  }
   std::uint64_t length() const { return completion_.envelope.length; }
   std::size_t capacity() const { return buffers.all().size(); }
 
   BufferList<MutableBytes> buffers;
-  Claim claim;                          // If set, it stands in for the buffers.
+  // A claim matches a message without receiving it. This handle then stands in for the buffers.
+  Message* claimant = nullptr;
+  std::unique_ptr<GpuReceive> gpu;
   Receiver* source;                     // The one that it names, if any.
   Receiver* receiver = nullptr;         // Set once it is matched.
-  InboundTransfer* transfer = nullptr;  // Set if that message is a rendezvous.
+  InboundTransfer* transfer = nullptr;  // Set if that is a rendezvous, or it has `gpu`.
 
  private:
   OperationInfo Describe() const override;
   std::string DescribeUnreceived() const;
   void Interrupt(Code why) override;
+  void OnWorkerStopped(const Status& cause) override;
   void Recycle() override { context().pool.Delete(*this); }
 };
 

@@ -70,6 +70,12 @@ void Receiver::OnReadWindow(const ReadWindow& window) {
   if (InboundTransfer* transfer = FindTransfer(window.id)) transfer->OnReadWindow(window);
 }
 
+void Receiver::OnReference(const Control& header, const IpcReference& reference) {
+  if (InboundTransfer* transfer = FindTransfer(header.id)) {
+    transfer->OnReference(header.value, header.detail, reference);
+  }
+}
+
 void Receiver::StartRead(Access& read, std::uint8_t port) {
   ++reads_;
   endpoint_.one_sided().StartRead(read, port);
@@ -252,7 +258,7 @@ inline void Receiver::Unlist(UnexpectedMessage& message) {
 
 void Receiver::Deliver(UnexpectedMessage& message, ReceiveOperation& receive) {
   receive.Bind(*this, EnvelopeOf(message.header));
-  if (!receive.claims() && !message.header.rendezvous()) {
+  if (receive.is_plain() && !message.header.rendezvous()) {
     const Ref keep_alive(endpoint_);
     Scatter destination = receive.buffers.all();
     Fill(destination, message.data());
@@ -270,14 +276,13 @@ void Receiver::Deliver(UnexpectedMessage& message, ReceiveOperation& receive) {
     message.transfer = &context_.pool.New<InboundTransfer>(message, channel_);
   }
   message.transfer->Attach(receive);
-  if (message.transfer->complete()) OnTransferred(*message.transfer);
 }
 
 void Receiver::OnTransferred(InboundTransfer& transfer) {
   UnexpectedMessage& message = transfer.message();
   ReceiveOperation& receive = *transfer.receive();
   Scatter destination = receive.buffers.all();
-  Fill(destination, transfer.spilled());
+  if (receive.gpu == nullptr) Fill(destination, transfer.held());
   EndTransfer(message);
   const Ref keep_alive(endpoint_);
   MarkReceived(message, receive.capacity());
@@ -294,7 +299,7 @@ void Receiver::HandOver(UnexpectedMessage& message, ReceiveOperation& receive) {
   message.place = Place::kClaimed;
   // The close must not wait for what the application makes of it.
   if (refusing_ && message.header.awaits_answer()) Refuse(message);
-  receive.claim.hand_over(message, *receive.claim.handle);
+  context_.hand_over(message, *receive.claimant);
   receive.Complete();
 }
 
@@ -347,8 +352,9 @@ void Receiver::Fail(ReceiveOperation& receive, const Status& cause) {
   receive.Complete(cause);
 }
 
-void Receiver::Interrupt(ReceiveOperation& receive, Code why) {
-  const Status cause = receive.Interruption(why);
+void Receiver::Interrupt(ReceiveOperation& receive, const Status& cause) {
+  // Otherwise a loop of short timeouts might never get the message.
+  if (receive.gpu != nullptr && receive.gpu->AwaitWhole()) return OnTransferred(*receive.transfer);
   if (&receive == filling_.receive) {
     // Nothing has come after this message, so it can still go to the next receive, in order.
     const Envelope& envelope = receive.completion().envelope;
@@ -364,13 +370,15 @@ void Receiver::Interrupt(ReceiveOperation& receive, Code why) {
   UnexpectedMessage& message = receive.transfer->message();
   // No later receive could have it if its Message is gone, if the close would have to wait for
   // that Message, or if the sender has ended without giving it a place in the order.
-  const bool stays = message.place == Place::kMatched
-                         ? !(message.header.out_of_turn() && exhausted())
-                         : message.place == Place::kClaimed && !refusing_;
-  stays ? message.transfer->Detach() : EndTransfer(message);
+  const bool stays =
+      message.place == Place::kMatched
+          ? !(message.header.out_of_turn() && exhausted())
+          : message.place == Place::kClaimed && !(refusing_ && message.header.awaits_answer());
+  stays&& message.header.rendezvous() ? message.transfer->Detach() : EndTransfer(message);
   receive.Unbind();
   Fail(receive, cause);
-  if (!stays) return refusing_ ? Refuse(message) : Discard(message);
+  if (!stays)
+    return refusing_ && message.header.awaits_answer() ? Refuse(message) : Discard(message);
   if (message.place == Place::kMatched) Restore(message);
 }
 
@@ -424,6 +432,20 @@ void Receiver::Discard(UnexpectedMessage& message) {
   if (message.place == Place::kClaimed) message.place = Place::kNowhere;
   if (message.header.awaits_answer()) Decline(message, DeclineReason::kDeclined);
   Retire(message, {});
+}
+
+void Receiver::DropWithReceive(UnexpectedMessage& message, const Status& cause) {
+  const Ref keep_alive(endpoint_);
+  LoseData(message, cause);
+  Retire(message, cause);
+}
+
+void Receiver::DiscardAll(const Status& cause) {
+  const Ref keep_alive(endpoint_);
+  for (UnexpectedMessage& message : messages_) {
+    if (message.being_received()) DropWithReceive(message, cause);
+  }
+  DiscardUnclaimed();
 }
 
 std::uint64_t Receiver::DiscardFrom(std::uint64_t age) {

@@ -74,7 +74,7 @@ class Receiver : public ListLink<Context> {
   [[gnu::always_inline]] void OnMessage(const MessageHeader& header, const Frame& frame) {
     ReceiveOperation* receive = header.flags == 0 ? FindPosted(header.tag) : nullptr;
     // A message that would be truncated is kept whole first, so that Interrupt can always save it.
-    if (receive == nullptr || header.length > receive->capacity() || receive->claims())
+    if (receive == nullptr || header.length > receive->capacity() || !receive->is_plain())
         [[unlikely]] {
       return OnUnexpected(header, frame);
     }
@@ -91,6 +91,7 @@ class Receiver : public ListLink<Context> {
   Scatter OnChunk(std::uint64_t id, std::uint64_t offset, std::size_t size);
   void OnPayloadEnd();
   void OnReadWindow(const ReadWindow& window);
+  void OnReference(const Control& header, const IpcReference& reference);
   [[nodiscard]] bool OnControl(const Control& control);
   // The peer has sent kEnd.
   void OnLastMessage();
@@ -98,7 +99,10 @@ class Receiver : public ListLink<Context> {
   void OnStarved();
 
   // Cancels a matched receive. Its message stays for the next.
-  void Interrupt(ReceiveOperation& receive, Code why);
+  void Interrupt(ReceiveOperation& receive, const Status& cause);
+  // Fails the receive that is taking it, and drops it. It needs no memory once the channel has
+  // ended.
+  void DropWithReceive(UnexpectedMessage& message, const Status& cause);
 
   // For its transfers.
   void StartRead(Access& read, std::uint8_t port);
@@ -114,6 +118,8 @@ class Receiver : public ListLink<Context> {
   void OnChannelEnded();
   // Discards the messages that no handle or receive has, and returns how many.
   std::uint64_t DiscardUnclaimed() { return DiscardFrom(0); }
+  // The same after an abort, which also fails the receives that are copying one to a GPU.
+  void DiscardAll(const Status& cause);
   // The same for those that the peer has not been told that we hold.
   void DiscardUnconfirmed() { DiscardFrom(first_unconfirmed_age_); }
 

@@ -21,8 +21,11 @@ void RegionTable::RevokeAll() {
 }
 
 Result<std::unique_ptr<RegionCore>> RegionCore::Register(Owner owner, MutableBytes memory,
-                                                         const RegionOptions& options) {
-  return Open(owner, std::unique_ptr<RegionCore>(new RegionCore(owner.context, memory)), options);
+                                                         const RegionOptions& options,
+                                                         GpuBuffers* gpu) {
+  std::unique_ptr<RegionCore> region(new RegionCore(owner.context, memory));
+  if (gpu != nullptr) region->gpu_ = std::make_shared<GpuBuffers>(std::move(*gpu));
+  return Open(owner, std::move(region), options);
 }
 
 Result<std::unique_ptr<RegionCore>> RegionCore::Open(Owner owner,
@@ -35,9 +38,10 @@ Result<std::unique_ptr<RegionCore>> RegionCore::Open(Owner owner,
                   "atomics by the NIC need an RDMA transport; see `towline info`");
   }
   if (owner.registrar != nullptr && !region->memory_.empty()) {
+    Gpu* const gpu = region->gpu_ == nullptr ? nullptr : &region->gpu_->any_gpu();
     status = region->OpenToDevice(
         owner.registrar->id(), owner.registrar->Register(region->memory_, region->device_rights(),
-                                                         Registrar::Lifetime::kRegion));
+                                                         Registrar::Lifetime::kRegion, gpu));
   }
   if (status.ok()) status = region->Publish();
   if (!status.ok()) return status;
@@ -50,6 +54,7 @@ Result<std::unique_ptr<RegionCore>> RegionCore::Lease(std::size_t offset, std::s
   if (!status.ok()) return status;
   const MutableBytes part = memory_.subspan(offset, size);
   std::unique_ptr<RegionCore> lease(new RegionCore(context_, part));
+  lease->gpu_ = gpu_;
   // Without atomics, it need not be aligned for the NIC's.
   status =
       lease->Describe(key_.worker, {rights, rights.atomic ? key_.atomics_by : AtomicsBy::kCpu});
@@ -92,7 +97,8 @@ Status RegionCore::Describe(WorkerId worker, const RegionOptions& options) {
           .size = memory_.size(),
           .rights = options.rights,
           .atomics_by = options.atomics_by,
-          .device = {.address = reinterpret_cast<std::uintptr_t>(memory_.data()) % 8}};
+          .device = {.address = reinterpret_cast<std::uintptr_t>(memory_.data()) % 8},
+          .on_gpu = gpu_ != nullptr};
   if (options.atomics_by == AtomicsBy::kNic &&
       (key_.device.address != 0 || key_.size % 8 != 0 || memory_.empty())) {
     return {Code::kInvalidArgument,
@@ -139,7 +145,7 @@ Status RegionCore::Publish() {
 
 Result<std::unique_ptr<RegionCore>> RegionCore::Allocate(Owner owner, std::size_t size,
                                                          const RegionOptions& options) {
-  if (size == 0) return Register(owner, {}, options);
+  if (size == 0) return Register(owner, {}, options, nullptr);
   for (Transport* transport : owner.transports) {
     std::unique_ptr<SharedPages> pages = transport->AllocateShared(size);
     if (pages == nullptr) continue;

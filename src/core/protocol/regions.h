@@ -11,6 +11,7 @@
 #include "core/endpoint/key_format.h"
 #include "core/lane/execution.h"
 #include "core/lane/transport.h"
+#include "core/memory/gpu_buffers.h"
 
 namespace towline::core {
 
@@ -49,8 +50,10 @@ class RegionCore : public ListLink<RegionCore> {
     std::span<Transport* const> transports;
   };
 
+  // `gpu` is null for host memory, and is otherwise moved from.
   static Result<std::unique_ptr<RegionCore>> Register(Owner owner, MutableBytes memory,
-                                                      const RegionOptions& options);
+                                                      const RegionOptions& options,
+                                                      GpuBuffers* gpu);
   static Result<std::unique_ptr<RegionCore>> Allocate(Owner owner, std::size_t size,
                                                       const RegionOptions& options);
 
@@ -61,6 +64,8 @@ class RegionCore : public ListLink<RegionCore> {
   Context& context() const { return context_; }
   MutableBytes bytes() const { return memory_; }
   const RegionKey& key() const { return key_; }
+  // Null for host memory.
+  const GpuBuffers* gpu() const { return gpu_.get(); }
 
   // As Registration::KeyOn.
   std::optional<std::uint32_t> KeyOn(Registrar& port) const {
@@ -84,6 +89,7 @@ class RegionCore : public ListLink<RegionCore> {
 
   Context& context_;
   const MutableBytes memory_;
+  std::shared_ptr<const GpuBuffers> gpu_;  // Its leases share it.
   RegionKey key_;
   std::unique_ptr<SharedPages> shared_;
   Registration registration_;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "core/base/text.h"
 #include "core/protocol/regions.h"
 
 namespace towline::core {
@@ -21,9 +22,10 @@ std::size_t Requester::Post(const Work& work, WorkToken& token) {
   if (full()) return 0;
   AccessRequest request{work};
   Work& chunk = request.work;
-  chunk.size = std::min({work.size, channel_.session().chunk_bytes(), kMaxAccessChunk});
-  const Gather data =
-      work.kind == Work::Kind::kPut ? Gather(Bytes(work.local, chunk.size)) : Gather();
+  chunk.size = std::min(work.size, AccessRequest::LargestOf(work));
+  if (!work.by_reference) chunk.size = std::min(chunk.size, channel_.session().chunk_bytes());
+  const std::size_t payload = AccessRequest::PayloadOf(chunk);
+  const Gather data = work.kind == Work::Kind::kPut ? Gather(Bytes(work.local, payload)) : Gather();
   Open& open = pool_.New<Open>();
   open_.PushBack(open);  // First, so that Clear finds it if sending runs out of memory.
   const Lane::SendResult result =
@@ -34,11 +36,12 @@ std::size_t Requester::Post(const Work& work, WorkToken& token) {
   }
 
   ++open_count_;
-  open_bytes_ += chunk.size;
+  open_bytes_ += payload;
   token.records.PushBack(open);
   open.token = &token;
   open.destination = work.local;
   open.size = static_cast<std::uint32_t>(chunk.size);
+  open.payload = static_cast<std::uint32_t>(payload);
   open.is_get = work.kind == Work::Kind::kGet;
   open.in_lane = result == Lane::SendResult::kPending;
   return chunk.size;
@@ -57,14 +60,19 @@ void Requester::Reclaim(const WorkToken& token) {
 Scatter Requester::OnResponse(const Control& response, std::size_t payload_size) {
   const Open* open = open_.front();
   const bool done = response.detail == static_cast<std::uint32_t>(AccessResult::kDone);
-  if (open == nullptr || response.detail > static_cast<std::uint32_t>(AccessResult::kCutShort) ||
-      payload_size != (open->is_get && done ? open->size : 0) ||
+  const bool has_reason = response.detail == static_cast<std::uint32_t>(AccessResult::kGpuFailed);
+  if (open == nullptr || response.detail > static_cast<std::uint32_t>(AccessResult::kGpuFailed) ||
+      (!has_reason && payload_size != (open->is_get && done ? open->payload : 0)) ||
       (response.id != 0 && !(done && CanShareResponse(response.id)))) {
     channel_.Violation("a response that fits no request");
     return {};
   }
   incoming_ = response;
   if (open->token == nullptr) return {};
+  if (has_reason) {
+    reason_.resize(std::min(payload_size, Channel::kMaxAbortReason));
+    return Scatter(reason_);
+  }
   return Scatter(MutableBytes(open->destination, payload_size));
 }
 
@@ -81,7 +89,12 @@ bool Requester::OnResponseEnd() {
   const bool was_full = full();
   const bool was_fenced = abandoned_writes_ != 0;
   const Control response = *std::exchange(incoming_, std::nullopt);
-  const Status status = ToStatus(static_cast<AccessResult>(response.detail));
+  Status status = ToStatus(static_cast<AccessResult>(response.detail));
+  if (!reason_.empty()) {
+    const std::string reason = Quote(AsText(std::exchange(reason_, {})), Channel::kMaxAbortReason);
+    status = Status(status.code(), "the region's owner reports " + reason)
+                 .WithDelivery(status.delivery());
+  }
   for (std::uint64_t i = 0; i <= response.id && !open_.empty(); ++i) {
     Conclude(*open_.front(), status, response.value);
   }
@@ -94,9 +107,9 @@ void Requester::Conclude(Open& open, const Status& status, std::uint64_t fetched
   WorkToken* const token = open.token;
   const std::size_t size = open.size;
   if (token == nullptr && !open.is_get) --abandoned_writes_;
-  pool_.Delete(open);
   --open_count_;
-  open_bytes_ -= size;
+  open_bytes_ -= open.payload;
+  pool_.Delete(open);
   if (token != nullptr) token->OnWorkDone(status, size, fetched);
 }
 

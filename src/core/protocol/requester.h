@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <optional>
+#include <vector>
 
 #include "core/base/block_pool.h"
 #include "core/endpoint/access_frames.h"
@@ -32,6 +33,7 @@ class Requester final : public RemoteAccess {
     WorkToken* token = nullptr;  // Null once abandoned.
     std::byte* destination = nullptr;
     std::uint32_t size = 0;
+    std::uint32_t payload = 0;  // As AccessRequest::PayloadOf.
     bool is_get = false;
     bool in_lane = false;
   };
@@ -47,6 +49,7 @@ class Requester final : public RemoteAccess {
   std::size_t open_bytes_ = 0;
   std::size_t abandoned_writes_ = 0;  // Open puts and atomics, which may yet land.
   std::optional<Control> incoming_;   // The response to the oldest request.
+  std::vector<std::byte> reason_;     // Its payload, if the peer's GPU has failed.
 };
 
 }  // namespace towline::core

@@ -6,8 +6,10 @@ namespace {
 AccessResult CheckRequest(const RegionCore* region, const Work& work) {
   if (region == nullptr) return AccessResult::kNoRegion;
   if (work.kind == Work::Kind::kFetchKey) return AccessResult::kDone;
-  // Ours would not be atomic with the NIC's.
-  if (work.kind == Work::Kind::kAtomic && region->key().atomics_by != AtomicsBy::kCpu) {
+  if (work.by_reference && region->gpu() == nullptr) return AccessResult::kNoReference;
+  // Ours would not be atomic with the NIC's, and cannot touch a GPU's memory.
+  if (work.kind == Work::Kind::kAtomic &&
+      (region->key().atomics_by != AtomicsBy::kCpu || region->gpu() != nullptr)) {
     return AccessResult::kForbidden;
   }
   return CheckAccess(region->key(), work);
@@ -38,13 +40,30 @@ Scatter Responder::OnRequest(const Work& work) {
     return {};
   }
   response.region = region;
-  if (work.kind == Work::Kind::kPut) {
-    owes_ack_ |= place.size() > channel_.session().lane().max_inline_payload();
-    return Scatter(place);
-  }
+  const bool is_put = work.kind == Work::Kind::kPut;
+  owes_ack_ |= is_put && place.size() > channel_.session().lane().max_inline_payload();
+  if (region->gpu() != nullptr) return BeginOnGpu(work, response);
+  if (is_put) return Scatter(place);
   response.data = place.data();
   response.size = static_cast<std::uint32_t>(place.size());
   return {};
+}
+
+Scatter Responder::BeginOnGpu(const Work& work, Response& response) {
+  if (gpu_ == nullptr)
+    gpu_ = std::make_unique<GpuResponder>(*context_.copy_engine, channel_, *this);
+  response.on_gpu = std::make_unique<GpuResponder::Request>(*gpu_, work, *response.region);
+  return response.on_gpu->destination();
+}
+
+// Of one that is on a GPU. Returns false if there is none yet.
+bool Responder::TakeOutcome(Response& response) {
+  const std::optional outcome = response.on_gpu->outcome();
+  if (!outcome) return false;
+  response.result = outcome->result;
+  response.data = outcome->payload.data();
+  response.size = static_cast<std::uint32_t>(outcome->payload.size());
+  return true;
 }
 
 void Responder::AnswerWithKey(const RegionCore& region, std::uint64_t port, Response& response) {
@@ -58,8 +77,9 @@ void Responder::AnswerWithKey(const RegionCore& region, std::uint64_t port, Resp
 }
 
 void Responder::OnRequestEnd() {
+  if (incoming_->on_gpu != nullptr) incoming_->on_gpu->OnArrived();
   Response& response = *std::exchange(incoming_, nullptr);
-  if (response.size == 0) response.region = nullptr;
+  if (response.size == 0 && response.on_gpu == nullptr) response.region = nullptr;
   Response* const last = unsent_.back();
   if (last == nullptr || !last->says_only_done() || !response.says_only_done()) {
     return unsent_.PushBack(response);
@@ -71,6 +91,8 @@ void Responder::OnRequestEnd() {
 void Responder::Pump() {
   if (std::exchange(owes_ack_, false)) channel_.session().AcknowledgeIfOwed();
   while (Response* response = unsent_.front()) {
+    if (gpu_ != nullptr) gpu_->Pump();
+    if (response->on_gpu != nullptr && !TakeOutcome(*response)) return;
     const Control header{.type = FrameType::kAccessResponse,
                          .detail = static_cast<std::uint32_t>(response->result),
                          .id = response->further,
@@ -93,10 +115,13 @@ void Responder::OnRevoked(const RegionCore& region) {
     channel_.session().Redirect({});
     incoming_->result = AccessResult::kCutShort;
     incoming_->region = nullptr;
+    incoming_->on_gpu.reset();
   }
   for (Response& response : unsent_) {
     if (response.region != &region) continue;
-    response.result = AccessResult::kNoRegion;
+    const bool was_landing = response.on_gpu != nullptr && response.on_gpu->is_put();
+    response.on_gpu.reset();
+    response.result = was_landing ? AccessResult::kCutShort : AccessResult::kNoRegion;
     response.region = nullptr;
     response.size = 0;
   }
@@ -105,10 +130,17 @@ void Responder::OnRevoked(const RegionCore& region) {
     channel_.session().Reclaim(response);
     Retire(response);
   }
+  if (gpu_ != nullptr) gpu_->OnRevoked(region);
+  UnlinkIfIdle();
 }
 
 void Responder::Retire(Response& response) {
   context_.pool.Delete(response);
+  UnlinkIfIdle();
+}
+
+void Responder::UnlinkIfIdle() {
+  if (gpu_ != nullptr && gpu_->has_references_out()) return;
   if (incoming_ == nullptr && unsent_.empty() && in_lane_.empty()) Unlink();
 }
 
@@ -116,6 +148,8 @@ void Responder::Clear() {
   if (incoming_ != nullptr) unsent_.PushBack(*std::exchange(incoming_, nullptr));
   unsent_.Prepend(in_lane_);
   while (Response* response = unsent_.front()) Retire(*response);
+  gpu_.reset();
+  Unlink();
 }
 
 }  // namespace towline::core

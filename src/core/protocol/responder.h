@@ -1,10 +1,12 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 
 #include "core/endpoint/access_frames.h"
 #include "core/endpoint/channel.h"
 #include "core/protocol/context.h"
+#include "core/protocol/gpu_responder.h"
 #include "core/protocol/regions.h"
 
 namespace towline::core {
@@ -30,7 +32,7 @@ class Responder final : private RegionUser {
 
     void OnSent() override { responder.Retire(*this); }
     bool says_only_done() const {
-      return result == AccessResult::kDone && size == 0 && fetched == 0;
+      return result == AccessResult::kDone && size == 0 && fetched == 0 && on_gpu == nullptr;
     }
 
     Responder& responder;
@@ -40,15 +42,20 @@ class Responder final : private RegionUser {
     std::uint32_t size = 0;
     std::uint16_t further = 0;  // The later requests that it answers too.
     AccessResult result = AccessResult::kDone;
+    std::unique_ptr<GpuResponder::Request> on_gpu;
   };
 
   void OnRevoked(const RegionCore& region) override;
   void AnswerWithKey(const RegionCore& region, std::uint64_t port, Response& response);
+  Scatter BeginOnGpu(const Work& work, Response& response);
+  static bool TakeOutcome(Response& response);
   void Retire(Response& response);
+  void UnlinkIfIdle();
 
   Context& context_;
   Channel& channel_;
-  Response* incoming_ = nullptr;  // For the request whose frame is coming in.
+  std::unique_ptr<GpuResponder> gpu_;  // Made on first use.
+  Response* incoming_ = nullptr;       // For the request whose frame is coming in.
   IntrusiveList<Response, Responder> unsent_;
   IntrusiveList<Response, Responder> in_lane_;
   std::size_t unanswered_ = 0;

@@ -33,7 +33,7 @@ void SendOperation::OnSent() {
   sender.FinishIfSent(*this);
 }
 
-void SendOperation::Interrupt(Code why) { sender.Withdraw(*this, why); }
+void SendOperation::Interrupt(Code why) { sender.Withdraw(*this, Interruption(why)); }
 
 OperationInfo SendOperation::Describe() const {
   std::string_view awaits = "the link to take its data";
@@ -41,6 +41,8 @@ OperationInfo SendOperation::Describe() const {
     awaits = "the connection";
   } else if (notifies == nullptr && sender.IsFenced(header.id)) {
     awaits = kAwaitsFence;
+  } else if (gpu != nullptr && gpu->awaits_stream()) {
+    awaits = kAwaitsStream;
   } else if (stage == Stage::kWaiting && channel.credit().waiting()) {
     awaits = "credit or a receive: unreceived messages fill its share of the peer's budget";
   } else if (stage == Stage::kAwaitingCts || (stage == Stage::kSent && header.awaits_answer())) {

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <span>
 #include <utility>
 
 #include "core/base/cursor.h"
 #include "core/endpoint/channel.h"
+#include "core/protocol/gpu_send.h"
 #include "core/protocol/operation.h"
 #include "towline/endpoint.h"
 
@@ -65,12 +67,13 @@ struct OutgoingMessage {
 
 // The sender's side of a ReadWindow: the registration that lets the receiver read it.
 struct OpenWindow : ListLink<OpenWindow> {
-  OpenWindow(Registration registration, std::uint64_t offset, PathId path)
-      : registration(std::move(registration)), offset(offset), path(path) {}
+  OpenWindow(Registration registration, std::uint64_t offset, PathId path, std::uint32_t weight)
+      : registration(std::move(registration)), offset(offset), path(path), weight(weight) {}
 
   const Registration registration;
   const std::uint64_t offset;
   const PathId path;
+  const std::uint32_t weight;       // One of GPU memory may count as several against the limit.
   std::uint32_t metered_bytes = 0;  // As in flight on that path.
 };
 
@@ -101,6 +104,18 @@ struct SendOperation final : Operation,
   }
   bool has_begun() const override { return stage != Stage::kWaiting; }
   bool in_batch() const override { return stage == Stage::kSent && !header.awaits_answer(); }
+
+  // Without the descriptor.
+  Gather data() const {
+    Gather all = pieces.all();
+    all.Skip(header.descriptor_bytes());
+    return all;
+  }
+  // While streaming: so many more bytes are on their way.
+  void Advance(std::size_t bytes) {
+    unsent.Skip(bytes);
+    offset += bytes;
+  }
 
   // Sends one of its frames. Returns false if the lane is busy.
   template <FrameHeader Header>
@@ -135,6 +150,7 @@ struct SendOperation final : Operation,
   IntrusiveList<OpenWindow, OpenWindow> windows;
   PendingAccess* notifies = nullptr;  // The one-sided operation whose notification this is.
   BacklogEntry* backlog_entry = nullptr;
+  std::unique_ptr<GpuSend> gpu;  // Until it completes.
 };
 
 }  // namespace towline::core

@@ -10,6 +10,37 @@ Operation& Sender::MakeOperation(const OutgoingMessage& message) {
   return send.Launch([&] { Start(send); });
 }
 
+Operation& Sender::SendFromGpu(const OutgoingMessage& message, GpuBuffers buffers) {
+  auto& send = context_.pool.New<SendOperation>(context_, *this, channel_, message);
+  send.header.id = next_id_++;
+  return send.Launch([&] {
+    send.gpu = std::make_unique<GpuSend>(send, std::move(buffers));
+    Start(send);
+    StageWaiting();
+  });
+}
+
+void Sender::OnGpuProgress(SendOperation& send, const Status& failure) {
+  if (!failure.ok()) return Withdraw(send, channel_.Attribute(failure));
+  if (!channel_.open()) return;
+  transfers_.Resume(send);
+  OnSendable();
+  StageWaiting();
+}
+
+// Copies from a GPU take microseconds each, so those of the next eager messages overlap.
+void Sender::StageWaiting() {
+  constexpr int kMostMessages = 64;
+  int messages = 0;
+  std::size_t bytes = 0;
+  for (SendOperation& send : waiting_) {
+    if (++messages > kMostMessages || bytes >= CopyQueue::kBytesAhead) return;
+    if (send.gpu == nullptr || send.header.length > context_.settings.eager_limit) continue;
+    send.gpu->StagePayload();
+    bytes += send.header.length;
+  }
+}
+
 Operation& Sender::TrackBatched(std::uint8_t flags, Tag tag, std::uint64_t length) {
   auto& send = context_.pool.New<SendOperation>(context_, *this, channel_);
   send.header.flags = flags;
@@ -139,7 +170,12 @@ bool Sender::AnnounceOutOfTurn(SendOperation& send, std::uint32_t query) {
 }
 
 bool Sender::Announce(SendOperation& send, const MessageHeader& header) {
-  if (!send.Transmit(header, send.pieces.all().First(header.payload_bytes()))) return false;
+  Gather payload = send.pieces.all().First(header.payload_bytes());
+  if (send.gpu != nullptr && !header.rendezvous()) [[unlikely]] {
+    if (!send.gpu->StagePayload()) return false;
+    payload = Gather(send.gpu->staged_payload());
+  }
+  if (!send.Transmit(header, payload)) return false;
   confirmations_.OnActivity();
   send.header.flags = header.flags;
   send.stage =
@@ -255,12 +291,12 @@ void Sender::OnAnswer(SendOperation& send, const Control& answer) {
     Recall(send);
   } else if (type == FrameType::kClearToSend && send.stage == kAwaitingCts &&
              answer.value <= send.header.length) {
-    if (answer.detail != 0) send.may_register = false;
-    transfers_.Start(send, answer.value);
+    transfers_.Start(send, answer);
   } else if (type == FrameType::kPause && cleared) {
     transfers_.Pause(send);
   } else if (type == FrameType::kReceived && send.stage == kSent) {
     send.Reclaim();
+    if (send.gpu != nullptr) send.gpu->OnReceived();
     Finish(send);
   } else {
     channel_.Violation("an untimely answer");
@@ -298,7 +334,7 @@ void Sender::OnCreditDenied() {
   SendDueBarriers();
 }
 
-void Sender::Withdraw(SendOperation& send, Code why) {
+void Sender::Withdraw(SendOperation& send, const Status& cause) {
   const MessageHeader& header = send.header;
   const bool all_left = send.Reclaim();
   // The lane delivers what it has taken, so dropping the Request cuts nothing short.
@@ -310,8 +346,9 @@ void Sender::Withdraw(SendOperation& send, Code why) {
     channel_.SendControl(
         {.type = FrameType::kWithdraw, .detail = send.dropped() ? 1U : 0U, .id = header.id});
   }
-  const bool held_up_others = !send.windows.empty() || &send == waiting_.front();
-  Fail(send, send.Interruption(why), send.delivery());
+  const bool held_up_others =
+      !send.windows.empty() || send.gpu != nullptr || &send == waiting_.front();
+  Fail(send, cause, send.delivery());
   if (held_up_others && channel_.open()) OnSendable();
 }
 
@@ -343,7 +380,7 @@ void Sender::Fail(SendOperation& send, const Status& cause, Delivery delivery) {
   Dequeue(send);
   sends_.Remove(send);
   if (send.header.awaits_answer()) awaiting_answer_.erase(send.header.id);
-  transfers_.Stop(send);
+  transfers_.End(send);
   PendingAccess* const access = send.notifies;
   status.ok() ? send.Complete() : send.Complete(status);
   if (access == nullptr) return;

@@ -39,6 +39,8 @@ class Sender {
     const MessageHeader header = message().header;
     return &TrackBatched(header.flags, header.tag, header.length);
   }
+  // For one whose buffers are not GpuBuffers::is_plain.
+  Operation& SendFromGpu(const OutgoingMessage& message, GpuBuffers buffers);
   Operation& Flush();
   // Completes when the channel ends; interrupting it aborts the channel.
   Operation& AwaitClose() { return confirmations_.AddClose(next_id_++); }
@@ -76,6 +78,7 @@ class Sender {
 
  private:
   friend Fences;
+  friend GpuSend;
   friend SendOperation;
 
   // The balance at which a message of this cost goes eagerly. A large one must leave as much credit
@@ -129,7 +132,9 @@ class Sender {
   Status CreditDenial() const;
   void OnCreditDenied();
   void Refuse(const Status& refusal);
-  void Withdraw(SendOperation& send, Code why);
+  void OnGpuProgress(SendOperation& send, const Status& failure);
+  void StageWaiting();
+  void Withdraw(SendOperation& send, const Status& cause);
   void FinishIfSent(SendOperation& send);
   void Finish(SendOperation& send);
   void Fail(SendOperation& send, const Status& cause, Delivery delivery);

@@ -52,7 +52,7 @@ class UnexpectedMessage final : public Task, public UnexpectedEntry, public List
 
   // Whether all its data is here, and fits a buffer of that size.
   bool IsReadyFor(std::size_t capacity) const {
-    return !header.rendezvous() && header.length <= capacity;
+    return !header.rendezvous() && header.length <= capacity && transfer == nullptr;
   }
   // Whether its data is on the way to a receive.
   bool being_received() const;
@@ -69,8 +69,9 @@ class UnexpectedMessage final : public Task, public UnexpectedEntry, public List
   MessageHeader header;
   const PooledArray<std::byte> payload;
   Place place = Place::kNowhere;
-  InboundTransfer* transfer = nullptr;  // Of a rendezvous, once a receive has matched it.
-  Status fate;                          // Why it can no longer be received.
+  // Of a rendezvous, once a receive has matched it. Of any other, while it is copied to a GPU.
+  InboundTransfer* transfer = nullptr;
+  Status fate;  // Why it can no longer be received.
 
  private:
   void Run() override;

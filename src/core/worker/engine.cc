@@ -142,6 +142,8 @@ inline bool Engine::ProgressOnce() {
   progressed |= PollTransports();
   if (context_.timers.next_expiry() <= now_) {
     context_.timers.Fire(now_);
+    // It is a timer that polls for the end of a GPU's copies.
+    if (context_.copy_engine != nullptr) spins_left_ = std::min(spins_left_, kSpinsBesideOthers);
     progressed = true;
   }
   // A callback may compute for long, and peers must not wait that out for their answers.

@@ -8,6 +8,7 @@
 #include "core/base/format.h"
 #include "core/base/kernel_file.h"
 #include "core/base/text.h"
+#include "core/memory/gpu.h"
 
 namespace towline::core {
 namespace {
@@ -28,6 +29,9 @@ HostId ThisHost() {
 
 Result<Settings> ResolveSettings(const WorkerOptions& options, const Platform& platform) {
   Result<Settings> settings = Settings::Resolve(options);
+  if (const auto driver = FindGpuDriver(); driver != nullptr && driver->initialized()) {
+    if (const Gpu* gpu = *driver->Current()) settings->gpu = gpu->pci_address();
+  }
   std::vector<std::string> known;
   known.reserve(platform.drivers.size());
   for (const TransportDriver& driver : platform.drivers) known.emplace_back(driver.name);

@@ -227,20 +227,35 @@ void WorkerCore::Stop(const Status& cause, bool tell_peers) noexcept {
   acceptors_.reset();
   endpoints_.AbortAll(status_, tell_peers);
   regions.RevokeAll();
+  if (copy_engine != nullptr) copy_engine->Halt();
   for (IncomingConnection& incoming : accept_context_.connections) incoming.HangUp(status_);
   while (auto* receive = static_cast<ReceiveOperation*>(posted.oldest())) {
     receive->Unpost();
     receive->Complete(status_);
   }
-  // Any other was between two queues when memory ran out.
-  while (auto* lost = static_cast<Operation*>(pending.front())) {
-    lost->CompleteQuietly(status_.WithDelivery(Delivery::kUnknown));
-  }
+  // Any other is waiting for a GPU, or was between two queues when memory ran out.
+  while (auto* rest = static_cast<Operation*>(pending.front())) rest->OnWorkerStopped(status_);
   while (auto* message = static_cast<UnexpectedMessage*>(unexpected.Find({}))) {
     message->receiver.Discard(*message);
   }
   active_messages.DiscardUnhandled();
   while (ListenerCore* listener = listeners_.front()) listener->Stop();
+}
+
+void WorkerCore::LookForGpuDriver() {
+  // Threads read this without the lock, and for them it never changes.
+  const bool changes = !settings.has_threads();
+  if (changes) threads_or_gpus_ = &LibraryWatch::kAlways;
+  LibraryWatch renewed;
+  renewed.Renew();
+  if (std::unique_ptr<GpuDriver> driver = FindGpuDriver()) {
+    copy_engine = std::make_unique<CopyEngine>(*this, std::move(driver));
+    if (!status_.ok()) copy_engine->Halt();
+    libraries_ = {};
+    return;
+  }
+  libraries_ = std::move(renewed);
+  if (changes) threads_or_gpus_ = libraries_.signal();
 }
 
 void WorkerCore::LogSnapshot() {

@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "core/base/fork_marker.h"
+#include "core/base/library_watch.h"
 #include "core/base/ref.h"
 #include "core/base/system_failure.h"
 #include "core/endpoint/address_format.h"
@@ -64,6 +65,16 @@ class WorkerCore final : public RefCounted, public Context, private AcceptContex
   // memory is the parent's too, so the child's destructors must leave it alone.
   bool inherited() const { return fork_marker_.forked(); }
 
+  // Null while the process uses no GPU.
+  GpuDriver* gpu_driver() {
+    if (copy_engine == nullptr && may_have_gpus()) LookForGpuDriver();
+    return copy_engine != nullptr && copy_engine->driver().initialized() ? &copy_engine->driver()
+                                                                         : nullptr;
+  }
+  // Whether that might not be null, and the same or whether it has threads. Each is one branch.
+  bool may_have_gpus() const { return LibraryWatch::HasNews(libraries_.signal()); }
+  bool has_threads_or_gpus() const { return LibraryWatch::HasNews(threads_or_gpus_); }
+
   // These two are the handles'. The first is null unless the settings have threads. The second is
   // the thread that is in a call otherwise, in a debug build.
   Sharing* sharing = nullptr;
@@ -103,11 +114,14 @@ class WorkerCore final : public RefCounted, public Context, private AcceptContex
   Result<Bootstrap> FindBootstrap(std::string_view address) const;
   void Admit(std::unique_ptr<IncomingConnection> incoming);
   void Stop(const Status& cause, bool tell_peers) noexcept;
+  void LookForGpuDriver();
   void LogSnapshot();
   void FollowSecretFile();
 
   const Ticket ticket_;
   const ForkMarker fork_marker_;
+  LibraryWatch libraries_;
+  LibraryWatch::Signal threads_or_gpus_ = &LibraryWatch::kAlways;
   Status status_;
   const Status shut_down_{Code::kAborted, "the worker was shut down"};
   CompletedOperation out_of_memory_{*this, {OutOfMemory().WithDelivery(Delivery::kUnknown)}};

@@ -32,13 +32,15 @@ std::vector<int> ReadNumbers(const std::string& path) {
   return numbers;
 }
 
+std::string SysfsRoot(const std::string& path) { return path.substr(0, path.rfind("/class/")); }
+
 std::optional<int> NumaDistance(const std::string& path) {
   const std::vector<int> home = ReadNumbers(path + "/device/numa_node");  // -1 reads as none.
   cpu_set_t allowed;
   if (home.empty() || sched_getaffinity(0, sizeof allowed, &allowed) != 0) return std::nullopt;
   const auto may_run_on = [&](int cpu) { return CPU_ISSET(static_cast<unsigned>(cpu), &allowed); };
 
-  const std::string root = path.substr(0, path.rfind("/class/")) + "/devices/system/node";
+  const std::string root = SysfsRoot(path) + "/devices/system/node";
   const std::vector<int> nodes = ReadNumbers(root + "/online");
   const std::vector<int> distances =
       ReadNumbers(core::Formatted("%s/node%d/distance", root, home.front()));
@@ -51,21 +53,30 @@ std::optional<int> NumaDistance(const std::string& path) {
   return nearest;
 }
 
-// The device's real path names each bridge above it, and then itself, as in 0000:3b:00.0.
-int PciBridges(const std::string& path) {
+// A device's real path names its root complex, as in pci0000:3a, each bridge below that, and then
+// itself, as in 0000:3b:00.0.
+std::vector<std::string> PciChain(const std::string& link) {
   std::array<char, PATH_MAX> real{};
-  if (realpath((path + "/device").c_str(), real.data()) == nullptr) return 0;
-  int functions = 0;
-  for (const absl::string_view part : absl::StrSplit(real.data(), '/')) {
-    functions += std::ranges::count(part, ':') == 2 ? 1 : 0;
-  }
-  return std::max(functions - 1, 0);
+  if (realpath(link.c_str(), real.data()) == nullptr) return {};
+  std::vector<std::string> chain = absl::StrSplit(real.data(), '/');
+  std::erase_if(chain, [](const std::string& part) { return part.find(':') == std::string::npos; });
+  return chain;
 }
 
 }  // namespace
 
-Locality Locality::Of(const std::string& path) {
-  return {NumaDistance(path).value_or(kSameNode), PciBridges(path)};
+Locality Locality::Of(const std::string& path, const std::string& gpu) {
+  const std::vector<std::string> own = PciChain(path + "/device");
+  const std::vector<std::string> gpus = gpu.empty()
+                                            ? std::vector<std::string>()
+                                            : PciChain(SysfsRoot(path) + "/bus/pci/devices/" + gpu);
+  const auto is_function = [](const std::string& part) {
+    return std::ranges::count(part, ':') == 2;
+  };
+  return {.path = path,
+          .numa_distance = NumaDistance(path).value_or(kSameNode),
+          .pci_bridges = std::max(static_cast<int>(std::ranges::count_if(own, is_function)) - 1, 0),
+          .gpu_distance = static_cast<int>(gpus.end() - std::ranges::mismatch(gpus, own).in1)};
 }
 
 }  // namespace towline::ib

@@ -45,13 +45,28 @@ std::uint32_t Memory::Grant::remote_key() const {
   return pinned != nullptr ? pinned->rkey : window->handle->rkey;
 }
 
-Result<core::Registration> Memory::Register(MutableBytes memory, Rights rights, Lifetime lifetime) {
+Result<core::Registration> Memory::Register(MutableBytes memory, Rights rights, Lifetime lifetime,
+                                            core::Gpu* gpu) {
   if (rights.atomic && device_.limits().atomic_cap == IBV_ATOMIC_NONE) {
     return Status(Code::kUnavailable, device_.port().device + " cannot execute atomics");
   }
   return Issue(lifetime == Lifetime::kRegion
-                   ? OpenRegion(memory, DrawAddress(memory), RemoteAccessOf(rights))
-                   : OpenPart(RegionAround(memory), memory, {}, RemoteAccessOf(rights)));
+                   ? OpenRegion(memory, DrawAddress(memory), RemoteAccessOf(rights), gpu)
+                   : OpenPart(RegionAround(memory), memory, {}, RemoteAccessOf(rights), gpu));
+}
+
+std::size_t Memory::GpuWindowBytes(Bytes run, core::Gpu& gpu, std::size_t usual) {
+  const Grant* region = RegionAround(run.first(usual));
+  if (region != nullptr && region->takes_windows) return usual;
+  return gpu_direct_.IsWorthRegistering(run, gpu) ? std::min(run.size(), GpuDirect::kWindowBytes)
+                                                  : 0;
+}
+
+// It is a region that no peer may use, so other ports mirror it like any.
+core::Registration Memory::RegisterForWork(MutableBytes memory, core::Gpu& gpu) {
+  if (first_ != nullptr) return first_->RegisterForWork(memory, gpu);
+  if (!gpu_direct_.IsWorthRegistering(memory, gpu) || HasRegionAround(memory)) return {};
+  return *Register(memory, {}, Lifetime::kRegion, &gpu);
 }
 
 Result<core::Registration> Memory::Issue(const Result<Grant*>& grant) {
@@ -64,7 +79,7 @@ Result<core::Registration> Memory::Lease(void* handle, MutableBytes part, Rights
   auto* whole = static_cast<Grant*>(handle);
   Grant* region = whole->window != nullptr ? whole->region : whole;
   return Issue(OpenPart(device_.quirks().enforces_windows ? region : nullptr, part, {},
-                        RemoteAccessOf(rights)));
+                        RemoteAccessOf(rights), whole->gpu));
 }
 
 std::optional<std::uint32_t> Memory::KeyFor(void* first_ports_handle) {
@@ -85,9 +100,10 @@ Memory::Grant* Memory::MirrorOf(Grant& original) {
   const bool as_window = original.window != nullptr && device_.quirks().enforces_windows;
   Grant* region = as_window ? MirrorOf(*original.region) : nullptr;
   Grant*& mirror = original.mirrors.emplace_back(this, nullptr).second;
-  const Result<Grant*> opened = original.registration != nullptr
-                                    ? OpenRegion(original.memory, address, access)
-                                    : OpenPart(region, original.memory, address, access);
+  const Result<Grant*> opened =
+      original.registration != nullptr
+          ? OpenRegion(original.memory, address, access, original.gpu)
+          : OpenPart(region, original.memory, address, access, original.gpu);
   if (!opened.ok()) {
     runtime_.log(LogLevel::kInfo, "op=register leaves a region off port %s: %s",
                  device_.port().name(), opened.status().ToString());
@@ -96,14 +112,22 @@ Memory::Grant* Memory::MirrorOf(Grant& original) {
 }
 
 Result<Memory::Grant*> Memory::OpenRegion(MutableBytes memory, std::uint64_t address,
-                                          unsigned access) {
-  const auto attempt = [&](unsigned flags) {
+                                          unsigned access, core::Gpu* gpu) {
+  const auto attempt = [&](unsigned more) {
     return MrPtr(Verbs().ibv_reg_mr_iova2(device_.domain(), memory.data(), memory.size(), address,
-                                          RegistrationFlags(access) | flags));
+                                          RegistrationFlags(access) | more));
   };
   // Receives and windows need pages that can be written, whatever peers may do.
-  const bool has_windows = windows_.Open();
-  MrPtr registration = attempt(IBV_ACCESS_LOCAL_WRITE | FlagIf(has_windows, IBV_ACCESS_MW_BIND));
+  unsigned flags = IBV_ACCESS_LOCAL_WRITE | FlagIf(windows_.Open(), IBV_ACCESS_MW_BIND);
+  MrPtr registration;
+  if (gpu == nullptr) {
+    registration = attempt(flags);
+  } else {
+    auto on_gpu = gpu_direct_.Register(memory, *gpu, address, RegistrationFlags(access) | flags);
+    if (!on_gpu.ok()) return on_gpu.status();
+    registration = std::move(on_gpu->registration);
+    flags = on_gpu->flags;
+  }
   const bool writable = registration != nullptr;
   if (!writable && (access & kRemoteChange) == 0) registration = attempt(0);
   if (registration == nullptr) return CannotRegister(memory);
@@ -112,19 +136,22 @@ Result<Memory::Grant*> Memory::OpenRegion(MutableBytes memory, std::uint64_t add
       regions_.emplace(std::piecewise_construct, std::tuple(memory.data()), std::tuple())->second;
   region.memory = memory;
   region.address = address;
+  region.gpu = gpu;
   region.access = access;
   region.registration = std::move(registration);
   region.writable = writable;
-  region.takes_windows = writable && has_windows;
+  region.takes_windows = writable && (flags & IBV_ACCESS_MW_BIND) != 0;
   return &region;
 }
 
 // `address` is for a part that gets no window. By default one is drawn.
 Result<Memory::Grant*> Memory::OpenPart(Grant* region, MutableBytes part,
-                                        std::optional<std::uint64_t> address, unsigned access) {
+                                        std::optional<std::uint64_t> address, unsigned access,
+                                        core::Gpu* gpu) {
   auto& grant = runtime_.pool.New<Grant>();
   absl::Cleanup undo = [&] { runtime_.pool.Delete(grant); };
   grant.memory = part;
+  grant.gpu = gpu;
   grant.access = access;
   if (region != nullptr && region->takes_windows) {
     grant.address = region->AddressOf(part);
@@ -140,7 +167,13 @@ Result<Memory::Grant*> Memory::OpenPart(Grant* region, MutableBytes part,
     region->parts.PushBack(grant);
   } else {
     grant.address = address ? *address : DrawAddress(part);
-    grant.pinned = PinAt(part, grant.address, RegistrationFlags(access));
+    if (gpu == nullptr) {
+      grant.pinned = PinAt(part, grant.address, RegistrationFlags(access));
+    } else {
+      auto on_gpu = gpu_direct_.Register(part, *gpu, grant.address, RegistrationFlags(access));
+      if (!on_gpu.ok()) return on_gpu.status();
+      grant.pinned = Pinned(on_gpu->registration.release(), {nullptr});
+    }
     if (grant.pinned == nullptr) return CannotRegister(part);
   }
   std::move(undo).Cancel();
@@ -230,6 +263,7 @@ Memory::Pinned Memory::PinAt(MutableBytes memory, std::uint64_t address, unsigne
 }
 
 void Memory::Deregister::operator()(ibv_mr* registration) const {
+  if (memory == nullptr) return Destroyer<&VerbsLibrary::ibv_dereg_mr>()(registration);
   const core::Clock& clock = *memory->runtime_.clock;
   const std::size_t size = registration->length;
   const core::Instant start = clock.Now();

@@ -9,6 +9,7 @@
 #include "core/base/runtime.h"
 #include "core/lane/remote_access.h"
 #include "transport/ib_common/copy_or_register.h"
+#include "transport/ib_common/gpu_direct.h"
 #include "transport/ib_common/memory_windows.h"
 
 namespace towline::ib {
@@ -41,22 +42,30 @@ class Memory final : public core::Registrar {
 
   struct Deregister {
     void operator()(ibv_mr* registration) const;
-    Memory* memory;
+    Memory* memory;  // Null if its cost does not count.
   };
   // A registration whose cost counts for ShouldPin.
   using Pinned = std::unique_ptr<ibv_mr, Deregister>;
 
   // `first` is null for the first port, and must outlive this.
   Memory(const Device& device, core::Runtime& runtime, std::uint8_t port, Memory* first)
-      : device_(device), runtime_(runtime), port_(port), first_(first), windows_(device) {}
+      : device_(device),
+        runtime_(runtime),
+        port_(port),
+        first_(first),
+        windows_(device),
+        gpu_direct_(device, runtime.log, first == nullptr ? nullptr : &first->gpu_direct_) {}
 
   // The transport that a region's key names. DC shares RC's registrations, and so its id.
   core::TransportId id() const override { return core::TransportId::kRc; }
-  Result<core::Registration> Register(MutableBytes memory, Rights rights,
-                                      Lifetime lifetime) override;
+  Result<core::Registration> Register(MutableBytes memory, Rights rights, Lifetime lifetime,
+                                      core::Gpu* gpu) override;
+  std::size_t GpuWindowBytes(Bytes run, core::Gpu& gpu, std::size_t usual) override;
+  core::Registration RegisterForWork(MutableBytes memory, core::Gpu& gpu) override;
 
   // As Lane::PrefersWindow.
   bool PrefersWindow(Bytes run, CopyOrRegister& choice);
+  bool HasRegionAround(Bytes memory) override { return RegionAround(memory) != nullptr; }
   // A region that covers `memory`. If there is one, `user` hears of revokes until it is unlinked.
   Found Find(Bytes memory, bool for_writing, User& user);
   bool ShouldPin(Bytes run, CopyOrRegister& choice) const {
@@ -74,6 +83,7 @@ class Memory final : public core::Registrar {
 
     MutableBytes memory;
     std::uint64_t address = 0;  // Of `memory`, for the device.
+    core::Gpu* gpu = nullptr;   // That it is on.
     unsigned access = 0;        // What peers may do.
     // On other ports. A null grant stands for one that has failed, and is not tried again.
     std::vector<std::pair<Memory*, Grant*>> mirrors;
@@ -96,9 +106,10 @@ class Memory final : public core::Registrar {
   void Revoke(void* handle) override;
 
   Result<core::Registration> Issue(const Result<Grant*>& grant);
-  Result<Grant*> OpenRegion(MutableBytes memory, std::uint64_t address, unsigned access);
+  Result<Grant*> OpenRegion(MutableBytes memory, std::uint64_t address, unsigned access,
+                            core::Gpu* gpu);
   Result<Grant*> OpenPart(Grant* region, MutableBytes part, std::optional<std::uint64_t> address,
-                          unsigned access);
+                          unsigned access, core::Gpu* gpu);
   Grant* MirrorOf(Grant& original);
   Grant* OwnRegionAround(Bytes memory);
   void Unbind(Grant& part);
@@ -111,6 +122,7 @@ class Memory final : public core::Registrar {
   const std::uint8_t port_;
   Memory* const first_;
   MemoryWindows windows_;
+  GpuDirect gpu_direct_;
   bool warned_of_windows_ = false;
   RegistrationCosts costs_;
   core::IntrusiveList<User, User> users_;

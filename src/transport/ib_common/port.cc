@@ -89,7 +89,7 @@ void AddPorts(const ibv_device& device, const core::Settings& settings, std::vec
   if (!context.ok()) return ports.push_back({device.name, 1, context.status()});
   ibv_device_attr attributes{};
   Verbs().ibv_query_device(context->get(), &attributes);
-  const Locality locality = Locality::Of(device.ibdev_path);
+  const Locality locality = Locality::Of(device.ibdev_path, settings.gpu);
   for (int number = 1; number <= attributes.phys_port_cnt; ++number) {
     Port& port = ports.emplace_back(Port{.device = device.name,
                                          .number = static_cast<std::uint8_t>(number),

@@ -23,7 +23,8 @@ auto Demerits(const Port& port, const core::Settings& settings) {
   return std::tuple(!port.problem.ok(), port.problem.system_error() == ENODEV,
                     settings.RankOfDevice(port.name()).value_or(SIZE_MAX),
                     roce && address.link_local(), -port.gigabits_per_second, roce,
-                    address.link == Link::kRoceV1, !address.ipv4(), port.locality.numa_distance);
+                    address.link == Link::kRoceV1, !address.ipv4(), port.locality.gpu_distance,
+                    port.locality.numa_distance);
 }
 
 // A claim is a name in the abstract namespace of sockets, which the kernel frees however its

@@ -110,7 +110,7 @@ bool RdmaQueue::PlaceLocalBytes(Entry& entry, ibv_sge& data, unsigned& flags) {
   if (work.kind != Kind::kAtomic) {
     const MutableBytes local(work.local, work.size);
     const bool filled = work.kind == Kind::kGet;
-    if (!filled && work.size <= queue_.max_inline()) {
+    if (!filled && work.gpu == nullptr && work.size <= queue_.max_inline()) {
       data = WorkChain::Inline(local);
       flags = IBV_SEND_INLINE;
       return true;
@@ -195,14 +195,16 @@ bool RdmaQueue::Resume() {
   while (Entry* entry = queue_.usable() ? flushed_.front() : nullptr) {
     core::Work& work = entry->work;
     core::WorkToken& token = *entry->token;
-    if (work.kind == Kind::kAtomic) {
+    // Without its region, GPU memory can only be staged.
+    if (work.kind == Kind::kAtomic ||
+        (work.gpu != nullptr && !adapter_.memory().HasRegionAround({work.local, work.size}))) {
       Commit();
       const std::size_t size = work.size;
+      const Code code = work.gpu == nullptr ? Code::kInterrupted : Code::kUnavailable;
       pool().Delete(*entry);
-      token.OnWorkDone(
-          Status(Code::kInterrupted, "its queue pair was replaced while it was in flight")
-              .WithDelivery(Delivery::kUnknown),
-          size, 0);
+      token.OnWorkDone(Status(code, "its queue pair was replaced while it was in flight")
+                           .WithDelivery(Delivery::kUnknown),
+                       size, 0);
       continue;
     }
     const std::size_t taken = TryPost(work, token);

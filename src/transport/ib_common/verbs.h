@@ -48,6 +48,7 @@ struct VerbsLibrary : SharedLibrary {
   TOWLINE_IMPORT(ibv_query_pkey, "IBVERBS_1.1");
   TOWLINE_IMPORT(ibv_query_port, "IBVERBS_1.1");
   TOWLINE_IMPORT(ibv_query_qp, "IBVERBS_1.1");
+  TOWLINE_IMPORT_IF_PRESENT(ibv_reg_dmabuf_mr, "IBVERBS_1.12");
   TOWLINE_IMPORT(ibv_reg_mr_iova2, "IBVERBS_1.8");
   TOWLINE_IMPORT(ibv_wc_status_str, "IBVERBS_1.1");
 };

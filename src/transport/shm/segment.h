@@ -8,6 +8,7 @@
 #include <cstdint>
 
 #include "core/lane/lane.h"
+#include "core/memory/ipc_guard.h"
 
 namespace towline::shm {
 
@@ -91,6 +92,7 @@ struct Segment {
   std::atomic<Cost> kernel_cost;
   alignas(2 * kCacheLine) std::array<Cell, kCells> cells;
   std::array<WindowSlot, core::Registrar::kMaxWindows> windows;
+  core::IpcGuard::Side ipc;
   alignas(4096) std::array<std::byte, kDataBytes> data;
 };
 

@@ -184,6 +184,13 @@ void ShmLane::ShutOutPeer() {
   if (const std::uint64_t access = theirs_.As<Segment>().accessing; access != 0) StopAccess(access);
 }
 
+std::shared_ptr<core::IpcGuard> ShmLane::ipc_guard() {
+  if (ipc_guard_ != nullptr) return ipc_guard_;
+  using Side = std::shared_ptr<core::IpcGuard::Side>;
+  return ipc_guard_ = std::make_shared<core::IpcGuard>(Side(segments_, &ours_.As<Segment>().ipc),
+                                                       Side(segments_, &theirs_.As<Segment>().ipc));
+}
+
 void ShmLane::StopAccess(std::uint64_t access) {
   const auto& accessing = theirs_.As<Segment>().accessing;
   if (accessing != access || access == outwaited_ || doorbell_.HasHungUp()) return;

@@ -51,6 +51,7 @@ class ShmLane final : public core::Lane,
   Device device() override { return {&*access_, &*windows_, kLeastRead}; }
   bool PrefersWindow(Bytes run) override { return windows_->PrefersWindow(run); }
   core::RemoteAccess* mapped_access() override { return CanGuardAccesses() ? &*access_ : nullptr; }
+  std::shared_ptr<core::IpcGuard> ipc_guard() override;
   std::size_t chunk_bytes() const override { return std::size_t{64} << 10; }
   std::string_view transport() const override { return "shm"; }
   std::string peer_name() const override { return doorbell_.peer_name(); }
@@ -165,8 +166,15 @@ class ShmLane final : public core::Lane,
   Doorbell doorbell_;
   core::FdWatcher watcher_;
   core::UniqueFd segment_;  // Until it has been sent.
-  Mapping ours_;
-  Mapping theirs_;
+  // A GPU's driver may still call back when the lane has gone, so its guard shares these.
+  struct Segments {
+    Mapping ours;
+    Mapping theirs;
+  };
+  const std::shared_ptr<Segments> segments_ = std::make_shared<Segments>();
+  Mapping& ours_ = segments_->ours;
+  Mapping& theirs_ = segments_->theirs;
+  std::shared_ptr<core::IpcGuard> ipc_guard_;
   Mapping their_header_;  // Of its arena.
   std::optional<PeerArena> their_arena_;
   std::optional<MappedAccess> access_;

@@ -20,7 +20,8 @@ bool WindowTable::PrefersWindow(Bytes run) {
   return in_trial ? !kernel_wins : kernel_wins;
 }
 
-Result<core::Registration> WindowTable::Register(MutableBytes memory, Rights, Lifetime) {
+Result<core::Registration> WindowTable::Register(MutableBytes memory, Rights, Lifetime,
+                                                 core::Gpu*) {
   auto* slot = std::ranges::find_if(ours_.windows, [](const WindowSlot& s) { return s.key == 0; });
   if (slot == ours_.windows.end()) return Status(Code::kLimit);
   const Arena::Location location = Locate(memory);

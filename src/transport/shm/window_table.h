@@ -30,8 +30,8 @@ class WindowTable final : public core::Registrar {
   core::TransportId id() const override { return core::TransportId::kNone; }
   // As Lane's.
   bool PrefersWindow(Bytes run);
-  Result<core::Registration> Register(MutableBytes memory, Rights rights,
-                                      Lifetime lifetime) override;
+  Result<core::Registration> Register(MutableBytes memory, Rights rights, Lifetime lifetime,
+                                      core::Gpu* gpu) override;
 
  private:
   // The way that seems slower gets this much now and then, so that its cost stays known.

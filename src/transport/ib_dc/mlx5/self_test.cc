@@ -116,7 +116,7 @@ Status TestOverLoopback(BackEnd& back_end, DcTransport& transport, std::uint32_t
   const auto word = std::make_unique<std::uint64_t>();
   const Result<core::Registration> remote = transport.adapter().memory().Register(
       std::as_writable_bytes(std::span(word.get(), 1)), {true, true, atomics},
-      core::Registrar::Lifetime::kOperation);
+      core::Registrar::Lifetime::kOperation, nullptr);
   if (!remote.ok()) return remote.status();
 
   Loopback loopback(back_end, transport, self, region_target);

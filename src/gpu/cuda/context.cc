@@ -1,0 +1,258 @@
+#include "gpu/cuda/context.h"
+
+#include <unistd.h>
+
+#include <bit>
+#include <new>
+
+#include "absl/strings/ascii.h"
+#include "core/base/random.h"
+
+namespace towline::cuda {
+namespace {
+
+constexpr std::size_t kMostIdleEvents = 1024;
+
+// A process id could be that of another namespace's process.
+std::uint64_t ThisProcess() {
+  static const std::uint64_t drawn = core::DrawRandom();
+  return drawn;
+}
+
+}  // namespace
+
+// Makes the context current for `calls`, which return a CUresult, and leaves the thread as it was.
+template <typename Calls>
+CUresult Context::Within(Calls calls) const {
+  Id id = 0;
+  if (const CUresult result = cuda_.cuCtxGetId(handle_, &id); result != CUDA_SUCCESS) return result;
+  if (id != id_) return CUDA_ERROR_CONTEXT_IS_DESTROYED;
+  if (const CUresult result = cuda_.cuCtxPushCurrent(handle_); result != CUDA_SUCCESS) {
+    return result;
+  }
+  // Otherwise even a query of ours would spoil a graph that the application is capturing.
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  cuda_.cuThreadExchangeStreamCaptureMode(&mode);
+  const CUresult result = calls();
+  cuda_.cuThreadExchangeStreamCaptureMode(&mode);
+  CUcontext popped = nullptr;
+  cuda_.cuCtxPopCurrent(&popped);
+  return result;
+}
+
+Context::Context(const Library& cuda, CUcontext handle, Id id)
+    : cuda_(cuda), handle_(handle), id_(id) {
+  idle_events_.reserve(kMostIdleEvents);
+  std::array<char, 32> address{};
+  Within([&] {
+    CUdevice device = 0;
+    const CUresult result = cuda_.cuCtxGetDevice(&device);
+    return result != CUDA_SUCCESS
+               ? result
+               : cuda_.cuDeviceGetPCIBusId(address.data(), address.size() - 1, device);
+  });
+  pci_address_ = absl::AsciiStrToLower(address.data());
+}
+
+Context::~Context() {
+  Within([this] {
+    // This library may be unloaded next, and the callbacks with it.
+    if (for_callbacks_ != nullptr) cuda_.cuStreamSynchronize(for_callbacks_);
+    for (CUstream stream : {for_copies_[0], for_copies_[1], for_callbacks_}) {
+      if (stream != nullptr) cuda_.cuStreamDestroy(stream);
+    }
+    for (CUevent event : idle_events_) cuda_.cuEventDestroy(event);
+    return CUDA_SUCCESS;
+  });
+}
+
+CUresult Context::Open(CUstream& stream) const {
+  return stream != nullptr ? CUDA_SUCCESS : cuda_.cuStreamCreate(&stream, CU_STREAM_NON_BLOCKING);
+}
+
+Result<Context::Event> Context::Start(Direction direction, const core::CopyList& copies) {
+  CUstream& stream = for_copies_[static_cast<std::size_t>(direction)];
+  Event event;
+  const CUresult result = Within([&] {
+    CUresult started = Open(stream);
+    if (started == CUDA_SUCCESS) started = Enqueue(copies, stream);
+    return started == CUDA_SUCCESS ? Record(stream, event) : started;
+  });
+  if (result == CUDA_SUCCESS) return event;
+  DrainCopies();
+  return cuda_.ToStatus(result, "copy GPU memory");
+}
+
+CUresult Context::Enqueue(const core::CopyList& copies, CUstream stream) const {
+  const auto& [to, from, sizes] = copies;
+  if (sizes.size() == 1 || cuda_.copy_batch == nullptr) {
+    CUresult result = CUDA_SUCCESS;
+    for (std::size_t i = 0; i < sizes.size() && result == CUDA_SUCCESS; ++i) {
+      result =
+          cuda_.cuMemcpyAsync(AsDevicePointer(to[i]), AsDevicePointer(from[i]), sizes[i], stream);
+    }
+    return result;
+  }
+  static_assert(sizeof(CUdeviceptr) == sizeof(std::byte*));
+  const auto pointers = [](const auto& list) {
+    return static_cast<CUdeviceptr*>(const_cast<void*>(static_cast<const void*>(list.data())));
+  };
+  CUmemcpyAttributes attributes{};
+  attributes.srcAccessOrder = CU_MEMCPY_SRC_ACCESS_ORDER_STREAM;
+  std::size_t first = 0;
+  std::size_t failed = 0;
+  return cuda_.copy_batch(pointers(to), pointers(from), const_cast<std::size_t*>(sizes.data()),
+                          sizes.size(), &attributes, &first, 1, &failed, stream);
+}
+
+CUresult Context::Record(CUstream stream, Event& event) {
+  Id stream_id = 0;
+  CUevent handle = nullptr;
+  CUresult result = cuda_.cuStreamGetId(stream, &stream_id);
+  if (result == CUDA_SUCCESS && idle_events_.empty()) {
+    result = cuda_.cuEventCreate(&handle, CU_EVENT_DISABLE_TIMING);
+    if (result == CUDA_SUCCESS) idle_events_.push_back(handle);
+  }
+  if (result == CUDA_SUCCESS) result = cuda_.cuEventRecord(idle_events_.back(), stream);
+  if (result != CUDA_SUCCESS) return result;
+  event = {idle_events_.back(), stream_id};
+  idle_events_.pop_back();
+  return result;
+}
+
+Result<Context::Event> Context::Mark(void* stream) {
+  auto* const handle = static_cast<CUstream>(stream);
+  Event event;
+  const CUresult result = Within([&] {
+    // A query would spoil the capture, and what is captured has not been queued.
+    CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+    if (const CUresult asked = cuda_.cuStreamIsCapturing(handle, &capture); asked != CUDA_SUCCESS) {
+      return asked;
+    }
+    if (capture != CU_STREAM_CAPTURE_STATUS_NONE) return CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED;
+    const CUresult state = cuda_.cuStreamQuery(handle);
+    return state == CUDA_ERROR_NOT_READY ? Record(handle, event) : state;
+  });
+  if (result != CUDA_SUCCESS) return cuda_.ToStatus(result, "wait for a CUDA stream");
+  return event;
+}
+
+std::optional<Status> Context::Query(const Event& event) {
+  const CUresult result =
+      Within([&] { return cuda_.cuEventQuery(static_cast<CUevent>(event.handle)); });
+  if (result == CUDA_ERROR_NOT_READY) return std::nullopt;
+  if (result != CUDA_SUCCESS) DrainCopies();
+  return cuda_.ToStatus(result, "finish work on the GPU");
+}
+
+Status Context::Await(const Event& event) {
+  const CUresult result =
+      Within([&] { return cuda_.cuEventSynchronize(static_cast<CUevent>(event.handle)); });
+  if (result != CUDA_SUCCESS) DrainCopies();
+  return cuda_.ToStatus(result, "finish work on the GPU");
+}
+
+// After a call has failed, copies may still be running (G2).
+void Context::DrainCopies() const {
+  for (CUstream stream : for_copies_) {
+    if (stream != nullptr) Within([&] { return cuda_.cuStreamSynchronize(stream); });
+  }
+}
+
+// Unlike cuLaunchHostFunc, cuStreamAddCallback calls back after an error too.
+void Context::RunAfter(const Event& copies, absl::AnyInvocable<void()> task) {
+  using Task = absl::AnyInvocable<void()>;
+  const auto run = [](CUstream, CUresult, void* argument) {
+    (*std::unique_ptr<Task>(static_cast<Task*>(argument)))();
+  };
+  auto* const kept = new (std::nothrow) Task;
+  if (kept != nullptr) kept->swap(task);
+  const CUresult result = Within([&] {
+    CUresult added = kept == nullptr ? CUDA_ERROR_OUT_OF_MEMORY : Open(for_callbacks_);
+    if (added == CUDA_SUCCESS) {
+      added = cuda_.cuStreamWaitEvent(for_callbacks_, static_cast<CUevent>(copies.handle), 0);
+    }
+    return added == CUDA_SUCCESS ? cuda_.cuStreamAddCallback(for_callbacks_, run, kept, 0) : added;
+  });
+  if (result == CUDA_SUCCESS) return;
+  std::ignore = Await(copies);
+  kept != nullptr ? run(nullptr, result, kept) : task();
+}
+
+void Context::Recycle(const Event& event) {
+  auto* const handle = static_cast<CUevent>(event.handle);
+  if (idle_events_.size() < kMostIdleEvents) return idle_events_.push_back(handle);
+  Within([&] { return cuda_.cuEventDestroy(handle); });
+}
+
+// The memory stays ours, so that a reset of the context cannot take it away.
+Status Context::Pin(MutableBytes memory) {
+  const CUresult result = Within([&] {
+    return cuda_.cuMemHostRegister(memory.data(), memory.size(), CU_MEMHOSTREGISTER_PORTABLE);
+  });
+  return cuda_.ToStatus(result, "pin host memory");
+}
+
+void Context::Unpin(MutableBytes memory) {
+  Within([&] { return cuda_.cuMemHostUnregister(memory.data()); });
+}
+
+Result<core::IpcHandle> Context::Export(const std::byte* address) {
+  const Pointer pointer = Pointer::Of(cuda_, address);
+  CUipcMemHandle handle{};
+  const CUresult result = pointer.result != CUDA_SUCCESS ? pointer.result : Within([&] {
+    return cuda_.cuIpcGetMemHandle(&handle, pointer.start);
+  });
+  if (result != CUDA_SUCCESS) return cuda_.ToStatus(result, "share that memory by CUDA IPC");
+  return core::IpcHandle{ThisProcess(), pointer.serial, pointer.start, pointer.size,
+                         std::bit_cast<decltype(core::IpcHandle::opaque)>(handle)};
+}
+
+Result<std::shared_ptr<const std::byte>> Context::Import(const core::IpcHandle& handle) {
+  // CUDA refuses a process its own handles.
+  const bool own = handle.process == ThisProcess();
+  CUdeviceptr start = handle.address;
+  const CUresult result = own ? CUDA_SUCCESS : Within([&] {
+    return cuda_.cuIpcOpenMemHandle(&start, std::bit_cast<CUipcMemHandle>(handle.opaque),
+                                    CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+  });
+  if (result != CUDA_SUCCESS) return cuda_.ToStatus(result, "map the peer's memory by CUDA IPC");
+  std::shared_ptr<const std::byte> mapping(AsAddress(start), [this, own](const std::byte* address) {
+    if (!own) Within([&] { return cuda_.cuIpcCloseMemHandle(AsDevicePointer(address)); });
+  });
+  const Pointer pointer = Pointer::Of(cuda_, mapping.get());
+  if (pointer.memory_type != CU_MEMORYTYPE_DEVICE || (own && pointer.serial != handle.serial) ||
+      handle.size > pointer.size - (start - pointer.start)) {
+    return Status(Code::kUnavailable, "the peer has named no such allocation");
+  }
+  return mapping;
+}
+
+// Without this a cudaMemcpy may return before its bytes have landed, and the NIC would not wait.
+// Memory that refuses it is never written that way.
+void Context::PrepareForRdma(Bytes memory) {
+  const unsigned on = 1;
+  Within([&] {
+    return cuda_.cuPointerSetAttribute(&on, CU_POINTER_ATTRIBUTE_SYNC_MEMOPS,
+                                       AsDevicePointer(memory.data()));
+  });
+}
+
+Result<Context::DmaBuf> Context::ExportDmaBuf(Bytes memory) {
+  const auto page = static_cast<std::size_t>(getpagesize());
+  const std::size_t offset = AsDevicePointer(memory.data()) % page;
+  CUresult result = CUDA_SUCCESS;
+  core::UniqueFd fd = core::UniqueFd::Open([&] {
+    int opened = -1;
+    result = Within([&] {
+      return cuda_.cuMemGetHandleForAddressRange(&opened, AsDevicePointer(memory.data()) - offset,
+                                                 (offset + memory.size() + page - 1) / page * page,
+                                                 CU_MEM_RANGE_HANDLE_TYPE_DMA_BUF_FD, 0);
+    });
+    return result == CUDA_SUCCESS ? opened : -1;
+  });
+  if (result != CUDA_SUCCESS) return cuda_.ToStatus(result, "export GPU memory as a dma-buf");
+  return DmaBuf{std::move(fd), offset};
+}
+
+}  // namespace towline::cuda
