@@ -104,6 +104,10 @@ class BufferList {
     all_ = Cursor<Piece>(pieces_.span(), size);
   }
 
+  BufferList(BufferList&&) noexcept = default;
+  BufferList& operator=(BufferList&&) noexcept = default;
+  [[gnu::always_inline]] ~BufferList() = default;
+
   const Cursor<Piece>& all() const { return all_; }
   std::size_t count() const { return std::max<std::size_t>(pieces_.span().size(), 1); }
 

@@ -11,6 +11,9 @@ class ReceiveOperation;
 class GpuReceive final : private CopyQueue {
  public:
   GpuReceive(ReceiveOperation& receive, GpuBuffers buffers);
+  GpuReceive(const GpuReceive&) = delete;
+  GpuReceive& operator=(const GpuReceive&) = delete;
+  [[gnu::noinline, gnu::cold]] ~GpuReceive() = default;  // Out of the way of host memory's receives.
 
   const GpuBuffers& buffers() const { return buffers_; }
   bool awaits_stream() { return !streams_.succeeded(); }

@@ -17,7 +17,7 @@ class GpuSend final : private CopyQueue {
   GpuSend(SendOperation& send, GpuBuffers buffers);
   GpuSend(const GpuSend&) = delete;
   GpuSend& operator=(const GpuSend&) = delete;
-  ~GpuSend() { Stop(); }
+  [[gnu::noinline, gnu::cold]] ~GpuSend() { Stop(); }  // Out of the way of host memory's sends.
 
   const GpuBuffers& buffers() const { return buffers_; }
   bool awaits_stream() { return !streams_.succeeded(); }

@@ -31,6 +31,7 @@ Result<WorkerCore*> WorkerCore::Create(const WorkerOptions& options, const Platf
   const Ref worker(*new WorkerCore(*std::move(settings), std::move(log), platform, ticket,
                                    *std::move(fork_marker)));
   if (Status status = worker->engine_.Start(platform.drivers); !status.ok()) return status;
+  worker->LookForGpuDriver();
   worker->Retain();
   return &*worker;
 }
