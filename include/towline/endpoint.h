@@ -45,9 +45,13 @@ class Endpoint {
 
   // Sends a tagged message. In the standard mode, only a later Flush or Close confirms that it
   // arrived. A message above the eager limit waits for its receive. Lists of buffers are copied,
-  // their bytes are not. For no data, write Bytes(): {} would fit both.
+  // their bytes are not.
   Request Send(Tag tag, Bytes data = {}, const SendOptions& options = {});
   Request Send(Tag tag, std::span<const Bytes> data, const SendOptions& options = {});
+  // For {} as the data, which fits both of the above.
+  Request Send(Tag tag, std::nullptr_t, const SendOptions& options = {}) {
+    return Send(tag, Bytes(), options);
+  }
 
   // Sends an active message to the peer's handler (see Worker::OnActiveMessage), which sees
   // `header` and the segments' sizes before it places them. `header` is host memory, and is copied.
@@ -60,6 +64,9 @@ class Endpoint {
   Request Receive(TagMatch match, MutableBytes buffer = {}, const ReceiveOptions& options = {});
   Request Receive(TagMatch match, std::span<const MutableBytes> buffers,
                   const ReceiveOptions& options = {});
+  Request Receive(TagMatch match, std::nullptr_t, const ReceiveOptions& options = {}) {
+    return Receive(match, MutableBytes(), options);
+  }
   Result<Envelope> Probe(TagMatch match);
   Request Claim(TagMatch match, Message& message);
   std::uint64_t Discard(TagMatch match);

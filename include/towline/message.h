@@ -30,6 +30,10 @@ class Message {
   // segment, at least as large; otherwise this fails with Code::kInvalidArgument and may be called
   // again. The list is copied.
   Request Receive(std::span<const MutableBytes> buffers, const ReceiveOptions& options = {});
+  // For {} as the buffer, which fits both of the above.
+  Request Receive(std::nullptr_t, const ReceiveOptions& options = {}) {
+    return Receive(MutableBytes(), options);
+  }
 
   // Undoes a claim, and empties the handle: the message goes to the next receive that matches, as
   // after a cancel. For an active message, or once it is being received, this is the same as

@@ -75,6 +75,10 @@ class Worker {
   Request Receive(TagMatch match, MutableBytes buffer = {}, const ReceiveOptions& options = {});
   Request Receive(TagMatch match, std::span<const MutableBytes> buffers,
                   const ReceiveOptions& options = {});
+  // For {} as the buffer, which fits both of the above.
+  Request Receive(TagMatch match, std::nullptr_t, const ReceiveOptions& options = {}) {
+    return Receive(match, MutableBytes(), options);
+  }
 
   // Looks at the message that Receive would take now, or fails with Code::kNoMessage. It makes no
   // progress.

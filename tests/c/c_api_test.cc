@@ -210,7 +210,7 @@ TEST_F(CApi, OneSidedOperationsKeepToTheirKeys) {
 
 TEST_F(CApi, StructsOfOlderAndNewerCallersWork) {
   struct Newer {
-    towline_send_options known = {sizeof(Newer), 7, TOWLINE_SEND_STANDARD};
+    towline_send_options known = {sizeof(Newer), 7, TOWLINE_SEND_STANDARD, {}, {}, {}};
     std::uint64_t unknown = 0;
   } newer;
   EXPECT_CODE(Finish(towline_endpoint_send(client, 1, nullptr, 0, &newer.known)), TOWLINE_OK);

@@ -69,8 +69,8 @@ class IntrusiveList {
   }
 
   bool empty() const { return head_.next_ == &head_; }
-  T* front() const { return empty() ? nullptr : static_cast<T*>(head_.next_); }
-  T* back() const { return empty() ? nullptr : static_cast<T*>(head_.previous_); }
+  T* front() const { return empty() ? nullptr : &MemberAt(head_.next_); }
+  T* back() const { return empty() ? nullptr : &MemberAt(head_.previous_); }
 
   // Takes `item` out of the list of this role that it was in, if any.
   void PushBack(T& item) {
@@ -114,6 +114,12 @@ class IntrusiveList {
   }
 
  private:
+  // Tells the compiler that it is not null, which spares each caller of front() a second test.
+  static T& MemberAt(Link* link) {
+    if (link == nullptr) __builtin_unreachable();
+    return static_cast<T&>(*link);
+  }
+
   Link head_;
 };
 

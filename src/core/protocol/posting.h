@@ -46,7 +46,7 @@ Operation& PostReceive(Context& context, Receiver* source, TagMatch match,
   const Filter filter = FilterOf(source, match);
   auto* message = static_cast<UnexpectedMessage*>(context.unexpected.Find(filter));
   if (message == nullptr) {
-    if (source != nullptr && source->ReceiveFromLane(filter, buffer, received)) return nullptr;
+    if (source != nullptr && source->ReceiveFromLane(match, buffer, received)) return nullptr;
     return &PostUnmatched(context, source, filter, buffer);
   }
   if (!message->IsReadyFor(buffer.size())) {

@@ -487,7 +487,7 @@ void Receiver::LoseData(UnexpectedMessage& message, const Status& cause) {
 }
 
 void Receiver::Destroy(UnexpectedMessage& message) {
-  const Ref keep_alive(endpoint_);
+  const Ref keep_alive = message.TakeEndpoint();
   const std::uint64_t cost = CreditCost(message.payload.span().size());
   const bool out_of_turn = message.header.out_of_turn();
   if (out_of_turn && message.header.active() && message.place != Place::kUnhandled) {

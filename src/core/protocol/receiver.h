@@ -40,13 +40,13 @@ class Receiver : public ListLink<Context> {
 
   // The youngest unexpected message may still be in the lane. This receives it, if it is the one
   // that a receive posted now would get, and is all there. Otherwise it returns false.
-  [[gnu::always_inline]] bool ReceiveFromLane(const Filter& filter, MutableBytes buffer,
+  [[gnu::always_inline]] bool ReceiveFromLane(TagMatch match, MutableBytes buffer,
                                               Envelope& received) {
     if (!directed_.empty()) return false;  // It is likely to be for one of those.
     const Frame frame = channel_.session().Peek();
     if (!MessageHeader::IsPlain(frame.header) || !frame.whole()) return false;
     const MessageHeader header = MessageHeader::DecodePlain(frame.header, frame.payload_size);
-    if (!filter.Admits(header.tag, source_) || header.length > buffer.size() ||
+    if (!Filter{match}.Admits(header.tag, source_) || header.length > buffer.size() ||
         FindPosted(header.tag) != nullptr || !channel_.OnCreditSpent(CreditCost(header.length))) {
       return false;
     }

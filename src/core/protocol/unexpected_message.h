@@ -65,6 +65,9 @@ class UnexpectedMessage final : public Task, public UnexpectedEntry, public List
   }
   Bytes data() const { return payload.span().subspan(header.descriptor_bytes()); }
 
+  // For its destroyer, who is part of that endpoint.
+  Ref<RefCounted> TakeEndpoint() { return std::move(endpoint_); }
+
   Receiver& receiver;
   MessageHeader header;
   const PooledArray<std::byte> payload;
