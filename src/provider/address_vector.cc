@@ -16,6 +16,10 @@ const char* NameAsText(fid_av*, const void* name, char* buffer, std::size_t* siz
     *size = static_cast<std::size_t>(std::snprintf(buffer, *size, "%s", text)) + 1;
   };
   try {
+    if (const std::optional<ServiceName> service = ServiceName::From(name)) {
+      print(std::string(service->host_port()).c_str());
+      return buffer;
+    }
     const Result<Address> address = ReadName(name);
     print((address.ok() ? address->ToString() : address.status().ToString()).c_str());
   } catch (const std::bad_alloc&) {
@@ -26,9 +30,9 @@ const char* NameAsText(fid_av*, const void* name, char* buffer, std::size_t* siz
 
 }  // namespace
 
-bool CopyName(const Address& address, void* name, std::size_t* size) {
-  const std::size_t room = std::exchange(*size, address.bytes().size());
-  std::copy_n(address.bytes().begin(), std::min(room, *size), static_cast<std::byte*>(name));
+bool CopyName(Bytes whole, void* name, std::size_t* size) {
+  const std::size_t room = std::exchange(*size, whole.size());
+  std::copy_n(whole.begin(), std::min(room, *size), static_cast<std::byte*>(name));
   return room >= *size;
 }
 
@@ -36,7 +40,7 @@ AddressVector::AddressVector(Domain& domain, void* context)
     : Object(FI_CLASS_AV, context), domain_(domain) {
   static constinit fi_ops_av table = {.size = sizeof table,
                                       .insert = Entry<&AddressVector::Insert>::Call,
-                                      .insertsvc = kUnsupported,
+                                      .insertsvc = Entry<&AddressVector::InsertService>::Call,
                                       .insertsym = kUnsupported,
                                       .remove = Entry<&AddressVector::Remove>::Call,
                                       .lookup = Entry<&AddressVector::LookUp>::Call,
@@ -52,14 +56,19 @@ fi_addr_t AddressVector::IndexOf(WorkerId worker) const {
 
 // A table's next address takes the lowest index that is free.
 int AddressVector::Add(const void* name, fi_addr_t& index) try {
-  Result<Address> address = ReadName(name);
-  if (!address.ok()) return FI_EINVAL;
-  const WorkerId worker = address->worker();
+  Slot slot{.service = ServiceName::From(name)};
+  if (slot.service) {
+    if (!slot.service->has_port()) return FI_EINVAL;
+  } else {
+    Result<Address> address = ReadName(name);
+    if (!address.ok()) return FI_EINVAL;
+    slot = {address->worker(), *std::move(address)};
+  }
   const fi_addr_t lowest = vacant_.empty() ? slots_.size() : *vacant_.begin();
   if (lowest == slots_.capacity()) slots_.reserve((2 * lowest) + 1);
-  indices_.emplace(worker, lowest);
+  if (!slot.service) indices_.emplace(slot.worker, lowest);
   if (vacant_.erase(lowest) == 0) slots_.emplace_back();
-  slots_[lowest] = {worker, *std::move(address)};
+  slots_[lowest] = std::move(slot);
   index = lowest;
   return 0;
 } catch (const std::bad_alloc&) {
@@ -80,6 +89,20 @@ int AddressVector::Insert(const void* names, std::size_t count, fi_addr_t* indic
   return inserted;
 }
 
+int AddressVector::InsertService(const char* node, const char* service, fi_addr_t* index,
+                                 std::uint64_t flags, void* context) {
+  // One that names nothing is refused as a damaged address is.
+  const ServiceName name = ServiceName::Resolve(node, service, 0).value_or(ServiceName());
+  return Insert(name.bytes().data(), 1, index, flags, context);
+}
+
+void AddressVector::Resolve(fi_addr_t index, Address address) {
+  const WorkerId worker = address.worker();
+  indices_.emplace(worker, index);
+  slots_[index].worker = worker;
+  slots_[index].address = std::move(address);
+}
+
 // NOLINTNEXTLINE(*-non-const-parameter): as the table has it.
 int AddressVector::Remove(fi_addr_t* indices, std::size_t count, std::uint64_t flags) {
   if (flags != 0) return -FI_EBADFLAGS;
@@ -92,7 +115,7 @@ int AddressVector::Remove(fi_addr_t* indices, std::size_t count, std::uint64_t f
     vacant_.insert(index);
     const WorkerId worker = std::exchange(slots_[index], {}).worker;
     indices_.erase({worker, index});
-    for (Watcher* watcher : watchers_) watcher->OnRemoved(worker);
+    for (Watcher* watcher : watchers_) watcher->OnRemoved(index, worker);
   }
   return result;
 }
@@ -101,7 +124,7 @@ int AddressVector::Remove(fi_addr_t* indices, std::size_t count, std::uint64_t f
 int AddressVector::LookUp(fi_addr_t index, void* name, std::size_t* size) {
   const Slot* slot = Find(index);
   if (slot == nullptr) return -FI_EINVAL;
-  CopyName(slot->address, name, size);
+  CopyName(slot->service ? slot->service->bytes() : slot->address.bytes(), name, size);
   return 0;
 }
 

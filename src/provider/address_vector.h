@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "provider/domain.h"
+#include "provider/service_name.h"
 #include "towline/address.h"
 
 namespace towline::provider {
@@ -14,15 +15,19 @@ class AddressVector : public Object<AddressVector, fid_av> {
  public:
   class Watcher {
    public:
-    virtual void OnRemoved(WorkerId worker) = 0;
+    virtual void OnRemoved(fi_addr_t index, WorkerId worker) = 0;
 
    protected:
     ~Watcher() = default;
   };
 
   struct Slot {
+    bool is_vacant() const { return worker == WorkerId::kNone && !service; }
+
+    // These two are empty until an endpoint has asked at `service`, if that is what was inserted.
     WorkerId worker = WorkerId::kNone;
     Address address;
+    std::optional<ServiceName> service;
   };
 
   AddressVector(Domain& domain, void* context);
@@ -32,9 +37,10 @@ class AddressVector : public Object<AddressVector, fid_av> {
 
   // Null if there is none.
   const Slot* Find(fi_addr_t index) const {
-    return index < slots_.size() && slots_[index].worker != WorkerId::kNone ? &slots_[index]
-                                                                            : nullptr;
+    return index < slots_.size() && !slots_[index].is_vacant() ? &slots_[index] : nullptr;
   }
+  // For a slot that has only its service.
+  void Resolve(fi_addr_t index, Address address);
   // FI_ADDR_NOTAVAIL if there is none.
   fi_addr_t IndexOf(WorkerId worker) const;
 
@@ -46,6 +52,8 @@ class AddressVector : public Object<AddressVector, fid_av> {
 
   int Insert(const void* names, std::size_t count, fi_addr_t* indices, std::uint64_t flags,
              void* context);
+  int InsertService(const char* node, const char* service, fi_addr_t* index, std::uint64_t flags,
+                    void* context);
   int Remove(fi_addr_t* indices, std::size_t count, std::uint64_t flags);
   int LookUp(fi_addr_t index, void* name, std::size_t* size);
 
@@ -57,6 +65,6 @@ class AddressVector : public Object<AddressVector, fid_av> {
 };
 
 // As much as fits in `*size`, which becomes the whole size. Returns whether all of it did.
-bool CopyName(const Address& address, void* name, std::size_t* size);
+bool CopyName(Bytes whole, void* name, std::size_t* size);
 
 }  // namespace towline::provider

@@ -1,14 +1,6 @@
 #include "provider/completion_queue.h"
 
-#include <fcntl.h>
-#include <sys/eventfd.h>
-#include <unistd.h>
-
-#include <cerrno>
-#include <chrono>
 #include <cstring>
-
-#include "absl/cleanup/cleanup.h"
 
 namespace towline::provider {
 namespace {
@@ -24,8 +16,11 @@ std::size_t EntrySize(fi_cq_format format) {
 
 }  // namespace
 
-CompletionQueue::CompletionQueue(Domain& domain, fi_cq_format format, void* context)
-    : Object(FI_CLASS_CQ, context), domain_(domain), entry_size_(EntrySize(format)) {
+CompletionQueue::CompletionQueue(Domain& domain, const fi_cq_attr& attributes, void* context)
+    : Object(FI_CLASS_CQ, context, &with_control<&CompletionQueue::Control>),
+      domain_(domain),
+      entry_size_(EntrySize(attributes.format)),
+      wait_object_(domain, attributes.wait_obj) {
   static constinit fi_ops_cq table = {
       .size = sizeof table,
       .read = Entry<&CompletionQueue::Read>::Call,
@@ -33,28 +28,13 @@ CompletionQueue::CompletionQueue(Domain& domain, fi_cq_format format, void* cont
       .readerr = Entry<&CompletionQueue::ReadError>::Call,
       .sread = Entry<&CompletionQueue::Await>::Call,
       .sreadfrom = Entry<&CompletionQueue::AwaitFrom>::Call,
-      .signal = Entry<&CompletionQueue::Signal>::Call,
+      .signal =
+          [](fid_cq* queue) {
+            From(queue).wait_object_.Signal();
+            return 0;
+          },
       .strerror = [](fid_cq*, auto... rest) { return DescribeError(rest...); }};
   ops = &table;
-}
-
-CompletionQueue::~CompletionQueue() {
-  if (alarm_ >= 0) close(alarm_);
-}
-
-int CompletionQueue::OpenAlarm() {
-  alarm_ = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK);
-  if (alarm_ < 0) return -errno;
-  if (alarm_ > STDERR_FILENO) return 0;
-  // A standard descriptor was closed, and the application's output must not come here.
-  const absl::Cleanup vacate = [standard = alarm_] { close(standard); };
-  alarm_ = fcntl(alarm_, F_DUPFD_CLOEXEC, STDERR_FILENO + 1);
-  return alarm_ < 0 ? -errno : 0;
-}
-
-void CompletionQueue::Push(Event event) {
-  events_.push_back(std::move(event));
-  if (sleepers_ != 0) eventfd_write(alarm_, 1);
 }
 
 void CompletionQueue::Pop() {
@@ -65,7 +45,7 @@ void CompletionQueue::Pop() {
 
 ssize_t CompletionQueue::ReadFrom(void* entries, std::size_t count, fi_addr_t* sources) {
   if (empty() || count == 0) {
-    for (Worker* worker : workers_) worker->Progress();
+    wait_object_.Progress();
     if (empty()) return -FI_EAGAIN;
   }
   if (!events_[head_].status.ok()) return -FI_EAVAIL;
@@ -97,28 +77,12 @@ ssize_t CompletionQueue::ReadError(fi_cq_err_entry* error, std::uint64_t) {
 // A threshold is only a hint, by fi_cq(3).
 ssize_t CompletionQueue::AwaitFrom(void* entries, std::size_t count, fi_addr_t* sources,
                                    const void*, int timeout_ms) {
-  using std::chrono::milliseconds;
-  using std::chrono::steady_clock;
-  const steady_clock::time_point end = steady_clock::now() + milliseconds(timeout_ms);
-  for (bool undisturbed = true;;) {
+  const Deadline deadline(timeout_ms);
+  for (int error = 0;; error = wait_object_.Sleep(deadline)) {
     const ssize_t result = ReadFrom(entries, count, sources);
-    if (result != -FI_EAGAIN || !undisturbed) return result;
-    if (signalled_) {
-      signalled_ = sleepers_ != 0;  // The last to wake takes it back.
-      return result;
-    }
-    const auto left = std::chrono::ceil<milliseconds>(end - steady_clock::now()).count();
-    if (timeout_ms >= 0 && left <= 0) return result;
-    ++sleepers_;
-    const absl::Cleanup awake = [this] { --sleepers_; };
-    undisturbed = domain_->Sleep(workers_, alarm_, timeout_ms < 0 ? -1 : static_cast<int>(left));
+    if (result != -FI_EAGAIN || error == -FI_EINTR || deadline.passed()) return result;
+    if (error != 0) return error;
   }
-}
-
-// Releasing the lock wakes the sleepers.
-int CompletionQueue::Signal() {
-  signalled_ = true;
-  return 0;
 }
 
 }  // namespace towline::provider

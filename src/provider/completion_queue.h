@@ -4,6 +4,7 @@
 
 #include "provider/domain.h"
 #include "provider/errors.h"
+#include "provider/wait_object.h"
 
 namespace towline::provider {
 
@@ -29,14 +30,11 @@ class CompletionQueue : public Object<CompletionQueue, fid_cq> {
     CompletionQueue& queue_;
   };
 
-  CompletionQueue(Domain& domain, fi_cq_format format, void* context);
-  ~CompletionQueue();
+  CompletionQueue(Domain& domain, const fi_cq_attr& attributes, void* context);
 
   Domain& domain() const { return *domain_; }
   Domain::Guard Lock() { return domain_->Lock(); }
-
-  // Returns 0 or a negative FI_E*.
-  int OpenAlarm();
+  WaitObject& wait_object() { return wait_object_; }
 
   // For one more event. An operation does this before it starts, so that a lack of memory can never
   // cost it its completion.
@@ -44,10 +42,12 @@ class CompletionQueue : public Object<CompletionQueue, fid_cq> {
     const std::size_t needed = events_.size() + reserved_ + 1;
     if (needed > events_.capacity()) events_.reserve(2 * needed);
   }
-  void Push(Event event);
+  void Push(Event&& event) {
+    events_.push_back(std::move(event));
+    wait_object_.Ring();
+  }
 
-  // Of the endpoints that are bound to it.
-  std::vector<Worker*>& workers() { return workers_; }
+  int TryWait() { return empty() ? wait_object_.Arm() : -FI_EAGAIN; }
 
  private:
   bool empty() const { return head_ == events_.size(); }
@@ -61,18 +61,15 @@ class CompletionQueue : public Object<CompletionQueue, fid_cq> {
   }
   ssize_t AwaitFrom(void* entries, std::size_t count, fi_addr_t* sources, const void* threshold,
                     int timeout_ms);
-  int Signal();
+  int Control(int command, void* argument) { return wait_object_.Control(command, argument); }
 
   Hold<Domain> domain_;
   const std::size_t entry_size_;
-  std::vector<Worker*> workers_;
   std::vector<Event> events_;
   std::size_t head_ = 0;
   std::size_t reserved_ = 0;
-  int alarm_ = -1;  // An eventfd.
-  int sleepers_ = 0;
-  bool signalled_ = false;
   ErrorText error_text_;
+  WaitObject wait_object_;  // Last, since its destructor takes the lock that our maker holds.
 };
 
 }  // namespace towline::provider

@@ -1,76 +1,91 @@
 #include "provider/domain.h"
 
-#include <poll.h>
-#include <sys/eventfd.h>
-
 #include <algorithm>
 #include <memory>
 
+#include "provider/atomics.h"
+#include "provider/counter.h"
 #include "provider/endpoint.h"
 #include "provider/info.h"
+#include "provider/memory_region.h"
 
 namespace towline::provider {
 namespace {
 
-// Messages need no registration. This is for programs that register anyway.
-class MemoryRegion : public Object<MemoryRegion, fid_mr> {
- public:
-  MemoryRegion(Domain& domain, const fi_mr_attr& attributes)
-      : Object(FI_CLASS_MR, attributes.context), domain_(domain) {
-    key = attributes.requested_key;
-  }
-
- private:
-  Hold<Domain> domain_;
-};
-
-constexpr auto kRegisterAnyBuffers = [](fid* domain, auto, std::size_t, std::uint64_t,
-                                        std::uint64_t, std::uint64_t key, std::uint64_t flags,
-                                        fid_mr** region, void* context) {
-  const fi_mr_attr attributes{.requested_key = key, .context = context};
+int RegisterList(fid* domain, const iovec* buffers, std::size_t count, std::uint64_t access,
+                 std::uint64_t offset, std::uint64_t key, std::uint64_t flags, fid_mr** region,
+                 void* context) {
+  const fi_mr_attr attributes{.mr_iov = buffers,
+                              .iov_count = count,
+                              .access = access,
+                              .offset = offset,
+                              .requested_key = key,
+                              .context = context};
   return fi_mr_regattr(&Domain::From(domain), &attributes, flags, region);
+}
+
+constexpr auto kRegisterOne = [](fid* domain, const void* buffer, std::size_t size, auto... rest) {
+  const iovec one{const_cast<void*>(buffer), size};  // NOLINT(*-const-cast)
+  return RegisterList(domain, &one, 1, rest...);
 };
 
 }  // namespace
 
-Domain::Domain(Fabric& fabric, void* context) : Object(FI_CLASS_DOMAIN, context), fabric_(fabric) {
-  static constinit fi_ops_domain table = {.size = sizeof table,
-                                          .av_open = Entry<&Domain::OpenAddressVector>::Call,
-                                          .cq_open = Entry<&Domain::OpenCompletionQueue>::Call,
-                                          .endpoint = Entry<&Domain::OpenEndpoint>::Call,
-                                          .scalable_ep = kUnsupported,
-                                          .cntr_open = kUnsupported,
-                                          .poll_open = kUnsupported,
-                                          .stx_ctx = kUnsupported,
-                                          .srx_ctx = kUnsupported,
-                                          .query_atomic = kUnsupported,
-                                          .query_collective = kUnsupported};
+Domain::Domain(Fabric& fabric, const fi_info& info, void* context)
+    : Object(FI_CLASS_DOMAIN, context),
+      fabric_(fabric),
+      capabilities_(CapabilitiesFor(info)),
+      is_shared_(OrNone(info.domain_attr).threading != FI_THREAD_DOMAIN),
+      has_basic_regions_(OrNone(info.domain_attr).mr_mode == kBasicRegions) {
+  static constinit fi_ops_domain table = {
+      .size = sizeof table,
+      .av_open = Entry<&Domain::OpenAddressVector>::Call,
+      .cq_open = Entry<&Domain::OpenCompletionQueue>::Call,
+      .endpoint = Entry<&Domain::OpenEndpoint>::Call,
+      .scalable_ep = kUnsupported,
+      .cntr_open = Entry<&Domain::OpenCounter>::Call,
+      .poll_open = kUnsupported,
+      .stx_ctx = kUnsupported,
+      .srx_ctx = kUnsupported,
+      .query_atomic = [](fid_domain*, auto... rest) { return QueryAtomic(rest...); },
+      .query_collective = kUnsupported};
   static constinit fi_ops_mr regions = {.size = sizeof regions,
-                                        .reg = kRegisterAnyBuffers,
-                                        .regv = kRegisterAnyBuffers,
+                                        .reg = kRegisterOne,
+                                        .regv = RegisterList,
                                         .regattr = Entry<&Domain::Register>::Call};
   ops = &table;
   mr = &regions;
 }
 
-bool Domain::Sleep(std::span<Worker* const> workers, int alarm, int timeout_ms) {
-  std::vector<pollfd> watched = {{.fd = alarm, .events = POLLIN}};
-  for (Worker* worker : workers) {
-    if (!worker->Arm()) return true;
-    watched.push_back({.fd = worker->fd(), .events = POLLIN});
+int Domain::Join(Member& member) {
+  for (WaitObject* driver : drivers_) {
+    if (const int error = driver->Watch(member.worker()); error != 0) return error;
   }
-  alarms_.push_back(alarm);
-  mutex_.unlock();
-  const bool interrupted = poll(watched.data(), watched.size(), timeout_ms) < 0;
-  mutex_.lock();
-  alarms_.erase(std::ranges::find(alarms_, alarm));
-  eventfd_t rings = 0;
-  eventfd_read(alarm, &rings);
-  return !interrupted;
+  members_.push_back(&member);
+  return 0;
 }
 
-void Domain::WakeSleepers() {
-  for (const int alarm : alarms_) eventfd_write(alarm, 1);
+void Domain::Leave(Member& member) {
+  for (WaitObject* driver : drivers_) driver->Unwatch(member.worker());
+  std::erase(members_, &member);
+}
+
+int Domain::DriveEndpointsBy(WaitObject& driver) {
+  if (std::ranges::find(drivers_, &driver) == drivers_.end()) drivers_.push_back(&driver);
+  for (Member* member : members_) {
+    if (const int error = driver.Watch(member->worker()); error != 0) return error;
+  }
+  return 0;
+}
+
+void Domain::Forget(WaitObject& object) {
+  std::erase(armed_, &object);
+  std::erase(drivers_, &object);
+}
+
+// From the back, because one that rings leaves the list.
+void Domain::Rearm() {
+  for (std::size_t i = armed_.size(); i-- > 0;) armed_[i]->Rearm();
 }
 
 int Domain::OpenAddressVector(fi_av_attr* attributes, fid_av** vector, void* context) {
@@ -82,32 +97,34 @@ int Domain::OpenAddressVector(fi_av_attr* attributes, fid_av** vector, void* con
 }
 
 int Domain::OpenCompletionQueue(fi_cq_attr* attributes, fid_cq** queue, void* context) {
-  if (attributes->wait_obj > FI_WAIT_UNSPEC) return -FI_ENOSYS;
+  if (!WaitObject::Supports(attributes->wait_obj)) return -FI_ENOSYS;
   if ((attributes->flags & ~FI_AFFINITY) != 0) return -FI_EBADFLAGS;
   if (attributes->format > FI_CQ_FORMAT_TAGGED) return -FI_EINVAL;
   if (attributes->format == FI_CQ_FORMAT_UNSPEC) attributes->format = FI_CQ_FORMAT_CONTEXT;
-  auto opened = std::make_unique<CompletionQueue>(*this, attributes->format, context);
-  if (const int error = opened->OpenAlarm(); error != 0) return error;
-  *queue = opened.release();
+  *queue = new CompletionQueue(*this, *attributes, context);
+  return 0;
+}
+
+int Domain::OpenCounter(fi_cntr_attr* attributes, fid_cntr** counter, void* context) {
+  if (!Counter::Supports(*attributes)) return -FI_ENOSYS;
+  if (attributes->flags != 0) return -FI_EBADFLAGS;
+  *counter = new Counter(*this, *attributes, context);
   return 0;
 }
 
 int Domain::OpenEndpoint(fi_info* info, fid_ep** endpoint, void* context) {
   if (info == nullptr || !CanOffer(*info)) return -FI_EINVAL;
-  Result<Worker> worker = Worker::Create();
-  const Result<Address> address = worker.ok() ? worker->Advertise() : worker.status();
-  if (!address.ok()) {
-    Tell(address.status());
-    return -ErrorNumber(address.status());
+  auto opened = std::make_unique<RdmEndpoint>(*this, *info, context);
+  if (const Status status = opened->Open(*info); !status.ok()) {
+    Tell(status);
+    return -ErrorNumber(status);
   }
-  *endpoint = new RdmEndpoint(*this, *info, *std::move(worker), address->Compact(), context);
+  *endpoint = opened.release();
   return 0;
 }
 
 int Domain::Register(const fi_mr_attr* attributes, std::uint64_t flags, fid_mr** region) {
-  if (flags != 0) return -FI_EBADFLAGS;
-  *region = new MemoryRegion(*this, *attributes);
-  return 0;
+  return MemoryRegion::Register(*this, *attributes, flags, region);
 }
 
 }  // namespace towline::provider

@@ -1,9 +1,11 @@
 #pragma once
 
+#include <rdma/fi_atomic.h>
 #include <rdma/fi_domain.h>
+#include <rdma/fi_rma.h>
 
 #include <mutex>
-#include <span>
+#include <unordered_map>
 #include <vector>
 
 #include "provider/fabric.h"
@@ -11,47 +13,74 @@
 
 namespace towline::provider {
 
-// One lock guards a domain and all that was opened in it, so any thread may make any call.
+class MemoryRegion;
+class WaitObject;
+
+// One lock guards a domain and all that was opened in it, so any thread may make any call. With
+// FI_THREAD_DOMAIN the application does that itself.
 class Domain : public Object<Domain, fid_domain> {
  public:
-  // A call may undo Worker::Arm, so it ends by waking those who sleep in the domain.
-  class Guard {
-   public:
-    explicit Guard(Domain& domain) : domain_(domain) { domain.mutex_.lock(); }
-    Guard(const Guard&) = delete;
-    Guard& operator=(const Guard&) = delete;
-    ~Guard() {
-      if (!domain_.alarms_.empty()) domain_.WakeSleepers();
-      domain_.mutex_.unlock();
-    }
+  using Guard = std::lock_guard<Domain>;
 
-   private:
-    Domain& domain_;
+  // An enabled endpoint.
+  class Member {
+   public:
+    virtual Worker& worker() = 0;
+    // When it returns, nothing touches that memory for a peer.
+    virtual void OnRevoked(const MemoryRegion& region) = 0;
+
+   protected:
+    ~Member() = default;
   };
 
-  Domain(Fabric& fabric, void* context);
+  Domain(Fabric& fabric, const fi_info& info, void* context);
 
   Guard Lock() { return Guard(*this); }
+  void lock() {
+    if (is_shared_) mutex_.lock();
+  }
+  void unlock() {
+    if (!armed_.empty()) Rearm();
+    if (is_shared_) mutex_.unlock();
+  }
 
-  // Without the lock, until one of `workers` has work, the eventfd `alarm` is written, or the
-  // time has passed; a negative time never does. Returns false if a signal came.
-  bool Sleep(std::span<Worker* const> workers, int alarm, int timeout_ms);
+  // Any of them.
+  bool offers(std::uint64_t capabilities) const { return (capabilities_ & capabilities) != 0; }
+  // FI_MR_BASIC: peers use our keys, and virtual addresses.
+  bool has_basic_regions() const { return has_basic_regions_; }
+  std::uint64_t NewKey() { return ++last_key_; }
+  // Those that peers may access, by key.
+  std::unordered_map<std::uint64_t, MemoryRegion*>& regions() { return regions_; }
 
-  // Of its endpoints.
-  std::vector<Worker*>& workers() { return workers_; }
+  // Those that return an int return 0 or a negative FI_E*.
+  int Join(Member& member);
+  void Leave(Member& member);
+  const std::vector<Member*>& members() const { return members_; }
+  // Has `driver` make progress on all members, later ones too.
+  int DriveEndpointsBy(WaitObject& driver);
+
+  std::vector<WaitObject*>& armed() { return armed_; }
+  void Forget(WaitObject& object);
 
  private:
-  void WakeSleepers();
+  void Rearm();
 
   int OpenAddressVector(fi_av_attr* attributes, fid_av** vector, void* context);
   int OpenCompletionQueue(fi_cq_attr* attributes, fid_cq** queue, void* context);
+  int OpenCounter(fi_cntr_attr* attributes, fid_cntr** counter, void* context);
   int OpenEndpoint(fi_info* info, fid_ep** endpoint, void* context);
   int Register(const fi_mr_attr* attributes, std::uint64_t flags, fid_mr** region);
 
   Hold<Fabric> fabric_;
+  const std::uint64_t capabilities_;
+  const bool is_shared_;
+  const bool has_basic_regions_;
   std::mutex mutex_;
-  std::vector<int> alarms_;
-  std::vector<Worker*> workers_;
+  std::vector<WaitObject*> armed_;
+  std::vector<WaitObject*> drivers_;
+  std::vector<Member*> members_;
+  std::unordered_map<std::uint64_t, MemoryRegion*> regions_;
+  std::uint64_t last_key_ = 0;
 };
 
 }  // namespace towline::provider

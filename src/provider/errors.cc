@@ -72,12 +72,15 @@ int ErrorNumber(const Status& failure) {
     case Code::kPeerLost: return FI_ECONNRESET;
     case Code::kRefused:
     case Code::kRejected: return FI_ECONNREFUSED;
+    case Code::kRemoteAccess:
     case Code::kAuthentication: return FI_EACCES;
     case Code::kInvalidArgument: return FI_EINVAL;
     default: break;
   }
-  if (failure.system_error() == EMFILE) return FI_EMFILE;
-  return failure.system_error() == ENOMEM ? FI_ENOMEM : FI_EIO;
+  const int cause = failure.system_error();  // libfabric's numbers are the system's.
+  return cause == EMFILE || cause == ENOMEM || cause == EADDRINUSE || cause == EADDRNOTAVAIL
+             ? cause
+             : FI_EIO;
 }
 
 void Tell(const Status& failure) noexcept {
@@ -89,6 +92,12 @@ void Tell(const Status& failure) noexcept {
   } catch (const std::bad_alloc&) {
     print(failure.message().empty() ? ToString(failure.code()) : failure.message());
   }
+}
+
+Status FailForLackOfMemory(Worker& worker) noexcept {
+  std::fputs("towline: out of memory\n", stderr);
+  worker.Shutdown();
+  return Status(Code::kAborted);
 }
 
 const char* DescribeError(int code, const void* text, char* buffer, std::size_t size) noexcept {

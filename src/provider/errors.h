@@ -5,7 +5,7 @@
 
 #include <span>
 
-#include "towline/status.h"
+#include "towline/worker.h"
 
 namespace towline::provider {
 
@@ -13,6 +13,8 @@ namespace towline::provider {
 int ErrorNumber(const Status& failure);
 // Prints a failure that no queue can carry. libfabric's log would not do: it is off by default.
 void Tell(const Status& failure) noexcept;
+// For a callback that cannot go on. Every operation of the worker then fails. Returns the cause.
+Status FailForLackOfMemory(Worker& worker) noexcept;
 // For fi_cq_strerror and fi_eq_strerror.
 const char* DescribeError(int code, const void* text, char* buffer, std::size_t size) noexcept;
 

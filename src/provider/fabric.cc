@@ -1,36 +1,31 @@
-// The provider's entry point, and the objects that belong to no domain.
+// The provider's entry point.
 #include "provider/fabric.h"
 
-#include <poll.h>
+#include <memory>
 
+#include "provider/completion_queue.h"
+#include "provider/counter.h"
 #include "provider/domain.h"
-#include "provider/errors.h"
+#include "provider/event_queue.h"
 #include "provider/info.h"
 
 namespace towline::provider {
 namespace {
 
-// Always empty: there are no connection events, and every control call ends before it returns.
-class EventQueue : public Object<EventQueue, fid_eq> {
- public:
-  EventQueue(Fabric& fabric, void* context) : Object(FI_CLASS_EQ, context), fabric_(fabric) {
-    static constinit fi_ops_eq table = {
-        .size = sizeof table,
-        .read = [](auto...) -> ssize_t { return -FI_EAGAIN; },
-        .readerr = [](auto...) -> ssize_t { return -FI_EAGAIN; },
-        .write = kUnsupported,
-        .sread = [](fid_eq*, std::uint32_t*, void*, std::size_t, int timeout_ms,
-                    std::uint64_t) -> ssize_t {
-          poll(nullptr, 0, timeout_ms);
-          return -FI_EAGAIN;
-        },
-        .strerror = [](fid_eq*, auto... rest) { return DescribeError(rest...); }};
-    ops = &table;
+int TryWaitOn(fid* object) {
+  switch (object->fclass) {
+    case FI_CLASS_CQ: return Entry<&CompletionQueue::TryWait>::Call(object);
+    case FI_CLASS_CNTR: return Entry<&Counter::TryWait>::Call(object);
+    case FI_CLASS_EQ: return Entry<&EventQueue::TryWait>::Call(object);
+    default: return -FI_EINVAL;
   }
+}
 
- private:
-  Hold<Fabric> fabric_;
-};
+int TryWait(fid_fabric*, fid** objects, int count) {
+  int error = 0;
+  for (int i = 0; i < count && error == 0; ++i) error = TryWaitOn(objects[i]);
+  return error;
+}
 
 int OpenFabric(fi_fabric_attr*, fid_fabric** fabric, void* context) noexcept {
   *fabric = new (std::nothrow) Fabric(context);
@@ -45,21 +40,21 @@ Fabric::Fabric(void* context) : Object(FI_CLASS_FABRIC, context) {
                                           .passive_ep = kUnsupported,
                                           .eq_open = Entry<&Fabric::OpenEventQueue>::Call,
                                           .wait_open = kUnsupported,
-                                          .trywait = kUnsupported};
+                                          .trywait = TryWait};
   ops = &table;
 }
 
 int Fabric::OpenDomain(fi_info* info, fid_domain** domain, void* context) {
   if (info == nullptr || !CanOffer(*info)) return -FI_EINVAL;
-  *domain = new Domain(*this, context);
+  *domain = new Domain(*this, *info, context);
   return 0;
 }
 
 int Fabric::OpenEventQueue(fi_eq_attr* attributes, fid_eq** queue, void* context) {
-  if (attributes->wait_obj > FI_WAIT_UNSPEC || (attributes->flags & FI_WRITE) != 0) {
-    return -FI_ENOSYS;
-  }
-  *queue = new EventQueue(*this, context);
+  if (!WaitObject::Supports(attributes->wait_obj)) return -FI_ENOSYS;
+  auto opened = std::make_unique<EventQueue>(*this, *attributes, context);
+  if (const int error = opened->Open(); error != 0) return error;
+  *queue = opened.release();
   return 0;
 }
 

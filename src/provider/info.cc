@@ -4,21 +4,32 @@
 #include <rdma/providers/fi_log.h>
 
 #include <algorithm>
-#include <limits>
+#include <optional>
 #include <string>
 #include <string_view>
 
-#include "towline/address.h"
+#include "provider/service_name.h"
+#include "provider/tags.h"
+#include "towline/host.h"
 
 namespace towline::provider {
 namespace {
 
-constexpr std::uint64_t kKinds = FI_MSG | FI_TAGGED;
-constexpr std::uint64_t kDirections = FI_SEND | FI_RECV;
+constexpr std::uint64_t kMessages = FI_MSG | FI_TAGGED;
+constexpr std::uint64_t kAccesses = FI_RMA | FI_ATOMIC;
+constexpr std::uint64_t kOfMessages = FI_SEND | FI_RECV;
+constexpr std::uint64_t kOfAccesses = FI_READ | FI_WRITE | FI_REMOTE_READ | FI_REMOTE_WRITE;
 constexpr std::uint64_t kReach = FI_LOCAL_COMM | FI_REMOTE_COMM;
-constexpr std::uint64_t kOfReceives = FI_DIRECTED_RECV | FI_SOURCE;
-constexpr std::uint64_t kCapabilities = kKinds | kDirections | kReach | kOfReceives;
-constexpr std::size_t kMaxMessageSize = std::numeric_limits<ssize_t>::max();
+constexpr std::uint64_t kOfTransmits =
+    kMessages | kAccesses | FI_SEND | FI_READ | FI_WRITE | FI_HMEM;
+constexpr std::uint64_t kOfReceives = kMessages | kAccesses | FI_RECV | FI_REMOTE_READ |
+                                      FI_REMOTE_WRITE | FI_DIRECTED_RECV | FI_SOURCE |
+                                      FI_MULTI_RECV | FI_RMA_EVENT | FI_HMEM;
+constexpr std::uint64_t kCapabilities = kOfTransmits | kOfReceives | kReach;
+// Those that cost nothing.
+constexpr std::uint64_t kOrders = FI_ORDER_SAS | FI_ORDER_ATOMIC_RAR | FI_ORDER_ATOMIC_RAW |
+                                  FI_ORDER_ATOMIC_WAR | FI_ORDER_ATOMIC_WAW;
+constexpr std::size_t kKeySize = sizeof(std::uint64_t);
 constexpr std::size_t kCqDataSize = sizeof(Envelope::immediate);
 // Queues and tables grow, so any count is met. This one is for those who size their own by ours.
 constexpr std::size_t kUsualCount = 16384;
@@ -31,14 +42,14 @@ bool NamesUs(const char* name) {
   return name == nullptr || Provider().name == std::string_view(name);
 }
 
-template <typename Attributes>
-Attributes OrNone(const Attributes* attributes) {
-  return attributes == nullptr ? Attributes{} : *attributes;
+// Descriptors are how we learn where a buffer lies.
+bool MayOfferHmem(const fi_info& hints) {
+  return SupportsCuda() && (OrNone(hints.domain_attr).mr_mode & FI_MR_HMEM) != 0;
 }
 
 bool CanOfferQueue(const auto& hints, std::uint64_t flags) {
   return Within(hints.caps, kCapabilities) && Within(hints.op_flags, flags) &&
-         Within(hints.msg_order, FI_ORDER_SAS) && hints.comp_order == FI_ORDER_NONE &&
+         Within(hints.msg_order, kOrders | kOrdersOfRma) && hints.comp_order == 0 &&
          hints.iov_limit <= kIovLimit;
 }
 
@@ -48,12 +59,19 @@ const char* Lack(const fi_info& hints) {
   const auto ep = OrNone(hints.ep_attr);
   const auto domain = OrNone(hints.domain_attr);
   if (!Within(hints.caps | domain.caps, kCapabilities | FI_REMOTE_CQ_DATA)) return "capabilities";
+  if ((hints.caps & FI_HMEM) != 0 && !MayOfferHmem(hints)) {
+    return "FI_HMEM, which needs a build with CUDA and FI_MR_HMEM";
+  }
   if (hints.addr_format != FI_FORMAT_UNSPEC) return "address format";
-  if (hints.src_addr != nullptr) return "choice of source address";
+  if (hints.src_addr != nullptr &&
+      (hints.src_addrlen != sizeof(ServiceName) || !ServiceName::From(hints.src_addr))) {
+    return "source address, which is not of a node and service";
+  }
   if (hints.dest_addr != nullptr && hints.dest_addrlen != Address::kCompactBytes) {
     return "length of address";
   }
-  if (!CanOfferQueue(tx, kSendFlags) || tx.inject_size > kInjectSize || tx.rma_iov_limit != 0) {
+  if (!CanOfferQueue(tx, kSendFlags) || tx.inject_size > kInjectSize ||
+      tx.rma_iov_limit > kIovLimit) {
     return "transmit attributes";
   }
   if (!CanOfferQueue(OrNone(hints.rx_attr), kReceiveFlags)) return "receive attributes";
@@ -61,9 +79,6 @@ const char* Lack(const fi_info& hints) {
   if (ep.protocol != FI_PROTO_UNSPEC) return "protocol";
   if (ep.max_msg_size > kMaxMessageSize) return "message size";
   if (!Within(ep.mem_tag_format, kTagBits)) return "tag of over 62 bits";
-  if (ep.max_order_raw_size != 0 || ep.max_order_war_size != 0 || ep.max_order_waw_size != 0) {
-    return "order of RMA";
-  }
   if (std::max({ep.tx_ctx_cnt, ep.rx_ctx_cnt, domain.max_ep_tx_ctx, domain.max_ep_rx_ctx}) > 1 ||
       domain.max_ep_stx_ctx != 0 || domain.max_ep_srx_ctx != 0) {
     return "scalable or shared contexts";
@@ -71,8 +86,8 @@ const char* Lack(const fi_info& hints) {
   if (ep.auth_key_size != 0 || domain.auth_key_size != 0) return "authorization keys";
   if (domain.data_progress == FI_PROGRESS_AUTO) return "automatic progress";
   if (domain.cq_data_size > kCqDataSize) return "size of CQ data";
-  if (domain.cntr_cnt != 0) return "counters";
-  if (domain.mr_iov_limit > kIovLimit) return "memory region attributes";
+  if (domain.mr_iov_limit > 1 || domain.mr_key_size > kKeySize) return "memory region attributes";
+  if (domain.max_err_data > kErrorTextBytes) return "size of error data";
   if (!NamesUs(domain.name) || !NamesUs(OrNone(hints.fabric_attr).name)) return "name";
   return nullptr;
 }
@@ -83,27 +98,38 @@ T Chosen(T hint, T preference) {
   return hint == T{} ? preference : hint;
 }
 
+// Only a GPU's memory needs registering for local use. The two old modes must be given back.
+int RegionMode(int hint, std::uint64_t caps) {
+  if (hint == kBasicRegions || hint == kScalableRegions) return hint;
+  return (caps & FI_HMEM) != 0 ? FI_MR_HMEM : 0;
+}
+
 fi_info* Describe(const fi_info& hints) {
-  const std::uint64_t caps = CapabilitiesFor(hints.caps);
+  const std::uint64_t caps = CapabilitiesFor(hints);
   const auto tx_hints = OrNone(hints.tx_attr);
   const auto rx_hints = OrNone(hints.rx_attr);
   const auto domain_hints = OrNone(hints.domain_attr);
   const bool level_chosen = !Within(tx_hints.op_flags, FI_COMPLETION | FI_INJECT);
+  const std::uint64_t order = kOrders | tx_hints.msg_order | rx_hints.msg_order;
   std::string name = Provider().name;
 
-  fi_tx_attr tx{.caps = caps & (kKinds | FI_SEND),
+  fi_tx_attr tx{.caps = caps & kOfTransmits,
                 .op_flags = tx_hints.op_flags | (level_chosen ? 0 : FI_INJECT_COMPLETE),
-                .msg_order = FI_ORDER_SAS,
+                .msg_order = order,
                 .inject_size = kInjectSize,
                 .size = std::max(tx_hints.size, kUsualCount),
-                .iov_limit = kIovLimit};
-  fi_rx_attr rx{.caps = caps & (kKinds | FI_RECV | kOfReceives),
+                .iov_limit = kIovLimit,
+                .rma_iov_limit = kIovLimit};
+  fi_rx_attr rx{.caps = caps & kOfReceives,
                 .op_flags = rx_hints.op_flags,
-                .msg_order = FI_ORDER_SAS,
+                .msg_order = order,
                 .size = std::max(rx_hints.size, kUsualCount),
                 .iov_limit = kIovLimit};
   fi_ep_attr ep{.type = FI_EP_RDM,
                 .max_msg_size = kMaxMessageSize,
+                .max_order_raw_size = kMaxMessageSize,
+                .max_order_war_size = kMaxMessageSize,
+                .max_order_waw_size = kMaxMessageSize,
                 .mem_tag_format = Chosen<std::uint64_t>(OrNone(hints.ep_attr).mem_tag_format,
                                                         0xaaaa'aaaa'aaaa'aaaa & kTagBits),
                 .tx_ctx_cnt = 1,
@@ -115,9 +141,8 @@ fi_info* Describe(const fi_info& hints) {
                         .data_progress = FI_PROGRESS_MANUAL,
                         .resource_mgmt = FI_RM_ENABLED,
                         .av_type = domain_hints.av_type,
-                        // No memory needs registering, but these two old modes must be given back.
-                        .mr_mode = domain_hints.mr_mode & (FI_MR_BASIC | FI_MR_SCALABLE),
-                        .mr_key_size = sizeof(std::uint64_t),
+                        .mr_mode = RegionMode(domain_hints.mr_mode, caps),
+                        .mr_key_size = Chosen(domain_hints.mr_key_size, kKeySize),
                         .cq_data_size = kCqDataSize,
                         .cq_cnt = std::max(domain_hints.cq_cnt, kUsualCount),
                         .ep_cnt = std::max(domain_hints.ep_cnt, kUsualCount),
@@ -125,7 +150,8 @@ fi_info* Describe(const fi_info& hints) {
                         .rx_ctx_cnt = std::max(domain_hints.rx_ctx_cnt, kUsualCount),
                         .max_ep_tx_ctx = 1,
                         .max_ep_rx_ctx = 1,
-                        .mr_iov_limit = kIovLimit,
+                        .cntr_cnt = std::max(domain_hints.cntr_cnt, kUsualCount),
+                        .mr_iov_limit = 1,
                         .caps = kReach,
                         .max_err_data = kErrorTextBytes,
                         .mr_cnt = std::max(domain_hints.mr_cnt, kUsualCount)};
@@ -133,7 +159,9 @@ fi_info* Describe(const fi_info& hints) {
                         .name = name.data(),
                         .prov_version = Provider().version};
   const fi_info info{.caps = caps,
+                     .src_addrlen = hints.src_addrlen,
                      .dest_addrlen = hints.dest_addr == nullptr ? 0 : hints.dest_addrlen,
+                     .src_addr = hints.src_addr,
                      .dest_addr = hints.dest_addr,
                      .tx_attr = &tx,
                      .rx_attr = &rx,
@@ -152,25 +180,49 @@ bool Offers(const char* lack) {
 
 bool CanOffer(const fi_info& hints) { return Offers(Lack(hints)); }
 
-std::uint64_t CapabilitiesFor(std::uint64_t asked) {
-  if (asked == 0) return kCapabilities;
-  if ((asked & kKinds) == 0) asked |= kKinds;
-  if ((asked & kDirections) == 0) asked |= kDirections;
-  return asked | kReach;
+std::uint64_t CapabilitiesFor(const fi_info& hints) {
+  std::uint64_t caps = hints.caps;
+  if (caps == 0) return MayOfferHmem(hints) ? kCapabilities : kCapabilities & ~FI_HMEM;
+  if ((caps & (kMessages | kAccesses)) == 0)
+    caps |= (caps & kOfAccesses) != 0 ? kAccesses : kMessages;
+  if ((caps & kMessages) != 0 && (caps & kOfMessages) == 0) caps |= kOfMessages;
+  if ((caps & kAccesses) != 0 && (caps & kOfAccesses) == 0) caps |= kOfAccesses;
+  return caps | kReach;
 }
 
-int GetInfo(std::uint32_t version, const char* node, const char* service, std::uint64_t,
-            const fi_info* hints, fi_info** info) noexcept {
-  const char* lack = Lack(OrNone(hints));
+int GetInfo(std::uint32_t version, const char* node, const char* service, std::uint64_t flags,
+            const fi_info* given, fi_info** info) noexcept try {
+  // With no hints, all that there is is shown.
+  fi_tx_attr in_order{.msg_order = kOrdersOfRma};
+  fi_domain_attr with_hmem{.mr_mode = FI_MR_HMEM};
+  fi_info hints =
+      given != nullptr ? *given : fi_info{.tx_attr = &in_order, .domain_attr = &with_hmem};
+
+  const bool names_source = (flags & FI_SOURCE) != 0;
+  ServiceName anywhere;
+  std::optional<ServiceName> named;
+  if (node != nullptr || service != nullptr) {
+    named = ServiceName::Resolve(node, service, flags);
+    if (!Offers(named ? nullptr : "node or service")) return -FI_ENODATA;
+    (names_source ? hints.src_addr : hints.dest_addr) = &*named;
+    (names_source ? hints.src_addrlen : hints.dest_addrlen) = sizeof *named;
+  }
+  if (hints.src_addr == nullptr) {
+    hints.src_addr = &anywhere;
+    hints.src_addrlen = sizeof anywhere;
+  }
+
+  const char* lack = Lack(hints);
   if (FI_VERSION_LT(version, FI_VERSION(1, 5))) lack = "API version, before 1.5";
-  if (const std::uint64_t format = OrNone(OrNone(hints).ep_attr).mem_tag_format;
+  if (const std::uint64_t format = OrNone(hints.ep_attr).mem_tag_format;
       FI_VERSION_GE(version, FI_VERSION(2, 0)) && format != 0 && format <= kLastNamedTagFormat) {
     lack = "tag of over 62 bits";
   }
-  if (node != nullptr || service != nullptr) lack = "addressing by node and service";
   if (!Offers(lack)) return -FI_ENODATA;
-  *info = Describe(OrNone(hints));
+  *info = Describe(hints);
   return *info == nullptr ? -FI_ENOMEM : 0;
+} catch (const std::bad_alloc&) {
+  return -FI_ENOMEM;
 }
 
 }  // namespace towline::provider

@@ -21,6 +21,9 @@ inline constexpr struct {
   }
 } kUnsupported;
 
+template <auto Method>
+struct Entry;
+
 // The base of `Self`, which the application sees as a `Fid` and owns until fi_close.
 template <typename Self, typename Fid>
 class Object : public Fid {
@@ -42,6 +45,13 @@ class Object : public Fid {
     this->fid = {kind, context, ops};
   }
   ~Object() = default;
+
+  template <auto Control>
+  static inline constinit fi_ops with_control = {.size = sizeof(fi_ops),
+                                                 .close = Close,
+                                                 .bind = kUnsupported,
+                                                 .control = Entry<Control>::Call,
+                                                 .ops_open = kUnsupported};
 
  private:
   template <typename>
@@ -74,9 +84,6 @@ class Hold {
 
 // Entry<&T::Method>::Call is that method as a C function: it holds T's Lock(), and lets no
 // exception into C.
-template <auto Method>
-struct Entry;
-
 template <typename T, typename R, typename... Args, R (T::*Method)(Args...)>
 struct Entry<Method> {
   template <typename Handle>
@@ -86,7 +93,7 @@ struct Entry<Method> {
       [[maybe_unused]] const auto lock = object.Lock();
       return (object.*Method)(args...);
     } catch (const std::bad_alloc&) {
-      return -FI_ENOMEM;
+      return static_cast<R>(-FI_ENOMEM);
     }
   }
 };

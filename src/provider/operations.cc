@@ -10,7 +10,8 @@ namespace {
 
 // The context of a send that will not be reported is ignored, by fi_msg(3): it may be any value.
 bool MayBeCancelled(const Ticket& ticket) {
-  return (ticket.flags & (FI_RECV | FI_COMPLETION)) != 0;
+  const bool is_reported_send = (~ticket.flags & (FI_SEND | FI_COMPLETION)) == 0;
+  return is_reported_send || (ticket.flags & FI_RECV) != 0;
 }
 
 }  // namespace
@@ -26,6 +27,7 @@ Operations::Handle Operations::Add(const Ticket& ticket, Request request, Comple
 
 void Operations::Remove(Handle operation) {
   operation->request = {};
+  if (operation->access_request) operation->access_request = {};
   operation->room.reset();
   spare_.splice(spare_.begin(), operation->in_index ? indexed_ : fresh_, operation);
   if (const auto entry = std::exchange(operation->in_index, {})) index_.erase(*entry);
@@ -66,7 +68,9 @@ void Operations::TryCancel(void* context) {
 void Operations::CancelAll() {
   for (auto* operations : {&indexed_, &fresh_}) {
     for (Operation& operation : *operations) {
-      if ((operation.ticket.flags & FI_INJECT) == 0) operation.request.Cancel();
+      if ((operation.ticket.flags & FI_INJECT) != 0) continue;
+      operation.request.Cancel();
+      operation.access_request.Cancel();
     }
   }
 }

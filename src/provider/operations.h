@@ -14,13 +14,19 @@ namespace towline::provider {
 // What a completion needs to know of its call.
 struct Ticket {
   void* context = nullptr;
-  std::uint64_t flags = 0;   // The direction, the kind, and FI_COMPLETION if success is reported.
-  std::size_t capacity = 0;  // Of a receive's buffers.
-  // Of an inject, or a send that the peer confirms.
+  std::uint64_t flags = 0;  // The direction, the kind, and FI_COMPLETION if success is reported.
+  std::size_t length = 0;   // Of its buffers.
+  void* buffer = nullptr;   // Of a message's part in a buffer of FI_MULTI_RECV.
+  // Of what is transmitted.
   WorkerId peer = WorkerId::kNone;
   EndpointId endpoint = EndpointId::kNone;
   Tag tag = 0;
 };
+
+// Lets an operation run to its end, which is of no interest.
+inline void Detach(Request request) {
+  if (!request.done()) request.OnComplete([](const Completion&) {});
+}
 
 // An endpoint's pending operations. Their records are used again, and they are indexed by context
 // only once something is cancelled, so that the usual operation allocates nothing.
@@ -31,7 +37,8 @@ class Operations {
 
   struct Operation {
     Ticket ticket;
-    Request request;
+    Request request;         // Of a read, write or atomic, the receive of its reply.
+    Request access_request;  // Only of those.
     std::vector<std::byte> injected;
     std::optional<CompletionQueue::Reservation> room;
     std::optional<std::multimap<void*, Handle>::iterator> in_index;

@@ -1,6 +1,6 @@
 #include "provider/peers.h"
 
-#include <cerrno>
+#include <tuple>
 
 #include "provider/errors.h"
 
@@ -13,24 +13,47 @@ Peers::Peers(Worker& worker, AddressVector& addresses) : worker_(worker), addres
 
 Peers::~Peers() { std::erase(addresses_->watchers(), static_cast<Watcher*>(this)); }
 
-Result<Peer*> Peers::At(fi_addr_t index) {
+int Peers::MakeRoute(fi_addr_t index, Peer*& peer) {
   const AddressVector::Slot* slot = addresses_->Find(index);
-  if (slot == nullptr) return Status(Code::kInvalidArgument);
-  const auto [entry, added] = peers_.try_emplace(slot->worker);
-  if (!added) return &entry->second;
-  Result<Endpoint> fresh = worker_.Connect(slot->address, {.timeout = kForever});
-  if (!fresh.ok()) {
-    peers_.erase(entry);
-    return fresh.status();
+  if (slot == nullptr) return -FI_EINVAL;
+  if (index >= routes_.size()) routes_.resize(index + 1);
+  if (slot->worker == WorkerId::kNone) {
+    if (const int error = AskForAddress(index, *slot->service); error != 0) return error;
   }
-  Keep(entry->second, slot->worker, *std::move(fresh));
-  return &entry->second;
+  const auto [entry, added] = peers_.try_emplace(slot->worker);
+  if (added) {
+    Result<Endpoint> fresh = worker_.Connect(slot->address, {.timeout = kForever});
+    if (!fresh.ok()) {
+      peers_.erase(entry);
+      return -ErrorNumber(fresh.status());
+    }
+    Keep(entry->second, slot->worker, *std::move(fresh));
+  }
+  peer = &entry->second;
+  routes_[index] = {.peer = peer};
+  return 0;
+}
+
+// After a failure, the next call asks again.
+int Peers::AskForAddress(fi_addr_t index, const ServiceName& service) {
+  std::unique_ptr<NameQuery>& query = routes_[index].query;
+  if (query == nullptr) query = std::make_unique<NameQuery>(worker_, service);
+  if (!query->done()) return TryLater();
+  Result<Address> answer = std::exchange(query, nullptr)->TakeAnswer();
+  if (!answer.ok()) return -ErrorNumber(answer.status());
+  addresses_->Resolve(index, *std::move(answer));
+  return 0;
+}
+
+int Peers::RequireConnection(Peer& peer) {
+  if (const Status status = peer.endpoint.status(); !status.ok()) return -ErrorNumber(status);
+  if (!peer.was_connected) peer.was_connected = !peer.endpoint.transport().empty();
+  return peer.was_connected ? 0 : TryLater();
 }
 
 Peer* Peers::Find(WorkerId worker, EndpointId endpoint) {
   const auto found = peers_.find(worker);
-  return found != peers_.end() && found->second.endpoint.id() == endpoint ? &found->second
-                                                                          : nullptr;
+  return found != peers_.end() && found->second.id == endpoint ? &found->second : nullptr;
 }
 
 // Taking up with a failed peer unasked would hide a gap in its messages. So would forgetting one
@@ -42,22 +65,26 @@ void Peers::Adopt(Endpoint endpoint) try {
     Keep(entry->second, worker, std::move(endpoint));
   }
 } catch (const std::bad_alloc&) {
-  Tell({Code::kUnavailable, "out of memory", ENOMEM});
-  worker_.Shutdown();
+  std::ignore = FailForLackOfMemory(worker_);
 }
 
 void Peers::Keep(Peer& peer, WorkerId worker, Endpoint endpoint) {
-  if (peer.endpoint.id() == endpoint.id()) return;
-  peer = {.worker = worker, .endpoint = std::move(endpoint)};
+  if (peer.id == endpoint.id()) return;
+  peer = {.worker = worker, .id = endpoint.id(), .endpoint = std::move(endpoint)};
   peer.endpoint.OnEnd([this, &peer](const Status&) {
     peer.ended = true;
-    OnRemoved(peer.worker);
+    DropIfUnused(peer.worker);
   });
+}
+
+void Peers::OnRemoved(fi_addr_t index, WorkerId worker) {
+  if (index < routes_.size()) routes_[index] = {};
+  DropIfUnused(worker);
 }
 
 // An endpoint is needed while its peer may send, an index names it, or it has a message that a
 // directed receive may yet ask for.
-void Peers::OnRemoved(WorkerId worker) {
+void Peers::DropIfUnused(WorkerId worker) {
   const auto found = peers_.find(worker);
   if (closing_ || found == peers_.end()) return;
   Peer& peer = found->second;
@@ -74,6 +101,7 @@ void Peers::OnRemoved(WorkerId worker) {
 
 void Peers::CloseAll() {
   closing_ = true;
+  routes_.clear();
   std::erase(addresses_->watchers(), static_cast<Watcher*>(this));
   for (auto& [worker, peer] : peers_) {
     peer.close_awaited = peer.owed();

@@ -1,22 +1,39 @@
 #pragma once
 
 #include <chrono>
+#include <memory>
 #include <optional>
 #include <unordered_map>
+#include <vector>
 
 #include "provider/address_vector.h"
+#include "provider/name_service.h"
 
 namespace towline::provider {
 
 struct Peer {
+  static constexpr std::size_t kMaxInjectsPending = 256;  // Of messages, and as many of accesses.
+
+  void OnInjectEnded(std::uint64_t flags) {
+    if ((flags & FI_SEND) == 0) {
+      --accesses_injected;
+    } else {
+      --injects_pending;
+      stalled_since.reset();
+    }
+  }
   // Whether the application counts a message as sent that the peer may not hold yet.
   bool owed() const {
-    return injects_pending != 0 || endpoint.counters().messages_sent > sends_confirmed;
+    return injects_pending + accesses_injected != 0 ||
+           endpoint.counters().messages_sent > sends_confirmed;
   }
 
   WorkerId worker = WorkerId::kNone;
+  EndpointId id = EndpointId::kNone;
   Endpoint endpoint;
+  bool was_connected = false;
   std::uint64_t sends_confirmed = 0;
+  std::size_t accesses_injected = 0;  // And not yet answered.
   std::size_t injects_pending = 0;
   // Since when injects have been refused, with none leaving.
   std::optional<std::chrono::steady_clock::time_point> stalled_since;
@@ -34,13 +51,23 @@ class Peers final : AddressVector::Watcher {
   Peers& operator=(const Peers&) = delete;
   ~Peers();
 
-  // It lasts until the worker's next Progress.
-  Result<Peer*> At(fi_addr_t index);
+  // These three return 0 or a negative FI_E*. With -FI_EAGAIN they have made progress.
+  // `peer` lasts until the worker's next Progress.
+  int Reach(fi_addr_t index, Peer*& peer) {
+    peer = index < routes_.size() ? routes_[index].peer : nullptr;
+    return peer != nullptr ? 0 : MakeRoute(index, peer);
+  }
+  int RequireConnection(Peer& peer);
+  int TryLater() {
+    worker_.Progress();
+    return -FI_EAGAIN;
+  }
+
   // Null if that endpoint has been dropped.
   Peer* Find(WorkerId worker, EndpointId endpoint);
   fi_addr_t IndexOf(WorkerId worker) const { return addresses_->IndexOf(worker); }
   void OnMessageTaken(WorkerId sender) {
-    if (any_kept_for_messages_) OnRemoved(sender);
+    if (any_kept_for_messages_) DropIfUnused(sender);
   }
 
   // Tells every peer that we are closing. From then on the address vector does not call us.
@@ -49,13 +76,22 @@ class Peers final : AddressVector::Watcher {
   bool Settled();
 
  private:
+  struct Route {
+    Peer* peer = nullptr;
+    std::unique_ptr<NameQuery> query;
+  };
+
+  int MakeRoute(fi_addr_t index, Peer*& peer);
+  int AskForAddress(fi_addr_t index, const ServiceName& service);
   void Adopt(Endpoint endpoint);
   void Keep(Peer& peer, WorkerId worker, Endpoint endpoint);
-  void OnRemoved(WorkerId worker) override;
+  void OnRemoved(fi_addr_t index, WorkerId worker) override;
+  void DropIfUnused(WorkerId worker);
 
   Worker& worker_;
   Hold<AddressVector> addresses_;
   std::unordered_map<WorkerId, Peer> peers_;
+  std::vector<Route> routes_;  // By index.
   bool any_kept_for_messages_ = false;
   bool closing_ = false;
 };

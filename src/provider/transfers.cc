@@ -1,92 +1,72 @@
 #include "provider/transfers.h"
 
-#include <algorithm>
 #include <chrono>
 
-#include "absl/container/inlined_vector.h"
 #include "provider/info.h"
+#include "provider/tags.h"
 
 namespace towline::provider {
 namespace {
 
-constexpr std::size_t kMaxInjectsPending = 256;  // To one peer.
 constexpr auto kStallBeforeExtraInject = std::chrono::milliseconds(10);
-constexpr std::uint64_t kConfirmingFlags = FI_TRANSMIT_COMPLETE | kDeliveryFlags;
 constexpr std::uint64_t kTicketFlags = FI_MSG | FI_TAGGED | FI_COMPLETION;
-constexpr std::uint64_t kEntryFlags = FI_MSG | FI_TAGGED | FI_SEND | FI_RECV;
 
-bool HasValidList(const fi_msg_tagged& message) {
-  return message.iov_count <= kIovLimit && (message.msg_iov != nullptr || message.iov_count == 0);
+BufferList<iovec> BuffersOf(const fi_msg_tagged& message) {
+  return {message.msg_iov, message.desc, message.iov_count};
 }
 
-template <typename Span>
-struct Pieces {
-  explicit Pieces(std::span<const iovec> pieces) {
-    for (const iovec& piece : pieces) {
-      list.emplace_back(static_cast<std::byte*>(piece.iov_base), piece.iov_len);
-      size += piece.iov_len;
-    }
-  }
-
-  absl::InlinedVector<Span, 4> list;
-  std::size_t size = 0;
-};
-
-// libfabric does not tell a sender what the receiver made of its message.
-bool Arrived(Code code) { return code == Code::kDeclined || code == Code::kTruncated; }
-
+// A message that the peer's library holds counts as delivered, by fi_cq(3).
 SendMode ModeOf(std::uint64_t flags) {
-  if ((flags & kDeliveryFlags) != 0) return SendMode::kSynchronous;
-  return (flags & FI_TRANSMIT_COMPLETE) != 0 ? SendMode::kConfirmed : SendMode::kStandard;
+  if ((flags & FI_MATCH_COMPLETE) != 0) return SendMode::kSynchronous;
+  return (flags & kConfirmingFlags) != 0 ? SendMode::kConfirmed : SendMode::kStandard;
 }
 
 }  // namespace
 
 int Transfers::Send(const fi_msg_tagged& message, std::uint64_t flags) {
-  if (for_sends_ == nullptr) return -FI_EOPNOTSUPP;
-  if (!HasValidList(message)) return -FI_EINVAL;
-  const Pieces<Bytes> pieces({message.msg_iov, message.iov_count});
-  if ((flags & FI_INJECT) != 0 && pieces.size > kInjectSize) return -FI_EMSGSIZE;
-  const Result<Peer*> peer = peers_.At(message.addr);
-  if (!peer.ok()) return -ErrorNumber(peer.status());
-  Endpoint& endpoint = (*peer)->endpoint;
+  if ((capabilities_ & FI_SEND) == 0) return -FI_EOPNOTSUPP;
+  if (!BuffersOf(message).valid()) return -FI_EINVAL;
+  Pieces<Bytes> pieces(BuffersOf(message), capabilities_);
+  std::vector<std::byte> staged;
+  if ((flags & FI_INJECT) != 0) {
+    if (pieces.size > kInjectSize) return -FI_EMSGSIZE;
+    if (const int error = staging_.BringToHost(pieces, staged); error != 0) return error;
+  }
+  Peer* peer = nullptr;
+  if (const int error = peers_.Reach(message.addr, peer); error != 0) return error;
 
   const bool has_data = (flags & FI_REMOTE_CQ_DATA) != 0;
-  const Tag tag = ((flags & FI_MSG) != 0 ? kUntaggedBit : message.tag & kTagBits) |
-                  (has_data ? kHasDataBit : 0);
   const SendOptions options{.immediate = has_data ? static_cast<std::uint32_t>(message.data) : 0,
-                            .mode = ModeOf(flags)};
-  Ticket ticket{message.context, FI_SEND | (flags & (kTicketFlags | FI_INJECT | kConfirmingFlags))};
-  if ((flags & (FI_INJECT | kConfirmingFlags)) != 0) {
-    ticket.peer = (*peer)->worker;
-    ticket.endpoint = endpoint.id();
-    ticket.tag = tag;
-  }
-  MakeRoom(*for_sends_);
-  if ((flags & FI_INJECT) != 0) return Inject(**peer, pieces.list, options, ticket);
-  Track(pieces.list.size() == 1 ? endpoint.Send(tag, pieces.list[0], options)
-                                : endpoint.Send(tag, pieces.list, options),
-        ticket, *for_sends_);
+                            .mode = ModeOf(flags),
+                            .memory = pieces.memory};
+  const Ticket ticket{.context = message.context,
+                      .flags = FI_SEND | (flags & (kTicketFlags | FI_INJECT | kConfirmingFlags)),
+                      .length = pieces.size,
+                      .peer = peer->worker,
+                      .endpoint = peer->id,
+                      .tag = ((flags & FI_MSG) != 0 ? kUntaggedBit : message.tag & kTagBits) |
+                             (has_data ? kHasDataBit : 0)};
+  if ((flags & FI_INJECT) != 0) return Inject(*peer, pieces, options, ticket);
+  completions_.Prepare(FI_SEND);
+  completions_.Track(
+      pieces.Use([&](const auto& data) { return peer->endpoint.Send(ticket.tag, data, options); }),
+      ticket);
   return 0;
 }
 
 // The caller has no completion to wait for, and so may make no progress for a long time. Therefore
 // the message is taken only once there is a connection, and is not left to be gathered with others.
-int Transfers::Inject(Peer& peer, std::span<const Bytes> pieces, const SendOptions& options,
+int Transfers::Inject(Peer& peer, const Pieces<Bytes>& pieces, const SendOptions& options,
                       const Ticket& ticket) {
-  Endpoint& endpoint = peer.endpoint;
-  if (const Status status = endpoint.status(); !status.ok()) return -ErrorNumber(status);
-  if (endpoint.transport().empty() || !MayInject(peer, ticket)) {
-    worker_.Progress();
-    return -FI_EAGAIN;
-  }
-  std::vector<std::byte>& copy = operations_.Next().injected;
+  if (const int error = peers_.RequireConnection(peer); error != 0) return error;
+  if (!MayInject(peer, ticket)) return peers_.TryLater();
+  std::vector<std::byte>& copy = completions_.Prepare(FI_SEND).injected;
   copy.clear();
-  for (const Bytes piece : pieces) copy.insert(copy.end(), piece.begin(), piece.end());
-  Request request = endpoint.Send(ticket.tag, copy, options);
+  pieces.AppendTo(copy);
+  Request request = peer.endpoint.Send(ticket.tag, copy, options);
   const bool pending = !request.done();
   if (pending) ++peer.injects_pending;
-  Track(std::move(request), ticket, *for_sends_);
+  completions_.Track(std::move(request), ticket);
   if (pending) worker_.Progress();
   return 0;
 }
@@ -94,43 +74,53 @@ int Transfers::Inject(Peer& peer, std::span<const Bytes> pieces, const SendOptio
 // A slow receiver pushes back. But one that takes none of the waiting injects may need this message
 // first, as in an MPI barrier, unless it could only receive it after one of those.
 bool Transfers::MayInject(Peer& peer, const Ticket& ticket) const {
-  if (peer.injects_pending < kMaxInjectsPending) return true;
+  if (peer.injects_pending < Peer::kMaxInjectsPending) return true;
   const auto now = std::chrono::steady_clock::now();
   if (!peer.stalled_since) peer.stalled_since = now;
   if (now - *peer.stalled_since < kStallBeforeExtraInject) return false;
   peer.stalled_since.reset();
-  return !operations_.HasInjectLike(ticket);
+  return !completions_.operations().HasInjectLike(ticket);
 }
 
 int Transfers::Receive(const fi_msg_tagged& message, std::uint64_t flags) {
-  if (for_receives_ == nullptr) return -FI_EOPNOTSUPP;
+  if ((capabilities_ & FI_RECV) == 0) return -FI_EOPNOTSUPP;
   // These take no data, and their list of buffers may be anything.
   const bool has_list = (flags & (FI_PEEK | FI_DISCARD)) == 0;
-  if (has_list && !HasValidList(message)) return -FI_EINVAL;
-  const Pieces<MutableBytes> pieces({message.msg_iov, has_list ? message.iov_count : 0});
-  const Ticket ticket{message.context, FI_RECV | (flags & kTicketFlags), pieces.size};
-  if ((flags & FI_PEEK) != 0) worker_.Progress();
-  MakeRoom(*for_receives_);
-  if ((flags & FI_PEEK) == 0 && (flags & (FI_CLAIM | FI_DISCARD)) != 0) {
-    return ReceiveClaimed(pieces.list, flags, ticket);
+  const BufferList<iovec> buffers = has_list ? BuffersOf(message) : BufferList<iovec>();
+  const bool untagged = (flags & FI_MSG) != 0;
+  const std::uint64_t many = untagged ? flags & FI_MULTI_RECV : 0;
+  if (!buffers.valid() || (many != 0 && buffers.count != 1)) return -FI_EINVAL;
+  Pieces<MutableBytes> pieces(buffers, capabilities_);
+  const Ticket ticket{.context = message.context,
+                      .flags = FI_RECV | many | (flags & (kTicketFlags | FI_PEEK)),
+                      .length = pieces.size};
+  if ((flags & FI_PEEK) != 0) {
+    worker_.Progress();
+  } else if ((flags & (FI_CLAIM | FI_DISCARD)) != 0) {
+    return ReceiveClaimed(pieces, flags, ticket);
+  }
+  Peer* peer = nullptr;
+  if ((capabilities_ & FI_DIRECTED_RECV) != 0 && message.addr != FI_ADDR_UNSPEC) {
+    if (const int error = peers_.Reach(message.addr, peer); error != 0) return error;
+  }
+  completions_.Prepare(FI_RECV);
+  if (untagged && (many != 0 || !multi_receives_.empty())) {
+    multi_receives_.Post(peer == nullptr ? nullptr : &peer->endpoint, std::move(pieces), ticket);
+    return 0;
   }
   const TagMatch match =
-      (flags & FI_MSG) != 0
-          ? TagMatch(kUntaggedBit, ~kHasDataBit)
-          : TagMatch(message.tag & kTagBits, kUntaggedBit | (~message.ignore & kTagBits));
-  if ((capabilities_ & FI_DIRECTED_RECV) == 0 || message.addr == FI_ADDR_UNSPEC) {
-    return Match(worker_, match, pieces.list, flags, ticket);
-  }
-  const Result<Peer*> peer = peers_.At(message.addr);
-  if (!peer.ok()) return -ErrorNumber(peer.status());
-  return Match((*peer)->endpoint, match, pieces.list, flags, ticket);
+      untagged ? kAnyUntagged
+               : TagMatch(message.tag & kTagBits, kUntaggedBit | (~message.ignore & kTagBits));
+  return peer == nullptr ? Match(worker_, match, pieces, flags, ticket)
+                         : Match(peer->endpoint, match, pieces, flags, ticket);
 }
 
-int Transfers::Match(auto& source, TagMatch match, std::span<const MutableBytes> pieces,
+int Transfers::Match(auto& source, TagMatch match, const Pieces<MutableBytes>& pieces,
                      std::uint64_t flags, const Ticket& ticket) {
   if ((flags & FI_PEEK) != 0) return Peek(source, match, flags, ticket);
-  Track(pieces.size() == 1 ? source.Receive(match, pieces[0]) : source.Receive(match, pieces),
-        ticket, *for_receives_);
+  const ReceiveOptions options{.memory = pieces.memory};
+  completions_.Track(
+      pieces.Use([&](const auto& into) { return source.Receive(match, into, options); }), ticket);
   return 0;
 }
 
@@ -145,72 +135,30 @@ int Transfers::Peek(auto& source, TagMatch match, std::uint64_t flags, const Tic
     outcome = claim.TryCancel() ? Completion{Status(Code::kNoMessage)} : claim.Wait();
     if (keep && !outcome.ok()) claimed_.erase(ticket.context);
   }
-  Report(ticket, outcome);
+  completions_.Report(ticket, outcome);
   return 0;
 }
 
-int Transfers::ReceiveClaimed(std::span<const MutableBytes> pieces, std::uint64_t flags,
+int Transfers::ReceiveClaimed(const Pieces<MutableBytes>& pieces, std::uint64_t flags,
                               const Ticket& ticket) {
   if ((flags & FI_CLAIM) == 0) return -FI_EBADFLAGS;
+  completions_.Prepare(FI_RECV);
   auto claim = claimed_.extract(ticket.context);
   if (claim.empty()) return -FI_EINVAL;
   if ((flags & FI_DISCARD) != 0) {
-    Report(ticket, {Status(), claim.mapped().envelope()});
+    completions_.Report(ticket, {Status(), claim.mapped().envelope()});
   } else {
-    Track(claim.mapped().Receive(pieces), ticket, *for_receives_);
+    completions_.Track(claim.mapped().Receive(pieces.list, {.memory = pieces.memory}), ticket);
   }
   return 0;
 }
 
-void Transfers::MakeRoom(CompletionQueue& queue) {
-  queue.MakeRoom();
-  operations_.Next();
-}
-
-void Transfers::Track(Request request, const Ticket& ticket, CompletionQueue& queue) {
-  if (request.done()) return Report(ticket, request.Wait());
-  const auto operation = operations_.Add(ticket, std::move(request), queue);
-  operation->request.OnComplete(
-      [this, operation](const Completion& done) { Finish(operation, done); });
-}
-
-void Transfers::Finish(Operations::Handle operation, const Completion& done) {
-  const Ticket& ticket = operation->ticket;
-  if (Peer* peer = (ticket.flags & FI_INJECT) != 0 ? PeerOf(ticket) : nullptr) {
-    --peer->injects_pending;
-    peer->stalled_since.reset();
-  }
-  Report(ticket, done);
-  operations_.Remove(operation);
-}
-
-void Transfers::Report(const Ticket& ticket, const Completion& done) {
-  const bool sent = (ticket.flags & FI_SEND) != 0;
-  const bool ok = done.ok() || (sent && Arrived(done.status.code()));
-  CompletionQueue* queue = sent ? for_sends_ : for_receives_;
-  if (queue == nullptr) return;
-  if (!sent) peers_.OnMessageTaken(done.envelope.sender);
-  if ((ticket.flags & kConfirmingFlags) != 0 && done.ok()) {
-    if (Peer* peer = PeerOf(ticket)) ++peer->sends_confirmed;
-  }
-  if (ok && (ticket.flags & FI_COMPLETION) == 0) return;
-  CompletionQueue::Event event{
-      .entry = {.op_context = ticket.context, .flags = ticket.flags & kEntryFlags},
-      .status = ok ? Status() : done.status};
-  if (const Envelope& envelope = done.envelope; !sent && envelope.sender != WorkerId::kNone) {
-    if (done.status.code() == Code::kTruncated) event.overflow = envelope.length - ticket.capacity;
-    event.entry.len = envelope.length - event.overflow;
-    event.entry.tag = envelope.tag & kTagBits;
-    event.entry.data = envelope.immediate;
-    if ((envelope.tag & kHasDataBit) != 0) event.entry.flags |= FI_REMOTE_CQ_DATA;
-    if ((capabilities_ & FI_SOURCE) != 0) event.source = peers_.IndexOf(envelope.sender);
-  }
-  queue->Push(std::move(event));
+void Transfers::Cancel(void* context) {
+  if (!multi_receives_.TryCancel(context)) completions_.operations().TryCancel(context);
 }
 
 void Transfers::Abandon() {
-  for_sends_ = for_receives_ = nullptr;
-  operations_.CancelAll();
+  multi_receives_.Abandon();
   claimed_.clear();
 }
 

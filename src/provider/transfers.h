@@ -4,9 +4,9 @@
 
 #include <unordered_map>
 
-#include "provider/completion_queue.h"
-#include "provider/operations.h"
-#include "provider/peers.h"
+#include "provider/completions.h"
+#include "provider/multi_receives.h"
+#include "provider/staging.h"
 
 namespace towline::provider {
 
@@ -15,46 +15,37 @@ namespace towline::provider {
 // starts anything, so one that throws std::bad_alloc has had no effect.
 class Transfers {
  public:
-  // A queue is null if the endpoint does not have that direction.
-  Transfers(Worker& worker, Peers& peers, std::uint64_t capabilities, CompletionQueue* for_sends,
-            CompletionQueue* for_receives)
+  Transfers(Worker& worker, Peers& peers, Completions& completions, Staging& staging,
+            std::uint64_t capabilities, const std::size_t& min_multi_receive)
       : worker_(worker),
         peers_(peers),
+        completions_(completions),
+        staging_(staging),
         capabilities_(capabilities),
-        for_sends_(for_sends),
-        for_receives_(for_receives) {}
+        multi_receives_(worker, completions, min_multi_receive) {}
 
   int Send(const fi_msg_tagged& message, std::uint64_t flags);
   int Receive(const fi_msg_tagged& message, std::uint64_t flags);
-  void Cancel(void* context) { operations_.TryCancel(context); }
-  // Gives the application's buffers back. Nothing is reported from then on.
+  void Cancel(void* context);
+  // Drops the messages that it has claimed, and claims no more.
   void Abandon();
 
  private:
-  int Inject(Peer& peer, std::span<const Bytes> pieces, const SendOptions& options,
+  int Inject(Peer& peer, const Pieces<Bytes>& pieces, const SendOptions& options,
              const Ticket& ticket);
   bool MayInject(Peer& peer, const Ticket& ticket) const;
   // `source` is the worker or an endpoint.
-  int Match(auto& source, TagMatch match, std::span<const MutableBytes> pieces, std::uint64_t flags,
+  int Match(auto& source, TagMatch match, const Pieces<MutableBytes>& pieces, std::uint64_t flags,
             const Ticket& ticket);
-  int ReceiveClaimed(std::span<const MutableBytes> pieces, std::uint64_t flags,
-                     const Ticket& ticket);
-
   int Peek(auto& source, TagMatch match, std::uint64_t flags, const Ticket& ticket);
-
-  // For one operation. No Progress may come between this and its Track or Report.
-  void MakeRoom(CompletionQueue& queue);
-  void Track(Request request, const Ticket& ticket, CompletionQueue& queue);
-  void Finish(Operations::Handle operation, const Completion& done);
-  Peer* PeerOf(const Ticket& send) { return peers_.Find(send.peer, send.endpoint); }
-  void Report(const Ticket& ticket, const Completion& done);
+  int ReceiveClaimed(const Pieces<MutableBytes>& pieces, std::uint64_t flags, const Ticket& ticket);
 
   Worker& worker_;
   Peers& peers_;
+  Completions& completions_;
+  Staging& staging_;
   const std::uint64_t capabilities_;
-  CompletionQueue* for_sends_;
-  CompletionQueue* for_receives_;
-  Operations operations_;
+  MultiReceives multi_receives_;
   std::unordered_map<void*, Message> claimed_;  // By context.
 };
 

@@ -13,7 +13,8 @@ class GpuReceive final : private CopyQueue {
   GpuReceive(ReceiveOperation& receive, GpuBuffers buffers);
   GpuReceive(const GpuReceive&) = delete;
   GpuReceive& operator=(const GpuReceive&) = delete;
-  [[gnu::noinline, gnu::cold]] ~GpuReceive() = default;  // Out of the way of host memory's receives.
+  [[gnu::noinline,
+    gnu::cold]] ~GpuReceive() = default;  // Out of the way of host memory's receives.
 
   const GpuBuffers& buffers() const { return buffers_; }
   bool awaits_stream() { return !streams_.succeeded(); }

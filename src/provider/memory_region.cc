@@ -1,0 +1,87 @@
+#include "provider/memory_region.h"
+
+#include <memory>
+
+#include "provider/info.h"
+
+namespace towline::provider {
+
+int MemoryRegion::Register(Domain& domain, const fi_mr_attr& attributes, std::uint64_t flags,
+                           fid_mr** region) {
+  if ((flags & ~(FI_RMA_EVENT | FI_HMEM_DEVICE_ONLY | FI_HMEM_HOST_ALLOC)) != 0) {
+    return -FI_EBADFLAGS;
+  }
+  if (attributes.offset != 0) return -FI_EINVAL;
+  // Older programs have no such field.
+  if (domain.offers(FI_HMEM) && attributes.iface > FI_HMEM_CUDA) return -FI_ENOSYS;
+  auto made = std::make_unique<MemoryRegion>(domain, attributes);
+  if (made->access_ != 0) {
+    if (attributes.iov_count > 1) return -FI_EINVAL;
+    if (!domain.regions().emplace(made->key, made.get()).second) return -FI_ENOKEY;
+  }
+  *region = made.release();
+  return 0;
+}
+
+fi_ops* MemoryRegion::Calls() {
+  static constinit fi_ops table = {.size = sizeof table,
+                                   .close =
+                                       [](::fid* handle) {
+                                         From(handle).Revoke();
+                                         return Close(handle);
+                                       },
+                                   .bind = Entry<&MemoryRegion::Bind>::Call,
+                                   .control = Entry<&MemoryRegion::Control>::Call,
+                                   .ops_open = kUnsupported};
+  return &table;
+}
+
+MemoryRegion::MemoryRegion(Domain& domain, const fi_mr_attr& attributes)
+    : Object(FI_CLASS_MR, attributes.context, Calls()),
+      domain_(domain),
+      access_(domain.offers(FI_RMA | FI_ATOMIC) ? attributes.access & kRemoteAccess : 0),
+      on_device_(domain.offers(FI_HMEM) && attributes.iface != FI_HMEM_SYSTEM) {
+  if (attributes.iov_count != 0) {
+    base_ = reinterpret_cast<std::uintptr_t>(attributes.mr_iov->iov_base);
+    size_ = attributes.mr_iov->iov_len;
+  }
+  mem_desc = this;
+  key = attributes.requested_key;
+  if (domain.has_basic_regions()) {
+    origin_ = base_;
+    key = domain.NewKey();
+  }
+}
+
+std::optional<MutableBytes> MemoryRegion::Locate(const fi_rma_iov& range,
+                                                 std::uint64_t access) const {
+  const std::uint64_t offset = range.addr - origin_;
+  if ((access & ~access_) != 0 || offset > size_ || range.len > size_ - offset) return {};
+  // NOLINTNEXTLINE(*-int-to-ptr)
+  return MutableBytes(reinterpret_cast<std::byte*>(base_ + offset), range.len);
+}
+
+int MemoryRegion::Bind(::fid* other, std::uint64_t flags) {
+  if (other->fclass == FI_CLASS_EP) return 0;  // It serves every endpoint anyway.
+  if (other->fclass != FI_CLASS_CNTR || counter_) return -FI_EINVAL;
+  if (flags != FI_REMOTE_WRITE) return -FI_EBADFLAGS;
+  Counter& counter = Counter::From(other);
+  if (&counter.domain() != &*domain_) return -FI_EDOMAIN;
+  if (const int error = domain_->DriveEndpointsBy(counter.wait_object()); error != 0) return error;
+  counter_.emplace(counter);
+  return 0;
+}
+
+// NOLINTNEXTLINE(*-to-static): Entry takes a member.
+int MemoryRegion::Control(int command, void*) {
+  return command == FI_ENABLE || command == FI_REFRESH ? 0 : -FI_ENOSYS;
+}
+
+void MemoryRegion::Revoke() {
+  if (access_ == 0) return;
+  const auto lock = Lock();
+  domain_->regions().erase(key);
+  for (Domain::Member* member : domain_->members()) member->OnRevoked(*this);
+}
+
+}  // namespace towline::provider
