@@ -13,8 +13,6 @@
 
 namespace towline::provider {
 
-inline constexpr HandlerId kAccessHandler = 0;
-
 enum class AccessKind : std::uint8_t { kWrite, kRead, kAtomic, kFetch, kCompare };
 
 struct AccessHeader {

@@ -1,6 +1,8 @@
 #pragma once
 
+#include <map>
 #include <set>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -43,24 +45,30 @@ class AddressVector : public Object<AddressVector, fid_av> {
   void Resolve(fi_addr_t index, Address address);
   // FI_ADDR_NOTAVAIL if there is none.
   fi_addr_t IndexOf(WorkerId worker) const;
+  // The same for a service at which nobody has asked yet.
+  fi_addr_t IndexOfUnused(const std::string& host_port) const;
 
   std::vector<Watcher*>& watchers() { return watchers_; }
 
  private:
+  void ForgetUnused(const std::string& host_port, fi_addr_t index);
+  std::size_t name_size() const { return Name::SizeIn(domain_->address_format()); }
   // Returns 0 or an FI_E*, and changes nothing unless it succeeds.
-  int Add(const void* name, fi_addr_t& index);
+  int Add(Bytes name, fi_addr_t& index);
 
   int Insert(const void* names, std::size_t count, fi_addr_t* indices, std::uint64_t flags,
              void* context);
   int InsertService(const char* node, const char* service, fi_addr_t* index, std::uint64_t flags,
                     void* context);
   int Remove(fi_addr_t* indices, std::size_t count, std::uint64_t flags);
+  const char* Describe(const void* name, char* buffer, std::size_t* size) const noexcept;
   int LookUp(fi_addr_t index, void* name, std::size_t* size);
 
   Hold<Domain> domain_;
   std::vector<Slot> slots_;
   std::set<fi_addr_t> vacant_;
   std::set<std::pair<WorkerId, fi_addr_t>> indices_;  // An address may be inserted twice.
+  std::multimap<std::string, fi_addr_t> unused_;
   std::vector<Watcher*> watchers_;
 };
 

@@ -35,6 +35,7 @@ Domain::Domain(Fabric& fabric, const fi_info& info, void* context)
     : Object(FI_CLASS_DOMAIN, context),
       fabric_(fabric),
       capabilities_(CapabilitiesFor(info)),
+      address_format_(info.addr_format),
       is_shared_(OrNone(info.domain_attr).threading != FI_THREAD_DOMAIN),
       has_basic_regions_(OrNone(info.domain_attr).mr_mode == kBasicRegions) {
   static constinit fi_ops_domain table = {

@@ -44,6 +44,7 @@ class Domain : public Object<Domain, fid_domain> {
     if (is_shared_) mutex_.unlock();
   }
 
+  std::uint32_t address_format() const { return address_format_; }
   // Any of them.
   bool offers(std::uint64_t capabilities) const { return (capabilities_ & capabilities) != 0; }
   // FI_MR_BASIC: peers use our keys, and virtual addresses.
@@ -73,6 +74,7 @@ class Domain : public Object<Domain, fid_domain> {
 
   Hold<Fabric> fabric_;
   const std::uint64_t capabilities_;
+  const std::uint32_t address_format_;
   const bool is_shared_;
   const bool has_basic_regions_;
   std::mutex mutex_;

@@ -82,9 +82,22 @@ Status RdmEndpoint::Open(const fi_info& info) {
   if (!address.ok()) return address.status();
   name_ = address->Compact();
   worker_ = *std::move(worker);
-  const auto source = info.src_addr == nullptr ? std::nullopt : ServiceName::From(info.src_addr);
-  if (!source || !source->has_port()) return {};
-  Result<Listener> listener = ServeName(worker_, *source, name_);
+  const std::uint32_t format = domain_->address_format();
+  service_ = info.src_addr == nullptr
+                 ? ServiceName::Resolve(nullptr, nullptr, FI_SOURCE, format)
+                 : ServiceName::Decode(BytesAt(info.src_addr, info.src_addrlen), format);
+  if (!service_) return {Code::kInvalidArgument, "the source address is not in the domain's format"};
+  if (format == FI_FORMAT_UNSPEC && service_->port() == 0) {
+    service_.reset();
+    return {};
+  }
+  // It will be the endpoint's name, so peers must be able to dial it.
+  if (format != FI_FORMAT_UNSPEC && !service_->has_node()) {
+    const Result<ServiceName> chosen = OnBestInterface(*service_);
+    if (!chosen.ok()) return chosen.status();
+    service_ = *chosen;
+  }
+  Result<Listener> listener = ServeName(worker_, *service_, name_);
   name_service_ = std::move(*listener);
   return listener.status();
 }
@@ -139,7 +152,7 @@ int RdmEndpoint::Bind(::fid* other, std::uint64_t flags) {
   if (other->fclass != FI_CLASS_AV || peers_) return -FI_EINVAL;
   AddressVector& addresses = AddressVector::From(other);
   if (&addresses.domain() != &*domain_) return -FI_EDOMAIN;
-  peers_.emplace(worker_, addresses);
+  peers_.emplace(worker_, addresses, service_);
   return 0;
 }
 
@@ -253,7 +266,9 @@ int RdmEndpoint::Enable() {
 }
 
 int RdmEndpoint::GetName(void* name, std::size_t* size) {
-  return CopyName(name_.bytes(), name, size) ? 0 : -FI_ETOOSMALL;
+  const std::uint32_t format = domain_->address_format();
+  const Name socket = format == FI_FORMAT_UNSPEC ? Name() : service_->Encode(format);
+  return CopyName(socket.size == 0 ? name_.bytes() : socket.bytes(), name, size) ? 0 : -FI_ETOOSMALL;
 }
 
 ssize_t RdmEndpoint::Cancel(void* context) {

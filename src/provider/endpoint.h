@@ -80,6 +80,7 @@ class RdmEndpoint final : public Object<RdmEndpoint, fid_ep>, Domain::Member {
   const bool accesses_in_order_;
   std::size_t min_multi_receive_ = 64;
   Address name_;
+  std::optional<ServiceName> service_;
   Direction transmits_;
   Direction receives_;
   std::array<std::optional<Hold<Counter>>, Bindings::kCounters> counters_;

@@ -62,12 +62,13 @@ const char* Lack(const fi_info& hints) {
   if ((hints.caps & FI_HMEM) != 0 && !MayOfferHmem(hints)) {
     return "FI_HMEM, which needs a build with CUDA and FI_MR_HMEM";
   }
-  if (hints.addr_format != FI_FORMAT_UNSPEC) return "address format";
+  const std::uint32_t format = hints.addr_format;
+  if (format > FI_SOCKADDR_IN6) return "address format";
   if (hints.src_addr != nullptr &&
-      (hints.src_addrlen != sizeof(ServiceName) || !ServiceName::From(hints.src_addr))) {
+      !ServiceName::Decode(BytesAt(hints.src_addr, hints.src_addrlen), format)) {
     return "source address, which is not of a node and service";
   }
-  if (hints.dest_addr != nullptr && hints.dest_addrlen != Address::kCompactBytes) {
+  if (hints.dest_addr != nullptr && hints.dest_addrlen < Name::SizeIn(format)) {
     return "length of address";
   }
   if (!CanOfferQueue(tx, kSendFlags) || tx.inject_size > kInjectSize ||
@@ -159,6 +160,7 @@ fi_info* Describe(const fi_info& hints) {
                         .name = name.data(),
                         .prov_version = Provider().version};
   const fi_info info{.caps = caps,
+.addr_format = hints.addr_format,
                      .src_addrlen = hints.src_addrlen,
                      .dest_addrlen = hints.dest_addr == nullptr ? 0 : hints.dest_addrlen,
                      .src_addr = hints.src_addr,
@@ -169,6 +171,31 @@ fi_info* Describe(const fi_info& hints) {
                      .domain_attr = &domain,
                      .fabric_attr = &fabric};
   return fi_dupinfo(&info);
+}
+
+// Puts what `node` and `service` name into the hints, gives them a source if they have none, and
+// settles FI_SOCKADDR on one family. They then refer to the two names. Returns whether it could.
+bool SetAddresses(const char* node, const char* service, std::uint64_t flags, fi_info& hints,
+                  Name& source, Name& destination) {
+  std::uint32_t& format = hints.addr_format;
+  const auto settle = [&format](const std::optional<ServiceName>& name) {
+    if (name && format == FI_SOCKADDR) format = name->socket_format();
+  };
+  const auto set = [&](const char* node, const char* service, std::uint64_t flags) {
+    const std::optional<ServiceName> named = ServiceName::Resolve(node, service, flags, format);
+    if (!named) return false;
+    settle(named);
+    const bool is_source = (flags & FI_SOURCE) != 0;
+    Name& name = is_source ? source : destination;
+    name = named->Encode(format);
+    (is_source ? hints.src_addr : hints.dest_addr) = name.storage.data();
+    (is_source ? hints.src_addrlen : hints.dest_addrlen) = name.size;
+    return true;
+  };
+  if (hints.src_addr != nullptr) settle(ServiceName::Decode(BytesAt(hints.src_addr, hints.src_addrlen), format));
+  if (hints.dest_addr != nullptr) settle(ServiceName::Decode(BytesAt(hints.dest_addr, hints.dest_addrlen), format));
+  if ((node != nullptr || service != nullptr) && !set(node, service, flags)) return false;
+  return hints.src_addr != nullptr || set(nullptr, nullptr, FI_SOURCE);
 }
 
 bool Offers(const char* lack) {
@@ -198,21 +225,9 @@ int GetInfo(std::uint32_t version, const char* node, const char* service, std::u
   fi_info hints =
       given != nullptr ? *given : fi_info{.tx_attr = &in_order, .domain_attr = &with_hmem};
 
-  const bool names_source = (flags & FI_SOURCE) != 0;
-  ServiceName anywhere;
-  std::optional<ServiceName> named;
-  if (node != nullptr || service != nullptr) {
-    named = ServiceName::Resolve(node, service, flags);
-    if (!Offers(named ? nullptr : "node or service")) return -FI_ENODATA;
-    (names_source ? hints.src_addr : hints.dest_addr) = &*named;
-    (names_source ? hints.src_addrlen : hints.dest_addrlen) = sizeof *named;
-  }
-  if (hints.src_addr == nullptr) {
-    hints.src_addr = &anywhere;
-    hints.src_addrlen = sizeof anywhere;
-  }
-
-  const char* lack = Lack(hints);
+  Name source;
+  Name destination;
+  const char* lack = SetAddresses(node, service, flags, hints, source, destination) ? Lack(hints) : "node or service";
   if (FI_VERSION_LT(version, FI_VERSION(1, 5))) lack = "API version, before 1.5";
   if (const std::uint64_t format = OrNone(hints.ep_attr).mem_tag_format;
       FI_VERSION_GE(version, FI_VERSION(2, 0)) && format != 0 && format <= kLastNamedTagFormat) {

@@ -9,8 +9,10 @@
 
 namespace towline::provider {
 
-// Tells each caller `name`, which must outlive the worker.
-Result<Listener> ServeName(Worker& worker, const ServiceName& where, const Address& name);
+// Tells each caller `name`, which must outlive the worker. `where` gets the port that was bound.
+Result<Listener> ServeName(Worker& worker, ServiceName& where, const Address& name);
+// `where`, on the interface that a worker's address would offer first.
+Result<ServiceName> OnBestInterface(const ServiceName& where);
 
 class NameQuery {
  public:

@@ -3,12 +3,18 @@
 #include <tuple>
 
 #include "provider/errors.h"
+#include "provider/operations.h"
+#include "provider/tags.h"
 
 namespace towline::provider {
 
-Peers::Peers(Worker& worker, AddressVector& addresses) : worker_(worker), addresses_(addresses) {
+Peers::Peers(Worker& worker, AddressVector& addresses, const std::optional<ServiceName>& service)
+    : worker_(worker),
+      addresses_(addresses),
+      introduction_(service && service->has_node() ? service->Encode(FI_FORMAT_UNSPEC) : Name()) {
   addresses.watchers().push_back(this);
   worker.OnEndpoint([this](Endpoint endpoint) { Adopt(std::move(endpoint)); });
+  worker.OnActiveMessage(kIntroductionHandler, [this](Message message) { OnIntroduction(message); });
 }
 
 Peers::~Peers() { std::erase(addresses_->watchers(), static_cast<Watcher*>(this)); }
@@ -56,12 +62,27 @@ Peer* Peers::Find(WorkerId worker, EndpointId endpoint) {
   return found != peers_.end() && found->second.id == endpoint ? &found->second : nullptr;
 }
 
+fi_addr_t Peers::IndexOf(WorkerId worker) const {
+  const fi_addr_t index = addresses_->IndexOf(worker);
+  if (index != FI_ADDR_NOTAVAIL) return index;
+  const auto found = peers_.find(worker);
+  return found == peers_.end() ? index : addresses_->IndexOfUnused(found->second.service);
+}
+
+void Peers::OnIntroduction(const Message& message) try {
+  Peer* peer = Find(message.envelope().sender, message.envelope().source);
+  const auto service = ServiceName::Decode(message.header(), FI_FORMAT_UNSPEC);
+  if (peer != nullptr && service) peer->service = service->HostPort();
+} catch (const std::bad_alloc&) {
+  std::ignore = FailForLackOfMemory(worker_);
+}
+
 // Taking up with a failed peer unasked would hide a gap in its messages. So would forgetting one
 // for lack of memory.
 void Peers::Adopt(Endpoint endpoint) try {
   const WorkerId worker = endpoint.peer();
   const auto [entry, added] = peers_.try_emplace(worker);
-  if (added || IndexOf(worker) == FI_ADDR_NOTAVAIL) {
+  if (added || addresses_->IndexOf(worker) == FI_ADDR_NOTAVAIL) {
     Keep(entry->second, worker, std::move(endpoint));
   }
 } catch (const std::bad_alloc&) {
@@ -71,6 +92,10 @@ void Peers::Adopt(Endpoint endpoint) try {
 void Peers::Keep(Peer& peer, WorkerId worker, Endpoint endpoint) {
   if (peer.id == endpoint.id()) return;
   peer = {.worker = worker, .id = endpoint.id(), .endpoint = std::move(endpoint)};
+  if (introduction_.size != 0) {
+    Detach(peer.endpoint.SendActiveMessage(kIntroductionHandler, introduction_.bytes()));
+    ++peer.sends_confirmed;  // It is not worth waiting for.
+  }
   peer.endpoint.OnEnd([this, &peer](const Status&) {
     peer.ended = true;
     DropIfUnused(peer.worker);
@@ -91,7 +116,7 @@ void Peers::DropIfUnused(WorkerId worker) {
   // The data of a closing peer's messages may still be on its way.
   const Code code = peer.endpoint.status().code();
   if (code == Code::kOk || (code == Code::kPeerClosed && !peer.ended)) return;
-  if (IndexOf(worker) != FI_ADDR_NOTAVAIL) return;
+  if (addresses_->IndexOf(worker) != FI_ADDR_NOTAVAIL) return;
   if (peer.endpoint.Probe(kAnyTag).ok()) {
     any_kept_for_messages_ = true;
   } else {

@@ -31,6 +31,7 @@ struct Peer {
   WorkerId worker = WorkerId::kNone;
   EndpointId id = EndpointId::kNone;
   Endpoint endpoint;
+  std::string service;  // Its own ServiceName, as a host and port, if it has told us one.
   bool was_connected = false;
   std::uint64_t sends_confirmed = 0;
   std::size_t accesses_injected = 0;  // And not yet answered.
@@ -46,7 +47,8 @@ struct Peer {
 // side. One that has failed stays so until its address is removed and inserted again.
 class Peers final : AddressVector::Watcher {
  public:
-  Peers(Worker& worker, AddressVector& addresses);
+  // `service` is where this endpoint tells its address, if it does.
+  Peers(Worker& worker, AddressVector& addresses, const std::optional<ServiceName>& service);
   Peers(const Peers&) = delete;
   Peers& operator=(const Peers&) = delete;
   ~Peers();
@@ -65,7 +67,8 @@ class Peers final : AddressVector::Watcher {
 
   // Null if that endpoint has been dropped.
   Peer* Find(WorkerId worker, EndpointId endpoint);
-  fi_addr_t IndexOf(WorkerId worker) const { return addresses_->IndexOf(worker); }
+  // Also if it was inserted as a service, and has not been used.
+  fi_addr_t IndexOf(WorkerId worker) const;
   void OnMessageTaken(WorkerId sender) {
     if (any_kept_for_messages_) DropIfUnused(sender);
   }
@@ -84,12 +87,14 @@ class Peers final : AddressVector::Watcher {
   int MakeRoute(fi_addr_t index, Peer*& peer);
   int AskForAddress(fi_addr_t index, const ServiceName& service);
   void Adopt(Endpoint endpoint);
+  void OnIntroduction(const Message& message);
   void Keep(Peer& peer, WorkerId worker, Endpoint endpoint);
   void OnRemoved(fi_addr_t index, WorkerId worker) override;
   void DropIfUnused(WorkerId worker);
 
   Worker& worker_;
   Hold<AddressVector> addresses_;
+  const Name introduction_;  // Empty if there is none to make.
   std::unordered_map<WorkerId, Peer> peers_;
   std::vector<Route> routes_;  // By index.
   bool any_kept_for_messages_ = false;

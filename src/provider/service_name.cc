@@ -3,13 +3,13 @@
 #include <netdb.h>
 #include <rdma/fabric.h>
 
-#include <cstdio>
 #include <cstdlib>
 #include <cstring>
-#include <memory>
 
 namespace towline::provider {
 namespace {
+
+constexpr auto kMark = std::byte{'@'};  // An Address begins with its format, a small number.
 
 // Without the spaces, or the brackets of an IPv6 address, that people write around it.
 std::string Bare(const char* typed) {
@@ -19,43 +19,83 @@ std::string Bare(const char* typed) {
   return text.substr(first, text.find_last_not_of(" \t\r\n]") + 1 - first);
 }
 
+int FamilyOf(std::uint32_t format) {
+  if (format == FI_SOCKADDR_IN) return AF_INET;
+  return format == FI_SOCKADDR_IN6 ? AF_INET6 : AF_UNSPEC;
+}
+
 }  // namespace
 
+std::size_t Name::SizeIn(std::uint32_t format) {
+  if (format == FI_FORMAT_UNSPEC) return Address::kCompactBytes;
+  return format == FI_SOCKADDR_IN6 ? sizeof(sockaddr_in6) : sizeof(sockaddr_in);
+}
+
 std::optional<ServiceName> ServiceName::Resolve(const char* node, const char* service,
-                                                std::uint64_t flags) {
-  constexpr unsigned kLastPort = 65535;
+                                                std::uint64_t flags, std::uint32_t format) {
   const std::string host = Bare(node);
   const std::string port = Bare(service);
-  const bool everywhere = (flags & FI_SOURCE) != 0 && (host.empty() || host == "*");
-  // getaddrinfo would wrap it around.
-  if (std::strtoull(port.c_str(), nullptr, 10) > kLastPort) return {};
-
-  const addrinfo wanted{.ai_flags = (flags & FI_NUMERICHOST) != 0 ? AI_NUMERICHOST : 0,
+  if (std::strtoull(port.c_str(), nullptr, 10) > UINT16_MAX) return {};  // It would wrap around.
+  const bool has_host = !host.empty() && host != "*";
+  const addrinfo wanted{.ai_flags = ((flags & FI_NUMERICHOST) != 0 ? AI_NUMERICHOST : 0) |
+                                    ((flags & FI_SOURCE) != 0 ? AI_PASSIVE : 0),
+                        .ai_family = has_host || format == FI_SOCKADDR_IN6 ? FamilyOf(format) : AF_INET,
                         .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
-  if (getaddrinfo(everywhere || host.empty() ? "127.0.0.1" : host.c_str(), port.empty() ? "0" : port.c_str(), &wanted, &found) != 0) {
-return {};
-}
-  const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(found, freeaddrinfo);
-  std::array<char, NI_MAXHOST> host_number{};
-  std::array<char, NI_MAXSERV> port_number{};
-  if (getnameinfo(found->ai_addr, found->ai_addrlen, host_number.data(), host_number.size(),
-                  port_number.data(), port_number.size(), NI_NUMERICHOST | NI_NUMERICSERV) != 0) {
+  if (getaddrinfo(has_host ? host.c_str() : nullptr, port.empty() ? "0" : port.c_str(), &wanted,
+                  &found) != 0) {
     return {};
   }
   ServiceName name;
-  const int length = std::snprintf(&name.text_[1], name.text_.size() - 1,
-                                   found->ai_family == AF_INET6 ? "[%s]:%s" : "%s:%s",
-                                   everywhere ? "*" : host_number.data(), port_number.data());
-  if (length + 1 >= std::ssize(name.text_)) return {};
+  std::memcpy(&name.address_, found->ai_addr, found->ai_addrlen);
+  freeaddrinfo(found);
   return name;
 }
 
-std::optional<ServiceName> ServiceName::From(const void* name) {
-  ServiceName copy;
-  std::memcpy(copy.text_.data(), name, copy.text_.size());
-  if (copy.text_.front() != kMark || copy.text_.back() != '\0') return {};
-  return copy;
+std::optional<ServiceName> ServiceName::Decode(Bytes name, std::uint32_t format) {
+  if (format == FI_FORMAT_UNSPEC) {
+    if (name.size() != Address::kCompactBytes || name[0] != kMark) return {};
+    name = name.subspan(1);
+  }
+  sa_family_t family = AF_UNSPEC;
+  if (name.size() >= sizeof family) std::memcpy(&family, name.data(), sizeof family);
+  if (family != AF_INET && family != AF_INET6) return {};
+  if (FamilyOf(format) != AF_UNSPEC && FamilyOf(format) != family) return {};
+  const std::size_t size = family == AF_INET ? sizeof(sockaddr_in) : sizeof(sockaddr_in6);
+  if (name.size() < size) return {};
+  ServiceName decoded;
+  std::memcpy(&decoded.address_, name.data(), size);
+  return decoded;
+}
+
+Name ServiceName::Encode(std::uint32_t format) const {
+  Name name{.storage = {kMark}, .size = Name::SizeIn(format)};
+  std::memcpy(&name.storage[format == FI_FORMAT_UNSPEC ? 1 : 0], &address_, sizeof address_);
+  return name;
+}
+
+std::uint32_t ServiceName::socket_format() const {
+  return address_.sin6_family == AF_INET ? FI_SOCKADDR_IN : FI_SOCKADDR_IN6;
+}
+
+bool ServiceName::has_node() const {
+  if (address_.sin6_family == AF_INET6) return !IN6_IS_ADDR_UNSPECIFIED(&address_.sin6_addr);
+  sockaddr_in old{};
+  std::memcpy(&old, &address_, sizeof old);
+  return old.sin_addr.s_addr != 0;
+}
+
+std::string ServiceName::HostPort() const {
+  std::array<char, NI_MAXHOST> host{'*'};
+  if (has_node()) {
+    getnameinfo(reinterpret_cast<const sockaddr*>(&address_), sizeof address_, host.data(),
+                host.size(), nullptr, 0, NI_NUMERICHOST);
+  }
+  const bool brackets = has_node() && address_.sin6_family == AF_INET6;
+  return std::string(brackets ? "[" : "")
+      .append(host.data())
+      .append(brackets ? "]:" : ":")
+      .append(std::to_string(port()));
 }
 
 }  // namespace towline::provider

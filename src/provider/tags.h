@@ -1,4 +1,4 @@
-// How the provider divides Towline's tags. docs/wire-format.md has the same.
+// How the provider divides Towline's tags and handlers. docs/wire-format.md has the same.
 #pragma once
 
 #include "towline/types.h"
@@ -15,5 +15,8 @@ inline constexpr TagMatch kAnyUntagged(kUntaggedBit, ~kHasDataBit);
 inline constexpr Tag kNameTag = kUntaggedBit + 1;
 inline constexpr Tag kStagingTag = kUntaggedBit + 2;
 inline constexpr Tag kFirstReplyTag = kUntaggedBit + 3;
+
+inline constexpr HandlerId kAccessHandler = 0;
+inline constexpr HandlerId kIntroductionHandler = 1;  // Its header is the sender's ServiceName.
 
 }  // namespace towline::provider
