@@ -94,9 +94,7 @@ int Transfers::Receive(const fi_msg_tagged& message, std::uint64_t flags) {
   const Ticket ticket{.context = message.context,
                       .flags = FI_RECV | many | (flags & (kTicketFlags | FI_PEEK)),
                       .length = pieces.size};
-  if ((flags & FI_PEEK) != 0) {
-    worker_.Progress();
-  } else if ((flags & (FI_CLAIM | FI_DISCARD)) != 0) {
+  if ((flags & FI_PEEK) == 0 && (flags & (FI_CLAIM | FI_DISCARD)) != 0) {
     return ReceiveClaimed(pieces, flags, ticket);
   }
   Peer* peer = nullptr;
@@ -136,6 +134,9 @@ int Transfers::Peek(auto& source, TagMatch match, std::uint64_t flags, const Tic
     if (keep && !outcome.ok()) claimed_.erase(ticket.context);
   }
   completions_.Report(ticket, outcome);
+  // A caller that peeks in a loop never reads an empty queue, so nothing else makes progress. It
+  // comes last, because MPICH's probe for any source fails if the network overtakes its own queue.
+  if (!outcome.ok()) worker_.Progress();
   return 0;
 }
 
