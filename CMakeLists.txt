@@ -1,7 +1,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(
   towline
-  VERSION 1.0.0
+  VERSION 2.0.0
   DESCRIPTION "Point-to-point transport that always says what happened"
   LANGUAGES CXX)
 

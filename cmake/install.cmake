@@ -11,7 +11,9 @@ if(TOWLINE_BUILD_CLI)
 endif()
 if(TOWLINE_BUILD_PROVIDER)
   add_dependencies(installables towline_provider)
-  install(TARGETS towline_provider DESTINATION ${CMAKE_INSTALL_LIBDIR}/libfabric)
+  # Where libfabric looks, if the two have one prefix.
+  file(RELATIVE_PATH providers ${towline_libfabric_PREFIX} ${towline_libfabric_LIBDIR}/libfabric)
+  install(TARGETS towline_provider DESTINATION ${providers})
 endif()
 
 # For find_package. The static libraries are a set apart, since only they need other packages.
@@ -21,7 +23,8 @@ foreach(kind "" _static)
           INCLUDES DESTINATION ${CMAKE_INSTALL_INCLUDEDIR})
   install(EXPORT towline${kind}-targets NAMESPACE towline:: DESTINATION ${package_dir})
 endforeach()
-write_basic_package_version_file(towline-config-version.cmake COMPATIBILITY SameMajorVersion)
+# A program that was written for an earlier major version still compiles.
+write_basic_package_version_file(towline-config-version.cmake COMPATIBILITY AnyNewerVersion)
 configure_file(cmake/towline-config.cmake.in towline-config.cmake @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/towline-config.cmake
               ${PROJECT_BINARY_DIR}/towline-config-version.cmake DESTINATION ${package_dir})

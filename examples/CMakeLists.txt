@@ -2,7 +2,7 @@
 cmake_minimum_required(VERSION 3.25)
 project(towline_examples LANGUAGES CXX)
 if(PROJECT_IS_TOP_LEVEL)
-  find_package(towline 1.0 REQUIRED)
+  find_package(towline 2.0 REQUIRED)
 endif()
 
 foreach(example hello copy_file tensor_rpc kv_cache event_loop rpc_server)

@@ -14,14 +14,15 @@ bool CopyName(Bytes whole, void* name, std::size_t* size) {
 
 AddressVector::AddressVector(Domain& domain, void* context)
     : Object(FI_CLASS_AV, context), domain_(domain) {
-  static constinit fi_ops_av table = {.size = sizeof table,
-                                      .insert = Entry<&AddressVector::Insert>::Call,
-                                      .insertsvc = Entry<&AddressVector::InsertService>::Call,
-                                      .insertsym = kUnsupported,
-                                      .remove = Entry<&AddressVector::Remove>::Call,
-                                      .lookup = Entry<&AddressVector::LookUp>::Call,
-                                      .straddr = [](fid_av* vector, auto... rest) { return From(vector).Describe(rest...); },
-                                      .av_set = kUnsupported};
+  static constinit fi_ops_av table = {
+      .size = sizeof table,
+      .insert = Entry<&AddressVector::Insert>::Call,
+      .insertsvc = Entry<&AddressVector::InsertService>::Call,
+      .insertsym = kUnsupported,
+      .remove = Entry<&AddressVector::Remove>::Call,
+      .lookup = Entry<&AddressVector::LookUp>::Call,
+      .straddr = [](fid_av* vector, auto... rest) { return From(vector).Describe(rest...); },
+      .av_set = kUnsupported};
   ops = &table;
 }
 
@@ -37,7 +38,8 @@ fi_addr_t AddressVector::IndexOfUnused(const std::string& host_port) const {
 
 void AddressVector::ForgetUnused(const std::string& host_port, fi_addr_t index) {
   const auto [first, end] = unused_.equal_range(host_port);
-  const auto entry = std::find_if(first, end, [index](const auto& each) { return each.second == index; });
+  const auto entry =
+      std::find_if(first, end, [index](const auto& each) { return each.second == index; });
   if (entry != end) unused_.erase(entry);
 }
 
@@ -72,7 +74,8 @@ int AddressVector::Insert(const void* names, std::size_t count, fi_addr_t* indic
   int inserted = 0;
   for (std::size_t i = 0; i < count; ++i) {
     fi_addr_t index = FI_ADDR_NOTAVAIL;
-    const int error = Add(BytesAt(names, count * name_size()).subspan(i * name_size(), name_size()), index);
+    const int error =
+        Add(BytesAt(names, count * name_size()).subspan(i * name_size(), name_size()), index);
     if (indices != nullptr) indices[i] = index;
     if ((flags & FI_SYNC_ERR) != 0) static_cast<int*>(context)[i] = error;
     if (error == 0) ++inserted;
@@ -125,7 +128,8 @@ int AddressVector::LookUp(fi_addr_t index, void* name, std::size_t* size) {
   return 0;
 }
 
-const char* AddressVector::Describe(const void* name, char* buffer, std::size_t* size) const noexcept {
+const char* AddressVector::Describe(const void* name, char* buffer,
+                                    std::size_t* size) const noexcept {
   const auto print = [&](const char* text) {
     *size = static_cast<std::size_t>(std::snprintf(buffer, *size, "%s", text)) + 1;
   };

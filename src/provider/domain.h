@@ -44,6 +44,7 @@ class Domain : public Object<Domain, fid_domain> {
     if (is_shared_) mutex_.unlock();
   }
 
+  std::uint32_t api_version() const { return fabric_->api_version; }
   std::uint32_t address_format() const { return address_format_; }
   // Any of them.
   bool offers(std::uint64_t capabilities) const { return (capabilities_ & capabilities) != 0; }

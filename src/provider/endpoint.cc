@@ -86,7 +86,8 @@ Status RdmEndpoint::Open(const fi_info& info) {
   service_ = info.src_addr == nullptr
                  ? ServiceName::Resolve(nullptr, nullptr, FI_SOURCE, format)
                  : ServiceName::Decode(BytesAt(info.src_addr, info.src_addrlen), format);
-  if (!service_) return {Code::kInvalidArgument, "the source address is not in the domain's format"};
+  if (!service_)
+    return {Code::kInvalidArgument, "the source address is not in the domain's format"};
   if (format == FI_FORMAT_UNSPEC && service_->port() == 0) {
     service_.reset();
     return {};
@@ -268,7 +269,8 @@ int RdmEndpoint::Enable() {
 int RdmEndpoint::GetName(void* name, std::size_t* size) {
   const std::uint32_t format = domain_->address_format();
   const Name socket = format == FI_FORMAT_UNSPEC ? Name() : service_->Encode(format);
-  return CopyName(socket.size == 0 ? name_.bytes() : socket.bytes(), name, size) ? 0 : -FI_ETOOSMALL;
+  return CopyName(socket.size == 0 ? name_.bytes() : socket.bytes(), name, size) ? 0
+                                                                                 : -FI_ETOOSMALL;
 }
 
 ssize_t RdmEndpoint::Cancel(void* context) {

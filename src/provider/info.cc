@@ -160,7 +160,7 @@ fi_info* Describe(const fi_info& hints) {
                         .name = name.data(),
                         .prov_version = Provider().version};
   const fi_info info{.caps = caps,
-.addr_format = hints.addr_format,
+                     .addr_format = hints.addr_format,
                      .src_addrlen = hints.src_addrlen,
                      .dest_addrlen = hints.dest_addr == nullptr ? 0 : hints.dest_addrlen,
                      .src_addr = hints.src_addr,
@@ -192,8 +192,10 @@ bool SetAddresses(const char* node, const char* service, std::uint64_t flags, fi
     (is_source ? hints.src_addrlen : hints.dest_addrlen) = name.size;
     return true;
   };
-  if (hints.src_addr != nullptr) settle(ServiceName::Decode(BytesAt(hints.src_addr, hints.src_addrlen), format));
-  if (hints.dest_addr != nullptr) settle(ServiceName::Decode(BytesAt(hints.dest_addr, hints.dest_addrlen), format));
+  if (hints.src_addr != nullptr)
+    settle(ServiceName::Decode(BytesAt(hints.src_addr, hints.src_addrlen), format));
+  if (hints.dest_addr != nullptr)
+    settle(ServiceName::Decode(BytesAt(hints.dest_addr, hints.dest_addrlen), format));
   if ((node != nullptr || service != nullptr) && !set(node, service, flags)) return false;
   return hints.src_addr != nullptr || set(nullptr, nullptr, FI_SOURCE);
 }
@@ -227,7 +229,9 @@ int GetInfo(std::uint32_t version, const char* node, const char* service, std::u
 
   Name source;
   Name destination;
-  const char* lack = SetAddresses(node, service, flags, hints, source, destination) ? Lack(hints) : "node or service";
+  const char* lack = SetAddresses(node, service, flags, hints, source, destination)
+                         ? Lack(hints)
+                         : "node or service";
   if (FI_VERSION_LT(version, FI_VERSION(1, 5))) lack = "API version, before 1.5";
   if (const std::uint64_t format = OrNone(hints.ep_attr).mem_tag_format;
       FI_VERSION_GE(version, FI_VERSION(2, 0)) && format != 0 && format <= kLastNamedTagFormat) {

@@ -1,10 +1,23 @@
 #include "provider/memory_region.h"
 
+#include <cstring>
 #include <memory>
 
 #include "provider/info.h"
 
 namespace towline::provider {
+namespace {
+
+// Older programs have no such field, and those without FI_HMEM may leave anything in it.
+unsigned InterfaceOf(const fi_mr_attr& attributes, const Domain& domain) {
+  unsigned interface = FI_HMEM_SYSTEM;
+  if (FI_VERSION_GE(domain.api_version(), FI_VERSION(1, 10))) {
+    std::memcpy(&interface, &attributes.iface, sizeof interface);
+  }
+  return interface;
+}
+
+}  // namespace
 
 int MemoryRegion::Register(Domain& domain, const fi_mr_attr& attributes, std::uint64_t flags,
                            fid_mr** region) {
@@ -12,12 +25,12 @@ int MemoryRegion::Register(Domain& domain, const fi_mr_attr& attributes, std::ui
     return -FI_EBADFLAGS;
   }
   if (attributes.offset != 0) return -FI_EINVAL;
-  // Older programs have no such field.
-  if (domain.offers(FI_HMEM) && attributes.iface > FI_HMEM_CUDA) return -FI_ENOSYS;
+  if (domain.offers(FI_HMEM) && InterfaceOf(attributes, domain) > FI_HMEM_CUDA) return -FI_ENOSYS;
   auto made = std::make_unique<MemoryRegion>(domain, attributes);
-  if (made->access_ != 0) {
-    if (attributes.iov_count > 1) return -FI_EINVAL;
-    if (!domain.regions().emplace(made->key, made.get()).second) return -FI_ENOKEY;
+  const bool is_list = attributes.iov_count > 1;
+  if (made->access_ != 0 && (is_list || !domain.regions().emplace(made->key, made.get()).second)) {
+    if (domain.offers(FI_RMA | FI_ATOMIC)) return is_list ? -FI_EINVAL : -FI_ENOKEY;
+    made->access_ = 0;  // A program of messages alone has no reason to choose its keys.
   }
   *region = made.release();
   return 0;
@@ -36,11 +49,13 @@ fi_ops* MemoryRegion::Calls() {
   return &table;
 }
 
+// What the domain offers does not limit it: Open MPI opens one domain for its messages, and then
+// makes endpoints for RMA in it.
 MemoryRegion::MemoryRegion(Domain& domain, const fi_mr_attr& attributes)
     : Object(FI_CLASS_MR, attributes.context, Calls()),
       domain_(domain),
-      access_(domain.offers(FI_RMA | FI_ATOMIC) ? attributes.access & kRemoteAccess : 0),
-      on_device_(domain.offers(FI_HMEM) && attributes.iface != FI_HMEM_SYSTEM) {
+      access_(attributes.access & kRemoteAccess),
+      on_device_(InterfaceOf(attributes, domain) == FI_HMEM_CUDA) {
   if (attributes.iov_count != 0) {
     base_ = reinterpret_cast<std::uintptr_t>(attributes.mr_iov->iov_base);
     size_ = attributes.mr_iov->iov_len;

@@ -14,7 +14,8 @@ Peers::Peers(Worker& worker, AddressVector& addresses, const std::optional<Servi
       introduction_(service && service->has_node() ? service->Encode(FI_FORMAT_UNSPEC) : Name()) {
   addresses.watchers().push_back(this);
   worker.OnEndpoint([this](Endpoint endpoint) { Adopt(std::move(endpoint)); });
-  worker.OnActiveMessage(kIntroductionHandler, [this](Message message) { OnIntroduction(message); });
+  worker.OnActiveMessage(kIntroductionHandler,
+                         [this](Message message) { OnIntroduction(message); });
 }
 
 Peers::~Peers() { std::erase(addresses_->watchers(), static_cast<Watcher*>(this)); }

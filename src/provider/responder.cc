@@ -256,7 +256,7 @@ void Responder::OnRevoked(const MemoryRegion& region) {
 }
 
 void Responder::Abandon() {
-  worker_.OnActiveMessage(kAccessHandler, {});
+  worker_.OnActiveMessage(kAccessHandler, [](Message message) { message.Decline(); });
   lines_.clear();
   for (Job& job : running_) {
     if (job.regions.empty()) continue;  // The reply to an atomic has its own bytes, and may leave.

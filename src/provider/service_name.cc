@@ -37,10 +37,11 @@ std::optional<ServiceName> ServiceName::Resolve(const char* node, const char* se
   const std::string port = Bare(service);
   if (std::strtoull(port.c_str(), nullptr, 10) > UINT16_MAX) return {};  // It would wrap around.
   const bool has_host = !host.empty() && host != "*";
-  const addrinfo wanted{.ai_flags = ((flags & FI_NUMERICHOST) != 0 ? AI_NUMERICHOST : 0) |
-                                    ((flags & FI_SOURCE) != 0 ? AI_PASSIVE : 0),
-                        .ai_family = has_host || format == FI_SOCKADDR_IN6 ? FamilyOf(format) : AF_INET,
-                        .ai_socktype = SOCK_STREAM};
+  const addrinfo wanted{
+      .ai_flags = ((flags & FI_NUMERICHOST) != 0 ? AI_NUMERICHOST : 0) |
+                  ((flags & FI_SOURCE) != 0 ? AI_PASSIVE : 0),
+      .ai_family = has_host || format == FI_SOCKADDR_IN6 ? FamilyOf(format) : AF_INET,
+      .ai_socktype = SOCK_STREAM};
   addrinfo* found = nullptr;
   if (getaddrinfo(has_host ? host.c_str() : nullptr, port.empty() ? "0" : port.c_str(), &wanted,
                   &found) != 0) {

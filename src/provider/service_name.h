@@ -10,7 +10,9 @@
 
 namespace towline::provider {
 
-inline Bytes BytesAt(const void* name, std::size_t size) { return {static_cast<const std::byte*>(name), size}; }
+inline Bytes BytesAt(const void* name, std::size_t size) {
+  return {static_cast<const std::byte*>(name), size};
+}
 
 // An address as the application holds it.
 struct Name {

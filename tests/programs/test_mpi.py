@@ -1,8 +1,9 @@
-"""Debian's unmodified libfabric and MPI programs, over the provider."""
+"""Unmodified libfabric and MPI programs, Debian's and conda-forge's, over the provider."""
 
 import os
 import re
 import shutil
+import subprocess
 import time
 from pathlib import Path
 
@@ -11,13 +12,14 @@ from harness import BUILD, MPIRUN, PATIENCE_S, ProgramTest, free_port
 PROVIDER = {"FI_PROVIDER_PATH": str(BUILD / "lib/libfabric"), "FI_PROVIDER": "towline"}
 # Open MPI would otherwise open its own transports too, on every device.
 OVER_TOWLINE = ["--mca", "pml", "cm", "--mca", "mtl", "ofi", "--mca", "mtl_ofi_provider_include", "towline",
-                "--mca", "btl", "self", "--mca", "osc", "^ucx"]
+                "--mca", "btl", "self,ofi", "--mca", "osc", "rdma"]
+RANK = ["-m", "mpi4py", Path(__file__).with_name("mpi_rank.py")]
 
 
 class MpiTest(ProgramTest):
-    def mpirun(self, transport, *command):
+    def mpirun(self, transport, *command, launcher=(*MPIRUN, *OVER_TOWLINE)):
         """Returns all that it printed, having checked that each endpoint took `transport`."""
-        run = self.start(*MPIRUN, *OVER_TOWLINE, *command, cwd=self.folder,
+        run = self.start(*launcher, *command, cwd=self.folder,
                          env=PROVIDER | {"TOWLINE_TRANSPORTS": transport, "TOWLINE_LOG": "info"})
         output = "".join(run.communicate(timeout=PATIENCE_S))
         self.assertEqual(run.returncode, 0, output)
@@ -73,6 +75,32 @@ class OneHost(MpiTest):
     def test_hpcc(self):
         for transport in "tcp", "shm":
             self.check_hpcc(transport, 200)
+
+    def test_collectives_and_windows(self):
+        for transport in "tcp", "shm":
+            self.assertIn("3 ranks agree", self.mpirun(transport, "-np", 3, "/usr/bin/python3", *RANK))
+
+
+class CondaForge(MpiTest):
+    """With libfabric 2. It needs micromamba."""
+
+    def check(self, package, *options):
+        prefix = BUILD.parent / package
+        if not (prefix / "bin/mpiexec").exists():
+            subprocess.run(["micromamba", "create", "--quiet", "--yes", "--prefix", prefix, "--channel", "conda-forge",
+                            f"{package}=5", "libfabric=2", "mpi4py", "python=3.12"], check=True)
+        for transport in "tcp", "shm":
+            output = self.mpirun(transport, "-np", 3, prefix / "bin/python", *RANK,
+                                 launcher=(prefix / "bin/mpiexec", *options))
+            self.assertIn("3 ranks agree", output)
+
+    def test_mpich(self):
+        self.check("mpich", "-launcher", "fork", "-iface", "lo",
+                   "-genv", "MPIR_CVAR_CH4_NETMOD", "ofi", "-genv", "MPIR_CVAR_NOLOCAL", 1)
+
+    def test_open_mpi(self):
+        self.check("openmpi", "--allow-run-as-root", "--oversubscribe", "--bind-to", "none", *OVER_TOWLINE,
+                   "--mca", "opal_common_ofi_provider_include", "towline")
 
 
 class OneHostAtLength(MpiTest):

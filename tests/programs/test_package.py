@@ -51,6 +51,7 @@ class Installed(ConsumerTest):
         (cls.package,) = root.glob("towline_*.deb")
         subprocess.run(["dpkg-deb", "--extract", cls.package, root], check=True)
         cls.prefix = root / "usr"
+        (cls.provider,) = cls.prefix.rglob("libtowline-fi.so")
 
     def test_it_depends_on_what_it_links_and_on_no_headers(self):
         depends = self.check("dpkg-deb", "--field", self.package, "Depends")
@@ -61,11 +62,15 @@ class Installed(ConsumerTest):
             self.assertIn(package, self.check("dpkg-deb", "--field", self.package, "Recommends"))
         self.assertNotIn("-dev", depends)
         self.assertIn("libtowline 2 towline", self.check("dpkg-deb", "--info", self.package, "shlibs"))
-        self.assertTrue((self.prefix / "lib/libfabric/libtowline-fi.so").exists())
         self.assert_succeeds(self.start(self.prefix / "bin/towline", "info"))
 
+    def test_the_provider_is_where_libfabric_looks(self):
+        library = Path(self.check("pkg-config", "--variable=libdir", "libfabric").strip(), "libfabric.so")
+        folder = f"/{self.provider.parent.relative_to(self.prefix.parent)}\0"
+        self.assertTrue(folder.encode() in library.read_bytes(), folder)
+
     def test_nothing_links_rdma_core(self):
-        for name in "lib/libtowline.so.2", "lib/libtowline-job.so.2", "lib/libfabric/libtowline-fi.so", "bin/towline":
+        for name in "lib/libtowline.so.2", "lib/libtowline-job.so.2", self.provider, "bin/towline":
             self.assertNotRegex(self.needed_by(self.prefix / name), "verbs|rdma|mlx5")
         for path in *self.prefix.glob("lib/pkgconfig/*"), *self.prefix.glob("lib/cmake/towline/*"):
             self.assertNotRegex(path.read_text(), "verbs|rdma|mlx5", path)
@@ -99,7 +104,7 @@ class Installed(ConsumerTest):
             library = self.prefix / "lib" / name
             self.assertRegex(self.check("objdump", "-p", library), rf"SONAME +{name}\n")
             symbols = self.check("nm", "--dynamic", "--demangle", "--defined-only", "-j", library).splitlines()
-            symbols.remove("TOWLINE_1")
+            symbols.remove("TOWLINE_2")
             self.assertGreater(len(symbols), 5)
             for symbol in symbols:
                 self.assertRegex(symbol, "^towline(::|_)")
@@ -127,9 +132,24 @@ class Installed(ConsumerTest):
         for transport in "shm", "tcp":
             check_examples(self, build, {"TOWLINE_TRANSPORTS": transport})
 
+    def test_the_examples_of_release_1_0_build_unchanged_and_work(self):
+        build = self.build(SOURCE / "tests/release-1.0/examples", f"-DCMAKE_PREFIX_PATH={self.prefix}")
+        self.greet(build / "hello")
+        source, copy = self.folder / "source", self.folder / "copy"
+        source.write_bytes(bytes(range(251)) * 40_000)
+        receiver, address = self.serve(build / "copy_file", "receive", "127.0.0.1:0", copy)
+        self.assert_succeeds(self.start(build / "copy_file", "send", address, source))
+        self.assert_succeeds(receiver)
+        self.assertEqual(copy.read_bytes(), source.read_bytes())
+        for transport in "shm", "tcp":
+            env = {"TOWLINE_TRANSPORTS": transport}
+            for example, result in (("tensor_rpc", "0 called 1: 1000003 values"),
+                                    ("kv_cache", "fetched 4096 blocks intact"), ("event_loop", "the sum is 2002000")):
+                self.assertIn(result, self.assert_succeeds(self.start(build / example, env=env)))
+
     def test_find_package_has_jobs_and_static_libraries(self):
         build = self.build_project("""
-            find_package(towline 1.0 REQUIRED COMPONENTS static)
+            find_package(towline 2.0 REQUIRED COMPONENTS static)
             foreach(library job job_static)
               add_executable(${library} one_rank.cc)
               target_link_libraries(${library} PRIVATE towline::${library})

@@ -9,15 +9,6 @@ namespace {
 
 class FabricClose : public FabricTest {
  protected:
-  // The next completion of `side`, with `other` making progress too.
-  fi_cq_err_entry NextBeside(const Side& side, const Side& other) {
-    Insist([&] {
-      fi_cq_read(other.queue.get(), nullptr, 0);
-      return fi_cq_read(side.queue.get(), nullptr, 0);
-    });
-    return Next(side);
-  }
-
   Side MakeImpatientSide() {
     const FabricSetting timeout("TOWLINE_CLOSE_TIMEOUT", "50ms");
     return MakeSide();
@@ -41,7 +32,7 @@ TEST_P(FabricClose, DoesNotWaitAfterOnlyReceiving) {
   fi_addr_t address = FI_ADDR_NOTAVAIL;
   ASSERT_EQ(fi_av_insert(far_addresses.get(), near.name.data(), 1, &address, 0, nullptr), 1);
   RequireZero(Call(fi_trecvmsg, near, far.address, {}, 1, 0));
-  RequireZero(Call(fi_tsendmsg, far, address, {}, 1, FI_DELIVERY_COMPLETE));
+  RequireZero(Call(fi_tsendmsg, far, address, {}, 1, FI_MATCH_COMPLETE));
   EXPECT_EQ(NextBeside(near, far).err, 0);
   EXPECT_EQ(ComplaintsOnClosing(near), "");
   EXPECT_EQ(Next(far).err, 0) << "the sender still learns that its message was delivered";

@@ -1,6 +1,4 @@
 // fi_getinfo, and the life of the provider's objects.
-#include <rdma/fi_rma.h>
-
 #include <thread>
 
 #include "provider/fabric_test.h"
@@ -28,16 +26,18 @@ TEST(GetInfo, GivesWhatOpenMpiAsksFor) {
 
 TEST(GetInfo, RefusesWhatIsNotOffered) {
   const std::vector<void (*)(fi_info&)> wishes = {
-      [](fi_info& hints) { hints.caps |= FI_RMA; },
-      [](fi_info& hints) { hints.caps |= FI_MULTI_RECV; },
-      [](fi_info& hints) { hints.caps |= FI_HMEM; },
-      [](fi_info& hints) { hints.addr_format = FI_SOCKADDR_IN; },
+      [](fi_info& hints) { hints.caps |= FI_COLLECTIVE; },
+      [](fi_info& hints) { hints.caps |= FI_FENCE; },
+      [](fi_info& hints) { hints.caps |= FI_HMEM; },  // Without FI_MR_HMEM.
+      [](fi_info& hints) { hints.addr_format = FI_SOCKADDR_IB; },
       [](fi_info& hints) { hints.ep_attr->type = FI_EP_MSG; },
       [](fi_info& hints) { hints.ep_attr->mem_tag_format = ~std::uint64_t{0}; },
       [](fi_info& hints) { hints.ep_attr->tx_ctx_cnt = FI_SHARED_CONTEXT; },
       [](fi_info& hints) { hints.tx_attr->inject_size = 4097; },
       [](fi_info& hints) { hints.tx_attr->comp_order = FI_ORDER_STRICT; },
-      [](fi_info& hints) { hints.rx_attr->msg_order = FI_ORDER_RAW; },
+      [](fi_info& hints) { hints.rx_attr->msg_order = FI_ORDER_SAW; },
+      [](fi_info& hints) { hints.domain_attr->mr_key_size = 9; },
+      [](fi_info& hints) { hints.domain_attr->max_err_data = 257; },
       [](fi_info& hints) { hints.domain_attr->data_progress = FI_PROGRESS_AUTO; },
       [](fi_info& hints) { hints.domain_attr->cq_data_size = 8; },
       [](fi_info& hints) { hints.domain_attr->name = strdup("eth0"); }};
@@ -47,13 +47,12 @@ TEST(GetInfo, RefusesWhatIsNotOffered) {
     wishes[i](*hints);
     EXPECT_EQ(Offer(hints), nullptr) << i;
   }
-  EXPECT_EQ(Offer(Hints(), "127.0.0.1"), nullptr);
-  EXPECT_EQ(Offer(Hints(), nullptr, FI_VERSION(1, 4)), nullptr);
+  EXPECT_EQ(Offer(Hints(), FI_VERSION(1, 4)), nullptr);
 }
 
 TEST(GetInfo, OffersEveryApiOfTheLibrary) {
   for (const std::uint32_t version : {std::uint32_t{FI_VERSION(1, 5)}, fi_version()}) {
-    const Info info = Offer(Hints(), nullptr, version);
+    const Info info = Offer(Hints(), version);
     ASSERT_NE(info, nullptr);
     EXPECT_EQ(info->fabric_attr->api_version, version);
   }
@@ -74,7 +73,7 @@ TEST_P(Objects, AnEndpointSaysWhatItLacks) {
   EXPECT_EQ(fi_enable(endpoint.get()), -FI_ENOAV);
   RequireZero(fi_ep_bind(endpoint.get(), &addresses->fid, 0));
   EXPECT_EQ(fi_enable(endpoint.get()), -FI_ENOCQ);
-  EXPECT_EQ(fi_inject_write(a, nullptr, 0, bob.address, 0, 0), -FI_ENOSYS);
+  EXPECT_EQ(fi_inject_write(a, nullptr, 0, bob.address, 0, 0), -FI_EOPNOTSUPP);
   EXPECT_EQ(Call(fi_tsendmsg, alice, bob.address, {}, 0, FI_FENCE), -FI_EBADFLAGS);
   EXPECT_EQ(fi_inject(a, nullptr, 0, 77), -FI_EINVAL);
   std::size_t size = 0;
@@ -116,7 +115,7 @@ TEST_P(Objects, ABlockingReadEndsByItsTimeoutASignalOrAnotherThreadsWork) {
     }
   });
   for (std::uint64_t tag = 0; tag < kRounds; ++tag) {
-    RequireZero(Call(fi_tsendmsg, alice, bob.address, {}, tag, FI_DELIVERY_COMPLETE));
+    RequireZero(Call(fi_tsendmsg, alice, bob.address, {}, tag, FI_MATCH_COMPLETE));
     RequireZero(Call(fi_trecvmsg, bob, FI_ADDR_UNSPEC, {}, tag, 0));
     fi_cq_tagged_entry sent{};
     ASSERT_EQ(fi_cq_sread(alice.queue.get(), &sent, 1, nullptr, 120'000), 1);

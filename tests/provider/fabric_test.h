@@ -1,8 +1,10 @@
 // Two endpoints of the provider, through libfabric, in one domain and thread.
 #pragma once
 
+#include <rdma/fi_atomic.h>
 #include <rdma/fi_cm.h>
 #include <rdma/fi_endpoint.h>
+#include <rdma/fi_rma.h>
 #include <rdma/fi_tagged.h>
 
 #include <array>
@@ -16,7 +18,11 @@ namespace towline::test {
 
 using Info = std::unique_ptr<fi_info, decltype(&fi_freeinfo)>;
 
-inline Info Hints(std::uint64_t caps = FI_MSG | FI_TAGGED | FI_DIRECTED_RECV | FI_SOURCE) {
+inline constexpr std::uint64_t kMessageCaps = FI_MSG | FI_TAGGED | FI_DIRECTED_RECV | FI_SOURCE;
+inline constexpr std::uint64_t kAllCaps =
+    kMessageCaps | FI_RMA | FI_ATOMIC | FI_MULTI_RECV | FI_RMA_EVENT;
+
+inline Info Hints(std::uint64_t caps = kMessageCaps) {
   Info hints(fi_allocinfo(), fi_freeinfo);
   hints->caps = caps;
   hints->fabric_attr->prov_name = strdup("towline");
@@ -24,10 +30,11 @@ inline Info Hints(std::uint64_t caps = FI_MSG | FI_TAGGED | FI_DIRECTED_RECV | F
 }
 
 // Null if the provider declines.
-inline Info Offer(const Info& hints, const char* node = nullptr,
-                  std::uint32_t version = FI_VERSION(1, 5)) {
+inline Info Offer(const Info& hints, std::uint32_t version = FI_VERSION(1, 17),
+                  const char* node = nullptr, const char* service = nullptr,
+                  std::uint64_t flags = 0) {
   fi_info* info = nullptr;
-  fi_getinfo(version, node, nullptr, 0, hints.get(), &info);
+  fi_getinfo(version, node, service, flags, hints.get(), &info);
   return {info, fi_freeinfo};
 }
 
@@ -80,24 +87,39 @@ class FabricTest : public OnLoopback {
     Owned<fid_ep> endpoint;
   };
 
+  explicit FabricTest(const Info& hints = Hints()) : info(Offer(hints)) {}
+
   Side MakeSide(std::uint64_t bind_flags = 0, fi_cq_format format = FI_CQ_FORMAT_TAGGED) {
     return MakeSideIn(domain.get(), addresses.get(), bind_flags, format);
   }
   // Its `address` is always in `addresses`.
   Side MakeSideIn(fid_domain* home, fid_av* peers, std::uint64_t bind_flags = 0,
                   fi_cq_format format = FI_CQ_FORMAT_TAGGED) {
+    Side side = Bound(*info, home, peers, bind_flags, format);
+    Enable(side);
+    return side;
+  }
+  static Side Bound(fi_info& offer, fid_domain* home, fid_av* peers, std::uint64_t bind_flags = 0,
+                    fi_cq_format format = FI_CQ_FORMAT_TAGGED) {
     fi_cq_attr attributes{.format = format, .wait_obj = FI_WAIT_UNSPEC};
     Side side;
     side.queue = Open<fid_cq>(fi_cq_open, home, &attributes);
-    side.endpoint = Open<fid_ep>(fi_endpoint, home, info.get());
+    side.endpoint = Open<fid_ep>(fi_endpoint, home, &offer);
     fid_ep* endpoint = side.endpoint.get();
     RequireZero(fi_ep_bind(endpoint, &peers->fid, 0));
     RequireZero(fi_ep_bind(endpoint, &side.queue->fid, FI_TRANSMIT | FI_RECV | bind_flags));
-    RequireZero(fi_enable(endpoint));
-    std::size_t size = side.name.size();
-    RequireZero(fi_getname(&endpoint->fid, side.name.data(), &size));
-    EXPECT_EQ(fi_av_insert(addresses.get(), side.name.data(), 1, &side.address, 0, nullptr), 1);
     return side;
+  }
+  void Enable(Side& side) const {
+    RequireZero(fi_enable(side.endpoint.get()));
+    std::size_t size = side.name.size();
+    RequireZero(fi_getname(&side.endpoint->fid, side.name.data(), &size));
+    EXPECT_EQ(fi_av_insert(addresses.get(), side.name.data(), 1, &side.address, 0, nullptr), 1);
+  }
+
+  Owned<fid_mr> Register(MutableBytes memory, std::uint64_t key,
+                         std::uint64_t access = FI_REMOTE_READ | FI_REMOTE_WRITE) const {
+    return Open<fid_mr>(fi_mr_reg, domain.get(), memory.data(), memory.size(), access, 0U, key, 0U);
   }
 
   void Progress() const {
@@ -119,6 +141,14 @@ class FabricTest : public OnLoopback {
     RequireZero(read == -FI_EAVAIL ? fi_cq_readerr(side.queue.get(), &entry, 0) : read);
     return entry;
   }
+  // The same, with `other` making progress too.
+  fi_cq_err_entry NextBeside(const Side& side, const Side& other) {
+    Insist([&] {
+      fi_cq_read(other.queue.get(), nullptr, 0);
+      return fi_cq_read(side.queue.get(), nullptr, 0);
+    });
+    return Next(side);
+  }
   static bool Quiet(const Side& side) {
     fi_cq_tagged_entry entry{};
     return fi_cq_read(side.queue.get(), &entry, 1) == -FI_EAGAIN;
@@ -131,7 +161,7 @@ class FabricTest : public OnLoopback {
     return call(side.endpoint.get(), &message, flags);
   }
 
-  Info info = Offer(Hints());
+  Info info;
   Owned<fid_fabric> fabric = Open<fid_fabric>(fi_fabric, info ? info->fabric_attr : nullptr);
   Owned<fid_domain> domain = Open<fid_domain>(fi_domain, fabric.get(), info.get());
   fi_av_attr table{.type = FI_AV_TABLE};

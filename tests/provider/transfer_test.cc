@@ -78,13 +78,22 @@ TEST_P(Transfer, TruncationIsAnErrorOfTheReceiverAlone) {
     Buffer data = Pattern(size);
     Buffer buffer(10);
     RequireZero(Call(fi_trecvmsg, bob, FI_ADDR_UNSPEC, buffer, 9, 0));
-    RequireZero(Call(fi_tsendmsg, alice, bob.address, data, 9, FI_DELIVERY_COMPLETE));
+    RequireZero(Call(fi_tsendmsg, alice, bob.address, data, 9, FI_MATCH_COMPLETE));
     const fi_cq_err_entry got = Next(bob);
     EXPECT_EQ(std::tie(got.err, got.len, got.olen, got.tag),
               std::tuple(FI_ETRUNC, 10, size - 10, 9));
     EXPECT_TRUE(SameBytes(buffer, Bytes(data).first(10)));
     EXPECT_EQ(Next(alice).err, 0);
   }
+}
+
+TEST_P(Transfer, OnlyAMatchCompleteSendWaitsForItsReceive) {
+  RequireZero(Call(fi_tsendmsg, alice, bob.address, {}, 1, FI_MATCH_COMPLETE, &contexts[1]));
+  RequireZero(Call(fi_tsendmsg, alice, bob.address, {}, 2, FI_DELIVERY_COMPLETE, &contexts[2]));
+  EXPECT_EQ(Next(alice).op_context, &contexts[2]);
+  EXPECT_TRUE(Quiet(alice));
+  RequireZero(Call(fi_trecvmsg, bob, alice.address, {}, 1, FI_COMPLETION | FI_DELIVERY_COMPLETE));
+  EXPECT_EQ(Next(alice).op_context, &contexts[1]);
 }
 
 TEST_P(Transfer, PeekLooksClaimKeepsAndDiscardDrops) {

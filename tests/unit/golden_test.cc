@@ -4,7 +4,9 @@
 #include "absl/strings/str_replace.h"
 #include "core/endpoint/access_frames.h"
 #include "core/endpoint/address_format.h"
+#include "core/endpoint/authentication.h"
 #include "core/endpoint/key_format.h"
+#include "core/memory/ipc_guard.h"
 #include "core/session/session_frames.h"
 #include "support/testbed.h"
 #include "transport/ib_common/setup_format.h"
@@ -103,6 +105,56 @@ TEST(Golden, Handshake) {
       "0500 0900 01 01 06 581b c0000201");
 }
 
+// The tags were computed from the documentation, with Python's hmac module.
+TEST(Golden, Proofs) {
+  struct : core::Gatekeeper {
+    std::variant<core::Key, core::Refusal> KeyFor(const core::Addressee&) override { return key; }
+    std::span<const core::Key> secrets() override { return {&secret, 1}; }
+    bool wants_encryption() const override { return false; }
+    bool IsFresh(std::uint64_t) override { return true; }
+
+    core::Key key{std::byte{0xa1}};
+    core::Key secret{std::byte{0xb2}};
+  } acceptor;
+  const Buffer knock = FromHex(
+      "1100000000000000 0000000000000000 000102030405060708090a0b0c0d0e0f 01 01"
+      "3aa42893783b74edfad573c53f53d0607dc43c359595fdd2b25224922aad75eb"
+      "cbd4438dc6863f7ab9edfcd7ed2daf2eac5f2d21b450abf2f957267fc18cfbb6");
+  Buffer frame = FromHex(
+      "01 54574c 0200 0000"
+      "0000000000000000 0000000000000000 0000000000000000 0000000000000000 0180 6200");
+  frame.insert(frame.end(), knock.begin(), knock.end());
+  EXPECT_TRUE(SameBytes(core::Hello{.type = FrameType::kHello, .knock = knock}.EncodePayload(),
+                        Bytes(frame).subspan(8)));
+  const auto answer = core::AnswerKnock(knock, frame, acceptor, /*can_encrypt=*/true);
+  ASSERT_TRUE(std::holds_alternative<core::Challenge>(answer));
+  EXPECT_TRUE(std::get<core::Challenge>(answer).agreement.encrypts);
+
+  const core::Agreement agreement =
+      core::CheckChallenge(
+          FromHex("25 54574c 0200 0000"),
+          FromHex("101112131415161718191a1b1c1d1e1f 00 01"
+                  "b9aa61dc8a6ca85c5c916ba85500e3089d6a718847298ed18f08c911de1be439"),
+          frame, {{WorkerId{0x11}}, acceptor.key, {acceptor.secret}, true}, /*can_encrypt=*/true)
+          .value_or(core::Agreement());
+  EXPECT_TRUE(
+      SameBytes(agreement.lane_key,
+                FromHex("6a8b12bbcd2f657cd3f4ae5eb5fa5bbb8e614907b8583b4656091f3f8f10757b")));
+}
+
+TEST(Golden, References) {
+  const std::string hex =
+      "0100000000000000 0200000000000000 0300000000000000 0400000000000000 0500000000000000"
+      "06000000 07000000 a1" +
+      std::string(std::size_t{2} * 63, '0');
+  ExpectGolden(
+      core::IpcReference{{1, 2, 3, 4, {std::byte{0xa1}}}, 5, {6, 7}}, hex.c_str(),
+      [](const core::IpcReference& reference) { return reference.Encode(); },
+      [](Bytes bytes) {
+        return core::IpcReference::Decode(bytes.first<core::IpcReference::kBytes>());
+      });
+}
+
 TEST(Golden, Session) {
   ExpectGoldenHello({.type = FrameType::kHello,
                      .worker = WorkerId{0x11},
@@ -157,7 +209,8 @@ TEST(Golden, ControlFrames) {
         kCreditRequest, kCreditReturn, kCreditDenied, kEnd,           kEndAck,         kFin,
         kAbort,         kReadWindow,   kReadDone,     kAccessRequest, kAccessResponse, kPause,
         kPaused,        kQuery,        kHandler,      kPermit,        kRecall,         kForget,
-        kNoMatch,       kInTurn,       kForgotten,    kContacts,      kRetire,         kRetired}) {
+        kNoMatch,       kInTurn,       kForgotten,    kContacts,      kRetire,         kRetired,
+        kChallenge,     kReference}) {
     EXPECT_EQ(static_cast<int>(type), ++number);
   }
   ExpectGolden(

@@ -59,7 +59,26 @@ class Conversation {
     return Receive(1, 0) && Send(1, kRendezvousSize, 0) && Drain() &&
            Send(2, 100, FI_INJECT | FI_TRANSMIT_COMPLETE) && Drain() &&
            Receive(2, FI_PEEK | FI_CLAIM) && Receive(2, FI_CLAIM) && Receive(3, 0) &&
-           fi_cancel(&endpoints_[1]->fid, this) == 0 && Drain();
+           fi_cancel(&endpoints_[1]->fid, this) == 0 && Drain() && Access() && FillOneBuffer();
+  }
+
+  bool Access() {
+    fid_ep* from = endpoints_[0].get();
+    return Make(region_, fi_mr_reg, domain_.get(), in_.data(), in_.size(),
+                FI_REMOTE_READ | FI_REMOTE_WRITE, 0U, 1U, 0U) &&
+           Accepted(fi_write(from, out_.data(), out_.size(), nullptr, 1, 0, 1, this)) && Drain() &&
+           Accepted(fi_read(from, out_.data(), 100, nullptr, 1, 0, 1, this)) && Drain() &&
+           Accepted(fi_fetch_atomic(from, out_.data(), 1, nullptr, &out_[8], nullptr, 1, 0, 1,
+                                    FI_UINT64, FI_SUM, this)) &&
+           Drain();
+  }
+
+  // The message fills it, and so one entry tells of both.
+  bool FillOneBuffer() {
+    const iovec piece{in_.data(), 100};
+    const fi_msg message{&piece, nullptr, 1, FI_ADDR_UNSPEC, this, 0};
+    return Accepted(fi_recvmsg(endpoints_[1].get(), &message, FI_MULTI_RECV)) &&
+           Accepted(fi_send(endpoints_[0].get(), out_.data(), 100, nullptr, 1, this)) && Drain();
   }
 
   bool Send(std::uint64_t tag, std::size_t size, std::uint64_t flags) {
@@ -101,6 +120,7 @@ class Conversation {
   Owned<fid_domain> domain_;
   Owned<fid_av> addresses_;
   Owned<fid_cq> queue_;
+  Owned<fid_mr> region_;
   std::array<Owned<fid_ep>, 2> endpoints_;
   int accepted_ = 0;
   int completed_ = 0;
@@ -110,7 +130,7 @@ class ProviderOutOfMemory : public OnLoopback {
  protected:
   static void FailEachAllocation(bool lasts) {
     const FabricSetting quiet("TOWLINE_LOG", "off");
-    const Info info = Offer(Hints());
+    const Info info = Offer(Hints(kAllCaps));
     ASSERT_NE(info, nullptr);
     for (std::size_t n = 1; !HasFailure(); ++n) {
       std::optional<Conversation> conversation(std::in_place, *info);
