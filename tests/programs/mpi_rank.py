@@ -23,34 +23,36 @@ def of_all(count):
 
 def check_messages(count):
     got = zeros(count)
-    send = WORLD.Issend(values(RANK, count), RIGHT, tag=7)
+    sends = [WORLD.Isend(values(RANK, count), RIGHT, tag=7), WORLD.Issend(values(9, count), RIGHT, tag=8)]
     status = MPI.Status()
     WORLD.Mprobe(tag=7, status=status).Recv(got)
-    send.Wait()
     assert (status.source, got) == (LEFT, values(LEFT, count))
+    WORLD.Recv(got, LEFT)
+    assert got == values(9, count)
+    MPI.Request.Waitall(sends)
 
 
 def check_collectives(count):
-    data = values(RANK, count)
+    own, data = values(RANK, count), values(RANK, count)
     WORLD.Bcast(data, root=1)
     assert data == values(1, count)
-    WORLD.Iallreduce(values(RANK, count), data, MPI.MAX).Wait()
+    WORLD.Iallreduce(own, data, MPI.MAX).Wait()
     assert data == values(SIZE - 1, count)
     gathered = zeros(SIZE * count)
-    WORLD.Allgather(values(RANK, count), gathered)
+    WORLD.Allgather(own, gathered)
     assert gathered == of_all(count)
     WORLD.Alltoall(of_all(count), gathered)
-    assert gathered == values(RANK, count) * SIZE
+    assert gathered == own * SIZE
 
 
 def check_window(window, count, base=0):
     """It has `count` words at each rank, and at the right-hand one they start at `base`."""
     there = (base, count, MPI.INT64_T)
-    got = zeros(count)
+    own, ones, got = values(RANK, count), array("q", [1] * count), zeros(count)
     window.Fence()
-    window.Put([values(RANK, count), MPI.INT64_T], RIGHT, there)
+    window.Put([own, MPI.INT64_T], RIGHT, there)
     window.Fence()
-    window.Accumulate([array("q", [1] * count), MPI.INT64_T], RIGHT, there, MPI.SUM)
+    window.Accumulate([ones, MPI.INT64_T], RIGHT, there, MPI.SUM)
     window.Fence(MPI.MODE_NOSUCCEED)
     window.Lock(RIGHT)
     window.Get([got, MPI.INT64_T], RIGHT, there)
@@ -78,10 +80,12 @@ def check_atomics(rounds):
         window.Fetch_and_op(one, [old, MPI.INT64_T], 0)
         window.Flush(0)
         tickets.append(old[0])
-    window.Compare_and_swap(one, [zeros(1), MPI.INT64_T], [old, MPI.INT64_T], 0, 1)
+    zero = [zeros(1), MPI.INT64_T]
+    if RANK != 0:  # On a rank's own window, Open MPI 4.1 crashes before it calls any provider.
+        window.Compare_and_swap(one, zero, [old, MPI.INT64_T], 0, 1)
     window.Unlock_all()
     assert sorted(WORLD.allreduce(tickets)) == list(range(SIZE * rounds))
-    assert WORLD.allreduce(old[0]) == SIZE - 1
+    assert sorted(WORLD.allgather(old[0])[1:]) == [0] + [1] * (SIZE - 2)
     window.Free()
 
 
