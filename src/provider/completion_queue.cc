@@ -37,22 +37,41 @@ CompletionQueue::CompletionQueue(Domain& domain, const fi_cq_attr& attributes, v
   ops = &table;
 }
 
-void CompletionQueue::Pop() {
+inline void CompletionQueue::Pop() {
   if (++head_ * 2 < events_.size()) return;
-  events_.erase(events_.begin(), events_.begin() + static_cast<std::ptrdiff_t>(head_));
+  if (empty()) {
+    events_.clear();
+  } else {
+    events_.erase(events_.begin(), events_.begin() + static_cast<std::ptrdiff_t>(head_));
+  }
   head_ = 0;
 }
 
-ssize_t CompletionQueue::ReadFrom(void* entries, std::size_t count, fi_addr_t* sources) {
+inline ssize_t CompletionQueue::ReadFrom(void* entries, std::size_t count, fi_addr_t* sources) {
   if (empty() || count == 0) {
+    // Programs read until the queue is empty, and only then act on what they have read.
+    if (std::exchange(just_progressed_, false) && count != 0) return -FI_EAGAIN;
     wait_object_.Progress();
     if (empty()) return -FI_EAGAIN;
+    just_progressed_ = true;
   }
+  return Take(entries, count, sources);
+}
+
+ssize_t CompletionQueue::Read(void* entries, std::size_t count) {
+  return ReadFrom(entries, count, nullptr);
+}
+
+ssize_t CompletionQueue::Take(void* entries, std::size_t count, fi_addr_t* sources) {
   if (!events_[head_].status.ok()) return -FI_EAVAIL;
   std::size_t read = 0;
   for (; read < count && !empty() && events_[head_].status.ok(); ++read, Pop()) {
-    std::memcpy(static_cast<char*>(entries) + (read * entry_size_), &events_[head_].entry,
-                entry_size_);
+    if (entry_size_ == sizeof(fi_cq_tagged_entry)) {
+      static_cast<fi_cq_tagged_entry*>(entries)[read] = events_[head_].entry;
+    } else {
+      std::memcpy(static_cast<char*>(entries) + (read * entry_size_), &events_[head_].entry,
+                  entry_size_);
+    }
     if (sources != nullptr) sources[read] = events_[head_].source;
   }
   return static_cast<ssize_t>(read);

@@ -39,6 +39,7 @@ class CompletionQueue : public Object<CompletionQueue, fid_cq> {
   // For one more event. An operation does this before it starts, so that a lack of memory can never
   // cost it its completion.
   void MakeRoom() {
+    just_progressed_ = false;
     const std::size_t needed = events_.size() + reserved_ + 1;
     if (needed > events_.capacity()) events_.reserve(2 * needed);
   }
@@ -53,7 +54,8 @@ class CompletionQueue : public Object<CompletionQueue, fid_cq> {
   bool empty() const { return head_ == events_.size(); }
   void Pop();
 
-  ssize_t Read(void* entries, std::size_t count) { return ReadFrom(entries, count, nullptr); }
+  ssize_t Take(void* entries, std::size_t count, fi_addr_t* sources);
+  ssize_t Read(void* entries, std::size_t count);
   ssize_t ReadFrom(void* entries, std::size_t count, fi_addr_t* sources);
   ssize_t ReadError(fi_cq_err_entry* error, std::uint64_t flags);
   ssize_t Await(void* entries, std::size_t count, const void* threshold, int timeout_ms) {
@@ -68,6 +70,7 @@ class CompletionQueue : public Object<CompletionQueue, fid_cq> {
   std::vector<Event> events_;
   std::size_t head_ = 0;
   std::size_t reserved_ = 0;
+  bool just_progressed_ = false;  // With a result, and no operation has started since.
   ErrorText error_text_;
   WaitObject wait_object_;  // Last, since its destructor takes the lock that our maker holds.
 };

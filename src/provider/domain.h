@@ -65,7 +65,7 @@ class Domain : public Object<Domain, fid_domain> {
   void Forget(WaitObject& object);
 
  private:
-  void Rearm();
+  [[gnu::noinline]] void Rearm();
 
   int OpenAddressVector(fi_av_attr* attributes, fid_av** vector, void* context);
   int OpenCompletionQueue(fi_cq_attr* attributes, fid_cq** queue, void* context);

@@ -20,7 +20,8 @@ class MultiReceives {
   bool empty() const { return posted_.empty(); }
 
   // `from` is null for any source.
-  void Post(const Endpoint* from, Pieces<MutableBytes> pieces, const Ticket& ticket);
+  [[gnu::noinline]] void Post(const Endpoint* from, Pieces<MutableBytes> pieces,
+                              const Ticket& ticket);
   bool TryCancel(void* context);
   void Abandon();
 

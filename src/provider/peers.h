@@ -84,13 +84,13 @@ class Peers final : AddressVector::Watcher {
     std::unique_ptr<NameQuery> query;
   };
 
-  int MakeRoute(fi_addr_t index, Peer*& peer);
+  [[gnu::noinline]] int MakeRoute(fi_addr_t index, Peer*& peer);
   int AskForAddress(fi_addr_t index, const ServiceName& service);
   void Adopt(Endpoint endpoint);
   void OnIntroduction(const Message& message);
   void Keep(Peer& peer, WorkerId worker, Endpoint endpoint);
   void OnRemoved(fi_addr_t index, WorkerId worker) override;
-  void DropIfUnused(WorkerId worker);
+  [[gnu::noinline]] void DropIfUnused(WorkerId worker);
 
   Worker& worker_;
   Hold<AddressVector> addresses_;

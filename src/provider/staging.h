@@ -15,7 +15,7 @@ class Staging {
  public:
   Staging(Worker& worker, const Address& name) : worker_(worker), name_(name) {}
 
-  Status Copy(MutableBytes to, std::span<const Bytes> from) {
+  [[gnu::noinline]] Status Copy(MutableBytes to, std::span<const Bytes> from) {
     if (!self_) {
       Result<Endpoint> self = worker_.Connect(name_);
       if (!self.ok()) return self.status();

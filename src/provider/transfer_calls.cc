@@ -8,7 +8,8 @@ constexpr auto kSend = Entry<&RdmEndpoint::Send>::Call<fid_ep>;
 constexpr auto kReceive = Entry<&RdmEndpoint::Receive>::Call<fid_ep>;
 
 // `Kind` is FI_MSG or FI_TAGGED. `Tag` is nothing for the former, and for the latter the tag and,
-// in a receive, the bits to ignore.
+// in a receive, the bits to ignore. The calls of one buffer are flattened, so that the compiler
+// drops what their flags rule out.
 template <std::uint64_t Kind, typename... Tag>
 struct Calls {
   static ssize_t Start(auto transfer, fid_ep* endpoint, const BufferList<iovec>& list,
@@ -27,8 +28,9 @@ struct Calls {
     return Start(kReceive, ep, {pieces, descriptors, count}, kPlainCall, from, 0, context, tag...,
                  ignore...);
   }
-  static ssize_t Receive(fid_ep* ep, void* buffer, std::size_t size, void* descriptor,
-                         fi_addr_t from, Tag... tag, Tag... ignore, void* context) {
+  [[gnu::flatten]] static ssize_t Receive(fid_ep* ep, void* buffer, std::size_t size,
+                                          void* descriptor, fi_addr_t from, Tag... tag,
+                                          Tag... ignore, void* context) {
     const iovec one = One(buffer, size);
     return Scatter(ep, &one, &descriptor, 1, from, tag..., ignore..., context);
   }
@@ -36,24 +38,25 @@ struct Calls {
                         fi_addr_t to, Tag... tag, void* context) {
     return Start(kSend, ep, {pieces, descriptors, count}, kPlainCall, to, 0, context, tag...);
   }
-  static ssize_t Send(fid_ep* ep, const void* buffer, std::size_t size, void* descriptor,
-                      fi_addr_t to, Tag... tag, void* context) {
+  [[gnu::flatten]] static ssize_t Send(fid_ep* ep, const void* buffer, std::size_t size,
+                                       void* descriptor, fi_addr_t to, Tag... tag, void* context) {
     const iovec one = One(buffer, size);
     return Gather(ep, &one, &descriptor, 1, to, tag..., context);
   }
-  static ssize_t SendData(fid_ep* ep, const void* buffer, std::size_t size, void* descriptor,
-                          std::uint64_t data, fi_addr_t to, Tag... tag, void* context) {
+  [[gnu::flatten]] static ssize_t SendData(fid_ep* ep, const void* buffer, std::size_t size,
+                                           void* descriptor, std::uint64_t data, fi_addr_t to,
+                                           Tag... tag, void* context) {
     const iovec one = One(buffer, size);
     return Start(kSend, ep, {&one, &descriptor, 1}, kPlainCall | FI_REMOTE_CQ_DATA, to, data,
                  context, tag...);
   }
-  static ssize_t Inject(fid_ep* ep, const void* buffer, std::size_t size, fi_addr_t to,
-                        Tag... tag) {
+  [[gnu::flatten]] static ssize_t Inject(fid_ep* ep, const void* buffer, std::size_t size,
+                                         fi_addr_t to, Tag... tag) {
     const iovec one = One(buffer, size);
     return Start(kSend, ep, {&one, nullptr, 1}, kInjectCall, to, 0, nullptr, tag...);
   }
-  static ssize_t InjectData(fid_ep* ep, const void* buffer, std::size_t size, std::uint64_t data,
-                            fi_addr_t to, Tag... tag) {
+  [[gnu::flatten]] static ssize_t InjectData(fid_ep* ep, const void* buffer, std::size_t size,
+                                             std::uint64_t data, fi_addr_t to, Tag... tag) {
     const iovec one = One(buffer, size);
     return Start(kSend, ep, {&one, nullptr, 1}, kInjectCall | FI_REMOTE_CQ_DATA, to, data, nullptr,
                  tag...);

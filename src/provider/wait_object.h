@@ -62,7 +62,7 @@ class WaitObject {
   int Open();
   int Listen(int fd);
   bool ArmWorkers();
-  void RingArmed();
+  [[gnu::noinline]] void RingArmed();
   int Poll(const Deadline& deadline);
 
   Domain& domain_;
