@@ -180,7 +180,7 @@ void Accesses::Issue(Access& access, Peer& peer, std::uint64_t flags) {
        .memory = access.source.memory});
   if (request.done()) return AwaitReply(operation, request.Wait());
   request.OnComplete([this, operation](const Completion& sent) { AwaitReply(operation, sent); });
-  if (inject) worker_.Progress();  // Its caller may make none for a long time.
+  if (inject) peers_.Progress();  // Its caller may make none for a long time.
 }
 
 // A peer that declines the data says why in its reply.

@@ -19,10 +19,9 @@ struct AtomicCall {
 class Accesses {
  public:
   // With `in_order`, they take effect at each peer in the order of their calls.
-  Accesses(Worker& worker, Peers& peers, Completions& completions, Staging& staging,
-           std::uint64_t capabilities, bool in_order)
-      : worker_(worker),
-        peers_(peers),
+  Accesses(Peers& peers, Completions& completions, Staging& staging, std::uint64_t capabilities,
+           bool in_order)
+      : peers_(peers),
         completions_(completions),
         staging_(staging),
         capabilities_(capabilities),
@@ -53,7 +52,6 @@ class Accesses {
   void Issue(Access& access, Peer& peer, std::uint64_t flags);
   void AwaitReply(Operations::Handle operation, const Completion& sent);
 
-  Worker& worker_;
   Peers& peers_;
   Completions& completions_;
   Staging& staging_;

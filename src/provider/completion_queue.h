@@ -48,7 +48,7 @@ class CompletionQueue : public Object<CompletionQueue, fid_cq> {
     wait_object_.Ring();
   }
 
-  int TryWait() { return empty() ? wait_object_.Arm() : -FI_EAGAIN; }
+  int TryWait() { return empty() ? wait_object_.TryWait() : -FI_EAGAIN; }
 
  private:
   bool empty() const { return head_ == events_.size(); }

@@ -46,6 +46,8 @@ class Completions {
     return operations_.Next();
   }
   void Track(Request request, const Ticket& ticket);
+  // Returns whether it is pending.
+  bool TrackSend(Request request, const Ticket& ticket, Peer& peer);
   // For a caller with a callback of its own, which ends with Finish.
   Operations::Handle Add(Request request, const Ticket& ticket) {
     return operations_.Add(ticket, std::move(request), *QueueFor(ticket.flags));
@@ -59,6 +61,7 @@ class Completions {
   void Abandon();
 
  private:
+  void Follow(Request request, const Ticket& ticket);
   void Count(std::uint64_t flags, bool succeeded, std::size_t bytes);
   void ReportTransmit(const Ticket& ticket, const Completion& done);
   void ReportReceive(const Ticket& ticket, const Completion& done);

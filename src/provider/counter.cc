@@ -75,6 +75,8 @@ int Counter::Await(std::uint64_t threshold, int timeout_ms) {
   return 0;
 }
 
-int Counter::TryWait() { return std::exchange(changed_, false) ? -FI_EAGAIN : wait_object_.Arm(); }
+int Counter::TryWait() {
+  return std::exchange(changed_, false) ? -FI_EAGAIN : wait_object_.TryWait();
+}
 
 }  // namespace towline::provider

@@ -89,6 +89,12 @@ void Domain::Rearm() {
   for (std::size_t i = armed_.size(); i-- > 0;) armed_[i]->Rearm();
 }
 
+void Domain::InviteRetries() {
+  has_refused_call_ = false;
+  ++invitations_;
+  while (!armed_.empty()) armed_.back()->Ring();
+}
+
 int Domain::OpenAddressVector(fi_av_attr* attributes, fid_av** vector, void* context) {
   if (attributes->name != nullptr || attributes->rx_ctx_bits != 0) return -FI_ENOSYS;
   if ((attributes->flags & ~FI_SYMMETRIC) != 0) return -FI_EBADFLAGS;

@@ -61,11 +61,20 @@ class Domain : public Object<Domain, fid_domain> {
   // Has `driver` make progress on all members, later ones too.
   int DriveEndpointsBy(WaitObject& driver);
 
+  // A call that was answered with -FI_EAGAIN may succeed after any progress, and no completion says
+  // so. Therefore that progress is counted, and fi_trywait refuses once for each.
+  void OnCallRefused() { has_refused_call_ = true; }
+  void Progress(Worker& worker) {
+    if (worker.Progress() && has_refused_call_) InviteRetries();
+  }
+  std::uint64_t invitations() const { return invitations_; }
+
   std::vector<WaitObject*>& armed() { return armed_; }
   void Forget(WaitObject& object);
 
  private:
   [[gnu::noinline]] void Rearm();
+  [[gnu::noinline]] void InviteRetries();
 
   int OpenAddressVector(fi_av_attr* attributes, fid_av** vector, void* context);
   int OpenCompletionQueue(fi_cq_attr* attributes, fid_cq** queue, void* context);
@@ -84,6 +93,8 @@ class Domain : public Object<Domain, fid_domain> {
   std::vector<Member*> members_;
   std::unordered_map<std::uint64_t, MemoryRegion*> regions_;
   std::uint64_t last_key_ = 0;
+  bool has_refused_call_ = false;
+  std::uint64_t invitations_ = 0;
 };
 
 }  // namespace towline::provider

@@ -108,8 +108,7 @@ RdmEndpoint::Enabled::Enabled(RdmEndpoint& owner, const Bindings& bindings)
       staging(owner.worker_, owner.name_),
       transfers(owner.worker_, *owner.peers_, completions, staging, owner.capabilities_,
                 owner.min_multi_receive_),
-      accesses(owner.worker_, *owner.peers_, completions, staging, owner.capabilities_,
-               owner.accesses_in_order_),
+      accesses(*owner.peers_, completions, staging, owner.capabilities_, owner.accesses_in_order_),
       responder(*owner.domain_, owner.worker_, completions, staging, owner.capabilities_) {}
 
 std::uint64_t RdmEndpoint::Direction::Effective(std::uint64_t flags) const {
@@ -311,7 +310,7 @@ void RdmEndpoint::AwaitPeers() {
       const auto lock = Lock();
       worker_.Progress();
       if (!peers_ || peers_->Settled()) return domain_->Leave(*this);
-      for (Member* member : domain_->members()) member->worker().Progress();
+      for (Member* member : domain_->members()) domain_->Progress(member->worker());
       if (worker_.Arm()) work.fd = worker_.fd();
     }
     if (work.fd >= 0) poll(&work, 1, kNapMs);

@@ -201,7 +201,8 @@ bool SetAddresses(const char* node, const char* service, std::uint64_t flags, fi
 }
 
 bool Offers(const char* lack) {
-  if (lack != nullptr) FI_INFO(&Provider(), FI_LOG_CORE, "not offered: this %s\n", lack);
+  if (lack != nullptr)
+    FI_INFO(&Provider(), FI_LOG_CORE, "cannot offer what the hints ask for: %s\n", lack);
   return lack == nullptr;
 }
 

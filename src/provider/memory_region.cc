@@ -27,6 +27,7 @@ int MemoryRegion::Register(Domain& domain, const fi_mr_attr& attributes, std::ui
   if (attributes.offset != 0) return -FI_EINVAL;
   if (domain.offers(FI_HMEM) && InterfaceOf(attributes, domain) > FI_HMEM_CUDA) return -FI_ENOSYS;
   auto made = std::make_unique<MemoryRegion>(domain, attributes);
+  if (made->access_ != 0 && made->key == FI_KEY_NOTAVAIL) return -FI_EKEYREJECTED;
   const bool is_list = attributes.iov_count > 1;
   if (made->access_ != 0 && (is_list || !domain.regions().emplace(made->key, made.get()).second)) {
     if (domain.offers(FI_RMA | FI_ATOMIC)) return is_list ? -FI_EINVAL : -FI_ENOKEY;

@@ -11,7 +11,9 @@ void MultiReceives::Post(const Endpoint* from, Pieces<MutableBytes> pieces, cons
   Buffer& buffer =
       fresh.emplace_back(ticket, std::move(pieces), minimum_, *completions_.QueueFor(FI_RECV));
   if (from != nullptr) buffer.source = from->id();
+  decltype(index_) in_index{{ticket.context, fresh.begin()}};
   const auto [entry, added] = sources_.try_emplace(buffer.source);
+  buffer.in_index = index_.insert(in_index.extract(in_index.begin()));
   posted_.splice(posted_.end(), fresh);
   Source& source = entry->second;
   ++source.buffers;
@@ -107,6 +109,7 @@ void MultiReceives::OnReceived(Handle buffer, Operations::Handle operation,
 
 void MultiReceives::Retire(Handle buffer, Status cause) {
   --sources_.at(buffer->source).buffers;
+  index_.erase(buffer->in_index);
   buffer->end = std::move(cause);
   retired_.splice(retired_.end(), posted_, buffer);
   if (buffer->receives_pending == 0) Release(buffer);
@@ -121,9 +124,9 @@ void MultiReceives::Release(Handle buffer) {
 }
 
 bool MultiReceives::TryCancel(void* context) {
-  const auto buffer =
-      std::ranges::find(posted_, context, [](const Buffer& each) { return each.ticket.context; });
-  if (context == nullptr || buffer == posted_.end()) return false;
+  const auto found = index_.lower_bound(context);
+  if (context == nullptr || found == index_.end() || found->first != context) return false;
+  const Handle buffer = found->second;
   const auto entry = sources_.find(buffer->source);
   Retire(buffer, Status(Code::kCancelled));
   if (entry->second.buffers == 0) {

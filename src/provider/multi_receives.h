@@ -40,6 +40,7 @@ class MultiReceives {
     EndpointId source = EndpointId::kNone;
     std::size_t used = 0;
     std::size_t receives_pending = 0;
+    std::multimap<void*, std::list<Buffer>::iterator>::iterator in_index;
     std::optional<Status> end;  // Set once it takes no more.
   };
   using Handle = std::list<Buffer>::iterator;
@@ -69,7 +70,8 @@ class MultiReceives {
   Completions& completions_;
   const std::size_t& minimum_;
   std::list<Buffer> posted_;
-  std::list<Buffer> retired_;  // Messages are still landing in them.
+  std::multimap<void*, Handle> index_;  // Of those, by context.
+  std::list<Buffer> retired_;           // Messages are still landing in them.
   std::map<EndpointId, Source> sources_;
 };
 

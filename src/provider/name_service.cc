@@ -31,7 +31,7 @@ Result<ServiceName> OnBestInterface(const ServiceName& where) {
 }
 
 NameQuery::NameQuery(Worker& worker, const ServiceName& where)
-    : server_(worker.Connect(where.HostPort())),
+    : server_(worker.Connect(where.HostPort(), {.timeout = kForever})),
       reply_(server_->Receive(kNameTag, name_, {.memory = MemoryKind::kHost})) {}
 
 Result<Address> NameQuery::TakeAnswer() {

@@ -41,6 +41,13 @@ int Peers::MakeRoute(fi_addr_t index, Peer*& peer) {
   return 0;
 }
 
+Peer* Peers::FindIntroduced(fi_addr_t index) {
+  const AddressVector::Slot* slot = addresses_->Find(index);
+  if (slot == nullptr || slot->worker != WorkerId::kNone) return nullptr;
+  const auto found = introduced_.find(slot->service->HostPort());
+  return found == introduced_.end() ? nullptr : &peers_.at(found->second);
+}
+
 // After a failure, the next call asks again.
 int Peers::AskForAddress(fi_addr_t index, const ServiceName& service) {
   std::unique_ptr<NameQuery>& query = routes_[index].query;
@@ -73,7 +80,9 @@ fi_addr_t Peers::IndexOf(WorkerId worker) const {
 void Peers::OnIntroduction(const Message& message) try {
   Peer* peer = Find(message.envelope().sender, message.envelope().source);
   const auto service = ServiceName::Decode(message.header(), FI_FORMAT_UNSPEC);
-  if (peer != nullptr && service) peer->service = service->HostPort();
+  if (peer == nullptr || !service || !peer->service.empty()) return;
+  peer->service = service->HostPort();
+  introduced_[peer->service] = peer->worker;
 } catch (const std::bad_alloc&) {
   std::ignore = FailForLackOfMemory(worker_);
 }
@@ -92,10 +101,12 @@ void Peers::Adopt(Endpoint endpoint) try {
 
 void Peers::Keep(Peer& peer, WorkerId worker, Endpoint endpoint) {
   if (peer.id == endpoint.id()) return;
-  peer = {.worker = worker, .id = endpoint.id(), .endpoint = std::move(endpoint)};
+  peer = {.worker = worker,
+          .id = endpoint.id(),
+          .endpoint = std::move(endpoint),
+          .service = std::move(peer.service)};
   if (introduction_.size != 0) {
     Detach(peer.endpoint.SendActiveMessage(kIntroductionHandler, introduction_.bytes()));
-    ++peer.sends_confirmed;  // It is not worth waiting for.
   }
   peer.endpoint.OnEnd([this, &peer](const Status&) {
     peer.ended = true;
@@ -120,9 +131,11 @@ void Peers::DropIfUnused(WorkerId worker) {
   if (addresses_->IndexOf(worker) != FI_ADDR_NOTAVAIL) return;
   if (peer.endpoint.Probe(kAnyTag).ok()) {
     any_kept_for_messages_ = true;
-  } else {
-    peers_.erase(found);
+    return;
   }
+  const auto entry = introduced_.find(peer.service);
+  if (entry != introduced_.end() && entry->second == worker) introduced_.erase(entry);
+  peers_.erase(found);
 }
 
 void Peers::CloseAll() {

@@ -23,17 +23,14 @@ struct Peer {
     }
   }
   // Whether the application counts a message as sent that the peer may not hold yet.
-  bool owed() const {
-    return injects_pending + accesses_injected != 0 ||
-           endpoint.counters().messages_sent > sends_confirmed;
-  }
+  bool owed() const { return has_unconfirmed || injects_pending + accesses_injected != 0; }
 
   WorkerId worker = WorkerId::kNone;
   EndpointId id = EndpointId::kNone;
   Endpoint endpoint;
   std::string service;  // Its own ServiceName, as a host and port, if it has told us one.
   bool was_connected = false;
-  std::uint64_t sends_confirmed = 0;
+  bool has_unconfirmed = false;  // A send has completed, or a reply has left, with no confirmation.
   std::size_t accesses_injected = 0;  // And not yet answered.
   std::size_t injects_pending = 0;
   // Since when injects have been refused, with none leaving.
@@ -53,17 +50,26 @@ class Peers final : AddressVector::Watcher {
   Peers& operator=(const Peers&) = delete;
   ~Peers();
 
-  // These three return 0 or a negative FI_E*. With -FI_EAGAIN they have made progress.
+  // These four return 0 or a negative FI_E*. With -FI_EAGAIN they have made progress.
   // `peer` lasts until the worker's next Progress.
   int Reach(fi_addr_t index, Peer*& peer) {
     peer = index < routes_.size() ? routes_[index].peer : nullptr;
     return peer != nullptr ? 0 : MakeRoute(index, peer);
   }
+  // For a receive. A peer that has introduced itself need not be asked, and may have gone.
+  int ReachSender(fi_addr_t index, Peer*& peer) {
+    peer = index < routes_.size() ? routes_[index].peer : nullptr;
+    if (peer == nullptr) peer = FindIntroduced(index);
+    return peer != nullptr ? 0 : MakeRoute(index, peer);
+  }
   int RequireConnection(Peer& peer);
   int TryLater() {
-    worker_.Progress();
+    addresses_->domain().OnCallRefused();
+    Progress();
     return -FI_EAGAIN;
   }
+
+  void Progress() { addresses_->domain().Progress(worker_); }
 
   // Null if that endpoint has been dropped.
   Peer* Find(WorkerId worker, EndpointId endpoint);
@@ -85,6 +91,7 @@ class Peers final : AddressVector::Watcher {
   };
 
   [[gnu::noinline]] int MakeRoute(fi_addr_t index, Peer*& peer);
+  [[gnu::noinline]] Peer* FindIntroduced(fi_addr_t index);
   int AskForAddress(fi_addr_t index, const ServiceName& service);
   void Adopt(Endpoint endpoint);
   void OnIntroduction(const Message& message);
@@ -96,7 +103,8 @@ class Peers final : AddressVector::Watcher {
   Hold<AddressVector> addresses_;
   const Name introduction_;  // Empty if there is none to make.
   std::unordered_map<WorkerId, Peer> peers_;
-  std::vector<Route> routes_;  // By index.
+  std::unordered_map<std::string, WorkerId> introduced_;  // The latest, by Peer::service.
+  std::vector<Route> routes_;                             // By index.
   bool any_kept_for_messages_ = false;
   bool closing_ = false;
 };

@@ -19,6 +19,18 @@ std::string Bare(const char* typed) {
   return text.substr(first, text.find_last_not_of(" \t\r\n]") + 1 - first);
 }
 
+// "host:port" or "[IPv6]:port", perhaps after "fi_sockaddr_in://" or the like, as Bare leaves them.
+void SplitStringAddress(std::string& host, std::string& port) {
+  if (host.starts_with("fi_sockaddr") && host.find("://") != std::string::npos) {
+    host = Bare(&host[host.find("://") + 3]);
+  }
+  const std::size_t colon = host.rfind(':');
+  if (colon == std::string::npos || colon == 0) return;
+  if (host.find(':') != colon && host[colon - 1] != ']') return;
+  port = host.substr(colon + 1);
+  host = Bare(host.substr(0, colon).c_str());
+}
+
 int FamilyOf(std::uint32_t format) {
   if (format == FI_SOCKADDR_IN) return AF_INET;
   return format == FI_SOCKADDR_IN6 ? AF_INET6 : AF_UNSPEC;
@@ -33,8 +45,9 @@ std::size_t Name::SizeIn(std::uint32_t format) {
 
 std::optional<ServiceName> ServiceName::Resolve(const char* node, const char* service,
                                                 std::uint64_t flags, std::uint32_t format) {
-  const std::string host = Bare(node);
-  const std::string port = Bare(service);
+  std::string host = Bare(node);
+  std::string port = Bare(service);
+  if (service == nullptr) SplitStringAddress(host, port);
   if (std::strtoull(port.c_str(), nullptr, 10) > UINT16_MAX) return {};  // It would wrap around.
   const bool has_host = !host.empty() && host != "*";
   const addrinfo wanted{

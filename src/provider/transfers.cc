@@ -48,9 +48,9 @@ int Transfers::Send(const fi_msg_tagged& message, std::uint64_t flags) {
                              (has_data ? kHasDataBit : 0)};
   if ((flags & FI_INJECT) != 0) return Inject(*peer, pieces, options, ticket);
   completions_.Prepare(FI_SEND);
-  completions_.Track(
+  completions_.TrackSend(
       pieces.Use([&](const auto& data) { return peer->endpoint.Send(ticket.tag, data, options); }),
-      ticket);
+      ticket, *peer);
   return 0;
 }
 
@@ -63,11 +63,10 @@ int Transfers::Inject(Peer& peer, const Pieces<Bytes>& pieces, const SendOptions
   std::vector<std::byte>& copy = completions_.Prepare(FI_SEND).injected;
   copy.clear();
   pieces.AppendTo(copy);
-  Request request = peer.endpoint.Send(ticket.tag, copy, options);
-  const bool pending = !request.done();
-  if (pending) ++peer.injects_pending;
-  completions_.Track(std::move(request), ticket);
-  if (pending) worker_.Progress();
+  if (completions_.TrackSend(peer.endpoint.Send(ticket.tag, copy, options), ticket, peer)) {
+    ++peer.injects_pending;
+    peers_.Progress();
+  }
   return 0;
 }
 
@@ -99,7 +98,7 @@ int Transfers::Receive(const fi_msg_tagged& message, std::uint64_t flags) {
   }
   Peer* peer = nullptr;
   if ((capabilities_ & FI_DIRECTED_RECV) != 0 && message.addr != FI_ADDR_UNSPEC) {
-    if (const int error = peers_.Reach(message.addr, peer); error != 0) return error;
+    if (const int error = peers_.ReachSender(message.addr, peer); error != 0) return error;
   }
   completions_.Prepare(FI_RECV);
   if (untagged && (many != 0 || !multi_receives_.empty())) {
@@ -136,7 +135,7 @@ int Transfers::Peek(auto& source, TagMatch match, std::uint64_t flags, const Tic
   completions_.Report(ticket, outcome);
   // A caller that peeks in a loop never reads an empty queue, so nothing else makes progress. It
   // comes last, because MPICH's probe for any source fails if the network overtakes its own queue.
-  if (!outcome.ok()) worker_.Progress();
+  if (!outcome.ok()) peers_.Progress();
   return 0;
 }
 

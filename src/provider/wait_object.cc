@@ -6,8 +6,6 @@
 
 #include <algorithm>
 
-#include "provider/domain.h"
-
 namespace towline::provider {
 
 WaitObject::~WaitObject() {

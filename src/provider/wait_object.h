@@ -8,11 +8,9 @@
 
 #include "provider/deadline.h"
 #include "provider/descriptor.h"
-#include "towline/worker.h"
+#include "provider/domain.h"
 
 namespace towline::provider {
-
-class Domain;
 
 // What a completion queue or a counter drives, and sleeps on: the workers of the endpoints that are
 // bound to it, and an alarm. Its descriptors are made when first needed. Functions that return an
@@ -34,7 +32,7 @@ class WaitObject {
   void Unwatch(Worker& worker);
 
   void Progress() {
-    for (Worker* worker : workers_) worker->Progress();
+    for (Worker* worker : workers_) domain_.Progress(*worker);
   }
 
   // FI_GETWAIT and FI_GETWAITOBJ.
@@ -43,6 +41,11 @@ class WaitObject {
   // On success the descriptor becomes readable once there is work, or Ring is called. -FI_EAGAIN
   // means that there is work now.
   int Arm();
+  // The same for the application, which may have a call to repeat first.
+  int TryWait() {
+    const std::uint64_t now = domain_.invitations();
+    return std::exchange(invitations_seen_, now) != now ? -FI_EAGAIN : Arm();
+  }
   // Any call on a worker undoes its Arm, so the domain does this to an armed object after each.
   void Rearm() {
     if (!ArmWorkers()) Ring();
@@ -77,6 +80,7 @@ class WaitObject {
   std::condition_variable_any poll_ended_;
   std::atomic<bool> signalled_ = false;
   std::uint64_t signals_seen_ = 0;
+  std::uint64_t invitations_seen_ = domain_.invitations();
 };
 
 }  // namespace towline::provider

@@ -62,7 +62,7 @@ void Advance(Stream& stream, std::uint64_t position) {  // NOLINT(misc-no-recurs
 // The stream's own thread, which ends once it has had no work for a while.
 void Run(const std::shared_ptr<Stream>& stream) {
   Lock lock(Model().mutex);
-  for (int idle = 0; idle < 10; ++idle) {
+  for (int idle = 0; idle < 10 || !stream->work.empty(); ++idle) {
     while (!stream->work.empty() && stream->work.front().due <= std::chrono::steady_clock::now()) {
       const std::uint64_t before = stream->done;
       if (const auto function = stream->work.front().host_function) {

@@ -65,6 +65,24 @@ TEST_P(GpuFaults, WhicheverCallFailsAnOperationHasEveryByteOrTheCause) {
   EXPECT_OK(Await(to_bob.Close()));
 }
 
+// The model ends the process if a copy touches memory that has been freed.
+TEST_P(GpuFaults, NoCopyOutlivesItsOperationHoweverManyCallsFailInARow) {
+  TOWLINE_NEEDS_CUDA_MODEL();
+  int failed = 0;
+  for (const auto& [function, times] : {std::pair("*", 3), std::pair("cuCtxPushCurrent", 1000)}) {
+    for (int skip = 0; skip < 20; ++skip) {
+      Buffer data = Pattern(kEagerSize);
+      TOWLINE_CUDA_FUNCTION(cuda_model_fail)(function, skip, times, CUDA_ERROR_OUT_OF_MEMORY);
+      failed += Await(to_bob.Send(1, data)).ok() ? 0 : 1;
+      TOWLINE_CUDA_FUNCTION(cuda_model_heal)();
+      data = {};
+      ExpectTraffic(to_bob, to_alice);
+      bob.Discard(1);
+    }
+  }
+  EXPECT_GT(failed, 5);
+}
+
 TEST_P(GpuFaults, AContextThatHasFailedOrIsResetTakesOnlyItsOwnOperationsWithIt) {
   TOWLINE_NEEDS_CUDA_MODEL();
   test::Buffer buffer(kRendezvousSize);

@@ -149,8 +149,8 @@ TEST_P(Streams, OneThatIsCapturingAGraphIsRefusedAndItsCaptureIsNotSpoilt) {
   CUgraph graph = nullptr;
   TOWLINE_CUDA(cuStreamEndCapture, stream, &graph);
   TOWLINE_CUDA(cuStreamDestroy, stream);
-  EXPECT_FAILS(refused, Code::kDevice, Delivery::kNotDelivered);
-  EXPECT_CONTAINS(refused.status.message(), "CAPTURE");
+  EXPECT_FAILS(refused, Code::kInvalidArgument, Delivery::kNotDelivered);
+  EXPECT_CONTAINS(refused.status.message(), "capturing");
   EXPECT_TRUE(SameBytes(buffer, data));
 }
 

@@ -126,6 +126,25 @@ TEST_P(Ways, AKindThatIsStatedIsNotLookedUp) {
   EXPECT_TRUE(SameBytes(buffer, data));
 }
 
+TEST_P(Ways, ManySmallAllocationsAreNotEachSharedByIpc) {
+  TOWLINE_NEEDS_CUDA_MODEL();
+  constexpr std::size_t kPiece = 4 * kKiB;
+  const test::Buffer expected = test::Pattern(300 * kPiece);
+  std::vector<Buffer> allocations;
+  for (std::size_t at = 0; at < expected.size(); at += kPiece) {
+    allocations.emplace_back(Bytes(expected).subspan(at, kPiece));
+  }
+  const std::vector<Bytes> pieces(allocations.begin(), allocations.end());
+  Buffer received(expected.size());
+  const std::int64_t exports = Counted({"cuIpcGetMemHandle"}, [&] {
+    Request send = to_bob.Send(1, pieces);
+    EXPECT_OK(Await(to_alice.Receive(1, received)));
+    EXPECT_OK(Await(send));
+  });
+  EXPECT_LE(exports, 16);
+  EXPECT_TRUE(SameBytes(received, expected));
+}
+
 TEST_P(Ways, PinnedMemoryIsBoundedStalledPeersStarveNobodyAndAllIsGivenBack) {
   TOWLINE_NEEDS_CUDA_MODEL();
   const Buffer data = Pattern(kHugeSize);

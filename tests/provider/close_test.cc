@@ -50,6 +50,16 @@ TEST_P(FabricClose, DoesNotWaitForWhatIsConfirmedOrDropped) {
   EXPECT_EQ(Next(far).len, 8);
 }
 
+TEST_P(FabricClose, DoesNotWaitForAWriteThatItDrops) {
+  info = Offer(Hints(kAllCaps));
+  Side near = MakeImpatientSide();
+  RequireZero(Call(fi_tsendmsg, near, far.address, {}, 1, FI_TRANSMIT_COMPLETE));
+  EXPECT_EQ(NextBeside(near, far).err, 0);
+  RequireZero(fi_write(near.endpoint.get(), "12345678", 8, nullptr, far.address, 0, 1, nullptr));
+  EXPECT_TRUE(Quiet(near));
+  EXPECT_EQ(ComplaintsOnClosing(near), "");
+}
+
 TEST_P(FabricClose, DoesNotWaitForAConnection) {
   Side near = MakeImpatientSide();
   RequireZero(Call(fi_trecvmsg, near, far.address, {}, 1, 0));

@@ -1,4 +1,6 @@
 // FI_MULTI_RECV, by fi_msg(3).
+#include <ranges>
+
 #include "provider/fabric_test.h"
 
 namespace towline::test {
@@ -67,6 +69,16 @@ TEST_P(MultiReceive, ABufferIsReleasedOnlyAfterAllHaveLanded) {
   EXPECT_TRUE(SameBytes(Bytes(buffer).first(large.size()), large));
   EXPECT_TRUE(SameBytes(Bytes(buffer).last(100), Pattern(100, 100)));
   EXPECT_EQ(Next(alice).err, 0);
+}
+
+TEST_P(MultiReceive, AnyOfManyCanBeCancelled) {
+  std::vector buffers(20'000, Buffer(100));
+  for (Buffer& buffer : buffers) Post(buffer);
+  for (Buffer& buffer : std::views::reverse(buffers)) {
+    RequireZero(fi_cancel(&b->fid, buffer.data()));
+    const fi_cq_err_entry entry = Next(bob);
+    ASSERT_EQ(std::tie(entry.err, entry.op_context), std::tuple(FI_ECANCELED, buffer.data()));
+  }
 }
 
 TEST_P(MultiReceive, ADirectedOneTakesOnlyItsPeersAndEndsWithIt) {

@@ -1,5 +1,6 @@
 // Endpoints that are named by a node and a service.
 #include <netinet/in.h>
+#include <poll.h>
 
 #include "provider/fabric_test.h"
 
@@ -28,6 +29,11 @@ TEST(GetInfo, TakesANodeAndServiceAsTypedForEitherEnd) {
   ASSERT_NE(near, nullptr);
   EXPECT_EQ(PortOf(near->src_addr), "7001");
   EXPECT_EQ(near->dest_addr, nullptr);
+  for (const char* whole : {"127.0.0.1:7002", "fi_sockaddr_in://127.0.0.1:7002"}) {
+    const Info named = Offer(SocketHints(), fi_version(), whole);
+    ASSERT_NE(named, nullptr);
+    EXPECT_EQ(PortOf(named->dest_addr), "7002");
+  }
   EXPECT_EQ(Offer(SocketHints(), fi_version(), "127.0.0.1", "70000"), nullptr);
   EXPECT_EQ(Offer(SocketHints(), fi_version(), "localhost", "7000", FI_NUMERICHOST), nullptr);
 }
@@ -63,6 +69,27 @@ TEST_P(Service, TwoNamesOfOnePeerKeepTheOrderOfMessages) {
   for (std::uint64_t i = 0; i < 10; ++i) {
     RequireZero(Insist([&] { return Call(fi_trecvmsg, bob, alice.address, {}, 1, 0); }));
     EXPECT_EQ(Next(bob).data, i);
+  }
+}
+
+TEST_P(Service, ADirectedReceiveTakesTheMessageOfAPeerThatHasGone) {
+  RequireZero(Insist([&] { return fi_tinject(a, nullptr, 0, bob.address, 1); }));
+  alice.endpoint.reset();
+  Progress();
+  RequireZero(Call(fi_trecvmsg, bob, alice.address, {}, 1, 0));
+  EXPECT_EQ(Next(bob).err, 0);
+  EXPECT_EQ(source, alice.address);
+}
+
+TEST_P(Service, AnEventLoopNeverSleepsWhileARefusedCallWouldSucceed) {
+  std::array queues{&alice.queue->fid, &bob.queue->fid};
+  std::array<pollfd, 2> news{{{.events = POLLIN}, {.events = POLLIN}}};
+  for (std::size_t i = 0; i < 2; ++i) RequireZero(fi_control(queues[i], FI_GETWAIT, &news[i].fd));
+  const auto inject = [&] { return fi_tinject(a, nullptr, 0, bob.address, 1); };
+  while (inject() == -FI_EAGAIN) {
+    for (int i = 0; i < 5; ++i) Progress();
+    if (fi_trywait(fabric.get(), queues.data(), 2) != 0) continue;
+    if (poll(news.data(), 2, 0) == 0) ASSERT_EQ(inject(), -FI_EAGAIN);
   }
 }
 

@@ -64,6 +64,7 @@ void CopyEngine::Start(CopyBatch& batch) {
   absl::AnyInvocable<void()> leave = [guarded = batch.guarded_] {
     guarded.guard->Leave(guarded.key);
   };
+  batch.overruns_ = guard->overruns();
   if (!guard->Enter(key)) return End(batch, Status(Code::kUnavailable));
   const Result<Gpu::Event> event = batch.gpu_.Start(batch.direction_, batch.copies_);
   event.ok() ? batch.gpu_.RunAfter(*event, std::move(leave)) : leave();
@@ -92,12 +93,14 @@ void CopyEngine::StartWaiting() {
 
 void CopyEngine::End(CopyBatch& batch, const Status& status) {
   Batches::Remove(batch);
+  const auto& [guard, key] = batch.guarded_;
+  const bool revoked = guard != nullptr && !guard->IsValid(key);
   if (batch.event_.handle != nullptr) {
+    if (revoked && guard->overruns() != batch.overruns_) batch.gpu_.Wipe(batch.copies_);
     batch.gpu_.Recycle(std::exchange(batch.event_, {}));
     running_bytes_ -= batch.bytes_;
   }
-  const auto& [guard, key] = batch.guarded_;
-  batch.outcome_ = guard == nullptr || guard->IsValid(key) ? status : Status(Code::kUnavailable);
+  batch.outcome_ = revoked ? Status(Code::kUnavailable) : status;
   batch.kept_.clear();
   if (!IntrusiveList<CopyBatch, CopyQueue>::Linked(batch)) return;
   batch.ListLink<CopyQueue>::Unlink();

@@ -52,7 +52,8 @@ class CopyBatch final : public RefCounted, public ListLink<CopyEngine>, public L
   Gpu& gpu_;
   const Gpu::Direction direction_;
   const Guarded guarded_;
-  bool open_ = false;  // More may be added, unless it has started.
+  std::uint32_t overruns_ = 0;  // The guard's, at the start.
+  bool open_ = false;           // More may be added, unless it has started.
   CopyList copies_;
   std::size_t bytes_ = 0;
   absl::InlinedVector<std::shared_ptr<const void>, 2> kept_;  // The memory that it needs.

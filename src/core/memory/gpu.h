@@ -57,6 +57,8 @@ class Gpu {
   // The copies wait for nothing but earlier ones, so they end in a bounded time. If it fails, none
   // of them is still running. It needs no memory.
   virtual Result<Event> Start(Direction direction, const CopyList& copies) = 0;
+  // Fills their destinations with zeros, and waits for that.
+  virtual void Wipe(const CopyList& copies) = 0;
   // The present end of one of the application's streams.
   virtual Result<Event> Mark(void* stream) = 0;
   // None until it has been reached.

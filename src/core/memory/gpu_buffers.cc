@@ -47,9 +47,17 @@ Result<IpcReference> GpuBuffers::Export(Bytes run, IpcKey key) const {
     return reinterpret_cast<std::uintptr_t>(run.data()) - exported_.address;
   };
   if (offset() >= exported_.size) {
+    // Mapping an allocation costs the peer far more than staging a small one does.
+    constexpr std::uint64_t kFreeExports = 16;
+    constexpr std::uint64_t kLeastMeanBytes = std::uint64_t{256} << 10;
+    if (exports_ >= kFreeExports && exported_bytes_ / exports_ < kLeastMeanBytes) {
+      return Status(Code::kUnavailable, "it lies in many small allocations");
+    }
     Result<IpcHandle> handle = GpuOf(run.data())->Export(run.data());
     if (!handle.ok()) return handle.status();
     exported_ = *handle;
+    ++exports_;
+    exported_bytes_ += exported_.size;
   }
   if (run.size() <= exported_.size - offset()) return IpcReference{exported_, offset(), key};
   return Status(Code::kInvalidArgument, "the buffer passes the end of its allocation");

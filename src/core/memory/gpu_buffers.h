@@ -54,6 +54,8 @@ class GpuBuffers {
   std::map<const std::byte*, GpuDriver::Allocation> allocations_;  // By their end.
   absl::InlinedVector<Stream, 1> streams_;
   mutable IpcHandle exported_;  // The latest, since pieces come in runs.
+  mutable std::uint64_t exports_ = 0;
+  mutable std::uint64_t exported_bytes_ = 0;
 };
 
 }  // namespace towline::core

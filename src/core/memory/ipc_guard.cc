@@ -34,12 +34,15 @@ void IpcGuard::Revoke(std::uint64_t user) {
   using std::chrono::steady_clock;
   const std::size_t slot = user % kSlots;
   ++ours_->generations[slot];
-  if (theirs_->reads[slot] == 0 || (stuck_slot_ && theirs_->reads[*stuck_slot_] != 0)) return;
-  const auto deadline = steady_clock::now() + std::chrono::milliseconds(200);
-  while (theirs_->reads[slot] != 0 && steady_clock::now() < deadline) {
-    std::this_thread::sleep_for(std::chrono::microseconds(20));
+  if (theirs_->reads[slot] == 0) return;
+  if (!stuck_slot_ || theirs_->reads[*stuck_slot_] == 0) {
+    const auto deadline = steady_clock::now() + std::chrono::milliseconds(200);
+    while (theirs_->reads[slot] != 0 && steady_clock::now() < deadline) {
+      std::this_thread::sleep_for(std::chrono::microseconds(20));
+    }
+    stuck_slot_ = theirs_->reads[slot] == 0 ? std::nullopt : std::optional(slot);
   }
-  stuck_slot_ = theirs_->reads[slot] == 0 ? std::nullopt : std::optional(slot);
+  if (stuck_slot_) ++ours_->overruns;
 }
 
 bool IpcGuard::IsValid(IpcKey key) const {

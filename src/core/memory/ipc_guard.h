@@ -43,6 +43,7 @@ class IpcGuard {
   struct Side {
     std::array<std::atomic<std::uint32_t>, kSlots> generations;  // Of its own slots.
     std::array<std::atomic<std::uint32_t>, kSlots> reads;        // In progress, by the other's.
+    std::atomic<std::uint32_t> overruns;  // The revokes that have returned while a read went on.
   };
 
   IpcGuard(std::shared_ptr<Side> ours, std::shared_ptr<const Side> theirs)
@@ -59,12 +60,15 @@ class IpcGuard {
   // Returns whether the key is valid. If so, Leave once the copy has ended.
   bool Enter(IpcKey key);
   void Leave(IpcKey key) { --ours_->reads[key.slot]; }
+  // If this changes during a copy whose key is revoked, it may have read what the owner wrote
+  // later.
+  std::uint32_t overruns() const { return theirs_->overruns; }
 
  private:
   const std::shared_ptr<Side> ours_;
   const std::shared_ptr<const Side> theirs_;
-  std::optional<std::size_t>
-      stuck_slot_;  // While its reads last, the peer is not waited for again.
+  // While its reads last, the peer is not waited for again.
+  std::optional<std::size_t> stuck_slot_;
 };
 
 }  // namespace towline::core

@@ -7,6 +7,7 @@ namespace {
 
 // Whole pages of any size, so that nothing else is pinned with it.
 constexpr std::align_val_t kBlockAlignment{std::size_t{64} << 10};
+constexpr Duration kPauseAfterFailure = std::chrono::seconds(1);
 
 }  // namespace
 
@@ -41,16 +42,18 @@ bool StagingPool::OpenBlock(Gpu& gpu) {
 
 bool StagingPool::AddBlock(Gpu& gpu) {
   const std::size_t count = blocks_.size() + 1;
-  if (count * kBlockBytes > limit_) return false;
+  if (count * kBlockBytes > runtime_.settings.pinned_memory) return false;
+  const Instant now = runtime_.clock->Now();
+  if (failed_at_ && now - *failed_at_ < kPauseAfterFailure) return false;
   blocks_.reserve(count);
   free_.reserve(count);
   const MutableBytes block(static_cast<std::byte*>(::operator new(kBlockBytes, kBlockAlignment)),
                            kBlockBytes);
   if (const Status pinned = gpu.Pin(block); !pinned.ok()) {
     ::operator delete(block.data(), kBlockAlignment);
-    limit_ = 0;
-    runtime_.log(LogLevel::kWarning, "op=copy goes on with %d MiB of pinned memory: %s",
-                 blocks_.size(), pinned.ToString());
+    runtime_.log(std::exchange(failed_at_, now) ? LogLevel::kDebug : LogLevel::kWarning,
+                 "op=copy goes on with %d MiB of pinned memory: %s", blocks_.size(),
+                 pinned.ToString());
     return false;
   }
   blocks_.push_back({&gpu, block});

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <memory>
+#include <optional>
 #include <vector>
 
 #include "core/base/runtime.h"
@@ -39,7 +40,7 @@ class StagingPool {
   bool AddBlock(Gpu& gpu);
 
   Runtime& runtime_;
-  std::uint64_t limit_ = runtime_.settings.pinned_memory;
+  std::optional<Instant> failed_at_;  // Of the last block that could not be pinned.
   std::vector<Block> blocks_;
   std::vector<std::byte*> free_;  // It has room for all.
   Staged open_;                   // What is left of the latest block.

@@ -194,7 +194,10 @@ void GpuAccess::TakeBack(Piece& piece) {
 void GpuAccess::OnCopied() {
   while (Piece* piece = landing_.front()) {
     if (!piece->copies.done()) break;
-    const Status status = piece->status.ok() ? piece->copies.status() : piece->status;
+    Status status = piece->status.ok() ? piece->copies.status() : piece->status;
+    if (!status.ok() && status.delivery() == Delivery::kNotApplicable) {
+      status = status.WithDelivery(Delivery::kUnknown);
+    }
     if (status.code() == Code::kUnavailable && piece->way == Way::kByReference) {
       Repeat(*piece);
       continue;

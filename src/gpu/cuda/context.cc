@@ -2,6 +2,7 @@
 
 #include <unistd.h>
 
+#include <algorithm>
 #include <bit>
 #include <new>
 
@@ -83,6 +84,22 @@ Result<Context::Event> Context::Start(Direction direction, const core::CopyList&
   return cuda_.ToStatus(result, "copy GPU memory");
 }
 
+void Context::Wipe(const core::CopyList& copies) {
+  // By copies, since a destination may be host memory. Not const, so it takes no room in the file.
+  static std::array<std::byte, std::size_t{256} << 10> zeros;
+  Within([&] {
+    CUstream stream = for_copies_[static_cast<std::size_t>(Direction::kToGpu)];
+    for (std::size_t i = 0; i < copies.sizes.size(); ++i) {
+      for (std::size_t at = 0; at < copies.sizes[i]; at += zeros.size()) {
+        cuda_.cuMemcpyAsync(AsDevicePointer(copies.to[i] + at), AsDevicePointer(zeros.data()),
+                            std::min(zeros.size(), copies.sizes[i] - at), stream);
+      }
+    }
+    return CUDA_SUCCESS;
+  });
+  DrainCopies();
+}
+
 CUresult Context::Enqueue(const core::CopyList& copies, CUstream stream) const {
   const auto& [to, from, sizes] = copies;
   if (sizes.size() == 1 || cuda_.copy_batch == nullptr) {
@@ -133,6 +150,9 @@ Result<Context::Event> Context::Mark(void* stream) {
     const CUresult state = cuda_.cuStreamQuery(handle);
     return state == CUDA_ERROR_NOT_READY ? Record(handle, event) : state;
   });
+  if (result == CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED) {
+    return Status(Code::kInvalidArgument, "the CUDA stream is capturing a graph");
+  }
   if (result != CUDA_SUCCESS) return cuda_.ToStatus(result, "wait for a CUDA stream");
   return event;
 }
@@ -152,11 +172,20 @@ Status Context::Await(const Event& event) {
   return cuda_.ToStatus(result, "finish work on the GPU");
 }
 
-// After a call has failed, copies may still be running (G2).
+// After a call has failed, copies may still be running (G2). So this makes as few calls as it can,
+// and repeats them. An error that outlasts that is the context's own, which ends its copies.
 void Context::DrainCopies() const {
+  constexpr int kAttempts = 8;
+  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
+  cuda_.cuThreadExchangeStreamCaptureMode(&mode);
   for (CUstream stream : for_copies_) {
-    if (stream != nullptr) Within([&] { return cuda_.cuStreamSynchronize(stream); });
+    for (int attempt = 0; stream != nullptr && attempt < kAttempts; ++attempt) {
+      Id id = 0;
+      if (cuda_.cuCtxGetId(handle_, &id) != CUDA_SUCCESS) continue;
+      if (id != id_ || cuda_.cuStreamSynchronize(stream) == CUDA_SUCCESS) break;
+    }
   }
+  cuda_.cuThreadExchangeStreamCaptureMode(&mode);
 }
 
 // Unlike cuLaunchHostFunc, cuStreamAddCallback calls back after an error too.

@@ -23,6 +23,7 @@ class Context final : public core::Gpu {
   const std::string& pci_address() const override { return pci_address_; }
 
   Result<Event> Start(Direction direction, const core::CopyList& copies) override;
+  void Wipe(const core::CopyList& copies) override;
   Result<Event> Mark(void* stream) override;
   std::optional<Status> Query(const Event& event) override;
   Status Await(const Event& event) override;

@@ -4,9 +4,11 @@
 #include "support/process.h"
 
 #include <fcntl.h>
+#include <sys/wait.h>
 #include <unistd.h>
 
 #include <climits>
+#include <csignal>
 
 #include "gpu/gpu_test.h"
 
@@ -171,6 +173,41 @@ TEST(Processes, ACancelWaitsForTheCopyOfAPeerThatComputes) {
   receiver.Say(sender.Hear());
   EXPECT_EQ(sender.Join(), "exit 0");
   EXPECT_EQ(receiver.Join(), "exit 0");
+}
+
+TEST(Processes, APeerThatWasStoppedInMidCopyKeepsNothingThatWasWrittenAfterTheCancel) {
+  TOWLINE_NEEDS_CUDA_MODEL();
+  constexpr std::byte kLater{0x77};
+  Child owner([&](const Line& parent) {
+    Side side(parent, "shm", Placement::kGpu);
+    Buffer data = Pattern(kSize);
+    Request put = side.peer.Put(side.ReceiveKey(), 0, data);
+    while (!parent.has_news()) side.worker.Progress();
+    put.Cancel();
+    Fill(data, kLater);
+    parent.Say("written");
+    EXPECT_OK(side.peer.Close().Wait());
+  });
+  Child reader([&](const Line& parent) {
+    Side side(parent, "shm", Placement::kGpu);
+    Buffer target(kSize);
+    const Region region = Must(side.worker.Register(target));
+    side.SendKey(region.key());
+    while (cuda::Count("bytes between GPUs") == 0) side.worker.Progress();
+    ASSERT_EQ(raise(SIGSTOP), 0);
+    EXPECT_FAILS(side.peer.Receive(1).Wait(), Code::kPeerClosed);
+    EXPECT_OK(side.peer.Close().Wait());
+    test::Buffer end(64);
+    cuda::Copy(end.data(), target.data() + kSize - end.size(), end.size());
+    EXPECT_FALSE(SameBytes(end, test::Buffer(end.size(), kLater)));
+  });
+  Introduce(owner, reader);
+  ASSERT_EQ(waitpid(reader.pid(), nullptr, WUNTRACED), reader.pid());
+  owner.Say("stopped");
+  owner.Hear();
+  reader.Continue();
+  EXPECT_EQ(owner.Join(), "exit 0");
+  EXPECT_EQ(reader.Join(), "exit 0");
 }
 
 }  // namespace
