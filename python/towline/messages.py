@@ -20,7 +20,7 @@ class _DLPack(Protocol):
 
 
 Buffer: TypeAlias = bytes | bytearray | memoryview | _BufferProtocol | _DLPack
-"""Contiguous memory of the CPU's or of CUDA's, such as `bytes`, a NumPy array or a torch tensor. It is never copied or pickled."""
+"""Contiguous memory, the CPU's or CUDA's, such as `bytes`, a NumPy array or a torch tensor. It is never copied or pickled."""
 Buffers: TypeAlias = Buffer | list[Any] | tuple[Buffer, ...]
 """One buffer, or several that count as joined end to end."""
 

@@ -259,7 +259,9 @@ CUresult cuEventQuery(CUevent handle) {
     CheckUnsafeCall();
     CUevent_st& event = EventOf(handle);
     if (event.stream == nullptr) return CUDA_SUCCESS;
-    if (++event.queries > kQueriesInVain) Advance(*event.stream, event.position);
+    // Even if the stream's thread has got there, so that a test can catch a transfer half done.
+    if (++event.queries <= kQueriesInVain) return CUDA_ERROR_NOT_READY;
+    Advance(*event.stream, event.position);
     return event.stream->done < event.position ? CUDA_ERROR_NOT_READY : event.context->error;
   });
 }

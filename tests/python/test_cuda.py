@@ -52,7 +52,8 @@ class Tensor:
     def __dlpack__(self, stream=None):
         self.streams.append(stream)
         capsule = np.asarray(self).__dlpack__()
-        contents = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(("PyCapsule_GetPointer", ctypes.pythonapi))
+        prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+        contents = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))
         ctypes.c_int32.from_address(contents(capsule, b"dltensor") + 8).value = self.device
         return capsule
 
