@@ -71,7 +71,8 @@ enum class MemoryKind : std::uint8_t {
 // The `stream` in a call's options is a cudaStream_t or CUstream. The operation touches its buffers
 // only after the work that is queued there at the call. Null is the default stream of the buffers'
 // GPU, which host memory does not wait for. With this one, nothing is waited for.
-inline void* const kNoStream = reinterpret_cast<void*>(UINTPTR_MAX);  // NOLINT(*-int-to-ptr)
+// NOLINTNEXTLINE(*-int-to-ptr,*-non-const-global-variables)
+inline void* const kNoStream = reinterpret_cast<void*>(UINTPTR_MAX);
 
 struct ReceiveOptions {
   MemoryKind memory = MemoryKind::kDetect;

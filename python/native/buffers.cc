@@ -4,6 +4,8 @@
 #include <array>
 #include <string_view>
 
+#include "towline/host.h"
+
 namespace towline::python {
 namespace {
 

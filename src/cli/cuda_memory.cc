@@ -9,7 +9,7 @@
 namespace towline::cli::cuda {
 namespace {
 
-void* library = nullptr;
+void* library = nullptr;  // NOLINT(*-non-const-global-variables)
 
 // The driver's few calls take only integers and pointers, and so need no header.
 template <typename... Args>

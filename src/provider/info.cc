@@ -53,15 +53,8 @@ bool CanOfferQueue(const auto& hints, std::uint64_t flags) {
          hints.iov_limit <= kIovLimit;
 }
 
-// Returns the first thing asked for that is not offered, or null.
-const char* Lack(const fi_info& hints) {
-  const auto tx = OrNone(hints.tx_attr);
-  const auto ep = OrNone(hints.ep_attr);
-  const auto domain = OrNone(hints.domain_attr);
-  if (!Within(hints.caps | domain.caps, kCapabilities | FI_REMOTE_CQ_DATA)) return "capabilities";
-  if ((hints.caps & FI_HMEM) != 0 && !MayOfferHmem(hints)) {
-    return "FI_HMEM, which needs a build with CUDA and FI_MR_HMEM";
-  }
+// These two return the first thing asked for that is not offered, or null.
+const char* LackOfAddresses(const fi_info& hints) {
   const std::uint32_t format = hints.addr_format;
   if (format > FI_SOCKADDR_IN6) return "address format";
   if (hints.src_addr != nullptr &&
@@ -71,6 +64,18 @@ const char* Lack(const fi_info& hints) {
   if (hints.dest_addr != nullptr && hints.dest_addrlen < Name::SizeIn(format)) {
     return "length of address";
   }
+  return nullptr;
+}
+
+const char* Lack(const fi_info& hints) {
+  const auto tx = OrNone(hints.tx_attr);
+  const auto ep = OrNone(hints.ep_attr);
+  const auto domain = OrNone(hints.domain_attr);
+  if (!Within(hints.caps | domain.caps, kCapabilities | FI_REMOTE_CQ_DATA)) return "capabilities";
+  if ((hints.caps & FI_HMEM) != 0 && !MayOfferHmem(hints)) {
+    return "FI_HMEM, which needs a build with CUDA and FI_MR_HMEM";
+  }
+  if (const char* lack = LackOfAddresses(hints)) return lack;
   if (!CanOfferQueue(tx, kSendFlags) || tx.inject_size > kInjectSize ||
       tx.rma_iov_limit > kIovLimit) {
     return "transmit attributes";

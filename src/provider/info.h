@@ -45,6 +45,6 @@ bool CanOffer(const fi_info& hints);
 std::uint64_t CapabilitiesFor(const fi_info& hints);
 
 int GetInfo(std::uint32_t version, const char* node, const char* service, std::uint64_t flags,
-            const fi_info* hints, fi_info** info) noexcept;
+            const fi_info* given, fi_info** info) noexcept;
 
 }  // namespace towline::provider

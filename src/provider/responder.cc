@@ -217,7 +217,7 @@ void Responder::ReportDone(const Job& job) {
   const AccessHeader& header = job.header;
   if ((RightsFor(header) & FI_REMOTE_WRITE) != 0) {
     // Once for each region, however many of the ranges it has.
-    for (auto region = job.regions.begin(); region != job.regions.end(); ++region) {
+    for (const auto* region = job.regions.begin(); region != job.regions.end(); ++region) {
       if (std::find(job.regions.begin(), region, *region) != region) continue;
       std::size_t bytes = 0;
       for (std::size_t i = 0; i < job.regions.size(); ++i) {

@@ -29,7 +29,7 @@ struct ContextStack {
   std::array<CUcontext, 16> contexts;
   std::size_t size;
 };
-thread_local ContextStack stack;
+thread_local ContextStack stack;  // NOLINT(*-non-const-global-variables)
 
 bool IsDevice(int device) { return device >= 0 && device < std::ssize(Model().contexts); }
 

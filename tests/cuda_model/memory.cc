@@ -243,6 +243,7 @@ CUresult cuMemHostUnregister(void* address) {
   });
 }
 
+// NOLINTNEXTLINE(*-non-const-parameter): as cuda.h has it.
 CUresult cuPointerGetAttributes(unsigned count, CUpointer_attribute* attributes, void** values,
                                 CUdeviceptr pointer) {
   return Call(__func__, Needs::kInit, [&] {
@@ -282,10 +283,12 @@ CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, std::size_t size, CUstr
               [&] { return EnqueueCopies(&to, &from, &size, 1, stream); });
 }
 
+// NOLINTBEGIN(*-non-const-parameter): as cuda.h has it.
 CUresult cuMemcpyBatchAsync(CUdeviceptr* to, CUdeviceptr* from, std::size_t* sizes,
                             std::size_t count, CUmemcpyAttributes* attributes,
                             std::size_t* attributes_from, std::size_t attribute_count,
                             std::size_t* failed, CUstream stream) {
+  // NOLINTEND(*-non-const-parameter)
   return Call(__func__, Needs::kContext, [&] {
     *failed = SIZE_MAX;
     if (stream == nullptr || count == 0 || attribute_count != 1 || *attributes_from != 0 ||

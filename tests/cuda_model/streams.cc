@@ -28,6 +28,7 @@ Handles& Live() {
   return handles;
 }
 
+// NOLINTNEXTLINE(*-non-const-global-variables)
 thread_local CUstreamCaptureMode capture_mode = CU_STREAM_CAPTURE_MODE_GLOBAL;
 
 std::shared_ptr<Stream> NewStream() {

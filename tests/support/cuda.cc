@@ -30,7 +30,7 @@ Own& Ours() {
   return own;
 }
 
-std::atomic<bool> in_use = false;
+std::atomic<bool> in_use = false;  // NOLINT(*-non-const-global-variables)
 
 std::pair<CUcontext, CUstream> Open(int gpu) {
   const SpareAllocations harness;
@@ -147,7 +147,7 @@ HeldStream::HeldStream(Which which) {
   TOWLINE_CUDA(cuStreamAddCallback, stream_, hold, &released_, 0);
 }
 
-HeldStream::~HeldStream() {
+HeldStream::~HeldStream() {  // NOLINT(*-exception-escape): the test has then failed anyway.
   Release();
   const Context context;
   TOWLINE_CUDA_FUNCTION(cuStreamSynchronize)(stream_);

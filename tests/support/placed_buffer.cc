@@ -5,8 +5,8 @@
 namespace towline::test::placed {
 namespace {
 
-Placement current = Placement::kHost;
-int turn = 0;
+Placement current = Placement::kHost;  // NOLINT(*-non-const-global-variables)
+int turn = 0;                          // NOLINT(*-non-const-global-variables)
 
 }  // namespace
 

@@ -92,27 +92,30 @@ Testbed::Testbed(std::string_view transport, std::uint64_t random_stream,
   if (!network_ && !transport.starts_with("tcp") && !transport.starts_with("shm")) {
     rdma_devices_ = RdmaDevices();
   }
-  if (modelled) {
-    fabric_.emplace(network_->platform().clock, random_stream);
-    if (Has("rough")) {
-      fabric_->faults().datagram = RoughNetwork(random_stream);
-      model_devices.back().mtu = IBV_MTU_1024;
-    }
-    if (Has("peermem"))
-      fabric_->faults().peer_memory = TOWLINE_CUDA_FUNCTION(cuda_model_peer_address);
-    fabric_->faults().takes_dma_bufs = Has("dmabuf");
-    if (Has("tight")) fabric_->faults().memlock_bytes_each = 8 * kMiB;
-    for (model::DeviceSpec& device : model_devices) {
-      for (const std::string_view profile : model::Profiles()) {
-        if (Has(profile)) model::ApplyProfile(profile, device);
-      }
-      device.soft = Has("soft");
-      if (Has("mlx5")) device.dc = model::Dc::kWorks;
-      rdma_devices_.push_back(device.name);
-      fabric_->AddDevice(std::move(device));
-    }
-  }
+  if (modelled) BuildFabric(std::move(model_devices), random_stream);
   idle_since_ = now();
+}
+
+void Testbed::BuildFabric(std::vector<model::DeviceSpec> model_devices,
+                          std::uint64_t random_stream) {
+  fabric_.emplace(network_->platform().clock, random_stream);
+  if (Has("rough")) {
+    fabric_->faults().datagram = RoughNetwork(random_stream);
+    model_devices.back().mtu = IBV_MTU_1024;
+  }
+  if (Has("peermem"))
+    fabric_->faults().peer_memory = TOWLINE_CUDA_FUNCTION(cuda_model_peer_address);
+  fabric_->faults().takes_dma_bufs = Has("dmabuf");
+  if (Has("tight")) fabric_->faults().memlock_bytes_each = 8 * kMiB;
+  for (model::DeviceSpec& device : model_devices) {
+    for (const std::string_view profile : model::Profiles()) {
+      if (Has(profile)) model::ApplyProfile(profile, device);
+    }
+    device.soft = Has("soft");
+    if (Has("mlx5")) device.dc = model::Dc::kWorks;
+    rdma_devices_.push_back(device.name);
+    fabric_->AddDevice(std::move(device));
+  }
 }
 
 std::string_view Testbed::transport() const {

@@ -140,6 +140,7 @@ class Testbed {
   model::Fabric& fabric() { return fabric_.value(); }
 
  private:
+  void BuildFabric(std::vector<model::DeviceSpec> model_devices, std::uint64_t random_stream);
   void AwaitBesideThreads(const Request& request, std::source_location caller);
   void ApplyWords(WorkerOptions& options) const;
   void PlaceInMixture(WorkerOptions& options, core::Platform& platform) const;

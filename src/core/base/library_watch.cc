@@ -35,7 +35,8 @@ LibraryHandle FindLoadedLibrary(std::string_view name) {
 void LibraryWatch::Renew() {
   last_ = FindLoadedLibrary("");
   link_map* entry = nullptr;
-  const bool found = last_ != nullptr && dlinfo(last_.get(), RTLD_DI_LINKMAP, &entry) == 0;
+  const bool found =
+      last_ != nullptr && dlinfo(last_.get(), RTLD_DI_LINKMAP, static_cast<void*>(&entry)) == 0;
   signal_ = found ? reinterpret_cast<Signal>(&entry->l_next) : &kAlways;
 }
 

@@ -38,16 +38,17 @@ class Mailbox final : public Task {
     loop_->Interrupt();
   }
 
-  bool has_mail() const { return has_mail_ || next_ < batch_.size(); }
+  bool has_mail() const { return has_mail_ || has_rest_; }
   bool woken() const { return woken_; }
   bool TakeWake() { return woken_ && woken_.exchange(false); }
 
   void Run() override {
-    if (next_ == batch_.size()) Collect();
+    if (!has_rest_) Collect();
     if (batch_.empty()) return;
     Callback<> task = std::move(batch_[next_++]);
     // The rest of the batch is for this round too, but a wait may end between any two.
-    if (next_ < batch_.size()) context_.tasks.PushFront(*this);
+    has_rest_ = next_ < batch_.size();
+    if (has_rest_) context_.tasks.PushFront(*this);
     context_.CallApplication([&task] { task(); });
   }
 
@@ -61,6 +62,7 @@ class Mailbox final : public Task {
   void Collect() {
     batch_.clear();
     next_ = 0;
+    has_rest_ = false;
     const std::lock_guard lock(mutex_);
     std::swap(batch_, incoming_);
     has_mail_ = false;
@@ -76,6 +78,7 @@ class Mailbox final : public Task {
   // The worker's own.
   std::vector<Callback<>> batch_;
   std::size_t next_ = 0;
+  bool has_rest_ = false;  // Of the batch. Each round of progress asks.
 };
 
 }  // namespace towline::core

@@ -35,9 +35,10 @@ Pointer Pointer::Of(const Library& cuda, const void* address) {
   std::array attributes{CU_POINTER_ATTRIBUTE_MEMORY_TYPE,    CU_POINTER_ATTRIBUTE_CONTEXT,
                         CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL, CU_POINTER_ATTRIBUTE_RANGE_START_ADDR,
                         CU_POINTER_ATTRIBUTE_RANGE_SIZE,     CU_POINTER_ATTRIBUTE_BUFFER_ID};
-  std::array<void*, attributes.size()> values{&pointer.memory_type, &pointer.context,
-                                              &pointer.device,      &pointer.start,
-                                              &pointer.size,        &pointer.serial};
+  std::array<void*, attributes.size()> values{
+      &pointer.memory_type, static_cast<void*>(&pointer.context),
+      &pointer.device,      &pointer.start,
+      &pointer.size,        &pointer.serial};
   pointer.result = cuda.cuPointerGetAttributes(attributes.size(), attributes.data(), values.data(),
                                                AsDevicePointer(address));
   return pointer;

@@ -11,9 +11,10 @@
 
 // cuda.h turns many a name into that of its latest version, which is the symbol to look for.
 #define TOWLINE_CUDA_SYMBOL(name) #name
-// NOLINTNEXTLINE(*-macro-parentheses): it is a declarator.
+// NOLINTBEGIN(*-macro-parentheses): it is a declarator.
 #define TOWLINE_CUDA_IMPORT(name) \
   decltype(&::name) name = Find<decltype(::name)>(TOWLINE_CUDA_SYMBOL(name))
+// NOLINTEND(*-macro-parentheses)
 
 namespace towline::cuda {
 
