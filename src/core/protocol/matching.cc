@@ -151,7 +151,8 @@ void UnexpectedQueue::ForEachList(const Filter& filter, Visit visit) {
   }
 }
 
-UnexpectedEntry* UnexpectedQueue::Search(Filter filter) {
+UnexpectedEntry* UnexpectedQueue::Search(TagMatch match, EndpointId source) {
+  const Filter filter{match, source};
   UnexpectedEntry* best = nullptr;
   ForEachList(filter, [&](auto& list) {
     for (UnexpectedEntry& entry : list) {

@@ -134,7 +134,7 @@ class UnexpectedQueue {
   // messages, but only those of the source that the filter names.
   [[gnu::always_inline]] UnexpectedEntry* Find(const Filter& filter) {
     if (!restored_.empty()) [[unlikely]] {
-      return Older(restored_.Find(filter), FindListed(filter));
+      return FindAnywhere(filter.match, filter.source);
     }
     return FindListed(filter);
   }
@@ -174,9 +174,15 @@ class UnexpectedQueue {
   }
   UnexpectedEntry* FindListed(const Filter& filter) {
     UnexpectedEntry* first = order_.front();
-    return first == nullptr || filter.Admits(first->tag, first->source) ? first : Search(filter);
+    return first == nullptr || filter.Admits(first->tag, first->source)
+               ? first
+               : Search(filter.match, filter.source);
   }
-  UnexpectedEntry* Search(Filter filter);
+  // These take a filter in its parts, which fit in registers. So a receive need not store it.
+  UnexpectedEntry* Search(TagMatch match, EndpointId source);
+  [[gnu::noinline]] UnexpectedEntry* FindAnywhere(TagMatch match, EndpointId source) {
+    return Older(restored_.Find({match, source}), FindListed({match, source}));
+  }
   // Calls `visit` with lists, each oldest first, that between them have every match.
   template <typename Visit>
   void ForEachList(const Filter& filter, Visit visit);

@@ -374,7 +374,11 @@ void Receiver::Interrupt(ReceiveOperation& receive, const Status& cause) {
       message.place == Place::kMatched
           ? !(message.header.out_of_turn() && exhausted())
           : message.place == Place::kClaimed && !(refusing_ && message.header.awaits_answer());
-  stays&& message.header.rendezvous() ? message.transfer->Detach() : EndTransfer(message);
+  if (stays && message.header.rendezvous()) {
+    message.transfer->Detach();
+  } else {
+    EndTransfer(message);
+  }
   receive.Unbind();
   Fail(receive, cause);
   if (!stays)
