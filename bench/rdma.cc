@@ -196,7 +196,7 @@ const bool kRegistered = [] {
     const auto has = [transport](const char* word) {
       return transport.find(word) != std::string_view::npos;
     };
-    if (has("memory") || has("rough") || has("lean")) continue;
+    if (has("memory") || has("rough") || has("lean") || has("cuda")) continue;
     if (std::ranges::count(ProfileTransports(), transport) != 0) continue;
     add("PutBatch", PutBatch)->Arg(10'000)->Arg(100'000)->Unit(benchmark::kMillisecond);
     if (!has("tcp")) add("Latency", Latency);
