@@ -301,6 +301,7 @@ bool towline_worker_progress(towline_worker* worker);
 bool towline_worker_wait(towline_worker* worker, int64_t timeout);
 int towline_worker_fd(const towline_worker* worker);
 bool towline_worker_arm(towline_worker* worker);
+int64_t towline_worker_spin_time(towline_worker* worker);
 towline_code towline_worker_post(towline_worker* worker, void (*task)(void* context),
                                  void* context);
 void towline_worker_wake(towline_worker* worker);

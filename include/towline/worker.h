@@ -116,6 +116,9 @@ class Worker {
   // included; make no other call before sleeping on it. Otherwise call Progress and try again.
   int fd() const;
   [[nodiscard]] bool Arm();
+  // For such a loop, each time that it starts to await an answer: how long to call Progress before
+  // Arm, as Wait would. That is the setting `spin`, or zero while other threads need this CPU.
+  Duration SpinTime();
 
   // From any thread, while the Worker exists. Post has Progress run `task`; Wake ends each
   // thread's current or next Worker::Wait or Request::WaitFor.

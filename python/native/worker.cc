@@ -61,13 +61,13 @@ ConnectOptions ConnectOptionsOf(Pins& pins, nb::handle private_data, nb::handle 
 }
 
 // For an event loop. Returns the tokens that are ready, and whether it may sleep on the descriptor.
-nb::tuple Pump(const WorkerHandle& self) {
+nb::tuple Pump(const WorkerHandle& self, bool arms) {
   const std::shared_ptr<Worker> worker = self.worker->Get();
   const bool armed = Blocking([&] {
     for (int round = 0; round < kRoundsPerPump; ++round) {
       worker->Progress();
       if (!self.worker->peers->ready->empty()) return false;
-      if (worker->Arm()) return true;
+      if (arms && worker->Arm()) return true;
     }
     return false;
   });
@@ -213,6 +213,11 @@ void BindWorker(nb::module_& module) {
            })
       .def("fd", [](Self self) { return self.worker->Get()->fd(); })
       .def("pump", &Pump)
+      .def("spin_time",
+           [](Self self) {
+             const std::shared_ptr<Worker> worker = self.worker->Find();
+             return std::chrono::duration<double>(worker ? worker->SpinTime() : Duration()).count();
+           })
       .def("set_secret",
            [](Self self, std::string_view secret) { Check(self.worker->Get()->SetSecret(secret)); })
       .def("id", [](Self self) { return static_cast<std::uint64_t>(self.worker->Get()->id()); })

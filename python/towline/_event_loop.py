@@ -6,6 +6,7 @@ import asyncio
 import contextlib
 import itertools
 import os
+import time
 from collections.abc import Callable
 
 from . import _native
@@ -46,6 +47,7 @@ class Driver:
         self._tokens = itertools.count(1)
         self._watched: dict[int, tuple[_native.Operation, Callable[[], None]]] = {}
         self._is_due = False
+        self._spin_until = 0.0
         # A copy, because another thread may close the worker while the loop still selects on it.
         self._fd = -1
         self._awaits = itertools.cycle([False] * _AWAITS_PER_TURN + [True])
@@ -64,8 +66,11 @@ class Driver:
         token = next(self._tokens)
         if operation.watch(token):
             on_done()
-        else:
-            self._watched[token] = operation, on_done
+            return
+        self._watched[token] = operation, on_done
+        # A quick answer then costs neither side a wake-up.
+        self._spin_until = time.monotonic() + self.native.spin_time()
+        self._pump_soon()
 
     def begin(self) -> Driver:
         """Before an operation starts."""
@@ -92,7 +97,7 @@ class Driver:
             raise RuntimeError("another thread's event loop drives this worker; give each loop a worker of its own")
         self._leave_loop()
         self._loop, self._fd = loop, os.dup(self.native.fd())
-        loop.add_reader(self._fd, self._pump)
+        loop.add_reader(self._fd, self._pump_unless_due)
         self._pump_soon()
 
     def destroy(self) -> None:
@@ -120,9 +125,13 @@ class Driver:
             self._is_due = False
             self._pump()
 
+    def _pump_unless_due(self) -> None:
+        if not self._is_due:
+            self._pump()
+
     def _pump(self) -> None:
         try:
-            tokens, may_sleep = self.native.pump()
+            tokens, may_sleep = self.native.pump(not self._watched or time.monotonic() >= self._spin_until)
         except Error:  # The worker is closed, and so all of its requests are done.
             self._leave_loop()
             tokens, may_sleep = list(self._watched), True

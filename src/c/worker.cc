@@ -163,6 +163,8 @@ int towline_worker_fd(const towline_worker* worker) { return Of(worker).fd(); }
 
 bool towline_worker_arm(towline_worker* worker) { return Of(worker).Arm(); }
 
+int64_t towline_worker_spin_time(towline_worker* worker) { return Of(worker).SpinTime().count(); }
+
 towline_code towline_worker_post(towline_worker* worker, void (*task)(void* context),
                                  void* context) {
   if (worker == nullptr) return ReportNullHandle();

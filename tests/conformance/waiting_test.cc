@@ -54,6 +54,12 @@ TEST_P(Waiting, ASleepingWorkerStaysAsleep) {
   EXPECT_LE(sleeps() - before, 10);
 }
 
+TEST_P(Waiting, AForeignLoopIsToldToSpinForAsLongAsTheSettingSays) {
+  EXPECT_EQ(alice.SpinTime(), 0s);
+  EXPECT_EQ(AddWorker({.spin = 3ms}).SpinTime(), 3ms);
+  EXPECT_EQ(Worker().SpinTime(), 0s);
+}
+
 TEST_P(Waiting, TheDescriptorIsQuietWhenIdleAndCoversTimers) {
   RunUntilQuiet();
   RunUntil([this] { return alice.Arm(); });

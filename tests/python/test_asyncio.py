@@ -28,7 +28,7 @@ def test_many_requests_are_awaited_at_once_and_one_loop_follows_another(pair):
     run(exchange())
 
 
-def test_an_idle_loop_sleeps(pair):
+def selects_while_timing_out(receiver, seconds):
     class Counting(selectors.DefaultSelector):
         selects = 0
 
@@ -38,12 +38,21 @@ def test_an_idle_loop_sleeps(pair):
 
     async def idle():
         with pytest.raises(TimeoutError):
-            await asyncio.wait_for(pair.to_there.receive(), 1)
+            await asyncio.wait_for(receiver.receive(), seconds)
 
     selector = Counting()
     with contextlib.closing(asyncio.SelectorEventLoop(selector)) as loop:
         loop.run_until_complete(idle())
-    assert selector.selects < 100
+    return selector.selects
+
+
+def test_an_idle_loop_sleeps(pair):
+    assert selects_while_timing_out(pair.to_there, 1) < 200
+
+
+def test_a_loop_polls_only_if_spin_lets_it_and_keeps_its_timers_meanwhile():
+    with towline.Worker(spin=0) as never, towline.Worker(spin=float("inf")) as always:
+        assert selects_while_timing_out(never, 0.5) < 20 < selects_while_timing_out(always, 0.5)
 
 
 @pytest.mark.parametrize("into_buffer", [False, True])

@@ -179,6 +179,7 @@ void SendCredit::Ask(std::uint64_t ideal, std::uint64_t minimal) {
 bool SendCredit::OnGrant(const Control& credit) {
   if (credit.value > UINT64_MAX - balance_) return false;
   balance_ += credit.value;
+  unspent_ += credit.value;
   // Only the answer ends a request. If any grant did, each would put another request in flight.
   if (credit.id == request_number_) requested_ = 0;
   scarce_ = credit.detail != 0;
@@ -188,11 +189,11 @@ bool SendCredit::OnGrant(const Control& credit) {
 
 // A window that grew for a burst goes back to the peer's other endpoints afterwards.
 void SendCredit::ReturnIfIdle() {
-  if (std::exchange(spent_lately_, false) || waiting()) return idle_.Start(kIdleReturn);
+  if (std::exchange(unspent_, balance_) != balance_ || waiting()) return idle_.Start(kIdleReturn);
   scarce_ = false;
   if (balance_ <= initial_) return;
   sink_.SendControl({.type = FrameType::kCreditReturn, .value = balance_ - initial_});
-  balance_ = initial_;
+  balance_ = unspent_ = initial_;
 }
 
 }  // namespace towline::core

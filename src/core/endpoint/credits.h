@@ -139,7 +139,7 @@ class SendCredit {
 
   SendCredit(Runtime& runtime, ControlSink& sink, Counters& counters);
 
-  void Open(std::uint64_t initial) { balance_ = initial_ = initial; }
+  void Open(std::uint64_t initial) { balance_ = unspent_ = initial_ = initial; }
   // No more messages will be sent.
   void Finish() {
     balance_ = 0;
@@ -156,10 +156,7 @@ class SendCredit {
   Plan Choose(std::uint64_t ideal, std::uint64_t minimal) {
     return Covers(ideal) ? Plan::kIdeal : ChooseWhenShort(ideal, minimal);
   }
-  void Spend(std::uint64_t cost) {
-    balance_ -= cost;
-    spent_lately_ = true;
-  }
+  void Spend(std::uint64_t cost) { balance_ -= cost; }
   void Refund(std::uint64_t cost) { balance_ += cost; }
   // No message waits any more.
   void CancelRequest() {
@@ -176,11 +173,11 @@ class SendCredit {
   ControlSink& sink_;
   Counters& counters_;
   std::uint64_t balance_ = 0;
+  std::uint64_t unspent_ = 0;  // The balance, had nothing been spent since idle_ last fired.
   std::uint64_t initial_ = 0;
   std::uint64_t requested_ = 0;  // The minimum of the unanswered request.
   std::uint32_t request_number_ = 0;
   bool scarce_ = false;
-  bool spent_lately_ = false;
   Timer idle_;
 };
 

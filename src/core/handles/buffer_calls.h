@@ -3,6 +3,7 @@
 
 #include <span>
 
+#include "absl/cleanup/cleanup.h"
 #include "core/handles/handles.h"
 #include "core/memory/gpu_buffers.h"
 
@@ -44,7 +45,8 @@ Request StartOnGpu(Context& context, Pieces&& pieces, const Options& options, St
 
 // As WithLock, for a call on a message's path. kOnHost is for plain buffers. kOnGpu takes the same
 // arguments, and returns an empty Request if they turn out to be plain. In a process with no GPU,
-// this costs a worker with one thread a single branch.
+// this costs a worker with one thread a single branch, and the thread that has the bias of a shared
+// worker's lock no further call.
 template <auto kOnHost, auto kOnGpu>
 struct WithBuffers;
 
@@ -52,8 +54,13 @@ template <typename Core, typename... Args, Request (*kOnHost)(Core&, Args...),
           Request (*kOnGpu)(Core&, Args...)>
 struct WithBuffers<kOnHost, kOnGpu> {
   [[gnu::always_inline]] static Request Call(Core& core, Args... args) {
-    if (kChecksThreads || WorkerCore::Of(ContextOf(core)).has_threads_or_gpus()) [[unlikely]] {
-      return CallLocked(core, args...);
+    WorkerCore& worker = WorkerCore::Of(ContextOf(core));
+    if (kChecksThreads || worker.has_threads_or_gpus()) [[unlikely]] {
+      if (worker.sharing == nullptr || !worker.sharing->TryLockOnHost()) {
+        return CallLocked(core, args...);
+      }
+      const absl::Cleanup unlock = [&worker] { worker.sharing->Unlock(Effect::kChanges); };
+      return kOnHost(core, args...);
     }
     return kOnHost(core, args...);
   }

@@ -37,6 +37,10 @@ class Sharing {
   static Status Attach(WorkerCore& worker);
 
   [[gnu::always_inline]] void Lock() { mutex_.Lock(); }
+  // As YieldingMutex::TryLockIf, for a call that need not look for GPUs.
+  [[gnu::always_inline]] bool TryLockOnHost() {
+    return mutex_.TryLockIf([this] { return !worker_.may_have_gpus(); });
+  }
   [[gnu::always_inline]] void Unlock(Effect effect) {
     if (waiters_.any() || has_deferred() || worker_.references() == 1) [[unlikely]] {
       return FinishAndUnlock(effect);
@@ -59,6 +63,7 @@ class Sharing {
   // All of the following need the lock. Those that release it need a reference to the worker.
   Waiters& waiters() { return waiters_; }
 
+  bool contended() const { return mutex_.contended(); }
   // Between two rounds of polling: lets other threads have their turn.
   void Yield();
   template <typename Body>

@@ -22,6 +22,11 @@ constexpr Duration kShortPause = std::chrono::microseconds(50);
 
 }  // namespace
 
+// Whether a thread that spins keeps another from the lock, or from news that it may sleep for.
+inline bool Waiters::IsWantedElsewhere() const {
+  return sharing_.contended() || completions_ != worker_.completed_operations;
+}
+
 // One wait of the application's.
 class Waiters::Waiter final : public Engine::Poller {
  public:
@@ -56,7 +61,12 @@ class Waiters::Waiter final : public Engine::Poller {
   bool AfterRound(bool progressed) override {
     if (progressed) all_.OnNews();
     if (IsOver()) return true;
-    if (until_.done != nullptr && all_.worker_.engine().SpinUntil(*until_.done)) return true;
+    all_.Notify();
+    Engine& engine = all_.worker_.engine();
+    if (until_.done != nullptr && deadline_ - engine.now() >= Engine::kShortestWaitToSpin &&
+        engine.SpinUntil(*until_.done, [this] { return all_.IsWantedElsewhere(); })) {
+      return true;
+    }
     all_.sharing_.Yield();
     return IsOver() || !TryToLead();
   }
@@ -161,7 +171,11 @@ bool Waiters::Progress() {
 bool Waiters::Wait(Until until, Duration timeout) {
   Engine& engine = worker_.engine();
   const absl::Cleanup note_poll = [&] { NotePoll(engine.now()); };
-  if (until.done != nullptr && engine.FinishesSoon(*until.done)) return true;
+  Notify();
+  if (until.done != nullptr &&
+      engine.FinishesSoon(*until.done, [this] { return IsWantedElsewhere(); })) {
+    return true;
+  }
 
   Notify();
   const Instant start = worker_.clock->Now();

@@ -77,6 +77,7 @@ class Waiters {
     Semaphore semaphore;
   };
 
+  bool IsWantedElsewhere() const;
   void Announce();
   void WakeSatisfied();
   void FindLeader();

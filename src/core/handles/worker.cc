@@ -277,6 +277,11 @@ bool Worker::Arm() {
   return core_->sharing != nullptr ? core_->sharing->waiters().Arm() : core_->engine().Arm();
 }
 
+Duration Worker::SpinTime() {
+  if (!core_) return {};
+  return core::Inspect(*core_, [this] { return core_->engine().GrantSpin(); });
+}
+
 void Worker::Post(Callback<> task) {
   if (core_) core::Post(*core_, std::move(task));
 }

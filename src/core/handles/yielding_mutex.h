@@ -26,6 +26,17 @@ class YieldingMutex {
     if (favourite_.load(std::memory_order_relaxed) != self || !TryByBias()) LockMutex(self);
     owner_.store(self, std::memory_order_relaxed);
   }
+  // Succeeds only by the bias, which takes no call, and only if `wanted` then returns true.
+  template <typename Wanted>
+  [[gnu::always_inline]] bool TryLockIf(Wanted wanted) {
+    if (!TryAsFavourite()) return false;
+    if (!wanted()) {
+      held_by_bias_.store(false, std::memory_order_release);
+      return false;
+    }
+    owner_.store(__builtin_thread_pointer(), std::memory_order_relaxed);
+    return true;
+  }
   [[gnu::always_inline]] void Unlock() {
     if (nested()) {
       --nesting_;
@@ -39,10 +50,7 @@ class YieldingMutex {
   // step must not lock.
   template <typename Step>
   [[gnu::always_inline]] bool TryBriefly(Step step) {
-    if (favourite_.load(std::memory_order_relaxed) != __builtin_thread_pointer() ||
-        owner_.load(std::memory_order_relaxed) != nullptr || !TryByBias()) {
-      return false;
-    }
+    if (!TryAsFavourite()) return false;
     const bool result = step();
     held_by_bias_.store(false, std::memory_order_release);
     return result;
@@ -65,6 +73,10 @@ class YieldingMutex {
     if (biased_.load(std::memory_order_relaxed)) return true;
     held_by_bias_.store(false, std::memory_order_release);
     return false;
+  }
+  [[gnu::always_inline]] bool TryAsFavourite() {
+    return favourite_.load(std::memory_order_relaxed) == __builtin_thread_pointer() &&
+           owner_.load(std::memory_order_relaxed) == nullptr && TryByBias();
   }
   void LockMutex(Thread self);
   void UnlockMutex();

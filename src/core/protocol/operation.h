@@ -110,7 +110,7 @@ class Operation : public Task {
     }
   }
 
-  Completion completion_;
+  Completion completion_{};
 
  private:
   // Completes now, without waiting for the peer (G2). `why` is kCancelled or kDeadline.

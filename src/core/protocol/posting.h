@@ -37,7 +37,8 @@ Operation& PostReceive(Context& context, Receiver* source, TagMatch match,
 [[gnu::always_inline]] inline Operation& PostUnmatched(Context& context, Receiver* source,
                                                        const Filter& filter, MutableBytes buffer) {
   auto& receive = context.pool.New<ReceiveOperation>(context, filter, source, buffer);
-  return receive.Launch([&] { Enqueue(context, source, receive); });
+  return receive.Launch([&]()
+                            __attribute__((always_inline)) { Enqueue(context, source, receive); });
 }
 
 [[gnu::always_inline]] inline Operation* PostReceive(Context& context, Receiver* source,

@@ -16,19 +16,15 @@ constexpr Duration kLoopInterval = std::chrono::microseconds(30);
 // With no quiet lanes, the loop tells only of new connections, hang-ups and devices' events.
 constexpr Duration kIdleLoopInterval = std::chrono::milliseconds(1);
 
-// How often a wait polls one transport between two rounds of Progress. Other busy transports,
-// and other threads, wait for these, well under a microsecond.
+// How often a wait polls one transport between two rounds of Progress. Other busy transports
+// wait for these, well under a microsecond.
 constexpr int kSpinsBesideOthers = 64;
 // With no other transport busy, only timers and new connections wait, for some microseconds.
 constexpr int kSpinsAlone = 2048;
-// A shorter one would overrun its timeout by too much.
-constexpr Duration kShortestWaitToSpin = std::chrono::milliseconds(1);
 
 Status CannotUse(std::string_view transport, const Status& why) {
   return {why.code(), Formatted("cannot use %s: %s", transport, why.message()), why.system_error()};
 }
-
-bool Never() { return false; }
 
 // Marks where this round stops in the task queue.
 struct EndOfRound final : Task {
@@ -43,7 +39,6 @@ Status Engine::Start(std::span<const TransportDriver> drivers) {
   if (!loop.ok()) return loop.status();
   loop_ = *std::move(loop);
   mailbox_.Attach(loop_.get());
-  most_spins_ = context_.settings.has_threads() ? kSpinsBesideOthers : kSpinsAlone;
 
   const bool automatic = context_.settings.transports.empty();
   for (const TransportDriver& driver : drivers) {
@@ -173,7 +168,7 @@ void Engine::FlushTransports() {
     if (activity.worth_spinning_on && spun_on == nullptr) spun_on = transport.get();
   }
   spun_on_ = spun_on;
-  spins_left_ = busy_transports > 1 || spin_.backing_off() ? kSpinsBesideOthers : most_spins_;
+  spins_left_ = busy_transports > 1 || spin_.backing_off() ? kSpinsBesideOthers : kSpinsAlone;
   if (spun_on == nullptr) spins_left_ = 0;
   // The loop prefers an idle round, to stay out of a message's way. But no timeout may fire while
   // the answer that it waits for lies unread.
@@ -224,7 +219,21 @@ bool Engine::Arm() {
   const Instant alarm = context_.timers.next_expiry();
   if (alarm <= now) return false;
   loop_->SetAlarm(alarm, now);
+  if (std::exchange(granted_spin_, false)) spin_.OnSpunInVain(SpinPolicy::IsCpuContended());
   return true;
+}
+
+// Once for each wait.
+Duration Engine::SpinTime() {
+  if (!spin_.ShouldSpin()) return Duration::zero();
+  const Settings& settings = context_.settings;
+  return settings.spin_is_default ? std::max(settings.spin, spin_.least_spin()) : settings.spin;
+}
+
+Duration Engine::GrantSpin() {
+  const Duration spin = SpinTime();
+  granted_spin_ |= spin != Duration::zero();
+  return spin;
 }
 
 // Leaving the callbacks is what a wait within one does too.
@@ -240,9 +249,7 @@ bool Engine::With(Callbacks callbacks, Step step) {
 bool Engine::Poll(Poller& poller, Duration timeout, Callbacks callbacks) {
   const Instant start = context_.clock->Now();
   const Instant deadline = After(start, timeout);
-  Duration spin = context_.settings.spin;
-  if (context_.settings.spin_is_default) spin = std::max(spin, spin_.least_spin());
-  if (!spin_.ShouldSpin()) spin = Duration::zero();
+  const Duration spin = SpinTime();
   Instant sleep_after = After(start, spin);
   bool has_slept = false;
   while (!stopped()) {
@@ -290,7 +297,7 @@ bool Engine::ProgressUntil(Duration timeout, Done done, absl::FunctionRef<bool()
     // What comes after an empty poll has only just arrived, and is most likely alone. A look for
     // more would delay its callback by a cache miss.
     static constexpr bool kAnyWillDo = true;
-    if (!Spin(nullptr, &kAnyWillDo)) return false;
+    if (!Spin(nullptr, &kAnyWillDo, Never())) return false;
     if (RunTasks()) FlushTransports();
     return true;
   });
@@ -308,7 +315,7 @@ bool Engine::Wait(Duration timeout) {
       [this, may_spin](bool progressed) {
         return mailbox_.TakeWake() || progressed || (may_spin && SpinAndRunTasks());
       },
-      Never);
+      Never());
 }
 
 // A send may wait only for its batch to be written. Soon after a round of Progress, the system
@@ -326,17 +333,19 @@ bool Engine::CompletesByFlushing(const Operation& operation) {
 void Engine::ProgressUntilDone(const Operation& operation) {
   if (stopped() || CompletesByFlushing(operation)) return;
   ProgressUntil(
-      kForever, [&](bool) { return operation.done() || stopped() || SpinUntil(operation); }, Never);
+      kForever,
+      [&](bool) { return operation.done() || stopped() || SpinUntil(operation, Never()); },
+      Never());
 }
 
 void Engine::WaitFor(const Operation& operation, Duration timeout) {
-  if (FinishesSoon(operation)) return;
+  if (FinishesSoon(operation, Never())) return;
   const Instant deadline = After(context_.clock->Now(), timeout);
   ProgressUntil(
       timeout,
       [&](bool) {
         return operation.done() || stopped() || mailbox_.TakeWake() ||
-               (timeout >= kShortestWaitToSpin && SpinUntil(operation));
+               (timeout >= kShortestWaitToSpin && SpinUntil(operation, Never()));
       },
       [&] { return operation.done() || mailbox_.woken() || context_.clock->Now() >= deadline; });
 }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <memory>
 #include <span>
 #include <vector>
@@ -36,6 +37,9 @@ class Engine {
   };
   enum class Callbacks : std::uint8_t { kRun, kLeave };
 
+  // A shorter one would overrun its timeout by too much.
+  static constexpr Duration kShortestWaitToSpin = std::chrono::milliseconds(1);
+
   explicit Engine(Context& context) : context_(context) {}
 
   Status Start(std::span<const TransportDriver> drivers);
@@ -69,24 +73,30 @@ class Engine {
   bool Progress(const Poller& poller);
   bool Wait(Duration timeout);
   [[gnu::always_inline]] void WaitFor(const Operation& operation) {
-    if (!MayGoOnSpinning() || !SpinUntil(operation)) ProgressUntilDone(operation);
+    if (!MayGoOnSpinning() || !SpinUntil(operation, Never())) ProgressUntilDone(operation);
   }
   void WaitFor(const Operation& operation, Duration timeout);  // Or until Mailbox::Wake.
   bool Arm();
+  // As Worker::SpinTime.
+  Duration GrantSpin();
 
   // The parts of those waits. Poll returns false if the timeout has passed. The other two never
   // sleep or run a callback, and return whether the operation is done with no callback waiting.
+  // They give up as soon as `must_yield` says so.
   bool Poll(Poller& poller, Duration timeout, Callbacks callbacks);
-  bool FinishesSoon(const Operation& operation) {
-    return (MayGoOnSpinning() && SpinUntil(operation)) || CompletesByFlushing(operation);
+  template <typename MustYield>
+  bool FinishesSoon(const Operation& operation, MustYield must_yield) {
+    return (MayGoOnSpinning() && SpinUntil(operation, must_yield)) ||
+           CompletesByFlushing(operation);
   }
-  [[gnu::always_inline]] bool SpinUntil(const Operation& operation) {
+  template <typename MustYield>
+  [[gnu::always_inline]] bool SpinUntil(const Operation& operation, MustYield must_yield) {
     return Guard(false, [&]() __attribute__((always_inline)) {
       do {
-        if (!Spin(&operation.done(), &operation.done())) break;
+        if (!Spin(&operation.done(), &operation.done(), must_yield)) break;
         if (context_.tasks.empty() && operation.done()) return true;
         unreported_progress_ = true;
-      } while (context_.tasks.empty() && context_.timers.next_expiry() > now_);
+      } while (context_.tasks.empty() && context_.timers.next_expiry() > now_ && !must_yield());
       return false;
     });
   }
@@ -95,6 +105,10 @@ class Engine {
  private:
   // A poll that finds work counts for this many.
   static constexpr int kWeightOfWork = 64;
+
+  struct Never {
+    bool operator()() const { return false; }
+  };
 
   // Runs `step`. If memory runs out there, it fails the worker and returns `if_out_of_memory`.
   template <typename Step>
@@ -114,15 +128,18 @@ class Engine {
 
   // Between two rounds of Progress, a wait polls only the best transport that is busy, and leaves
   // out the clock. Returns true once that has found work, and false when the next round is due.
-  // The arguments are Context::awaited_done, for the first poll and the later ones.
-  [[gnu::always_inline]] bool Spin(const bool* first, const bool* later) {
+  // The pointers are Context::awaited_done, for the first poll and the later ones.
+  template <typename MustYield>
+  [[gnu::always_inline]] bool Spin(const bool* first, const bool* later, MustYield must_yield) {
     for (context_.awaited_done = first; spins_left_ > 0; context_.awaited_done = later) {
       --spins_left_;
-      if (!spun_on_->Poll(now_)) continue;
-      context_.awaited_done = nullptr;
-      spun_on_->Flush();
-      spins_left_ -= kWeightOfWork;
-      return true;
+      if (spun_on_->Poll(now_)) {
+        context_.awaited_done = nullptr;
+        spun_on_->Flush();
+        spins_left_ -= kWeightOfWork;
+        return true;
+      }
+      if (must_yield()) break;
     }
     context_.awaited_done = nullptr;
     return false;
@@ -140,6 +157,7 @@ class Engine {
   bool PollTransports();
   void FlushTransports();
   bool RunTasks();
+  Duration SpinTime();
   bool PrepareToSleep();
   void SleepUntil(Instant deadline, Poller& poller, bool spun_in_vain);
 
@@ -156,9 +174,9 @@ class Engine {
   Instant loop_polled_{};
   bool loop_is_ready_ = false;
   Transport* spun_on_ = nullptr;
-  int most_spins_ = 0;
   int spins_left_ = 0;  // Until the next Progress.
   bool unreported_progress_ = false;
+  bool granted_spin_ = false;  // Since the last Arm that succeeded.
   bool in_callback_ = false;
   const Poller* poller_ = nullptr;  // Of the round that has begun, until its callbacks do.
 };

@@ -25,6 +25,11 @@ class RingWriter {
   // Whether a large frame should begin. Small ones wait behind all that the ring holds.
   bool HasRoomForBulk() { return HasRoom(wide_ ? kDataBytes - kMostAhead : kMaxPiece); }
 
+  // As Segment::wake_for_data, of the reader.
+  std::uint32_t wake_request() const {
+    return theirs_->wake_for_data.load(std::memory_order_relaxed);
+  }
+
   // In the data ring: all its bytes so far, and what the latest have cost.
   std::uint64_t bytes_written() const { return bytes_written_; }
   Cost cost() const { return meter_.cost(); }
@@ -191,7 +196,7 @@ class RingReader {
   std::uint32_t payload_size_ = 0;
   bool made_room_ = false;
   bool met_nonsense_ = false;
-  decltype(Cell::bytes) copy_{};
+  alignas(16) decltype(Cell::bytes) copy_{};  // So that no store to it spans two lines.
   stream::PartialPayload payload_;
   CostMeter meter_;
 };

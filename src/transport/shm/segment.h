@@ -39,7 +39,7 @@ struct alignas(kCacheLine) Cell {
 };
 
 constexpr std::uint8_t LapOf(std::uint32_t cell) {
-  return static_cast<std::uint8_t>((cell / kCells) + 1);
+  return static_cast<std::uint8_t>((cell + kCells) / kCells);
 }
 constexpr std::uint32_t PieceOf(std::uint32_t stamp) { return (stamp & ~kDataWraps) >> 8; }
 // Where the piece follows that is at `place`, with that stamp. Each starts on a cache line.

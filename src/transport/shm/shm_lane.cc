@@ -117,8 +117,7 @@ void ShmLane::RingDoorbell() {
 
 inline bool ShmLane::must_wake_reader() const {
   std::atomic_signal_fence(std::memory_order_seq_cst);
-  const auto request = theirs_.As<Segment>().wake_for_data.load(std::memory_order_relaxed);
-  return !busy_ || request != rung_for_data_;
+  return !busy_ || out_.wake_request() != rung_for_data_;
 }
 
 inline void ShmLane::OnWritten() {
@@ -129,7 +128,7 @@ inline void ShmLane::OnWritten() {
 
 void ShmLane::WakeReader() {
   KeepHot();
-  const auto request = theirs_.As<Segment>().wake_for_data.load(std::memory_order_relaxed);
+  const std::uint32_t request = out_.wake_request();
   if (std::exchange(rung_for_data_, request) != request) RingDoorbell();
 }
 
