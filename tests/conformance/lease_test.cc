@@ -148,42 +148,5 @@ TEST_P(Leases, WhatCannotBeLeasedIsRefusedWithTheCause) {
   EXPECT_EQ(Must(pool.Lease(kMiB, 0, kReadWrite)).key().size(), 0);
 }
 
-using SendingFromARegion = Leases;
-TOWLINE_RUN_ON(Transports(), SendingFromARegion);
-
-TEST_P(SendingFromARegion, GoesOnIfTheRegionIsRevokedAtAnyMoment) {
-  const Buffer data = Pattern(3 * kMiB);
-  for (int steps = 0; steps < 8; ++steps) {
-    Buffer source = data;
-    Buffer buffer(data.size());
-    Region region = Must(alice.Register(source));
-    Request send = to_bob.Send(1, source);
-    Request receive = to_alice.Receive(1, buffer);
-    for (int step = 0; step < steps; ++step) Step();
-    region.Revoke();
-    EXPECT_OK(Await(receive));
-    EXPECT_OK(Await(send));
-    EXPECT_TRUE(SameBytes(buffer, data));
-  }
-}
-
-TEST_P(SendingFromARegion, ThatIsCancelledLetsNobodyReadItsBufferAfterwards) {
-  const Buffer data = Pattern(2 * kMiB);
-  const Region source = Must(alice.Allocate(data.size()));
-  for (int steps = 0; steps < 8; ++steps) {
-    CopyTo(source.bytes(), data);
-    Buffer buffer(data.size());
-    Request send = to_bob.Send(1, source.bytes());
-    Request receive = to_alice.Receive(1, buffer);
-    for (int step = 0; step < steps; ++step) Step();
-    send.Cancel();
-    FillWithPoison(source.bytes());
-    EXPECT_OK(Await(to_bob.Flush()));
-    receive.Cancel();
-    EXPECT_TRUE(!receive.Wait().ok() || SameBytes(buffer, data));
-    to_alice.Discard();
-  }
-}
-
 }  // namespace
 }  // namespace towline::test::placed

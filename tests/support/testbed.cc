@@ -60,12 +60,13 @@ std::vector<std::string_view> Transports() {
 
 // On each adapter, the two transports that a worker chooses by default.
 std::vector<std::string_view> ProfileTransports() {
-  return {"rc_mlx5ib_model",       "dc_mlx5ib_model",       "rc_striped_mlx5roce_model",
-          "dc_mlx5roce_model",     "rc_mlx5vf_model",       "dc_mlx5vf_model",
-          "rc_bnxt_model",         "ud_bnxt_model",         "rc_irdma_model",
-          "ud_irdma_model",        "rc_hfi1_model",         "ud_hfi1_model",
-          "rc_tight_mlx5ib_model", "dc_tight_mlx5ib_model", "rc_tight_bnxt_model",
-          "rc_tight_irdma_model",  "ud_tight_hfi1_model"};
+  return {"rc_mlx5ib_model",         "dc_mlx5ib_model",       "rc_striped_mlx5roce_model",
+          "dc_mlx5roce_model",       "rc_mlx5vf_model",       "dc_mlx5vf_model",
+          "rc_bnxt_model",           "ud_bnxt_model",         "rc_irdma_model",
+          "ud_irdma_model",          "rc_hfi1_model",         "ud_hfi1_model",
+          "rc_tight_mlx5ib_model",   "dc_tight_mlx5ib_model", "rc_tight_bnxt_model",
+          "rc_tight_irdma_model",    "ud_tight_hfi1_model",   "rc_tight_hfi1_model",
+          "dc_tight_mlx5roce_model", "rc_tight_mlx5vf_model"};
 }
 
 std::vector<std::string_view> TransportsOf(std::string_view kind) {

@@ -9,6 +9,7 @@ namespace {
 
 constexpr std::size_t kMostPending = 24;
 constexpr std::size_t kMostRetired = 32;
+constexpr std::size_t kLeastFromARegion = 64 * kKiB;
 constexpr Tag kTrafficTag = 77;
 
 void ExpectUntouched(Bytes memory) {
@@ -25,6 +26,7 @@ VerifiedTraffic::VerifiedTraffic(Worker& client, Worker& server, Testbed::Link& 
   const std::array endpoints{&link.client, &link.server};
   for (std::size_t i = 0; i < sides_.size(); ++i) {
     Side& side = sides_[i];
+    side.worker = workers[i];
     side.endpoint = endpoints[i];
     const std::size_t size = (1 + kSlots) * largest;
     if (placed::placement() != placed::Placement::kHost) side.on_gpu = placed::Buffer(size);
@@ -58,6 +60,9 @@ void VerifiedTraffic::StartMessage(Pending& pending, std::size_t size) {
   Endpoint& endpoint = *sides_[pending.from].endpoint;
   pending.source = placed::Pattern(size, pending.number);
   pending.destination = placed::Buffer(size);
+  if (pending.number % 2 == 0 && size >= kLeastFromARegion) {
+    pending.around_source = Must(sides_[pending.from].worker->Register(pending.source));
+  }
   const SendOptions options{pending.number, static_cast<SendMode>(random_.Between(0, 2))};
   if (pending.kind == Kind::kTagged) {
     pending.request = endpoint.Send(kTrafficTag, pending.source, options);

@@ -35,6 +35,7 @@ class VerifiedTraffic {
   enum class Kind : std::uint8_t { kTagged, kActive, kPut, kGet, kAtomic };
 
   struct Side {
+    Worker* worker = nullptr;
     Endpoint* endpoint = nullptr;
     placed::Buffer on_gpu;  // If the Testbed has buffers there.
     Region region;          // `largest` bytes to get, then as many for each slot to put to.
@@ -49,6 +50,7 @@ class VerifiedTraffic {
     std::size_t slot = 0;
     placed::Buffer source;
     placed::Buffer destination;
+    Region around_source;  // Some messages are sent from one.
     Request request;
     Request receive;
   };

@@ -16,8 +16,12 @@ struct Costs {
   static constexpr Duration Registration(std::size_t bytes) {
     return Nanoseconds(16'000 + (bytes * 6 / 100));
   }
-  // UCX's 7,000 MiB/s, in src/ucp/core. Each packet is copied once on either side.
-  static constexpr Duration Copy(std::size_t bytes) { return Nanoseconds(bytes * 136 / 1000); }
+  // UCX's 7,000 MiB/s, in src/ucp/core. Each packet is copied once on either side. A send
+  // that is longer than the library's buffers for packets can only be of the application's memory.
+  static constexpr Duration Copy(std::size_t bytes) {
+    constexpr std::size_t kLongestPacket = 8192;
+    return Nanoseconds(bytes > kLongestPacket ? 0 : bytes * 136 / 1000);
+  }
   // UCX, src/uct/ib/base/ib_iface.c, one way.
   static constexpr Duration Latency(bool infiniband) { return Nanoseconds(infiniband ? 600 : 800); }
   // Making a queue pair, by rdma-core's cmtime, in Doug Ledford's patch "IB/cma: use cached gids".

@@ -23,7 +23,8 @@ PortKeys::Known OwnKeyOf(const Work& work) {
   return own;
 }
 
-bool HasDeviceFor(const Path& path, const Work& work) {
+bool Serves(const Path& path, const PortKeys::Known& keys, const Work& work) {
+  if (!keys.Has(path.peer_port)) return false;
   RemoteAccess* device = path.lane->device().access;
   return device != nullptr && device->CanExecute(work) &&
          (work.gpu == nullptr ||
@@ -54,12 +55,10 @@ bool DeviceRails::SeekFirstPort() {
 }
 
 Path* DeviceRails::FindPathTo(const PortKeys::Known& keys, const Work& work) const {
-  const auto serves = [&](const Path& path) {
-    return keys.Has(path.peer_port) && HasDeviceFor(path, work);
-  };
-  if (Path* primary = session_.primary(); primary == nullptr || serves(*primary)) return primary;
+  Path* const primary = session_.primary();
+  if (primary == nullptr || Serves(*primary, keys, work)) return primary;
   for (Path& path : session_.paths()) {
-    if (serves(path)) return &path;
+    if (Serves(path, keys, work)) return &path;
   }
   return nullptr;
 }
@@ -102,9 +101,7 @@ PortKeys::Known DeviceRails::KeysFor(const Work& work, bool striped, bool urgent
 }
 
 Stripe DeviceRails::ChooseRail(const PortKeys::Known& keys, const Work& work) {
-  const auto usable = [&](const Path& path) {
-    return keys.Has(path.peer_port) && HasDeviceFor(path, work);
-  };
+  const auto usable = [&](const Path& path) { return Serves(path, keys, work); };
   if (uncommitted_ != nullptr && run_bytes_ + work.size <= kBytesPerRun && usable(*uncommitted_)) {
     return {uncommitted_, work.size};
   }

@@ -134,7 +134,8 @@ bool OutboundTransfers::OpenWindowOn(SendOperation& send, Path& path, Bytes run,
   const std::size_t rails = std::clamp<std::size_t>(channel_.session().rails(), 1, kMaxPorts);
   const auto weight = static_cast<std::uint32_t>(((run.size() - 1) / ReadWindow::kMaxBytes) + 1);
   if (open_windows_ + weight > rails * Registrar::kMaxWindows) return false;
-  Registrar& device = *path.lane->device().registrar;
+  Registrar& device =
+      gpu == nullptr ? path.lane->RegistrarFor(run) : *path.lane->device().registrar;
   Result<Registration> registration =
       device.Register({const_cast<std::byte*>(run.data()), run.size()}, {.get = true},
                       Registrar::Lifetime::kOperation, gpu);

@@ -239,6 +239,11 @@ bool Memory::PrefersWindow(Bytes run, CopyOrRegister& choice) {
   return (region != nullptr && region->takes_windows) || ShouldPin(run, choice);
 }
 
+bool Memory::HasRegionWithoutWindows(Bytes memory) {
+  const Grant* region = RegionAround(memory);
+  return region != nullptr && !region->takes_windows;
+}
+
 Memory::Found Memory::Find(Bytes memory, bool for_writing, User& user) {
   const Grant* region = RegionAround(memory);
   if (region == nullptr || (for_writing && !region->writable)) return {};

@@ -63,9 +63,11 @@ class Memory final : public core::Registrar {
   std::size_t GpuWindowBytes(Bytes run, core::Gpu& gpu, std::size_t usual) override;
   core::Registration RegisterForWork(MutableBytes memory, core::Gpu& gpu) override;
 
-  // As Lane::PrefersWindow.
+  std::uint8_t port() const { return port_; }
+  // As Lane::PrefersWindow, for a lane that serves no reads.
   bool PrefersWindow(Bytes run, CopyOrRegister& choice);
   bool HasRegionAround(Bytes memory) override { return RegionAround(memory) != nullptr; }
+  bool HasRegionWithoutWindows(Bytes memory);
   // A region that covers `memory`. If there is one, `user` hears of revokes until it is unlinked.
   Found Find(Bytes memory, bool for_writing, User& user);
   bool ShouldPin(Bytes run, CopyOrRegister& choice) const {

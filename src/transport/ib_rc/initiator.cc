@@ -29,17 +29,20 @@ bool Initiator::Admit(const core::Work&, std::size_t held) {
     transport_.Attach(lane_.id(), index_);
     stage_ = Stage::kFirstAttach;
   }
-  return usable() && transport_.HasEntryFor(held + 1);
+  if (index_ == kRequesterIndex && held + 2 > kMaxServedReads) return false;
+  return usable() && transport_.HasEntryFor(((held + 2) * entries_each()) - 1);
 }
 
-void Initiator::OnAttached(const Status& status, ib::RcQueuePair pair) {
+void Initiator::OnAttached(const Status& status, Attachment attachment) {
   // The peer has closed its lane. Its last frames may be behind this event, and they tell why.
   if (status.system_error() == ECONNREFUSED) return;
   // That may pass, or its process may only be stopped. The lane's probes judge whether it lives.
   if (ib::IsOutage(status)) return retry_.Start(kPauseBeforeRetry);
   if (status.ok()) {
     stage_ = Stage::kUsed;
-    pair_ = std::move(pair);
+    pair_ = std::move(attachment.pair);
+    serial_ = attachment.serial;
+    if (index_ == kRequesterIndex) requester_.emplace(std::move(attachment.requests));
     stale_ = transport_.last_rdma_work() | kIdBit;
     transport_.Map(pair_.number(), &lane_);
   } else if (stage_ == Stage::kFirstAttach) {
@@ -56,7 +59,7 @@ void Initiator::OnAttached(const Status& status, ib::RcQueuePair pair) {
 }
 
 ibv_send_wr& Initiator::Add(ibv_wr_opcode opcode, const ibv_sge& data, unsigned flags) {
-  transport_.ReserveEntry();
+  transport_.ReserveEntries(entries_each());
   return transport_.rdma_chain().Add(++transport_.last_rdma_work() | kIdBit, opcode, data, flags);
 }
 
@@ -64,16 +67,35 @@ void Initiator::PostAdded() {
   ib::WorkChain& chain = transport_.rdma_chain();
   if (chain.empty() || refused_) return chain.Clear();
   chain.back().send_flags |= IBV_SEND_SIGNALED;
-  if (const int error = chain.Post(pair_.qp())) {
+  if (const int error = Post(chain)) {
     refused_ = true;
     lane_.Fail({Code::kDevice, "cannot post RDMA work", error});
   }
 }
 
+int Initiator::Post(ib::WorkChain& chain) {
+  if (!requester_) return chain.Post(pair_.qp());
+  int error = 0;
+  for (const ibv_send_wr& read : chain.requests()) {
+    if (error == 0) error = requester_->Post(pair_.qp(), read);
+  }
+  chain.Clear();
+  return error;
+}
+
+void Initiator::OnServerStopped(std::uint32_t serial) {
+  if (usable() && serial == (serial_ & kSerialMask)) Replace();
+}
+
 void Initiator::OnBusy() { transport_.AwaitBuffers(lane_); }
 
-void Initiator::OnCompletion(const ibv_wc& completion) {
-  if (completion.wr_id <= stale_) return;
+void Initiator::OnCompletion(ibv_wc completion) {
+  if ((completion.wr_id & ~ReadRequester::kIdBit) <= stale_) return;
+  if (requester_) {
+    const std::optional<ibv_wc> read = requester_->OnCompletion(completion);
+    if (!read) return;
+    completion = *read;
+  }
   if (completion.status == IBV_WC_SUCCESS) {
     silences_ = 0;
     lane_.NoteAnswer();
@@ -90,7 +112,8 @@ void Initiator::OnCompletion(const ibv_wc& completion) {
 
 bool Initiator::Await(std::uint64_t id) {
   return transport_.queues().cq.Await(id, [this](const ibv_wc& completion) {
-    return completion.qp_num == pair_.number() && (completion.wr_id & kIdBit) != 0 &&
+    return completion.qp_num == pair_.number() &&
+           (completion.wr_id & (kIdBit | ReadRequester::kIdBit)) == kIdBit &&
            completion.wr_id > stale_;
   });
 }
@@ -105,6 +128,7 @@ void Initiator::Replace() {
 void Initiator::Destroy() {
   transport_.Map(pair_.number(), nullptr);
   pair_ = {};
+  requester_.reset();
   stale_ = UINT64_MAX;
   // Some devices leave its completions in the queue, where they would outlast their entries.
   if (!rdma_.idle() && !transport_.adapter().halted()) transport_.queues().cq.PollAll();

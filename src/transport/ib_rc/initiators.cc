@@ -13,6 +13,7 @@ constexpr std::size_t kBytesPerTurn = std::size_t{64} << 10;
 }  // namespace
 
 std::size_t Initiators::Post(const core::Work& work, core::WorkToken& token) {
+  if (IsServed(work)) return Request(work, token);
   while (std::ssize(all_) < transport_.runtime().settings.rc_queue_pairs) {
     all_.push_back(std::make_unique<Initiator>(transport_, lane_, all_.size()));
   }
@@ -31,6 +32,17 @@ std::size_t Initiators::Post(const core::Work& work, core::WorkToken& token) {
   return 0;
 }
 
+// It is posted at once, since all initiators build their work in one chain.
+std::size_t Initiators::Request(const core::Work& work, core::WorkToken& token) {
+  Commit();
+  if (requester_ == nullptr) {
+    requester_ = std::make_unique<Initiator>(transport_, lane_, kRequesterIndex);
+  }
+  const std::size_t taken = requester_->rdma().Post(work, token);
+  requester_->rdma().Commit();
+  return taken;
+}
+
 // All initiators build their work in one chain.
 void Initiators::NextTurn() {
   Commit();
@@ -38,7 +50,7 @@ void Initiators::NextTurn() {
   bytes_in_turn_ = 0;
 }
 
-bool Initiators::available() const {
+bool Initiators::can_do_rdma() const {
   return all_.empty() || std::ranges::any_of(all_, &Initiator::available);
 }
 
@@ -51,24 +63,31 @@ void Initiators::Commit() {
 }
 
 void Initiators::Reclaim(const core::WorkToken& token) {
-  for (const auto& initiator : all_) initiator->rdma().Reclaim(token);
+  ForEach([&token](Initiator& initiator) { initiator.rdma().Reclaim(token); });
 }
 
 void Initiators::Close() {
-  for (const auto& initiator : all_) initiator->Close();
+  ForEach([](Initiator& initiator) { initiator.Close(); });
 }
 
 void Initiators::OnCompletion(const ibv_wc& completion) {
   const auto found = std::ranges::find(all_, completion.qp_num, &Initiator::number);
-  if (found != all_.end()) (*found)->OnCompletion(completion);
+  if (found != all_.end()) return (*found)->OnCompletion(completion);
+  if (requester_ != nullptr && requester_->number() == completion.qp_num) {
+    requester_->OnCompletion(completion);
+  }
+}
+
+void Initiators::OnServerStopped(std::uint32_t serial) {
+  if (requester_ != nullptr) requester_->OnServerStopped(serial);
 }
 
 bool Initiators::Resume() {
   bool core_waits = false;
-  for (const auto& initiator : all_) {
-    if (!initiator->rdma().Resume()) transport_.AwaitBuffers(lane_);
-    core_waits |= initiator->rdma().TakeCoreWaits();
-  }
+  ForEach([&](Initiator& initiator) {
+    if (!initiator.rdma().Resume()) transport_.AwaitBuffers(lane_);
+    core_waits |= initiator.rdma().TakeCoreWaits();
+  });
   return core_waits;
 }
 

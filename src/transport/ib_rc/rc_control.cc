@@ -96,28 +96,34 @@ void RcControl::Attach(ib::ConnectionId id, std::uint8_t index) {
 
 void RcControl::Ask(ib::ConnectionId id, std::uint8_t index) {
   auto& [initiator, exchange] = states_.at(id).attaching[index];
-  const Status status =
-      initiator.Open(transport_.device(), {transport_.queues().cq.get(), nullptr, kQueueDepth});
+  const bool served = index == kRequesterIndex;
+  ibv_cq* const cq = transport_.queues().cq.get();
+  const Status status = served
+                            ? initiator.OpenForServedReads(transport_.device(), cq)
+                            : initiator.pair.Open(transport_.device(), {cq, nullptr, kQueueDepth});
   if (!status.ok()) return ReportAttached(id, index, status);
   const ib::Peer& peer = transport_.connector().Get(id).peer;
   const auto psn = static_cast<std::uint32_t>(core::DrawRandom());
-  const auto on_outcome = [this, id, index, psn, &peer](const ib::SetupChannel::Outcome& outcome) {
+  const auto on_outcome = [this, id, index, psn, served,
+                           &peer](const ib::SetupChannel::Outcome& outcome) {
     if (!outcome.ok()) return ReportAttached(id, index, outcome.status());
     const auto target = core::WireReader(outcome->body).Get<std::uint32_t>();
     ReportAttached(id, index,
-                   states_.at(id).attaching.at(index).initiator.Connect(peer, {target, psn}));
+                   states_.at(id).attaching.at(index).initiator.pair.Connect(
+                       peer, {target, psn, served ? psn : 0, 0, /*waits_for_receiver=*/served}));
   };
+  initiator.serial = ++last_serial_;
   exchange = transport_.connector().thread().channel().Ask(
       peer.address,
       ib::Compose(ib::RequestType::kAttach, peer.id,
-                  ib::AttachRequest{++last_serial_, initiator.number(), psn}, index),
+                  ib::AttachRequest{initiator.serial, initiator.pair.number(), psn}, index),
       on_outcome);
 }
 
 void RcControl::ReportAttached(ib::ConnectionId id, std::uint8_t index, const Status& status) {
-  ib::RcQueuePair pair = std::move(states_.at(id).attaching.extract(index).mapped().initiator);
-  transport_.PostEvent<RcLane>(id, [index, status, pair = std::move(pair)](RcLane& lane) mutable {
-    lane.OnAttached(index, status, std::move(pair));
+  Attachment made = std::move(states_.at(id).attaching.extract(index).mapped().initiator);
+  transport_.PostEvent<RcLane>(id, [index, status, made = std::move(made)](RcLane& lane) mutable {
+    lane.OnAttached(index, status, std::move(made));
   });
 }
 
@@ -127,18 +133,42 @@ ib::SetupChannel::Answer RcControl::OnRequest(ib::Connection& connection, ib::Re
   const auto attach = ib::AttachRequest::Decode(in);
   const auto index = in.Get<std::uint8_t>();
   const std::shared_ptr<Targets> targets = states_.at(connection.id).targets.lock();
-  if (type != ib::RequestType::kAttach || !in.ok() || index >= core::kMaxRcQueuePairs ||
+  if (type != ib::RequestType::kAttach || !in.ok() || index > kRequesterIndex ||
       targets == nullptr) {
     return ib::SetupChannel::Unknown();
   }
+  if (index == kRequesterIndex) return AttachServer(connection, attach);
   return targets->Attach(transport_, connection.peer, index, attach);
+}
+
+// Unlike a target, it gives the peer no access by itself, so it is the worker's to keep and to end.
+ib::SetupChannel::Answer RcControl::AttachServer(const ib::Connection& connection,
+                                                 const ib::AttachRequest& request) {
+  State& state = states_.at(connection.id);
+  if (request.serial <= state.server_serial) return ib::Compose(state.server);
+  if (transport_.has_too_many_events()) return std::nullopt;  // The peer asks again.
+  Attachment server{.requests = {}, .pair = {}, .serial = request.serial};
+  Status status = server.OpenForServedReads(transport_.device(), transport_.queues().cq.get());
+  if (status.ok()) {
+    status = server.pair.Connect(
+        connection.peer,
+        {.peer_qp = request.initiator, .send_psn = request.psn, .receive_psn = request.psn});
+  }
+  if (ib::IsOutage(status)) return std::nullopt;
+  if (!status.ok()) return status;
+  state.server_serial = request.serial;
+  state.server = server.pair.number();
+  transport_.PostEvent<RcLane>(connection.id, [server = std::move(server)](RcLane& lane) mutable {
+    lane.Serve(std::move(server));
+  });
+  return ib::Compose(state.server);
 }
 
 void RcControl::OnForget(ib::ConnectionId id) {
   const auto state = states_.extract(id);
   if (state.empty()) return;  // It could not be prepared.
-  for (const auto& [index, attachment] : state.mapped().attaching) {
-    transport_.connector().thread().channel().Cancel(attachment.exchange);
+  for (const auto& [index, attaching] : state.mapped().attaching) {
+    transport_.connector().thread().channel().Cancel(attaching.exchange);
   }
 }
 

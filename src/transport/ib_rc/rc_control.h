@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "transport/ib_common/connector.h"
-#include "transport/ib_common/rc_queue_pair.h"
+#include "transport/ib_rc/served_reads.h"
 
 namespace towline::rc {
 
@@ -51,14 +51,17 @@ class RcControl final : public ib::TransportControl {
   void Attach(ib::ConnectionId id, std::uint8_t index);
 
  private:
-  struct Attachment {
-    ib::RcQueuePair initiator;
+  struct Attaching {
+    Attachment initiator;
     ib::SetupChannel::Id exchange = 0;
   };
   struct State {
     std::unique_ptr<PacketQueuePair> packets;  // Until it is handed to the lane.
     std::weak_ptr<Targets> targets;
-    std::map<std::uint8_t, Attachment> attaching;
+    std::map<std::uint8_t, Attaching> attaching;
+    // Of the latest ReadServer, for answering a repeated request.
+    std::uint64_t server_serial = 0;
+    std::uint32_t server = 0;
   };
 
   bool IsFull() const override;
@@ -68,6 +71,8 @@ class RcControl final : public ib::TransportControl {
                                      const ib::SetupChannel::Request& request) override;
   void OnForget(ib::ConnectionId id) override;
 
+  ib::SetupChannel::Answer AttachServer(const ib::Connection& connection,
+                                        const ib::AttachRequest& request);
   void Ask(ib::ConnectionId id, std::uint8_t index);
   void ReportAttached(ib::ConnectionId id, std::uint8_t index, const Status& status);
 

@@ -15,6 +15,9 @@ constexpr Duration kLongestTeardown = std::chrono::seconds(1);
 // Each send's immediate data has the low byte of the limit, the credit given back in the next byte,
 // and this. A send with no data needs no credit.
 constexpr std::uint32_t kOutOfCredit = 1 << 16;
+// Only in a send with no data. The bits above it are from the stopped ReadServer's serial.
+constexpr std::uint32_t kServerStopped = 1 << 17;
+constexpr int kSerialShift = 18;
 
 }  // namespace
 
@@ -61,8 +64,26 @@ void RcLane::Adopt(PacketQueuePair packets, std::shared_ptr<Targets> targets) {
   transport_.Map(packets_.number(), this);
 }
 
-void RcLane::OnAttached(std::uint8_t index, const Status& status, ib::RcQueuePair initiator) {
+void RcLane::OnAttached(std::uint8_t index, const Status& status, Attachment initiator) {
   if (!closed()) initiators_[index].OnAttached(status, std::move(initiator));
+}
+
+void RcLane::Serve(Attachment server) {
+  if (closed() || transport_.adapter().halted()) return;
+  if (server_ != nullptr) server_->Destroy();
+  server_ = std::make_unique<ReadServer>(transport_, *this, std::move(server));
+  server_->Replenish();
+}
+
+void RcLane::OnServerStopped(std::uint64_t serial) {
+  stop_notice_ = kServerStopped |
+                 (static_cast<std::uint32_t>(serial & Initiator::kSerialMask) << kSerialShift);
+  Schedule();
+}
+
+bool RcLane::ResumeRdma() {
+  if (server_ != nullptr) server_->Replenish();
+  return initiators_.Resume();
 }
 
 inline bool RcLane::HasRoom() {
@@ -75,7 +96,7 @@ inline bool RcLane::HasRoom() {
 
 [[gnu::always_inline]] inline ibv_send_wr& RcLane::Add(ibv_wr_opcode opcode, const ibv_sge& data,
                                                        unsigned flags) {
-  transport_.ReserveEntry();
+  transport_.ReserveEntries(1);
   if (++posted_ - signalled_ == kPacketsPerSignal) {
     signalled_ = posted_;
     flags |= IBV_SEND_SIGNALED;
@@ -148,15 +169,24 @@ void RcLane::OnPacket(const ibv_wc& completion) {
   if (const auto given_back = static_cast<std::uint8_t>(immediate >> 8)) {
     window_.OnGivenBack(given_back);
   }
-  if (completion.byte_len == 0) return Schedule();
+  if (completion.byte_len == 0) return OnEmptyPacket(immediate);
   if ((immediate & kOutOfCredit) != 0) window_.Grow();
   window_.Slide();
   if (window_.owes_update()) Schedule();
   Deliver(receives_->DataOf(completion));
 }
 
+[[gnu::noinline]] void RcLane::OnEmptyPacket(std::uint32_t immediate) {
+  if ((immediate & kServerStopped) != 0) initiators_.OnServerStopped(immediate >> kSerialShift);
+  Schedule();
+}
+
 void RcLane::OnWorkCompleted(const ibv_wc& completion) {
   if ((completion.wr_id & Initiator::kIdBit) != 0) return initiators_.OnCompletion(completion);
+  if ((completion.wr_id & ReadServer::kIdBit) != 0) {
+    if (server_ != nullptr) server_->OnCompletion(completion);
+    return;
+  }
   RetireUpTo(completion.wr_id);
   if (completion.status != IBV_WC_SUCCESS) OnPacketFailed("a send", completion);
   if (closed()) Schedule();
@@ -204,8 +234,9 @@ void RcLane::OnPeerSilent(const Status& cause) {
 
 void RcLane::SendCreditAndAcks() {
   if (flushed_ && !broken()) Break(transport_.adapter().CauseOfFlush(packets_.number()));
-  if (up() && (window_.owes_update() || given_back_ != 0) && HasRoom()) {
+  if (up() && (window_.owes_update() || given_back_ != 0 || stop_notice_ != 0) && HasRoom()) {
     AddSend({}, 0);
+    transport_.packet_chain().back().imm_data |= htobe32(std::exchange(stop_notice_, 0));
     Commit();
   }
   if (owes_probe_ && !broken() && teardown_ == Teardown::kNotBegun) owes_probe_ = !PostProbe();
@@ -213,6 +244,7 @@ void RcLane::SendCreditAndAcks() {
 
 void RcLane::EndRdma() {
   if (targets_ != nullptr) targets_->Close();
+  if (server_ != nullptr) server_->Destroy();
   initiators_.Close();
 }
 

@@ -6,6 +6,7 @@
 
 #include "transport/ib_rc/cm_resolver.h"
 #include "transport/ib_rc/initiators.h"
+#include "transport/ib_rc/read_server.h"
 
 namespace towline::rc {
 
@@ -15,6 +16,7 @@ namespace towline::rc {
 // A rendezvous uses both. The sender opens its buffer (ib::Memory) and names it in a frame. The
 // receiver's core posts a get to device().access, and an ib::RdmaQueue adds RDMA reads to an
 // Initiator. They complete through OnWorkCompleted, and a frame then tells the sender.
+// served_reads.h has the same for regions that can have no memory window.
 class RcLane final : public ib::Lane {
  public:
   RcLane(RcTransport& transport, ib::ConnectionId id);
@@ -27,14 +29,24 @@ class RcLane final : public ib::Lane {
     return {&initiators_, &transport_.adapter().memory(), initiators_.available() ? 0 : SIZE_MAX};
   }
   bool PrefersWindow(Bytes run) override {
-    return transport_.adapter().memory().PrefersWindow(run, choice_);
+    ib::Memory& memory = transport_.adapter().memory();
+    return memory.HasRegionAround(run) || memory.ShouldPin(run, choice_);
+  }
+  core::Registrar& RegistrarFor(Bytes run) override {
+    ib::Memory& memory = transport_.adapter().memory();
+    if (memory.HasRegionWithoutWindows(run)) return transport_.served_windows();
+    return memory;
   }
   ib::ReceiveQueue& receives() const { return *receives_; }
   std::string peer_name() const override { return url_.empty() ? Lane::peer_name() : url_; }
 
   // From the control thread.
   void Adopt(PacketQueuePair packets, std::shared_ptr<Targets> targets);
-  void OnAttached(std::uint8_t index, const Status& status, ib::RcQueuePair initiator);
+  void OnAttached(std::uint8_t index, const Status& status, Attachment initiator);
+  void Serve(Attachment server);
+
+  // For its ReadServer.
+  void OnServerStopped(std::uint64_t serial);
 
   // From the device. The first two may make upcalls.
   void OnPacket(const ibv_wc& completion);
@@ -56,13 +68,15 @@ class RcLane final : public ib::Lane {
   void Commit() override;
   void OnOpened() override { peer_is_connected_ = events_ != nullptr; }
   void OnPeerSilent(const Status& cause) override;
-  bool ResumeRdma() override { return initiators_.Resume(); }
+  bool ResumeRdma() override;
   void SendCreditAndAcks() override;
   void OnClosed() override;
   bool has_work_in_flight() const override {
     return teardown_ == Teardown::kNotBegun && completed_ != posted_;
   }
-  bool awaits_answer() const override { return initiators_.has_work(); }
+  bool awaits_answer() const override {
+    return initiators_.has_work() || (server_ != nullptr && server_->is_answering());
+  }
   bool Drain() override;
   void OnHalt() override;
 
@@ -72,6 +86,7 @@ class RcLane final : public ib::Lane {
   bool PostProbe();
   void RetireUpTo(std::uint64_t work);
   void OnPacketFailed(std::string_view what, const ibv_wc& completion);
+  void OnEmptyPacket(std::uint32_t immediate);
   void EndRdma();
 
   RcTransport& transport_;
@@ -101,6 +116,8 @@ class RcLane final : public ib::Lane {
 
   Initiators initiators_{transport_, *this};
   std::shared_ptr<Targets> targets_;
+  std::unique_ptr<ReadServer> server_;
+  std::uint32_t stop_notice_ = 0;  // That the peer has yet to get, as immediate data.
   ib::CopyOrRegister choice_;
   std::string url_;  // If it was dialled as rc://host:port.
   std::unique_ptr<CmResolver> resolver_;

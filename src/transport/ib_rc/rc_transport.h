@@ -8,6 +8,7 @@
 #include "transport/ib_common/packet_credit.h"
 #include "transport/ib_common/transport.h"
 #include "transport/ib_rc/rc_control.h"
+#include "transport/ib_rc/served_windows.h"
 
 namespace towline::rc {
 
@@ -42,6 +43,7 @@ class RcTransport final : public ib::Transport {
   // The rest is for lanes.
   ib::SharedQueues& queues() { return queues_; }
   ib::ReceiveBudget& receive_budget() { return receive_budget_; }
+  ServedWindows& served_windows() { return served_windows_; }
   ib::WorkChain& packet_chain() { return packet_chain_; }
   ib::WorkChain& rdma_chain() { return rdma_chain_; }
   // The id of the latest RDMA work request of any lane.
@@ -62,7 +64,7 @@ class RcTransport final : public ib::Transport {
   // queue is fatal. So each one reserves an entry in it. As with slots, a queue pair may hold only
   // fewer than are left.
   bool HasEntryFor(std::size_t held) const { return held < kQueueDepth && held < free_entries_; }
-  void ReserveEntry() { --free_entries_; }
+  void ReserveEntries(std::size_t count) { free_entries_ -= count; }
   void ReturnEntries(std::size_t count) {
     free_entries_ += count;
     OnBuffersFreed();
@@ -86,6 +88,7 @@ class RcTransport final : public ib::Transport {
   // quarter of the buffers is for packets that need no credit, or wait to be posted again.
   ib::ReceiveBudget receive_budget_{
       .ungranted = INT_MAX, .unassigned = static_cast<int>(device().receive_buffers() * 3 / 4)};
+  ServedWindows served_windows_{adapter().memory(), runtime().pool};
   ib::WorkChain packet_chain_;
   ib::WorkChain rdma_chain_;
   std::uint64_t last_rdma_work_ = 0;
