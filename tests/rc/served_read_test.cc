@@ -56,6 +56,23 @@ TEST_P(ServedReads, RegisterNothingAndTakeNoPacketsForTheirData) {
   EXPECT_LT(fabric().tally().sends - start.sends, 100 * 16);
 }
 
+TEST_P(ServedReads, AreNotUsedForAListOfSmallPieces) {
+  int requests = 0;
+  fabric().faults().tamper = [&](Bytes packet) { requests += IsRequest(packet) ? 1 : 0; };
+  for (const std::size_t size : {std::size_t{512}, 4 * kKiB, 60 * kKiB}) {
+    std::vector<MutableBytes> pieces;
+    for (std::size_t offset = 0; offset < kSize; offset += size) {
+      pieces.push_back(sink.bytes().subspan(offset, size));
+    }
+    FillWithPoison(sink.bytes());
+    receive = to_alice.Receive(1, pieces);
+    send = to_bob.Send(1, source());
+    Finish();
+    EXPECT_EQ(requests, size < 16 * kKiB ? 0 : 10);
+  }
+  fabric().faults().tamper = nullptr;
+}
+
 TEST_P(ServedReads, OpenNothingOfTheRegionBeyondTheirMessage) {
   Quieten();
   const std::array<std::function<void(rc::ReadRequest&)>, 4> forgeries{

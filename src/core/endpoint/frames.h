@@ -69,6 +69,7 @@ enum class FrameType : std::uint8_t {
 struct ClearFlags {
   static constexpr std::uint32_t kNoWindows = 1;
   static constexpr std::uint32_t kTakesReferences = 2;
+  static constexpr std::uint32_t kNoServedWindows = 4;  // See Lane::ReadServerFor.
 };
 
 struct EndFlags {

@@ -167,8 +167,9 @@ class Lane : public FrameSource {
   // Whether the peer should read these bytes of a message by itself, or else get a copy. Only for a
   // lane with a device.
   virtual bool PrefersWindow(Bytes /*run*/) { return false; }
-  // Likewise: what opens the window, if they are in host memory.
-  virtual Registrar& RegistrarFor(Bytes /*run*/) { return *device().registrar; }
+  // Not null if those bytes are better off in a window of this registrar's, whose reads this worker
+  // answers one by one.
+  virtual Registrar* ReadServerFor(Bytes /*run*/) { return nullptr; }
   // Null unless device().access can reach the peer's SharedPages. It has every kind of atomic.
   virtual RemoteAccess* mapped_access() { return nullptr; }
 

@@ -9,6 +9,12 @@
 #include "core/protocol/receiver.h"
 
 namespace towline::core {
+namespace {
+
+// Each piece of a buffer is a read of its own, and serving one costs as much as copying this much.
+constexpr std::size_t kLeastServedRead = std::size_t{16} << 10;
+
+}  // namespace
 
 // The read of one of the sender's windows.
 class InboundTransfer::RendezvousRead final : public Access, public ListLink<RendezvousRead> {
@@ -92,6 +98,7 @@ void InboundTransfer::ClearToSend() {
     }
     const std::size_t usual_piece = unfilled_.size() / receive_->buffers.count();
     only_chunks_ = only_chunks_ || usual_piece < channel_.session().lane().device().least_read;
+    if (usual_piece < kLeastServedRead) flags |= ClearFlags::kNoServedWindows;
   }
   channel_.SendControl({.type = FrameType::kClearToSend,
                         .detail = flags | (only_chunks_ ? ClearFlags::kNoWindows : 0),

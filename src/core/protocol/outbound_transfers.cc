@@ -12,6 +12,12 @@ Bytes NextRun(const SendOperation& send) {
   return send.unsent.empty() ? Bytes() : Gather(send.unsent).Next();
 }
 
+// For a window on host memory. Null if it is better off copied.
+Registrar* ChooseRegistrar(const SendOperation& send, Lane& lane, Bytes run) {
+  if (Registrar* server = send.may_serve ? lane.ReadServerFor(run) : nullptr) return server;
+  return lane.PrefersWindow(run) ? lane.device().registrar : nullptr;
+}
+
 }  // namespace
 
 void OutboundTransfers::Start(SendOperation& send, const Control& clear_to_send) {
@@ -19,6 +25,7 @@ void OutboundTransfers::Start(SendOperation& send, const Control& clear_to_send)
   send.unsent = send.data().First(clear_to_send.value);
   send.offset = 0;
   if ((clear_to_send.detail & ClearFlags::kNoWindows) != 0) send.may_register = false;
+  send.may_serve = (clear_to_send.detail & ClearFlags::kNoServedWindows) == 0;
   if (send.gpu != nullptr)
     send.gpu->Start((clear_to_send.detail & ClearFlags::kTakesReferences) != 0);
   Resume(send);
@@ -96,13 +103,17 @@ bool OutboundTransfers::SendNextPart(SendOperation& send, std::size_t pending) {
     if (Gpu* gpu = send.gpu->buffers().GpuOf(run.data())) {
       return window.path == nullptr
                  ? send.gpu->SendReference(run)
-                 : OpenWindowOn(send, *window.path, run.first(window.bytes), gpu);
+                 : OpenWindowOn(send, *window.path, *window.path->lane->device().registrar,
+                                run.first(window.bytes), gpu);
     }
     if (send.gpu->buffers().has_gpu_memory()) chunk_bytes = run.size();
   }
   const Stripe window = send.may_register ? ChooseWindow(run.size(), pending) : Stripe();
-  if (window.path != nullptr && window.path->lane->PrefersWindow(run.first(window.bytes))) {
-    return OpenWindowOn(send, *window.path, run.first(window.bytes), nullptr);
+  if (window.path != nullptr) {
+    const Bytes part = run.first(window.bytes);
+    if (Registrar* registrar = ChooseRegistrar(send, *window.path->lane, part)) {
+      return OpenWindowOn(send, *window.path, *registrar, part, nullptr);
+    }
   }
   const Gather chunk =
       send.unsent.First(std::min(chunk_bytes, channel_.session().ChunkBytesAt(run.data())));
@@ -130,15 +141,14 @@ Stripe OutboundTransfers::ChooseWindow(std::size_t bytes, std::size_t pending) {
 }
 
 // Each window has a key of its own, so that cancelling the send can revoke it (G2).
-bool OutboundTransfers::OpenWindowOn(SendOperation& send, Path& path, Bytes run, Gpu* gpu) {
+bool OutboundTransfers::OpenWindowOn(SendOperation& send, Path& path, Registrar& registrar,
+                                     Bytes run, Gpu* gpu) {
   const std::size_t rails = std::clamp<std::size_t>(channel_.session().rails(), 1, kMaxPorts);
   const auto weight = static_cast<std::uint32_t>(((run.size() - 1) / ReadWindow::kMaxBytes) + 1);
   if (open_windows_ + weight > rails * Registrar::kMaxWindows) return false;
-  Registrar& device =
-      gpu == nullptr ? path.lane->RegistrarFor(run) : *path.lane->device().registrar;
   Result<Registration> registration =
-      device.Register({const_cast<std::byte*>(run.data()), run.size()}, {.get = true},
-                      Registrar::Lifetime::kOperation, gpu);
+      registrar.Register({const_cast<std::byte*>(run.data()), run.size()}, {.get = true},
+                         Registrar::Lifetime::kOperation, gpu);
   if (!registration.ok()) {
     channel_.Log(LogLevel::kDebug, "op=send copies its data: %s", registration.status().ToString());
     send.may_register = false;

@@ -43,7 +43,7 @@ class OutboundTransfers {
   Stripe PlanForGpu(SendOperation& send, std::size_t pending);
   bool SendNextPart(SendOperation& send, std::size_t pending);
   Stripe ChooseWindow(std::size_t bytes, std::size_t pending);
-  bool OpenWindowOn(SendOperation& send, Path& path, Bytes run, Gpu* gpu);
+  bool OpenWindowOn(SendOperation& send, Path& path, Registrar& registrar, Bytes run, Gpu* gpu);
   void CloseWindow(OpenWindow& window, bool was_read);
 
   Runtime& runtime_;

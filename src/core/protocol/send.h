@@ -141,6 +141,7 @@ struct SendOperation final : Operation,
   Channel& channel;
   Stage stage = Stage::kWaiting;
   bool may_register = true;
+  bool may_serve = true;
   std::uint32_t frames_in_lane = 0;
   MessageHeader header;
   PooledArray<std::byte> descriptor;

@@ -77,6 +77,10 @@ class Lane : public stream::PacketLane<Lane>,
   void Halt();
 
  protected:
+  // As Device::least_read. Each piece takes a work request, which costs more than copying this
+  // much.
+  static constexpr std::size_t kLeastRead = 1024;
+
   // Whether it takes more of the stream.
   bool up() const { return stage_ == Stage::kOpen && !broken_; }
   bool broken() const { return broken_; }

@@ -64,7 +64,7 @@ class Memory final : public core::Registrar {
   core::Registration RegisterForWork(MutableBytes memory, core::Gpu& gpu) override;
 
   std::uint8_t port() const { return port_; }
-  // As Lane::PrefersWindow, for a lane that serves no reads.
+  // As Lane::PrefersWindow.
   bool PrefersWindow(Bytes run, CopyOrRegister& choice);
   bool HasRegionAround(Bytes memory) override { return RegionAround(memory) != nullptr; }
   bool HasRegionWithoutWindows(Bytes memory);

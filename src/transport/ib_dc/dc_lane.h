@@ -11,7 +11,7 @@ class DcLane final : public ib::Lane {
  public:
   DcLane(DcTransport& transport, ib::ConnectionId id);
 
-  Device device() override { return {&queue_.rdma(), &transport_.adapter().memory()}; }
+  Device device() override { return {&queue_.rdma(), &transport_.adapter().memory(), kLeastRead}; }
   bool PrefersWindow(Bytes run) override {
     return transport_.adapter().memory().PrefersWindow(run, choice_);
   }

@@ -26,16 +26,15 @@ class RcLane final : public ib::Lane {
   Status Resolve(const ip::SocketAddress& listener);
 
   Device device() override {
-    return {&initiators_, &transport_.adapter().memory(), initiators_.available() ? 0 : SIZE_MAX};
+    return {&initiators_, &transport_.adapter().memory(),
+            initiators_.available() ? kLeastRead : SIZE_MAX};
   }
   bool PrefersWindow(Bytes run) override {
-    ib::Memory& memory = transport_.adapter().memory();
-    return memory.HasRegionAround(run) || memory.ShouldPin(run, choice_);
+    return transport_.adapter().memory().PrefersWindow(run, choice_);
   }
-  core::Registrar& RegistrarFor(Bytes run) override {
-    ib::Memory& memory = transport_.adapter().memory();
-    if (memory.HasRegionWithoutWindows(run)) return transport_.served_windows();
-    return memory;
+  core::Registrar* ReadServerFor(Bytes run) override {
+    const bool serves = transport_.adapter().memory().HasRegionWithoutWindows(run);
+    return serves ? &transport_.served_windows() : nullptr;
   }
   ib::ReceiveQueue& receives() const { return *receives_; }
   std::string peer_name() const override { return url_.empty() ? Lane::peer_name() : url_; }
