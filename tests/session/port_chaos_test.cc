@@ -25,11 +25,17 @@ class PortChaos {
     VerifiedTraffic traffic(*hosts_.alice, *hosts_.bob, hosts_.link, 400 * kKiB, (3 * seed_) + 2);
     // Once rails are open, any pair of ports is enough to go on.
     traffic.RunUntil(hosts_, [this] { return hosts_.link.client.lanes().size() >= ports_; });
+    if (random_.OneIn(3)) traffic.KeepToPutsOfTheClient();
     traffic.RunFor(hosts_, 10ms);
     for (std::uint64_t faults = random_.Between(1, 8); faults != 0; --faults) {
       Strike();
       traffic.RunFor(hosts_, Duration(random_.Skewed(20'000'000)));
       if (random_.OneIn(3)) hosts_.RunFor(Duration(random_.Skewed(2'000'000'000)));
+    }
+    traffic.Finish(hosts_);
+    // The writes that broken ports have held up arrive now, and must meet a fence (G2).
+    for (const auto& [host, ports] : broken_) {
+      for (const std::string& port : ports) Mend(port);
     }
     traffic.Finish(hosts_);
     std::array closes{hosts_.link.client.Close(), hosts_.link.server.Close()};
@@ -51,12 +57,16 @@ class PortChaos {
     const std::string port = TwoHosts::Port(host, random_.Between(0, ports_ - 1));
     std::set<std::string>& broken = broken_[host];
     if (broken.erase(port) != 0) {
-      hosts_.fabric().SetPort(port, true);
-      hosts_.fabric().Isolate(port, false);
+      Mend(port);
     } else if (broken.size() + 1 < ports_) {
       broken.insert(port);
       random_.OneIn(2) ? hosts_.fabric().SetPort(port, false) : hosts_.fabric().Isolate(port, true);
     }
+  }
+
+  void Mend(const std::string& port) {
+    hosts_.fabric().SetPort(port, true);
+    hosts_.fabric().Isolate(port, false);
   }
 
   const std::uint64_t seed_;

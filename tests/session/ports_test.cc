@@ -203,6 +203,26 @@ TEST_P(DevicePorts, AGetOutlivesItsRailWithoutTheOwnersProgress) {
   EXPECT_FALSE(HasLaneTo("10.1.0.2"));
 }
 
+TEST_P(DevicePorts, ALateWriteOfAnEndedEndpointDoesNotLandThroughItsSuccessor) {
+  Worker& owner = AddWorker({.devices = "b0"});
+  const Region region = Must(owner.Allocate(kKiB));
+  Link first = Connect(AddWorker({.devices = "a0"}), owner);
+  Link second = Connect(AddWorker({.devices = "a1"}), owner);
+  const Buffer data = Pattern(kKiB);
+  EXPECT_OK(Await(first.client.Put(region.key(), 0, data)));
+  fabric().Isolate("a0", true);
+  Request late = first.client.Put(region.key(), 0, data);
+  RunUntilQuiet();
+  late.Cancel();
+  first = {};
+  RunUntilQuiet();
+  EXPECT_OK(Await(second.client.Put(region.key(), 0, data)));
+  FillWithPoison(region.bytes());
+  fabric().Isolate("a0", false);
+  RunUntilQuiet();
+  EXPECT_TRUE(SameBytes(region.bytes(), Poison(kKiB)));
+}
+
 TEST_P(DevicePorts, AnAtomicOfANicWaitsForALaneToItsPort) {
   Open({}, /*with_fallback=*/true, /*bobs_first_port=*/1);
   const Region region = Must(alice->Allocate(8, {.atomics_by = AtomicsBy::kNic}));

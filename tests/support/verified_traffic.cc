@@ -46,9 +46,10 @@ MutableBytes VerifiedTraffic::Slot(const Side& owner, std::size_t slot) const {
 
 void VerifiedTraffic::Start() {
   if (pending_.size() == kMostPending) return;
+  if (only_puts_ && sides_[1].busy_slots.size() == kSlots) return;
   Pending& pending = pending_.emplace_back();
-  pending.kind = static_cast<Kind>(random_.Between(0, 4));
-  pending.from = random_.Between(0, 1);
+  pending.kind = only_puts_ ? Kind::kPut : static_cast<Kind>(random_.Between(0, 4));
+  pending.from = only_puts_ ? 0 : random_.Between(0, 1);
   pending.number = ++started_;
   if (sides_[1 - pending.from].busy_slots.size() == kSlots) pending.kind = Kind::kTagged;
   const std::size_t size =

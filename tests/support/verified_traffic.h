@@ -18,6 +18,8 @@ class VerifiedTraffic {
   VerifiedTraffic(Worker& client, Worker& server, Testbed::Link& link, std::size_t largest,
                   std::uint64_t random_stream = 0);
 
+  // From now on the server sends nothing of its own, so it may be slow to notice a silent link.
+  void KeepToPutsOfTheClient() { only_puts_ = true; }
   // Starts one, unless many are pending.
   void Start();
   // Checks those that have completed. Returns whether that was all.
@@ -67,6 +69,7 @@ class VerifiedTraffic {
   std::array<std::deque<Pending*>, 2> active_;  // On their way to a handler, by sender.
   std::list<Pending> pending_;
   std::deque<placed::Buffer> retired_;  // Poisoned.
+  bool only_puts_ = false;
   std::uint32_t started_ = 0;
   std::uint64_t completed_ = 0;
 };

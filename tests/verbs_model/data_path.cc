@@ -67,12 +67,6 @@ bool Land(Qp& qp, Bytes route_header, Bytes data, ibv_wc completion) {
   return ok;
 }
 
-Qp* Receiving(Nic* nic, std::uint32_t number, Qp::Kind kind) {
-  if (nic == nullptr || !nic->queue_pairs.contains(number)) return nullptr;
-  Qp* qp = nic->queue_pairs.at(number);
-  return qp->kind == kind && (qp->state == IBV_QPS_RTR || qp->state == IBV_QPS_RTS) ? qp : nullptr;
-}
-
 // Null if its packets would go unanswered.
 Qp* PeerOf(const Qp& qp, const DcAddress& address) {
   if (Current()->faults.only_datagrams_pass) return nullptr;
@@ -168,6 +162,12 @@ ibv_wc_status InjectFault(Qp& qp, ibv_wr_opcode opcode) {
   return fault;
 }
 
+const ibv_ah_attr& PathOf(const Qp& qp, const Qp::Work& work) {
+  if (qp.kind == Qp::Kind::kRc) return qp.attributes.ah_attr;
+  const ibv_ah* handle = qp.kind == Qp::Kind::kUd ? work.request.wr.ud.ah : work.address.path;
+  return static_cast<const Ah*>(handle)->path;
+}
+
 Outcome StepConnected(Qp& qp, Qp::Work& work, MutableBytes local) {
   Fabric::State& fabric = *Current();
   const ibv_wr_opcode opcode = work.request.opcode;
@@ -177,6 +177,10 @@ Outcome StepConnected(Qp& qp, Qp::Work& work, MutableBytes local) {
     const core::Instant now = fabric.clock->Now();
     const Duration patience((qp.attributes.retry_cnt + 1) *
                             (std::int64_t{4096} << qp.attributes.timeout));
+    if (!work.silent_since && opcode == IBV_WR_RDMA_WRITE &&
+        Route(qp.nic(), PathOf(qp, work)) == nullptr) {
+      HoldWrite(qp, work, PathOf(qp, work), local.subspan(work.moved));
+    }
     work.silent_since = work.silent_since.value_or(now);
     return qp.attributes.timeout != 0 && now - *work.silent_since >= patience ? IBV_WC_RETRY_EXC_ERR
                                                                               : Outcome();
@@ -291,12 +295,6 @@ bool Step(Qp& qp) {
   CompleteSend(qp, *outcome);
   if (outcome != IBV_WC_SUCCESS || cut_short) EnterError(qp);
   return true;
-}
-
-const ibv_ah_attr& PathOf(const Qp& qp, const Qp::Work& work) {
-  if (qp.kind == Qp::Kind::kRc) return qp.attributes.ah_attr;
-  const ibv_ah* handle = qp.kind == Qp::Kind::kUd ? work.request.wr.ud.ah : work.address.path;
-  return static_cast<const Ah*>(handle)->path;
 }
 
 int Admit(const Qp& qp, const ibv_send_wr& request) {

@@ -92,6 +92,12 @@ void ScheduleTask(std::size_t task, core::Instant due) {
   fabric.agenda.emplace(due, task);
 }
 
+Qp* Receiving(Nic* nic, std::uint32_t number, Qp::Kind kind) {
+  if (nic == nullptr || !nic->queue_pairs.contains(number)) return nullptr;
+  Qp* qp = nic->queue_pairs.at(number);
+  return qp->kind == kind && (qp->state == IBV_QPS_RTR || qp->state == IBV_QPS_RTS) ? qp : nullptr;
+}
+
 Nic* Route(const Nic& from, const ibv_ah_attr& path) {
   const std::vector<Gid>& sources = from.spec.gids;
   if (path.is_global != 0 &&
@@ -168,10 +174,12 @@ void Fabric::SetPort(const std::string& device, bool up) {
   for (Context* context : nic.contexts) {
     Raise(*context, up ? IBV_EVENT_PORT_ACTIVE : IBV_EVENT_PORT_ERR);
   }
+  ReleaseWrites();
 }
 
 void Fabric::Isolate(const std::string& device, bool isolated) {
   Named(state_->nics, device).isolated = isolated;
+  ReleaseWrites();
 }
 
 void Fabric::Unplug(const std::string& device) {

@@ -110,7 +110,7 @@ class Fabric {
 
   void AddDevice(DeviceSpec spec);
   void SetPort(const std::string& device, bool up);
-  // Nothing gets from it to another device, or back.
+  // Nothing gets from it to another device, or back. See also late_writes.cc.
   void Isolate(const std::string& device, bool isolated);
   void Unplug(const std::string& device);
   // Datagrams along the address handles that were made before no longer reach it.

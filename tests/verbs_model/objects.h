@@ -178,6 +178,20 @@ struct Datagram {
   std::vector<std::byte> bytes;
 };
 
+// One packet of an RDMA write, which the network holds.
+struct LateWrite {
+  const Nic* from;
+  ibv_ah_attr path;
+  bool is_dc;
+  std::uint32_t from_qp;
+  std::uint32_t to_qp;
+  std::uint32_t psn;
+  std::uint64_t dc_key;
+  std::uint32_t key;
+  std::uint64_t address;
+  std::vector<std::byte> bytes;
+};
+
 struct Task {
   ib::ControlThread* thread;
   core::Instant due = core::kNever;
@@ -201,6 +215,7 @@ struct Fabric::State {
   std::set<std::pair<core::Instant, std::size_t>> agenda;
   std::vector<Datagram> datagrams;
   std::multimap<core::Instant, Datagram> delayed;
+  std::vector<LateWrite> late_writes;
   Tally tally;
   Faults faults;
   bool active = false;
@@ -214,6 +229,12 @@ Fabric::State*& Current();
 
 // Null if nothing gets there.
 Nic* Route(const Nic& from, const ibv_ah_attr& path);
+// Null unless that device has such a queue pair, and it takes packets.
+Qp* Receiving(Nic* nic, std::uint32_t number, Qp::Kind kind);
+
+// For a write that meets silence, and for the end of that.
+void HoldWrite(const Qp& qp, const Qp::Work& work, const ibv_ah_attr& path, Bytes unsent);
+void ReleaseWrites();
 
 // The key of the partition that a queue pair is in, or 0.
 std::uint16_t PartitionOf(const Qp& qp);

@@ -24,6 +24,12 @@ struct Mlx5Library : ib::SharedLibrary {
 // CheckMlx5 loads it.
 const Mlx5Library& Mlx5() { return ib::OnDemand<Mlx5Library>::Get(); }
 
+// That of a lane's own target. A device reuses the numbers of targets, so with one key for all, a
+// write that the network has held could land through a later lane's (G2).
+std::uint64_t KeyOfRegionTarget(std::uint64_t shared_key, ib::ConnectionId owners_id) {
+  return shared_key ^ owners_id;
+}
+
 // A pool of DC initiators, and one DC target that all peers share. A peer that works on our regions
 // gets a target of its own for that, which ends with its lane.
 class Mlx5BackEnd final : public BackEnd {
@@ -58,7 +64,7 @@ class Mlx5BackEnd final : public BackEnd {
   ibv_qp_attr Attributes() const;
   ibv_qp_init_attr_ex CommonAttributes() const;
   Status AddSharedTarget();
-  Status CreateTarget(ib::QpPtr& target, unsigned access) const;
+  Status CreateTarget(ib::QpPtr& target, unsigned access, std::uint64_t key) const;
   Status AddInitiator();
   int Start(ibv_qp& initiator) const;
 
@@ -87,7 +93,7 @@ ibv_qp_attr Mlx5BackEnd::Attributes() const {
 Status Mlx5BackEnd::Open() {
   ib::QpPtr region_target;
   Status status = AddSharedTarget();
-  if (status.ok()) status = CreateTarget(region_target, ib::FullAccess(device_));
+  if (status.ok()) status = CreateTarget(region_target, ib::FullAccess(device_), key_);
   while (status.ok() && initiators_.size() < transport_.initiators().size()) {
     status = AddInitiator();
   }
@@ -105,7 +111,8 @@ void Mlx5BackEnd::FillTerms(ib::Terms& terms) const {
 Status Mlx5BackEnd::AddSharedTarget() {
   const std::uint32_t changes = device_.changes();
   ib::QpPtr target;
-  if (Status status = CreateTarget(target, IBV_ACCESS_REMOTE_READ); !status.ok()) return status;
+  if (Status status = CreateTarget(target, IBV_ACCESS_REMOTE_READ, key_); !status.ok())
+    return status;
   shared_targets_.push_back(std::move(target));
   changes_seen_ = changes;
   return {};
@@ -138,7 +145,9 @@ ib::SetupChannel::Answer Mlx5BackEnd::OnRequest(ib::Connection& connection, ib::
   const std::lock_guard lock(mutex_);
   if (!region_targets_.contains(connection.id)) {
     ib::QpPtr target;
-    if (Status status = CreateTarget(target, ib::FullAccess(device_)); !status.ok()) return status;
+    const Status status =
+        CreateTarget(target, ib::FullAccess(device_), KeyOfRegionTarget(key_, connection.id));
+    if (!status.ok()) return status;
     region_targets_[connection.id] = std::move(target);
   }
   const ib::QpPtr& target = region_targets_.at(connection.id);
@@ -166,13 +175,13 @@ ibv_qp_init_attr_ex Mlx5BackEnd::CommonAttributes() const {
 }
 
 // It has a number only once this has succeeded.
-Status Mlx5BackEnd::CreateTarget(ib::QpPtr& target, unsigned access) const {
+Status Mlx5BackEnd::CreateTarget(ib::QpPtr& target, unsigned access, std::uint64_t key) const {
   ibv_qp_init_attr_ex attributes = CommonAttributes();
   attributes.srq = transport_.queues().srq.get();
   mlx5dv_qp_init_attr kind{};
   kind.comp_mask = MLX5DV_QP_INIT_ATTR_MASK_DC;
   kind.dc_init_attr.dc_type = MLX5DV_DCTYPE_DCT;
-  kind.dc_init_attr.dct_access_key = key_;
+  kind.dc_init_attr.dct_access_key = key;
   target.reset(Mlx5().mlx5dv_create_qp(device_.context(), &attributes, &kind));
   if (target == nullptr) return ib::VerbsFailure("make a DC target", errno);
   ibv_qp_attr settings = Attributes();
@@ -247,7 +256,7 @@ int Mlx5BackEnd::Post(std::size_t initiator, ib::WorkChain& chain, const ib::Pee
     Build(work, request);
     const bool shared = region_target == 0 || request.opcode == IBV_WR_SEND;
     mlx5dv_wr_set_dc_addr(addresses, peer.path.get(), shared ? peer.terms.target : region_target,
-                          peer.terms.key);
+                          shared ? peer.terms.key : KeyOfRegionTarget(peer.terms.key, peer.id));
     const ibv_sge& data = *request.sg_list;
     if ((request.send_flags & IBV_SEND_INLINE) != 0) {
       // NOLINTNEXTLINE(*-int-to-ptr)
