@@ -2,14 +2,14 @@
 //
 // How long a 64 MiB message takes between two workers that have progress threads, while both
 // applications wait for it and while both sleep. The client prints the two times of each round, in
-// microseconds. A sleeper looks up from time to time, which only adds to its figure.
+// microseconds. A sleeper makes no call until the progress thread has told it of the end.
 #include <towline/towline.h>
 
 #include <chrono>
+#include <future>
 #include <iostream>
 #include <stdexcept>
 #include <string>
-#include <thread>
 #include <vector>
 
 namespace {
@@ -32,7 +32,12 @@ Outcome Must(Outcome outcome) {
 }
 
 void Finish(towline::Request request, bool sleeps) {
-  while (sleeps && !request.done()) std::this_thread::sleep_for(500us);
+  if (sleeps) {
+    std::promise<void> end;
+    const std::future<void> ended = end.get_future();
+    request.OnComplete([end = std::move(end)](const auto&) mutable { end.set_value(); });
+    ended.wait();
+  }
   static_cast<void>(Must(request.Wait()));
 }
 

@@ -20,6 +20,10 @@ set_source_files_properties(core/handles/worker.cc PROPERTIES COMPILE_DEFINITION
 target_compile_options(towline_static PRIVATE -fno-tree-slp-vectorize)
 # GCC takes the one lane or clock that a file can see for the likely one, and tests for it first.
 target_compile_options(towline_static PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-devirtualize-speculatively>)
+# Where it guesses that code is rare it clears small objects by `rep stos`, which takes 10 ns.
+if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
+  target_compile_options(towline_static PRIVATE $<$<CXX_COMPILER_ID:GNU>:-mstringop-strategy=libcall>)
+endif()
 
 set(private_dependencies
     absl::any_invocable absl::cleanup absl::flat_hash_map absl::flat_hash_set absl::function_ref

@@ -3,7 +3,6 @@
 
 #include <span>
 
-#include "absl/cleanup/cleanup.h"
 #include "core/handles/handles.h"
 #include "core/memory/gpu_buffers.h"
 
@@ -55,17 +54,22 @@ template <typename Core, typename... Args, Request (*kOnHost)(Core&, Args...),
 struct WithBuffers<kOnHost, kOnGpu> {
   [[gnu::always_inline]] static Request Call(Core& core, Args... args) {
     WorkerCore& worker = WorkerCore::Of(ContextOf(core));
-    if (kChecksThreads || worker.has_threads_or_gpus()) [[unlikely]] {
-      if (worker.sharing == nullptr || !worker.sharing->TryLockOnHost()) {
-        return CallLocked(core, args...);
-      }
-      const absl::Cleanup unlock = [&worker] { worker.sharing->Unlock(Effect::kChanges); };
-      return kOnHost(core, args...);
+    // No hint here: GCC would optimise the rest for size.
+    if (!kChecksThreads && !worker.has_threads_or_gpus()) return kOnHost(core, args...);
+    if (worker.sharing == nullptr || !worker.sharing->TryLockOnHost()) [[unlikely]] {
+      return CallLocked(core, args...);
     }
+    const Unlocker unlocker{*worker.sharing};
     return kOnHost(core, args...);
   }
 
  private:
+  struct Unlocker {
+    [[gnu::always_inline]] ~Unlocker() { sharing.Unlock(Effect::kChanges); }
+
+    Sharing& sharing;
+  };
+
   [[gnu::noinline]] static Request CallLocked(Core& core, Args... args) {
     const WorkerLock lock(ContextOf(core));
     if (WorkerCore::Of(ContextOf(core)).may_have_gpus()) [[unlikely]] {

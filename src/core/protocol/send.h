@@ -22,7 +22,8 @@ struct AwaitingLane;
 
 // A tagged or active message, as the application has passed it. It lasts only for that call.
 struct OutgoingMessage {
-  static OutgoingMessage Tagged(Tag tag, std::span<const Bytes> data, const SendOptions& options) {
+  [[gnu::always_inline]] static OutgoingMessage Tagged(Tag tag, std::span<const Bytes> data,
+                                                       const SendOptions& options) {
     OutgoingMessage message{.header = {.immediate = options.immediate, .tag = tag}, .data = data};
     for (const Bytes piece : data) message.header.length += piece.size();
     if (options.mode != SendMode::kStandard) [[unlikely]] {
@@ -33,8 +34,9 @@ struct OutgoingMessage {
     return message;
   }
   // The header and the segments must be within their limits.
-  static OutgoingMessage Active(HandlerId handler, Bytes user_header,
-                                std::span<const Bytes> segments, const SendOptions& options) {
+  [[gnu::always_inline]] static OutgoingMessage Active(HandlerId handler, Bytes user_header,
+                                                       std::span<const Bytes> segments,
+                                                       const SendOptions& options) {
     OutgoingMessage message = Tagged(handler, segments, options);
     message.header.flags |= MessageHeader::kActive;
     message.header.segments = static_cast<std::uint32_t>(segments.size());
