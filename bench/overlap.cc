@@ -2,14 +2,16 @@
 //
 // How long a 64 MiB message takes between two workers that have progress threads, while both
 // applications wait for it and while both sleep. The client prints the two times of each round, in
-// microseconds. A sleeper makes no call until the progress thread has told it of the end.
+// microseconds. A sleeper sleeps through most of the time that waiting took, and then looks up
+// often, which only adds to its figure.
 #include <towline/towline.h>
 
 #include <chrono>
-#include <future>
+#include <cstdint>
 #include <iostream>
 #include <stdexcept>
 #include <string>
+#include <thread>
 #include <vector>
 
 namespace {
@@ -31,13 +33,9 @@ Outcome Must(Outcome outcome) {
   }
 }
 
-void Finish(towline::Request request, bool sleeps) {
-  if (sleeps) {
-    std::promise<void> end;
-    const std::future<void> ended = end.get_future();
-    request.OnComplete([end = std::move(end)](const auto&) mutable { end.set_value(); });
-    ended.wait();
-  }
+// With no `nap`, it waits.
+void Finish(towline::Request request, std::chrono::microseconds nap = {}) {
+  for (; nap != 0us && !request.done(); nap = 50us) std::this_thread::sleep_for(nap);
   static_cast<void>(Must(request.Wait()));
 }
 
@@ -49,23 +47,26 @@ void Serve(towline::Worker& worker, const std::string& address, towline::Mutable
   while (!client) worker.Wait();
   for (towline::Completion asked; (asked = client.Receive(kReady).Wait()).ok();) {
     towline::Request receive = client.Receive(kData, buffer);
-    Finish(client.Send(kReady), /*sleeps=*/false);
-    Finish(std::move(receive), asked.envelope.immediate != 0);
+    Finish(client.Send(kReady));
+    Finish(std::move(receive), asked.envelope.immediate * 1us);
   }
 }
 
 void Measure(towline::Endpoint server, int rounds, towline::Bytes data) {
   // The first round only warms up.
   for (int round = 0; round <= rounds; ++round) {
+    std::uint32_t nap_us = 0;
     for (const bool sleeps : {false, true}) {
-      Finish(server.Send(kReady, towline::Bytes(), {.immediate = sleeps ? 1U : 0U}), false);
-      Finish(server.Receive(kReady), false);
+      Finish(server.Send(kReady, towline::Bytes(), {.immediate = nap_us}));
+      Finish(server.Receive(kReady));
       const Clock::time_point start = Clock::now();
-      Finish(server.Send(kData, data), sleeps);
-      if (round != 0) std::cout << (Clock::now() - start) / 1us << (sleeps ? '\n' : ' ');
+      Finish(server.Send(kData, data), nap_us * 1us);
+      const auto time_us = (Clock::now() - start) / 1us;
+      nap_us = static_cast<std::uint32_t>(time_us * 3 / 4);
+      if (round != 0) std::cout << time_us << (sleeps ? '\n' : ' ');
     }
   }
-  Finish(server.Close(), false);
+  Finish(server.Close());
 }
 
 }  // namespace
