@@ -22,7 +22,8 @@ target_compile_options(towline_static PRIVATE -fno-tree-slp-vectorize)
 target_compile_options(towline_static PRIVATE $<$<CXX_COMPILER_ID:GNU>:-fno-devirtualize-speculatively>)
 # Where it guesses that code is rare it clears small objects by `rep stos`, which takes 10 ns.
 if(CMAKE_SYSTEM_PROCESSOR STREQUAL x86_64)
-  target_compile_options(towline_static PRIVATE $<$<CXX_COMPILER_ID:GNU>:-mstringop-strategy=libcall>)
+  target_compile_options(towline_static
+                         PRIVATE $<$<AND:$<CXX_COMPILER_ID:GNU>,$<CONFIG:Release>>:-mstringop-strategy=libcall>)
 endif()
 
 set(private_dependencies
