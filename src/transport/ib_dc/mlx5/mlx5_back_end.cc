@@ -145,7 +145,7 @@ ib::SetupChannel::Answer Mlx5BackEnd::OnRequest(ib::Connection& connection, ib::
   const std::lock_guard lock(mutex_);
   if (!region_targets_.contains(connection.id)) {
     ib::QpPtr target;
-    const Status status =
+    Status status =
         CreateTarget(target, ib::FullAccess(device_), KeyOfRegionTarget(key_, connection.id));
     if (!status.ok()) return status;
     region_targets_[connection.id] = std::move(target);
