@@ -76,62 +76,92 @@ class TwoViews {
   const MutableBytes read_only_;
 };
 
-TEST_P(SendingFromARegion, ThatIsReadOnlySurvivesWhatHappensToTheMessagesBesideIt) {
-  constexpr std::size_t kCount = 3;
-  constexpr std::size_t kSize = 300 * kKiB;
-  enum Event : std::uint8_t { kCancelSend, kCancelReceive, kRevokeSource, kRevokeDestination };
-  const auto part = [](MutableBytes all, std::size_t i) { return all.subspan(i * kSize, kSize); };
-  const TwoViews source(kCount * kSize);
-  const TwoViews destination(kCount * kSize);
-  const test::Buffer data = test::Pattern(kCount * kSize);
-  Random random;
-  for (int round = 0; round < 24; ++round) {
+// Several messages are under way, and something happens to one of them or to a region.
+class SendingFromAReadOnlyRegion : public PairTest {
+ protected:
+  static constexpr std::size_t kCount = 3;
+  static constexpr std::size_t kSize = 300 * kKiB;
+  static constexpr int kRounds = 8;
+
+  template <typename Span>
+  static Span Part(Span all, std::size_t index) {
+    return all.subspan(index * kSize, kSize);
+  }
+  Bytes Expected(std::size_t index) const { return Part<Bytes>(data, index); }
+
+  // Returns one of them, at random.
+  std::size_t StartAll() {
     CopyTo(source.writable(), data);
     FillWithPoison(destination.writable());
-    Region from = Must(alice.Register(source.read_only(), {.rights = {}}));
-    Region to = Must(bob.Register(destination.writable(), {.rights = {}}));
-    std::array<Request, kCount> sends;
-    std::array<Request, kCount> receives;
+    from = Must(alice.Register(source.read_only(), {.rights = {}}));
+    to = Must(bob.Register(destination.writable(), {.rights = {}}));
     for (std::size_t i = 0; i < kCount; ++i) {
-      receives[i] = to_alice.Receive(i, part(destination.writable(), i));
-      sends[i] = to_bob.Send(i, part(source.read_only(), i));
+      receives[i] = to_alice.Receive(i, Part(destination.writable(), i));
+      sends[i] = to_bob.Send(i, Part(source.read_only(), i));
     }
     for (auto steps = random.Between(1, 8); steps != 0; --steps) Step();
-
-    const auto event = static_cast<Event>(round % 4);
-    const std::size_t struck = random.Between(0, kCount - 1);
-    const Bytes expected = Bytes(data).subspan(struck * kSize, kSize);
-    const MutableBytes landed = part(destination.writable(), struck);
-    if (event == kRevokeSource) from.Revoke();
-    if (event == kRevokeDestination) to.Revoke();
-    if (event == kCancelSend) {
-      sends[struck].Cancel();
-      FillWithPoison(part(source.writable(), struck));
-    }
-    if (event == kCancelReceive) receives[struck].Cancel();
-    const bool is_given_back = event == kCancelReceive && !receives[struck].Wait().ok();
-    if (is_given_back) {
-      FillWithPoison(landed);
-      Buffer again(kSize);
-      EXPECT_OK(Await(to_alice.Receive(struck, again)));
-      EXPECT_TRUE(SameBytes(again, expected));
-    }
-
+    return random.Between(0, kCount - 1);
+  }
+  void FinishAllBut(std::size_t left_out) {
     for (std::size_t i = 0; i < kCount; ++i) {
-      if (i == struck && (event == kCancelSend || is_given_back)) continue;
+      if (i == left_out) continue;
       EXPECT_OK(Await(receives[i]));
       EXPECT_OK(Await(sends[i]));
-      EXPECT_TRUE(
-          SameBytes(part(destination.writable(), i), Bytes(data).subspan(i * kSize, kSize)));
+      EXPECT_TRUE(SameBytes(Part(destination.writable(), i), Expected(i)));
     }
     EXPECT_OK(Await(to_bob.Flush()));
-    if (is_given_back) EXPECT_TRUE(SameBytes(landed, test::Poison(kSize)));
-    if (event != kCancelSend) continue;
-    receives[struck].Cancel();
-    EXPECT_TRUE(!receives[struck].Wait().ok() || SameBytes(landed, expected));
+    EXPECT_EQ(to_bob.counters().failovers, 0);
+    from = {};
+    to = {};
+  }
+
+  const TwoViews source{kCount * kSize};
+  const TwoViews destination{kCount * kSize};
+  const test::Buffer data = test::Pattern(kCount * kSize);
+  Random random;
+  Region from;
+  Region to;
+  std::array<Request, kCount> sends;
+  std::array<Request, kCount> receives;
+};
+TOWLINE_RUN_ON(Transports(), SendingFromAReadOnlyRegion);
+
+TEST_P(SendingFromAReadOnlyRegion, GoesOnIfEitherRegionIsRevoked) {
+  for (int round = 0; round < kRounds; ++round) {
+    StartAll();
+    (round % 2 == 0 ? from : to).Revoke();
+    FinishAllBut(kCount);
+  }
+}
+
+TEST_P(SendingFromAReadOnlyRegion, ACancelledSendIsReadNoMoreAndHarmsNoOther) {
+  for (int round = 0; round < kRounds; ++round) {
+    const std::size_t one = StartAll();
+    sends[one].Cancel();
+    FillWithPoison(Part(source.writable(), one));
+    FinishAllBut(one);
+    receives[one].Cancel();
+    EXPECT_TRUE(!receives[one].Wait().ok() ||
+                SameBytes(Part(destination.writable(), one), Expected(one)));
     to_alice.Discard();
   }
-  EXPECT_EQ(to_bob.counters().failovers, 0);
+}
+
+TEST_P(SendingFromAReadOnlyRegion, ACancelledReceiveIsWrittenNoMoreAndLeavesItsMessage) {
+  for (int round = 0; round < kRounds; ++round) {
+    const std::size_t one = StartAll();
+    receives[one].Cancel();
+    if (receives[one].Wait().ok()) {
+      FinishAllBut(kCount);
+      continue;
+    }
+    FillWithPoison(Part(destination.writable(), one));
+    Buffer again(kSize);
+    EXPECT_OK(Await(to_alice.Receive(one, again)));
+    EXPECT_TRUE(SameBytes(again, Expected(one)));
+    FinishAllBut(one);
+    EXPECT_TRUE(SameBytes(Part(destination.writable(), one), test::Poison(kSize)));
+  }
 }
 
 }  // namespace
