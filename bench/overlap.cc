@@ -2,8 +2,8 @@
 //
 // How long a 64 MiB message takes between two workers that have progress threads, while both
 // applications wait for it and while both sleep. The client prints the two times of each round, in
-// microseconds. A sleeper sleeps through most of the time that waiting took, and then looks up
-// often, which only adds to its figure.
+// microseconds. Each look of a sleeper takes the CPU from its progress thread. So the client first
+// sleeps for as long as waiting took, and the server for twice that. This only adds to the figure.
 #include <towline/towline.h>
 
 #include <chrono>
@@ -48,7 +48,7 @@ void Serve(towline::Worker& worker, const std::string& address, towline::Mutable
   for (towline::Completion asked; (asked = client.Receive(kReady).Wait()).ok();) {
     towline::Request receive = client.Receive(kData, buffer);
     Finish(client.Send(kReady));
-    Finish(std::move(receive), asked.envelope.immediate * 1us);
+    Finish(std::move(receive), 2 * asked.envelope.immediate * 1us);
   }
 }
 
@@ -62,7 +62,7 @@ void Measure(towline::Endpoint server, int rounds, towline::Bytes data) {
       const Clock::time_point start = Clock::now();
       Finish(server.Send(kData, data), nap_us * 1us);
       const auto time_us = (Clock::now() - start) / 1us;
-      nap_us = static_cast<std::uint32_t>(time_us * 3 / 4);
+      nap_us = static_cast<std::uint32_t>(time_us);
       if (round != 0) std::cout << time_us << (sleeps ? '\n' : ' ');
     }
   }

@@ -256,7 +256,8 @@ void Waiters::StandBy(Duration time) {
   for (Instant seen = polled_at(); !background_.Sleep(time);) {
     const Instant now = worker_.clock->Now();
     if (std::exchange(seen, polled_at()) == polled_at() || now - seen >= kBackgroundDelay) return;
-    time = std::clamp((now - start) / 64, kBackgroundDelay, kLongestBackgroundDelay);
+    time = std::min(std::max((now - start) / 64, seen + kBackgroundDelay - now),
+                    kLongestBackgroundDelay);
   }
 }
 
