@@ -46,7 +46,7 @@ function(add_test_program name)
 endfunction()
 
 # scripts/test builds the target for_LABEL, and runs the suites that have that label.
-foreach(label quick asan tsan release long rdma rdma_long rc_lossy ud_lossy dc_lossy rdma_asan rdma_tsan)
+foreach(label quick asan tsan release long rdma rdma_root rdma_long rc_lossy ud_lossy dc_lossy rdma_asan rdma_tsan)
   add_custom_target(for_${label})
 endforeach()
 
@@ -223,7 +223,7 @@ add_suite(conformance.dc_lean conformance_test */dc_lean rdma_long)
 add_suite(conformance.ud_mixed conformance_test */ud_mixed rdma_long)
 add_suite(soak.rdma soak_test * rc_lossy)
 add_suite(dc.dc dc_test */dc rdma_long)
-add_suite(session.rdma session_test RealRdma* rdma)
+add_suite(session.rdma session_test RealRdma* rdma_root)
 add_suite(security.rdma security_test Secrets.* rdma)
 add_suite(rc.rc rc_test */rc rdma rdma_asan)
 
