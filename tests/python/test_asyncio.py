@@ -47,7 +47,7 @@ def selects_while_timing_out(receiver, seconds):
 
 
 def test_an_idle_loop_sleeps(pair):
-    assert selects_while_timing_out(pair.to_there, 1) < 200
+    assert selects_while_timing_out(pair.to_there, 1) < 100
 
 
 def test_a_loop_polls_only_if_spin_lets_it_and_keeps_its_timers_meanwhile():
