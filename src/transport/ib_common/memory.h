@@ -32,6 +32,10 @@ class Memory final : public core::Registrar {
 
    protected:
     ~User() = default;
+
+    static bool Overlap(Bytes one, Bytes other) {
+      return one.data() < other.data() + other.size() && other.data() < one.data() + one.size();
+    }
   };
 
   // The region that covers a buffer, if any, and the buffer as a work request names it.

@@ -230,8 +230,7 @@ void RdmaQueue::Reclaim(const core::WorkToken& token) {
 void RdmaQueue::Release(Bytes memory) {
   if (idle()) return Unlink();
   FreeBuffers([memory](const Entry& entry) {
-    return entry.work.local < memory.data() + memory.size() &&
-           memory.data() < entry.work.local + entry.work.size;
+    return Overlap({entry.work.local, entry.work.size}, memory);
   });
 }
 

@@ -47,8 +47,7 @@ void ReadServer::OnCompletion(const ibv_wc& completion) {
   lane_.NoteAnswer();
   Exchange& exchange = exchanges_[index];
   if (exchange.stage == Exchange::Stage::kReceiving) return Answer(exchange, completion.byte_len);
-  exchange.Unlink();
-  exchange.source = {};
+  exchange.ForgetSource();
   exchange.stage = Exchange::Stage::kIdle;
   --entries_;
   transport_.ReturnEntries(1);
@@ -73,8 +72,7 @@ void ReadServer::Finish(Exchange& exchange) {
   const auto is_its_own = [id = IdOf(IndexOf(exchange))](const ibv_wc& completion) {
     return completion.wr_id == id;
   };
-  exchange.Unlink();
-  exchange.source = {};
+  exchange.ForgetSource();
   // Destructors come here. A halt stops the device too.
   transport_.adapter().Attempt([&] {
     if (!transport_.queues().cq.Await(0, is_its_own)) Stop();
@@ -83,11 +81,7 @@ void ReadServer::Finish(Exchange& exchange) {
 
 void ReadServer::Release(Bytes memory) {
   for (Exchange& exchange : exchanges_) {
-    const Bytes source = exchange.source;
-    if (source.data() < memory.data() + memory.size() &&
-        memory.data() < source.data() + source.size()) {
-      Finish(exchange);
-    }
+    if (Overlap(exchange.source, memory)) Finish(exchange);
   }
 }
 
@@ -101,10 +95,7 @@ void ReadServer::Destroy() {
   if (!attachment_.pair.is_open()) return;
   transport_.Map(attachment_.pair.number(), nullptr);
   attachment_.pair = {};
-  for (Exchange& exchange : exchanges_) {
-    exchange.Unlink();
-    exchange.source = {};
-  }
+  for (Exchange& exchange : exchanges_) exchange.ForgetSource();
   // Some devices leave its completions in the queue, where they would outlast their entries.
   if (transport_.adapter().halted()) return;
   transport_.queues().cq.PollAll();

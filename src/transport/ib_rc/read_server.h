@@ -34,6 +34,10 @@ class ReadServer final : private ib::Memory::User {
     enum class Stage : std::uint8_t { kIdle, kReceiving, kAnswering };
 
     void Finish() override { server->Finish(*this); }
+    void ForgetSource() {
+      Unlink();
+      source = {};
+    }
 
     ReadServer* server = nullptr;
     Stage stage = Stage::kIdle;
