@@ -12,10 +12,17 @@
 
 namespace towline::provider {
 
+inline bool HasMemory(const iovec& piece) { return piece.iov_base != nullptr || piece.iov_len == 0; }
+inline bool HasMemory(const fi_ioc& piece) { return piece.addr != nullptr || piece.count == 0; }
+
 // The same as libfabric gives them: iovec or fi_ioc.
 template <typename Buffer>
 struct BufferList {
-  bool valid() const { return count <= kIovLimit && (buffers != nullptr || count == 0); }
+  bool valid() const {
+    return count <= kIovLimit && (buffers != nullptr || count == 0) &&
+           std::ranges::all_of(std::span(buffers, count),
+                               [](const Buffer& piece) { return HasMemory(piece); });
+  }
 
   const Buffer* buffers = nullptr;
   void** descriptors = nullptr;

@@ -36,6 +36,27 @@ class FabricAtomic : public FabricTest {
 };
 TOWLINE_RUN_ON(Named("tcp", "shm"), FabricAtomic);
 
+TEST_P(FabricAtomic, NoCallTakesANullBufferThatHasALength) {
+  const fi_addr_t to = bob.address;
+  std::int32_t word = 0;
+  for (const std::int64_t result : {
+           fi_tsend(a, nullptr, 4, nullptr, to, 1, nullptr),
+           fi_inject(a, nullptr, 4, to),
+           fi_recv(a, nullptr, 4, nullptr, to, nullptr),
+           fi_write(a, nullptr, 4, nullptr, to, 0, 1, nullptr),
+           fi_read(a, nullptr, 4, nullptr, to, 0, 1, nullptr),
+           fi_atomic(a, nullptr, 1, nullptr, to, 0, 1, FI_INT32, FI_SUM, nullptr),
+           fi_fetch_atomic(a, &word, 1, nullptr, nullptr, nullptr, to, 0, 1, FI_INT32, FI_SUM,
+                           nullptr),
+       }) {
+    EXPECT_EQ(result, -FI_EINVAL);
+  }
+  // A read has no operand.
+  RequireZero(fi_fetch_atomic(a, nullptr, 1, nullptr, &word, nullptr, to, 0, 1, FI_INT32,
+                              FI_ATOMIC_READ, nullptr));
+  EXPECT_EQ(Next(alice).err, 0);
+}
+
 TEST_P(FabricAtomic, EachOperationOnIntegers) {
   const std::vector<std::pair<fi_op, int>> plain = {
       {FI_MIN, -6}, {FI_MAX, 12},   {FI_SUM, 6},          {FI_PROD, -72},
