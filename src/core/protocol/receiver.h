@@ -18,6 +18,8 @@ class EndpointCore;
 // The receiving half of an endpoint. A plain message whose receive is posted goes straight into its
 // buffer. Any other becomes an UnexpectedMessage first. If that is the RTS of a rendezvous,
 // matching it with a receive starts an InboundTransfer.
+//
+// receiver.cc follows a message that is received, and receiver_unreceived.cc one that is not.
 class Receiver : public ListLink<Context> {
  public:
   Receiver(Context& context, Channel& channel, EndpointCore& endpoint, EndpointId id)
@@ -178,7 +180,13 @@ class Receiver : public ListLink<Context> {
   void LoseData(UnexpectedMessage& message, const Status& cause);
   void AnswerReceived(UnexpectedMessage& message, std::size_t capacity);
   void ForgetUnanswered(UnexpectedMessage& message, const Status& cause);
-  void Retire(UnexpectedMessage& message, Status fate);
+  // The message can no longer be received. A handle that owns it will learn `fate`.
+  [[gnu::always_inline]] void Retire(UnexpectedMessage& message, Status fate) {
+    if (message.header.awaits_answer()) ForgetUnanswered(message, Status(fate));
+    if (message.place != UnexpectedMessage::Place::kClaimed) return Destroy(message);
+    messages_.Remove(message);
+    message.fate = std::move(fate);
+  }
   void EndTransfer(UnexpectedMessage& message);
   void DiscardUnreceived(UnexpectedMessage& message);
   void Destroy(UnexpectedMessage& message);
