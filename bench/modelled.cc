@@ -33,6 +33,15 @@ class Cluster : public Testbed {
     return *cpus_.emplace_back(Cpu{&AddWorker(std::move(options))}).worker;
   }
 
+  // The same for one among thousands. It sees only its own device, and rests for `nap` after each
+  // poll that finds nothing.
+  Worker& AddHost(WorkerOptions options, Duration nap = {}) {
+    fabric().faults().only_listed = "model" + std::to_string(cpus_.size());
+    Worker& worker = Add(std::move(options));
+    cpus_.back().nap = nap;
+    return worker;
+  }
+
   // `tick` is the least step of the clock. A longer one makes every figure worse, and runs faster.
   Duration Run(Duration tick, const std::function<bool()>& done) {
     fabric().KeepTime();
@@ -41,8 +50,11 @@ class Cluster : public Testbed {
       if (now() - start > 1min) throw std::runtime_error("it did not finish");
       Duration next = now() + 1ms;
       for (Cpu& cpu : cpus_) {
-        if (cpu.busy_until <= now() && cpu.worker->Progress()) next = now();
-        cpu.busy_until = std::max(cpu.busy_until, now()) + fabric().TakeTimeSpent();
+        if (cpu.busy_until <= now()) {
+          const bool progressed = cpu.worker->Progress();
+          if (progressed) next = now();
+          cpu.busy_until = now() + fabric().TakeTimeSpent() + (progressed ? Duration() : cpu.nap);
+        }
         if (cpu.busy_until > now()) next = std::min(next, cpu.busy_until);
       }
       if (fabric().TakeActivity()) next = now();
@@ -55,6 +67,7 @@ class Cluster : public Testbed {
   struct Cpu {
     Worker* worker;
     Duration busy_until{};
+    Duration nap{};
   };
 
   static std::vector<model::DeviceSpec> Devices(std::size_t hosts) {
@@ -166,14 +179,15 @@ void ReportRails() {
 // Until all have connected to one worker at once, and each has had a message confirmed.
 std::string Connect(std::string_view profile, std::size_t peers, std::size_t workers) {
   Cluster cluster(profile, 1 + workers);
-  Worker& hub = cluster.Add({.transports = "all"});
+  Worker& hub = cluster.AddHost({.transports = "all"});
   std::deque<Endpoint> accepted;
   const Listener listener = Must(hub.Listen(cluster.any_port(), [&](ConnectionRequest request) {
     accepted.push_back(request.Accept());
   }));
   std::vector<Worker*> callers(workers);
-  for (Worker*& caller : callers)
-    caller = &cluster.Add({.transports = "all", .receive_buffers = 64});
+  for (Worker*& caller : callers) {
+    caller = &cluster.AddHost({.transports = "all", .receive_buffers = 64}, 2ms);
+  }
 
   std::vector<Endpoint> endpoints(peers);
   std::size_t confirmed = 0;
@@ -194,7 +208,7 @@ std::string Connect(std::string_view profile, std::size_t peers, std::size_t wor
 }
 
 void Report(std::size_t peers) {
-  // A worker and its devices' events take about a dozen descriptors.
+  // A worker and its devices' events take ten descriptors. With too few, peers share workers.
   rlimit files{};
   getrlimit(RLIMIT_NOFILE, &files);
   files.rlim_cur = files.rlim_max;

@@ -30,7 +30,10 @@ bool IsOwn(const Nic& nic, const ibv_ah_attr& path) {
 ibv_device** GetDeviceList(int* count) {
   auto* list = new ibv_device*[Current()->nics.size() + 1]();
   *count = 0;
-  for (Nic& nic : Current()->nics) list[(*count)++] = &nic;
+  const std::string& only = Current()->faults.only_listed;
+  for (Nic& nic : Current()->nics) {
+    if (only.empty() || nic.spec.name == only) list[(*count)++] = &nic;
+  }
   return list;
 }
 

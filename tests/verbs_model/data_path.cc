@@ -380,6 +380,9 @@ void Fabric::TakeTurn() {
   StepTasks(fabric, now, threads_may_fail);
   if (std::exchange(fabric.silent_at, now) != now) {
     std::ranges::copy(std::exchange(fabric.silent, {}), std::back_inserter(fabric.busy));
+  } else if (fabric.keeps_time) {
+    fabric.in_turn = false;  // All work takes time, and none has passed since the last turn.
+    return;
   }
   for (Qp* qp : fabric.busy) {
     for (auto steps = fabric.keeps_time ? UINT64_MAX : fabric.random.Skewed(128);

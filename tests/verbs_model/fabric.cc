@@ -43,6 +43,20 @@ ibv_gid ParseGid(const std::string& text) {
   return gid;
 }
 
+std::array<std::uint8_t, 16> AddressOf(const ibv_gid& gid) { return std::to_array(gid.raw); }
+std::array<std::uint8_t, 16> AddressOf(std::uint16_t lid) {
+  return {static_cast<std::uint8_t>(lid >> 8), static_cast<std::uint8_t>(lid)};
+}
+
+void Index(Nic& nic) {
+  const auto add = [&nic](const auto& address) {
+    std::vector<Nic*>& holders = Current()->nics_by_address[address];
+    if (std::ranges::count(holders, &nic) == 0) holders.push_back(&nic);
+  };
+  if (nic.spec.infiniband) return add(AddressOf(nic.lid));
+  for (const ibv_gid& gid : nic.gids) add(AddressOf(gid));
+}
+
 Nic& Named(std::list<Nic>& nics, const std::string& name) {
   return *std::ranges::find_if(nics, [&name](const Nic& nic) { return nic.spec.name == name; });
 }
@@ -104,7 +118,11 @@ Nic* Route(const Nic& from, const ibv_ah_attr& path) {
       (path.grh.sgid_index >= sources.size() || sources[path.grh.sgid_index].address.empty())) {
     return nullptr;  // That GID has gone since the path was made.
   }
-  for (Nic& to : Current()->nics) {
+  const auto holders = Current()->nics_by_address.find(
+      from.spec.infiniband ? AddressOf(path.dlid) : AddressOf(path.grh.dgid));
+  if (holders == Current()->nics_by_address.end()) return nullptr;
+  for (Nic* holder : holders->second) {
+    Nic& to = *holder;
     if (!from.spec.up || !to.spec.up || to.unplugged ||
         to.spec.infiniband != from.spec.infiniband ||
         ((Current()->faults.partitioned || from.isolated || to.isolated) && &to != &from)) {
@@ -166,6 +184,7 @@ void Fabric::AddDevice(DeviceSpec spec) {
   spec.sysfs_path.copy(nic.ibdev_path, sizeof nic.ibdev_path - 1);
   spec.name.copy(nic.name, sizeof nic.name - 1);
   nic.spec = std::move(spec);
+  Index(nic);
 }
 
 void Fabric::SetPort(const std::string& device, bool up) {
@@ -195,12 +214,14 @@ void Fabric::SetGids(const std::string& device, std::vector<Gid> gids) {
   nic.gids.clear();
   for (const Gid& gid : gids) nic.gids.push_back(ParseGid(gid.address));
   nic.spec.gids = std::move(gids);
+  Index(nic);
   for (Context* context : nic.contexts) Raise(*context, IBV_EVENT_GID_CHANGE);
 }
 
 void Fabric::SetLid(const std::string& device, std::uint16_t lid) {
   Nic& nic = Named(state_->nics, device);
   nic.lid = lid;
+  Index(nic);
   for (Context* context : nic.contexts) Raise(*context, IBV_EVENT_LID_CHANGE);
 }
 

@@ -84,6 +84,8 @@ struct Faults {
   // Stands for the peer-memory module: where a device finds a GPU's memory, or null for any other.
   std::function<void*(const void*)> peer_memory;
   bool takes_dma_bufs = false;
+  // If not empty, the only device that is listed, as if each were in a host of its own.
+  std::string only_listed;
   // As before Linux 5.13.
   bool forks_share_pinned_pages = false;
   // Shown each path that an address handle or a queue pair is given.

@@ -118,6 +118,8 @@ ibv_mr* Register(ibv_pd* pd, void* address, std::size_t size, std::uint64_t iova
   mr->iova = iova;
   mr->access = access;
   nic.registrations[key] = mr;
+  mr->place = Current()->registrations.emplace(mr->pages, mr);
+  Current()->longest_registration = std::max(Current()->longest_registration, mr->length);
   ++Current()->tally.registrations;
   if ((access & IBV_ACCESS_RELAXED_ORDERING) != 0) Current()->tally.relaxed_bytes += size;
   ++UsersOf(pd);
@@ -146,6 +148,7 @@ ibv_mr* RegisterDmaBuf(ibv_pd* pd, std::uint64_t offset, std::size_t size, std::
 int Deregister(ibv_mr* handle) {
   auto* mr = static_cast<Mr*>(handle);
   Of(mr->context).nic().registrations.erase(mr->lkey);
+  Current()->registrations.erase(mr->place);
   if ((mr->access & IBV_ACCESS_RELAXED_ORDERING) != 0) Current()->tally.relaxed_bytes -= mr->length;
   --UsersOf(mr->pd);
   return Free(mr, mr->windows);
@@ -154,12 +157,13 @@ int Deregister(ibv_mr* handle) {
 // A registration keeps its pages, whatever is mapped at their addresses afterwards.
 void KeepPinnedPages(const void* address, std::size_t size) {
   const auto* start = static_cast<const std::byte*>(address);
-  for (Nic& nic : Current()->nics) {
-    for (const auto& [key, mr] : nic.registrations) {
-      if (mr->pages >= start + size || mr->pages + mr->length <= start) continue;
-      mr->unmapped_pages.assign(mr->pages, mr->pages + mr->length);
-      mr->pages = mr->unmapped_pages.data();
-    }
+  const auto& all = Current()->registrations;
+  for (auto next = all.lower_bound(start + size); next != all.begin();) {
+    const auto [registered_at, mr] = *--next;
+    if (registered_at + Current()->longest_registration <= start) break;
+    if (mr->pages >= start + size || mr->pages + mr->length <= start) continue;
+    mr->unmapped_pages.assign(mr->pages, mr->pages + mr->length);
+    mr->pages = mr->unmapped_pages.data();
   }
 }
 

@@ -69,6 +69,7 @@ struct Pd : ibv_pd {
 };
 
 struct Mr : ibv_mr {
+  std::multimap<const std::byte*, Mr*>::iterator place;  // In the fabric's registrations.
   std::byte* pages = nullptr;
   std::vector<std::byte> unmapped_pages;  // What it goes on using once its addresses are unmapped.
   std::shared_ptr<void> dma_buf;          // Its mapping.
@@ -206,6 +207,10 @@ struct Fabric::State {
   std::shared_ptr<const core::Clock> clock;
   test::Random random;
   std::list<Nic> nics;
+  // By each LID and GID that they have ever had, so that routing among thousands is quick.
+  std::map<std::array<std::uint8_t, 16>, std::vector<Nic*>> nics_by_address;
+  std::multimap<const std::byte*, Mr*> registrations;  // Of all of them, by their start.
+  std::size_t longest_registration = 0;
   std::vector<Qp*> busy;    // Those that may have sends, oldest first.
   std::vector<Qp*> silent;  // Busy too, but unanswered. They try again once time has passed.
   core::Instant silent_at{};
