@@ -49,6 +49,16 @@ void Receiver::OnUnexpected(MessageHeader header, const Frame& frame) {
   return message;
 }
 
+// Nothing has come after this message, so it can still go to the next receive, in order.
+void Receiver::KeepInsteadOfFilling(ReceiveOperation& receive) {
+  const Envelope& envelope = receive.completion().envelope;
+  UnexpectedMessage& message = MakeUnexpected(
+      {.immediate = envelope.immediate, .tag = envelope.tag, .length = envelope.length});
+  filling_ = {.message = &message};
+  const std::size_t arrived = channel_.session().Redirect(Scatter(message.payload.span()));
+  Flatten(receive.buffers.all().First(arrived), message.payload.span().data());
+}
+
 UnexpectedMessage* Receiver::FindUnanswered(std::uint64_t id) const {
   const auto found = unanswered_.find(id);
   return found == unanswered_.end() ? nullptr : found->second;

@@ -137,6 +137,7 @@ class Receiver : public ListLink<Context> {
   void OnUnexpected(MessageHeader header, const Frame& frame);
   void Keep(const MessageHeader& header, const Frame& frame);
   UnexpectedMessage& MakeUnexpected(const MessageHeader& header);
+  void KeepInsteadOfFilling(ReceiveOperation& receive);
   // The peer is being told that we hold all that has arrived.
   void MarkConfirmed() { first_unconfirmed_age_ = context_.next_message_age; }
   void ConfirmEndIfAllAnswered();

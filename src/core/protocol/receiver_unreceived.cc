@@ -12,13 +12,7 @@ void Receiver::Interrupt(ReceiveOperation& receive, const Status& cause) {
   // Otherwise a loop of short timeouts might never get the message.
   if (receive.gpu != nullptr && receive.gpu->AwaitWhole()) return OnTransferred(*receive.transfer);
   if (&receive == filling_.receive) {
-    // Nothing has come after this message, so it can still go to the next receive, in order.
-    const Envelope& envelope = receive.completion().envelope;
-    UnexpectedMessage& message = MakeUnexpected(
-        {.immediate = envelope.immediate, .tag = envelope.tag, .length = envelope.length});
-    filling_ = {.message = &message};
-    const std::size_t arrived = channel_.session().Redirect(Scatter(message.payload.span()));
-    Flatten(receive.buffers.all().First(arrived), message.payload.span().data());
+    KeepInsteadOfFilling(receive);
     receive.Unbind();
     return Fail(receive, cause);
   }
