@@ -38,6 +38,14 @@ bool HoldsObjects(std::string_view format) {
   });
 }
 
+MutableBytes BytesOf(nb::handle object, const Py_buffer& view, Use use) {
+  if (PyBuffer_IsContiguous(&view, 'C') == 0) Refuse(object, kStrided);
+  if (use == Use::kWrite && view.readonly != 0) Refuse(object, kReadOnly);
+  if (view.format != nullptr && HoldsObjects(view.format))
+    Refuse(object, "holds pointers to Python objects");
+  return {static_cast<std::byte*>(view.buf), static_cast<std::size_t>(view.len)};
+}
+
 // torch exports such tensors without complaint, though their memory is not what they say.
 void CheckTorchTensor(nb::handle tensor) {
   if (nb::cast<bool>(tensor.attr("is_conj")()) || nb::cast<bool>(tensor.attr("is_neg")())) {
@@ -73,22 +81,21 @@ Pins::~Pins() {
 }
 
 MutableBytes Pins::Add(nb::handle object, Use use) {
-  if (PyObject_CheckBuffer(object.ptr()) != 0) return AddBuffer(object, use);
+  // CuPy and JAX have the buffer protocol too. On a GPU it fails, or for managed memory ignores
+  // their streams.
+  static PyObject* const kOnGpu = PyUnicode_InternFromString("__cuda_array_interface__");
+  if (PyObject_CheckBuffer(object.ptr()) != 0 && !nb::hasattr(object, kOnGpu)) {
+    Py_buffer& view = *buffers_.emplace_back(std::make_unique<Py_buffer>());
+    if (PyObject_GetBuffer(object.ptr(), &view, PyBUF_FULL_RO) == 0)
+      return BytesOf(object, view, use);
+    const nb::python_error refusal;
+    if (!nb::hasattr(object, "__dlpack__")) throw nb::python_error(refusal);
+  }
   if (nb::hasattr(object, "__dlpack__")) return AddTensor(object, use);
   PyErr_Format(PyExc_TypeError,
                "a buffer must have the buffer protocol or DLPack, and %S has neither",
                nb::inst_name(object).ptr());
   throw nb::python_error();
-}
-
-MutableBytes Pins::AddBuffer(nb::handle object, Use use) {
-  Py_buffer& view = *buffers_.emplace_back(std::make_unique<Py_buffer>());
-  if (PyObject_GetBuffer(object.ptr(), &view, PyBUF_FULL_RO) != 0) throw nb::python_error();
-  if (PyBuffer_IsContiguous(&view, 'C') == 0) Refuse(object, kStrided);
-  if (use == Use::kWrite && view.readonly != 0) Refuse(object, kReadOnly);
-  if (view.format != nullptr && HoldsObjects(view.format))
-    Refuse(object, "holds pointers to Python objects");
-  return {static_cast<std::byte*>(view.buf), static_cast<std::size_t>(view.len)};
 }
 
 MutableBytes Pins::AddTensor(nb::handle object, Use use) {

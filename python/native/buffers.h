@@ -23,7 +23,6 @@ class Pins final : public NeedsGil {
   MutableBytes Add(nb::handle object, Use use);
 
  private:
-  MutableBytes AddBuffer(nb::handle object, Use use);
   MutableBytes AddTensor(nb::handle object, Use use);
 
   std::vector<std::unique_ptr<Py_buffer>> buffers_;  // An exporter may point into one.

@@ -1,8 +1,8 @@
 """CUDA tensors, on the model of the driver. torch's CPU build has none, so these export themselves by hand."""
 
 import ctypes
-import os
 import threading
+import types
 
 import numpy as np
 import pytest
@@ -16,8 +16,7 @@ CUDA, METAL = 2, 8  # As DLPack numbers devices.
 
 @pytest.fixture(scope="module")
 def cuda():
-    real = "TOWLINE_TEST_REAL_CUDA" in os.environ
-    driver = ctypes.CDLL("libcuda.so.1" if real else SOURCE / "build/release/cuda_model/libcuda.so.1")
+    driver = ctypes.CDLL(SOURCE / "build/release/cuda_model/libcuda.so.1")
 
     def call(name, *arguments):
         assert getattr(driver, name)(*arguments) == 0, name
@@ -38,7 +37,7 @@ class Tensor:
         self.pointer = ctypes.c_void_p()
         cuda("cuMemAlloc_v2", ctypes.byref(self.pointer), ctypes.c_size_t(self.size))
         self.copy(self.pointer, values.ctypes)
-        self.__array_interface__ = {"data": (self.pointer.value, False), "shape": (self.size,), "typestr": "|u1"}
+        self.interface = {"data": (self.pointer.value, False), "shape": (self.size,), "typestr": "|u1"}
 
     def copy(self, to, source):
         self.cuda("cuMemcpyAsync", to, source, ctypes.c_size_t(self.size), None)
@@ -51,11 +50,18 @@ class Tensor:
 
     def __dlpack__(self, stream=None):
         self.streams.append(stream)
-        capsule = np.asarray(self).__dlpack__()
+        capsule = np.asarray(types.SimpleNamespace(__array_interface__=self.interface)).__dlpack__()
         prototype = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
         contents = prototype(("PyCapsule_GetPointer", ctypes.pythonapi))
         ctypes.c_int32.from_address(contents(capsule, b"dltensor") + 8).value = self.device
         return capsule
+
+
+class TensorWithBuffer(Tensor):
+    """As CuPy's and JAX's, whose buffer protocol is only for the host's memory."""
+
+    def __buffer__(self, flags):
+        raise TypeError("it is on a GPU")
 
 
 def pattern(size):
@@ -74,6 +80,11 @@ def test_they_travel_to_each_other_and_to_the_host(pair, cuda, size):
     receive = pair.to_here.receive()
     pair.to_there.send([b"host", destination]).wait()
     assert receive.wait().data == b"host" + pattern(size).tobytes()
+
+
+def test_a_buffer_protocol_beside_dlpack_does_no_harm(pair, cuda):
+    pair.to_there.send(TensorWithBuffer(cuda, pattern(100))).wait()
+    assert pair.to_here.receive().wait().data == pattern(100).tobytes()
 
 
 def test_they_are_regions_and_the_buffers_of_puts_and_gets(pair, cuda):
