@@ -140,6 +140,7 @@ TEST_P(Cancelling, ASynchronousSendThatHasLeftHasAnUnknownFate) {
 }
 
 TEST_P(Cancelling, ASendInMidFlightFreesItsBufferWithoutThePeer) {
+  TOWLINE_NEEDS_MID_FLIGHT();
   auto data = std::make_unique<Buffer>(Pattern(kHugeSize));
   Buffer buffer(kHugeSize);
   Request receive = to_alice.Receive(1, buffer);
@@ -158,6 +159,7 @@ TEST_P(Cancelling, ASendInMidFlightFreesItsBufferWithoutThePeer) {
 }
 
 TEST_P(Cancelling, LateDataDoesNotTouchTheBufferOfACancelledReceive) {
+  TOWLINE_NEEDS_MID_FLIGHT();
   const Buffer data = Pattern(kHugeSize);
   Buffer buffer(kHugeSize);
   Request receive = to_alice.Receive(1, buffer);

@@ -213,6 +213,7 @@ TEST_P(Closing, SendingShutsDownAlone) {
 }
 
 TEST_P(Closing, DestructorsDoNotWaitForAStalledPeer) {
+  TOWLINE_NEEDS_MID_FLIGHT();
   const Buffer data = Pattern(kHugeSize);
   Buffer buffer(kHugeSize);
   Request receive = to_alice.Receive(1, buffer);

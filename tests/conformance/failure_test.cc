@@ -77,6 +77,7 @@ TEST_P(Failing, AbortIsImmediate) {
 }
 
 TEST_P(Failing, HalfAMessageIsNeverASuccess) {
+  TOWLINE_NEEDS_MID_FLIGHT();
   const Buffer data = Pattern(kHugeSize);
   Buffer buffer(kHugeSize);
   Request wildcard = bob.Receive(1, buffer);

@@ -5,6 +5,9 @@
 //   stream keeps its order, and streams keep none with each other.
 // - A call needs the context that the documentation says. A handle that has been destroyed, or a
 //   copy of memory that has been freed, ends the process.
+// - As seen on a real GPU: unmapping and unpinning wait for all streams of the context, and one
+//   callback runs at a time. Loading a module waits likewise, as the documentation says it may.
+// - Its only kernel is Towline's for copies, whose code it does not run.
 // - IPC works between processes, and not within one. A forked child cannot use CUDA.
 //
 // There are two GPUs. It has only the calls that Towline and its tests make, and these:
@@ -22,7 +25,8 @@ void cuda_model_fail(const char* function, int skip, int times, CUresult error);
 // Ends those failures, and returns how many there were.
 int cuda_model_heal();
 // The calls of that function so far. Also "bytes to host", "bytes to GPU", "bytes between GPUs"
-// and "bytes pageable" of the copies, and "bytes pinned", "mappings", "streams" and "events" now.
+// and "bytes pageable" of the copies, and "bytes pinned", "mappings", "modules", "streams" and
+// "events" now.
 std::int64_t cuda_model_count(const char* what);
 // Where a device on the bus finds that device memory. Null for any other address.
 void* cuda_model_peer_address(const void* pointer);

@@ -188,6 +188,16 @@ void Put(void* to, Value value) {
 
 }  // namespace
 
+CUresult EnqueueKernelsCopy(CUdeviceptr to, CUdeviceptr from, std::size_t size, CUstream stream) {
+  for (const CUdeviceptr end : {to, from}) {
+    const Allocation* allocation = Find(end);
+    if (allocation == nullptr || allocation->context != CurrentContext() || !End::Of(end, size)) {
+      Violation("a kernel touches memory that its GPU cannot reach");
+    }
+  }
+  return EnqueueCopies(&to, &from, &size, 1, stream);
+}
+
 void FreeMemoryOf(CUcontext context) {
   for (const auto& [start, allocation] : std::map(Own().allocations)) {
     if (allocation.context == context) Release(allocation);
@@ -235,7 +245,8 @@ CUresult cuMemHostRegister(void* address, std::size_t size, unsigned) {
 }
 
 CUresult cuMemHostUnregister(void* address) {
-  return Call(__func__, Needs::kInit, [&] {
+  return Call(__func__, Needs::kInit, [&](Lock& lock) {
+    SynchronizeAll(lock, CurrentContext());
     const auto entry = Own().pinned.extract(PointerOf(address));
     if (!entry) return CUDA_ERROR_HOST_MEMORY_NOT_REGISTERED;
     Model().counts["bytes pinned"] -= static_cast<std::int64_t>(entry.mapped().first);
@@ -360,7 +371,8 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* pointer, CUipcMemHandle opaque, unsigne
 }
 
 CUresult cuIpcCloseMemHandle(CUdeviceptr pointer) {
-  return Call(__func__, Needs::kInit, [&] {
+  return Call(__func__, Needs::kInit, [&](Lock& lock) {
+    SynchronizeAll(lock, CurrentContext());
     Allocation* allocation = Find(pointer);
     if (allocation == nullptr || allocation->exporter == 0) return CUDA_ERROR_INVALID_VALUE;
     if (--allocation->opens == 0) Release(*allocation);

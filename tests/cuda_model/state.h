@@ -88,9 +88,11 @@ CUresult Call(const char* function, Needs needs, Body body) {
 Stream& StreamOf(CUstream handle);
 void Enqueue(Stream& stream, Stream::Work work);
 CUresult Synchronize(Lock& lock, Stream& stream);
+void SynchronizeAll(Lock& lock, CUcontext context);
 void DestroyStreamsOf(Lock& lock, CUcontext context);
 
 // memory.cc
+CUresult EnqueueKernelsCopy(CUdeviceptr to, CUdeviceptr from, std::size_t size, CUstream stream);
 void FreeMemoryOf(CUcontext context);
 
 }  // namespace towline::cuda_model

@@ -68,7 +68,11 @@ void Run(const std::shared_ptr<Stream>& stream) {
       const std::uint64_t before = stream->done;
       if (const auto function = stream->work.front().host_function) {
         lock.unlock();
-        function();
+        {
+          static std::mutex one_at_a_time;
+          const std::lock_guard turn(one_at_a_time);
+          function();
+        }
         lock.lock();
         stream->work.pop_front();
         ++stream->done;
@@ -125,13 +129,17 @@ CUresult Synchronize(Lock& lock, Stream& stream) {
   return AwaitPosition(lock, stream, End(stream));
 }
 
-void DestroyStreamsOf(Lock& lock, CUcontext context) {
+void SynchronizeAll(Lock& lock, CUcontext context) {
   if (context->default_stream != nullptr) Synchronize(lock, *context->default_stream);
   for (const auto& [handle, stream] : std::map(Live().streams)) {
-    if (stream->context != context) continue;
-    Synchronize(lock, *stream);
-    Model().counts["streams"] -= static_cast<std::int64_t>(Live().streams.erase(handle));
+    if (stream->context == context) Synchronize(lock, *stream);
   }
+}
+
+void DestroyStreamsOf(Lock& lock, CUcontext context) {
+  SynchronizeAll(lock, context);
+  Model().counts["streams"] -= static_cast<std::int64_t>(std::erase_if(
+      Live().streams, [context](const auto& stream) { return stream.second->context == context; }));
   Model().counts["events"] -= static_cast<std::int64_t>(std::erase_if(
       Live().events, [context](const auto& event) { return event.second->context == context; }));
 }

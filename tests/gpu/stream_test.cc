@@ -59,8 +59,10 @@ TEST_P(Streams, AReceiveOrAGetIsNotOverwrittenByEarlierWork) {
 
 TEST_P(Streams, HostMemoryWaitsOnlyForAStreamThatIsNamed) {
   std::array<std::byte, 4> buffer{};
-  const HeldStream unnamed(HeldStream::Which::kDefault);
-  EXPECT_OK(Await(to_bob.Send(1, BytesOf("free"))));
+  {
+    const HeldStream unnamed(HeldStream::Which::kDefault);
+    EXPECT_OK(Await(to_bob.Send(1, BytesOf("free"))));
+  }
   HeldStream named;
   Request held =
       to_bob.Send(2, BytesOf("held"), {.memory = MemoryKind::kHost, .stream = named.get()});
@@ -152,6 +154,23 @@ TEST_P(Streams, OneThatIsCapturingAGraphIsRefusedAndItsCaptureIsNotSpoilt) {
   EXPECT_FAILS(refused, Code::kInvalidArgument, Delivery::kNotDelivered);
   EXPECT_CONTAINS(refused.status.message(), "capturing");
   EXPECT_TRUE(SameBytes(buffer, data));
+}
+
+TEST(BusyGpu, ItHoldsUpNoWorkerThatEndsAndThenGetsItsMemoryBack) {
+  Testbed bed("tcp_cuda");
+  const std::int64_t pinned = cuda::IsReal() ? 0 : cuda::Count("bytes pinned");
+  Worker& alice = bed.AddWorker();
+  Worker& bob = bed.AddWorker();
+  {
+    Testbed::Link link = bed.Connect(alice, bob);
+    bed.ExpectTraffic(link.client, link.server, kRendezvousSize);
+  }
+  HeldStream stream;
+  alice = {};
+  bob = {};
+  stream.Release();
+  if (cuda::IsReal()) return;
+  bed.RunUntil([pinned] { return cuda::Count("bytes pinned") == pinned; });
 }
 
 }  // namespace

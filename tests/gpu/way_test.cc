@@ -4,6 +4,7 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "gpu/gpu_test.h"
+#include "support/random.h"
 
 namespace towline::test::placed {
 namespace {
@@ -100,16 +101,48 @@ TEST_P(Ways, AHundredThousandPiecesTakeFewCallsOfTheDriver) {
   const Region region = Must(bob.Register(target));
   Request receive;
   bob.OnActiveMessage(1, [&](Message message) { receive = message.Receive(to); });
-  const std::int64_t calls = Counted(
-      {"cuMemcpyAsync", "cuMemcpyBatchAsync", "cuPointerGetAttributes", "cuIpcGetMemHandle"}, [&] {
-        EXPECT_OK(Await(to_bob.SendActiveMessage(1, {}, from)));
-        EXPECT_OK(Await(receive));
-        EXPECT_OK(Await(to_bob.Put(region.key(), puts)));
-        EXPECT_OK(Await(to_bob.Get(region.key(), gets)));
-      });
+  const std::int64_t calls = Counted({"cuMemcpyAsync", "cuMemcpyBatchAsync", "cuLaunchKernel",
+                                      "cuPointerGetAttributes", "cuIpcGetMemHandle"},
+                                     [&] {
+                                       EXPECT_OK(Await(to_bob.SendActiveMessage(1, {}, from)));
+                                       EXPECT_OK(Await(receive));
+                                       EXPECT_OK(Await(to_bob.Put(region.key(), puts)));
+                                       EXPECT_OK(Await(to_bob.Get(region.key(), gets)));
+                                     });
   EXPECT_TRUE(SameBytes(received, expected));
   EXPECT_TRUE(SameBytes(fetched, expected));
   EXPECT_LT(calls, 3 * kPieces / 20);
+}
+
+// By IPC, later rounds take the kernel for copies, unless it cannot reach their source.
+TEST_P(Ways, PiecesOfEverySizeAndAlignmentLandExactly) {
+  constexpr std::size_t kSize = 4 * kMiB;
+  const test::Buffer data = test::Pattern(kSize);
+  Random random(1);
+  for (const int gpu : {0, cuda::CountGpus() - 1}) {
+    const cuda::Memory source = cuda::Allocate(kSize, gpu);
+    cuda::Copy(source.get(), data.data(), kSize);
+    const auto put = [&] {
+      Buffer target = Poison(kSize);
+      test::Buffer expected = test::Poison(kSize);
+      std::vector<PutPiece> pieces;
+      for (std::size_t at = 0; at < kSize - (128 * kKiB);) {
+        const std::size_t unit = random.OneIn(2) ? 16 : 1;
+        const std::size_t size = 1 + random.Skewed(100 * kKiB);
+        const std::size_t from = random.Skewed(kSize - size) / unit * unit;
+        at = (at + unit) / unit * unit;
+        pieces.push_back({at, {source.get() + from, size}});
+        std::copy_n(&data[from], size, &expected[at]);
+        at += size;
+      }
+      const Region region = Must(bob.Register(target));
+      EXPECT_OK(Await(to_bob.Put(region.key(), pieces)));
+      EXPECT_TRUE(SameBytes(target, expected));
+    };
+    const bool launches = Has("shm") && gpu == 0 && !cuda::IsReal();
+    while (launches && Counted({"cuLaunchKernel"}, put) == 0 && !HasFailure()) RunFor(1ms);
+    for (int round = 0; round < (cuda::IsReal() ? 20 : 1); ++round, RunFor(20ms)) put();
+  }
 }
 
 TEST_P(Ways, AKindThatIsStatedIsNotLookedUp) {

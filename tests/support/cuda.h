@@ -50,7 +50,8 @@ bool IsOnGpu(const void* address);
 void Copy(void* to, const void* from, std::size_t size);
 void Fill(MutableBytes memory, std::byte value);
 
-// A stream that stands still, as behind a long kernel, until it is released.
+// A stream that stands still, as behind a long kernel, until it is released. It holds the driver's
+// one thread for callbacks, so there can be only one.
 class HeldStream {
  public:
   enum class Which : std::uint8_t { kNew, kDefault };

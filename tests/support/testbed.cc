@@ -238,6 +238,8 @@ bool Testbed::Step() {
   return progressed;
 }
 
+bool Testbed::uses_real_ipc() const { return uses_ipc() && cuda::IsReal(); }
+
 void Testbed::RunUntil(const std::function<bool()>& done, std::source_location caller) {
   const auto start = std::chrono::steady_clock::now();
   const Duration virtual_start = idle_since_ = now();

@@ -81,9 +81,10 @@ class Testbed {
   const std::vector<std::string>& rdma_devices() const { return rdma_devices_; }
   // Of a send of kHugeSize that ends in mid-flight. By CUDA IPC its receiver may have all at once.
   Delivery delivery_in_mid_flight() const {
-    return transport() == "shm" && Has("cuda") && !Has("varied") ? Delivery::kUnknown
-                                                                 : Delivery::kNotDelivered;
+    return uses_ipc() ? Delivery::kUnknown : Delivery::kNotDelivered;
   }
+  bool uses_ipc() const { return transport() == "shm" && Has("cuda") && !Has("varied"); }
+  bool uses_real_ipc() const;
   // Whether the network between RdmaDevices() drops packets: TOWLINE_TEST_LOSSY is set.
   static bool lossy();
 
@@ -174,6 +175,9 @@ class PairTest : public TransportTest {
 };
 
 }  // namespace towline::test
+
+#define TOWLINE_NEEDS_MID_FLIGHT() \
+  if (uses_real_ipc()) GTEST_SKIP() << "A real GPU ends this copy before a test can interrupt it."
 
 #define TOWLINE_RUN_ON(transports, Suite)                          \
   INSTANTIATE_TEST_SUITE_P(, Suite, testing::ValuesIn(transports), \

@@ -32,6 +32,13 @@ LibraryHandle FindLoadedLibrary(std::string_view name) {
   return LibraryHandle(dlopen(search.path.data(), RTLD_LAZY | RTLD_NOLOAD));
 }
 
+void KeepThisLibraryLoaded() {
+  const ForkLock lock;
+  Dl_info library{};
+  if (dladdr(reinterpret_cast<void*>(&KeepThisLibraryLoaded), &library) == 0) return;
+  dlopen(library.dli_fname, RTLD_LAZY | RTLD_NOLOAD | RTLD_NODELETE);
+}
+
 void LibraryWatch::Renew() {
   last_ = FindLoadedLibrary("");
   link_map* entry = nullptr;

@@ -13,6 +13,9 @@ using LibraryHandle = std::unique_ptr<void, CloseLibrary>;
 // The shared library whose file name starts so, if this process has loaded it. It loads none.
 LibraryHandle FindLoadedLibrary(std::string_view name);
 
+// For a thread that may still run this code after the application has called dlclose.
+void KeepThisLibraryLoaded();
+
 // Tells with one load whether this process has loaded a shared library since the last look.
 //
 // The dynamic linker adds each to the end of its list, so this watches the last entry's link to

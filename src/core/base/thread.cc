@@ -24,7 +24,10 @@ Status Thread::Start(const char* name, absl::AnyInvocable<void()> body, std::opt
   }
   if (error == 0) error = pthread_create(&thread, &attributes, main, this);
   pthread_attr_destroy(&attributes);
-  if (error != 0) return {Code::kUnavailable, "cannot start a thread", error};
+  if (error != 0) {
+    body_ = nullptr;
+    return {Code::kUnavailable, "cannot start a thread", error};
+  }
   thread_ = thread;
   pthread_setname_np(thread, name);
   return {};

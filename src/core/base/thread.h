@@ -23,7 +23,7 @@ class Thread {
   bool started() const { return thread_.has_value(); }
   // Does nothing unless it has started.
   void Join();
-  // For the thread itself, which may then destroy this.
+  // It goes on by itself, and may then destroy this.
   void Detach();
 
  private:

@@ -59,16 +59,12 @@ void CopyEngine::Close(CopyBatch& batch) {
 
 void CopyEngine::Start(CopyBatch& batch) {
   const auto& [guard, key] = batch.guarded_;
-  if (guard == nullptr) return Track(batch, batch.gpu_.Start(batch.direction_, batch.copies_));
-  // The owner must learn of the end even if this process computes from now on.
-  absl::AnyInvocable<void()> leave = [guarded = batch.guarded_] {
-    guarded.guard->Leave(guarded.key);
-  };
-  batch.overruns_ = guard->overruns();
-  if (!guard->Enter(key)) return End(batch, Status(Code::kUnavailable));
-  const Result<Gpu::Event> event = batch.gpu_.Start(batch.direction_, batch.copies_);
-  event.ok() ? batch.gpu_.RunAfter(*event, std::move(leave)) : leave();
-  Track(batch, event);
+  if (guard != nullptr) {
+    batch.read_ = std::make_shared<IpcRead>(guard, key);
+    batch.overruns_ = guard->overruns();
+    if (!batch.read_->Enter()) return End(batch, Status(Code::kUnavailable));
+  }
+  Track(batch, batch.gpu_.Start(batch.direction_, batch.copies_));
 }
 
 void CopyEngine::Mark(CopyBatch& batch, void* stream) {
@@ -88,12 +84,32 @@ void CopyEngine::Track(CopyBatch& batch, const Result<Gpu::Event>& event) {
 }
 
 void CopyEngine::StartWaiting() {
-  while (!waiting_.empty() && running_bytes_ < kMostRunningBytes) Start(*waiting_.front());
+  // The owners must learn that reads have ended even if this process computes from now on. A
+  // callback costs as much as a copy, so those that start together in one stream share one.
+  std::vector<std::shared_ptr<IpcRead>> reads;
+  const CopyBatch* last = nullptr;
+  const auto add_callback = [&] {
+    last->gpu_.RunAfter(last->event_, [ended = std::exchange(reads, {})] {
+      for (const auto& read : ended) read->Leave();
+    });
+  };
+  while (!waiting_.empty() && running_bytes_ < kMostRunningBytes) {
+    CopyBatch& batch = *waiting_.front();
+    Start(batch);
+    if (batch.read_ == nullptr) continue;
+    if (last != nullptr && (&last->gpu_ != &batch.gpu_ || last->direction_ != batch.direction_)) {
+      add_callback();
+    }
+    reads.push_back(batch.read_);
+    last = &batch;
+  }
+  if (last != nullptr) add_callback();
 }
 
 void CopyEngine::End(CopyBatch& batch, const Status& status) {
   Batches::Remove(batch);
   const auto& [guard, key] = batch.guarded_;
+  if (batch.read_ != nullptr) std::exchange(batch.read_, nullptr)->Leave();
   const bool revoked = guard != nullptr && !guard->IsValid(key);
   if (batch.event_.handle != nullptr) {
     if (revoked && guard->overruns() != batch.overruns_) batch.gpu_.Wipe(batch.copies_);

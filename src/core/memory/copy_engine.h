@@ -52,6 +52,7 @@ class CopyBatch final : public RefCounted, public ListLink<CopyEngine>, public L
   Gpu& gpu_;
   const Gpu::Direction direction_;
   const Guarded guarded_;
+  std::shared_ptr<IpcRead> read_;
   std::uint32_t overruns_ = 0;  // The guard's, at the start.
   bool open_ = false;           // More may be added, unless it has started.
   CopyList copies_;

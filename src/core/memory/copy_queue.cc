@@ -79,9 +79,11 @@ Status CopyQueue::Pull(const GpuBuffers& buffers, const std::shared_ptr<IpcGuard
   Gpu& gpu = first != nullptr ? *first : buffers.any_gpu();
   const Result<std::shared_ptr<const std::byte>> mapping = engine_.imports_.Import(gpu, allocation);
   if (!mapping.ok()) return mapping.status();
-  const Route route{gpu, Gpu::Direction::kToGpu, {guard, from.key}};
+  Route route{gpu, Gpu::Direction::kFromPeer, {guard, from.key}};
   for (const std::byte* next = mapping->get() + from.offset; !to.empty();) {
     const MutableBytes run = to.Next();
+    // It stays so, because each change would start another batch.
+    if (buffers.GpuOf(run.data()) != &gpu) route.direction = Gpu::Direction::kToGpu;
     Add(route, run.data(), {next, run.size()}, *mapping, done);
     next += run.size();
   }
@@ -130,7 +132,8 @@ void CopyQueue::Submit() {
   CopyBatch* const batch = open_batch();
   if (batch == nullptr) return;
   engine_.Close(*batch);
-  engine_.StartWaiting();
+  // Reads of a peer's memory are cheaper together, and so wait for the end of the round.
+  if (batch->guarded_.guard == nullptr) engine_.StartWaiting();
 }
 
 }  // namespace towline::core

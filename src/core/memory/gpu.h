@@ -32,11 +32,13 @@ struct IpcHandle {
   std::array<std::byte, 64> opaque{};  // The driver's.
 };
 
-// One GPU, as one worker uses it. Any thread may call it, one at a time.
+// One GPU, as one worker uses it. Any thread may call it, one at a time. Giving back what it has
+// pinned or imported does not wait for the application's work on it.
 class Gpu {
  public:
-  // Copies in different directions overlap.
-  enum class Direction : std::uint8_t { kToHost, kToGpu };
+  // Copies in different directions overlap. kFromPeer is from what it has imported to its own
+  // memory.
+  enum class Direction : std::uint8_t { kToHost, kToGpu, kFromPeer };
 
   // A point in a stream of work. Those of one stream are reached in order.
   struct Event {
@@ -68,9 +70,8 @@ class Gpu {
   virtual void RunAfter(const Event& copies, absl::AnyInvocable<void()> task) = 0;
   virtual void Recycle(const Event& event) = 0;
 
-  // Lets every GPU copy to and from that host memory in the background.
-  virtual Status Pin(MutableBytes memory) = 0;
-  virtual void Unpin(MutableBytes memory) = 0;
+  // Host memory that every GPU can copy to and from in the background.
+  virtual Result<std::shared_ptr<std::byte>> AllocatePinned(std::size_t size) = 0;
 
   // Of the allocation that `address` lies in. Not every kind has one.
   virtual Result<IpcHandle> Export(const std::byte* address) = 0;

@@ -71,4 +71,20 @@ class IpcGuard {
   std::optional<std::size_t> stuck_slot_;
 };
 
+// A copy of a peer's memory. Whichever thread first sees that its copy has ended leaves.
+class IpcRead {
+ public:
+  IpcRead(std::shared_ptr<IpcGuard> guard, IpcKey key) : guard_(std::move(guard)), key_(key) {}
+
+  bool Enter() { return inside_ = guard_->Enter(key_); }
+  void Leave() {
+    if (inside_.exchange(false)) guard_->Leave(key_);
+  }
+
+ private:
+  const std::shared_ptr<IpcGuard> guard_;
+  const IpcKey key_;
+  std::atomic<bool> inside_ = false;
+};
+
 }  // namespace towline::core

@@ -1,23 +1,13 @@
 #include "core/memory/staging_pool.h"
 
-#include <new>
+#include <utility>
 
 namespace towline::core {
 namespace {
 
-// Whole pages of any size, so that nothing else is pinned with it.
-constexpr std::align_val_t kBlockAlignment{std::size_t{64} << 10};
 constexpr Duration kPauseAfterFailure = std::chrono::seconds(1);
 
 }  // namespace
-
-StagingPool::~StagingPool() {
-  open_ = {};
-  for (const auto& [gpu, bytes] : blocks_) {
-    gpu->Unpin(bytes);
-    ::operator delete(bytes.data(), kBlockAlignment);
-  }
-}
 
 Staged StagingPool::Take(Gpu& gpu, std::size_t size) {
   if (size > open_.bytes.size() && (size > kBlockBytes || !OpenBlock(gpu))) {
@@ -47,17 +37,15 @@ bool StagingPool::AddBlock(Gpu& gpu) {
   if (failed_at_ && now - *failed_at_ < kPauseAfterFailure) return false;
   blocks_.reserve(count);
   free_.reserve(count);
-  const MutableBytes block(static_cast<std::byte*>(::operator new(kBlockBytes, kBlockAlignment)),
-                           kBlockBytes);
-  if (const Status pinned = gpu.Pin(block); !pinned.ok()) {
-    ::operator delete(block.data(), kBlockAlignment);
+  const Result<std::shared_ptr<std::byte>> block = gpu.AllocatePinned(kBlockBytes);
+  if (!block.ok()) {
     runtime_.log(std::exchange(failed_at_, now) ? LogLevel::kDebug : LogLevel::kWarning,
                  "op=copy goes on with %d MiB of pinned memory: %s", blocks_.size(),
-                 pinned.ToString());
+                 block.status().ToString());
     return false;
   }
-  blocks_.push_back({&gpu, block});
-  free_.push_back(block.data());
+  blocks_.push_back(*block);
+  free_.push_back(block->get());
   return true;
 }
 

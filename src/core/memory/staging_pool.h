@@ -26,22 +26,17 @@ class StagingPool {
   StagingPool(const StagingPool&) = delete;
   StagingPool& operator=(const StagingPool&) = delete;
   // All that it has handed out must be gone.
-  ~StagingPool();
+  ~StagingPool() = default;
 
   Staged Take(Gpu& gpu, std::size_t size);
 
  private:
-  struct Block {
-    Gpu* pinned_by;
-    MutableBytes bytes;
-  };
-
   bool OpenBlock(Gpu& gpu);
   bool AddBlock(Gpu& gpu);
 
   Runtime& runtime_;
   std::optional<Instant> failed_at_;  // Of the last block that could not be pinned.
-  std::vector<Block> blocks_;
+  std::vector<std::shared_ptr<std::byte>> blocks_;
   std::vector<std::byte*> free_;  // It has room for all.
   Staged open_;                   // What is left of the latest block.
 };

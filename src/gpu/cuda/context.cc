@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <bit>
+#include <functional>
 #include <new>
+#include <numeric>
 
 #include "absl/strings/ascii.h"
 #include "core/base/random.h"
@@ -14,6 +16,14 @@ namespace {
 
 constexpr std::size_t kMostIdleEvents = 1024;
 
+// Others are left to the driver, which between two GPUs copies without taking from their cores.
+bool AreManyAndSmall(std::span<const std::size_t> sizes) {
+  constexpr std::size_t kLeastCount = 8;
+  constexpr std::size_t kLargestMean = std::size_t{1} << 20;
+  return sizes.size() >= kLeastCount &&
+         std::reduce(sizes.begin(), sizes.end()) <= sizes.size() * kLargestMean;
+}
+
 // A process id could be that of another namespace's process.
 std::uint64_t ThisProcess() {
   static const std::uint64_t drawn = core::DrawRandom();
@@ -22,27 +32,8 @@ std::uint64_t ThisProcess() {
 
 }  // namespace
 
-// Makes the context current for `calls`, which return a CUresult, and leaves the thread as it was.
-template <typename Calls>
-CUresult Context::Within(Calls calls) const {
-  Id id = 0;
-  if (const CUresult result = cuda_.cuCtxGetId(handle_, &id); result != CUDA_SUCCESS) return result;
-  if (id != id_) return CUDA_ERROR_CONTEXT_IS_DESTROYED;
-  if (const CUresult result = cuda_.cuCtxPushCurrent(handle_); result != CUDA_SUCCESS) {
-    return result;
-  }
-  // Otherwise even a query of ours would spoil a graph that the application is capturing.
-  CUstreamCaptureMode mode = CU_STREAM_CAPTURE_MODE_RELAXED;
-  cuda_.cuThreadExchangeStreamCaptureMode(&mode);
-  const CUresult result = calls();
-  cuda_.cuThreadExchangeStreamCaptureMode(&mode);
-  CUcontext popped = nullptr;
-  cuda_.cuCtxPopCurrent(&popped);
-  return result;
-}
-
-Context::Context(const Library& cuda, CUcontext handle, Id id)
-    : cuda_(cuda), handle_(handle), id_(id) {
+Context::Context(const ContextHandle& handle, BlockingCalls& blocking)
+    : cuda_(handle.cuda), handle_(handle), blocking_(blocking) {
   idle_events_.reserve(kMostIdleEvents);
   std::array<char, 32> address{};
   Within([&] {
@@ -57,13 +48,20 @@ Context::Context(const Library& cuda, CUcontext handle, Id id)
 
 Context::~Context() {
   Within([this] {
-    // This library may be unloaded next, and the callbacks with it.
-    if (for_callbacks_ != nullptr) cuda_.cuStreamSynchronize(for_callbacks_);
-    for (CUstream stream : {for_copies_[0], for_copies_[1], for_callbacks_}) {
+    for (CUstream stream : for_copies_) {
       if (stream != nullptr) cuda_.cuStreamDestroy(stream);
     }
     for (CUevent event : idle_events_) cuda_.cuEventDestroy(event);
     return CUDA_SUCCESS;
+  });
+  if (for_callbacks_ == nullptr) return;
+  // This library may be unloaded next, and the callbacks with it. One of the application's may hold
+  // them up, since the driver has one thread for all.
+  blocking_.Post([context = handle_, stream = for_callbacks_] {
+    context.Within([&] {
+      context.cuda.cuStreamSynchronize(stream);
+      return context.cuda.cuStreamDestroy(stream);
+    });
   });
 }
 
@@ -76,7 +74,7 @@ Result<Context::Event> Context::Start(Direction direction, const core::CopyList&
   Event event;
   const CUresult result = Within([&] {
     CUresult started = Open(stream);
-    if (started == CUDA_SUCCESS) started = Enqueue(copies, stream);
+    if (started == CUDA_SUCCESS) started = Enqueue(direction, copies, stream);
     return started == CUDA_SUCCESS ? Record(stream, event) : started;
   });
   if (result == CUDA_SUCCESS) return event;
@@ -88,7 +86,8 @@ void Context::Wipe(const core::CopyList& copies) {
   // By copies, since a destination may be host memory. Not const, so it takes no room in the file.
   static std::array<std::byte, std::size_t{256} << 10> zeros;
   Within([&] {
-    CUstream stream = for_copies_[static_cast<std::size_t>(Direction::kToGpu)];
+    // Those copies have opened one, and any will do.
+    CUstream stream = *std::ranges::find_if(for_copies_, std::identity());
     for (std::size_t i = 0; i < copies.sizes.size(); ++i) {
       for (std::size_t at = 0; at < copies.sizes[i]; at += zeros.size()) {
         cuda_.cuMemcpyAsync(AsDevicePointer(copies.to[i] + at), AsDevicePointer(zeros.data()),
@@ -100,8 +99,12 @@ void Context::Wipe(const core::CopyList& copies) {
   DrainCopies();
 }
 
-CUresult Context::Enqueue(const core::CopyList& copies, CUstream stream) const {
+CUresult Context::Enqueue(Direction direction, const core::CopyList& copies, CUstream stream) {
   const auto& [to, from, sizes] = copies;
+  if (direction == Direction::kFromPeer && kernel_reaches_imports_ && AreManyAndSmall(sizes) &&
+      kernel_.IsReady()) {
+    return kernel_.Launch(copies, stream);
+  }
   if (sizes.size() == 1 || cuda_.copy_batch == nullptr) {
     CUresult result = CUDA_SUCCESS;
     for (std::size_t i = 0; i < sizes.size() && result == CUDA_SUCCESS; ++i) {
@@ -123,7 +126,7 @@ CUresult Context::Enqueue(const core::CopyList& copies, CUstream stream) const {
 }
 
 CUresult Context::Record(CUstream stream, Event& event) {
-  Id stream_id = 0;
+  ContextHandle::Id stream_id = 0;
   CUevent handle = nullptr;
   CUresult result = cuda_.cuStreamGetId(stream, &stream_id);
   if (result == CUDA_SUCCESS && idle_events_.empty()) {
@@ -180,9 +183,9 @@ void Context::DrainCopies() const {
   cuda_.cuThreadExchangeStreamCaptureMode(&mode);
   for (CUstream stream : for_copies_) {
     for (int attempt = 0; stream != nullptr && attempt < kAttempts; ++attempt) {
-      Id id = 0;
-      if (cuda_.cuCtxGetId(handle_, &id) != CUDA_SUCCESS) continue;
-      if (id != id_ || cuda_.cuStreamSynchronize(stream) == CUDA_SUCCESS) break;
+      ContextHandle::Id id = 0;
+      if (cuda_.cuCtxGetId(handle_.handle, &id) != CUDA_SUCCESS) continue;
+      if (id != handle_.id || cuda_.cuStreamSynchronize(stream) == CUDA_SUCCESS) break;
     }
   }
   cuda_.cuThreadExchangeStreamCaptureMode(&mode);
@@ -214,16 +217,23 @@ void Context::Recycle(const Event& event) {
   Within([&] { return cuda_.cuEventDestroy(handle); });
 }
 
-// The memory stays ours, so that a reset of the context cannot take it away.
-Status Context::Pin(MutableBytes memory) {
-  const CUresult result = Within([&] {
-    return cuda_.cuMemHostRegister(memory.data(), memory.size(), CU_MEMHOSTREGISTER_PORTABLE);
+// The memory is ours, so that a reset of the context cannot take it away.
+Result<std::shared_ptr<std::byte>> Context::AllocatePinned(std::size_t size) {
+  // Whole pages of any size, so that nothing else is pinned with it.
+  static constexpr std::align_val_t kAlignment{std::size_t{64} << 10};
+  auto* const memory = static_cast<std::byte*>(::operator new(size, kAlignment));
+  const CUresult result =
+      Within([&] { return cuda_.cuMemHostRegister(memory, size, CU_MEMHOSTREGISTER_PORTABLE); });
+  if (result != CUDA_SUCCESS) {
+    ::operator delete(memory, kAlignment);
+    return cuda_.ToStatus(result, "pin host memory");
+  }
+  return std::shared_ptr<std::byte>(memory, [this](std::byte* pinned) {
+    blocking_.Post([context = handle_, pinned] {
+      context.Within([&] { return context.cuda.cuMemHostUnregister(pinned); });
+      ::operator delete(pinned, kAlignment);
+    });
   });
-  return cuda_.ToStatus(result, "pin host memory");
-}
-
-void Context::Unpin(MutableBytes memory) {
-  Within([&] { return cuda_.cuMemHostUnregister(memory.data()); });
 }
 
 Result<core::IpcHandle> Context::Export(const std::byte* address) {
@@ -241,19 +251,26 @@ Result<std::shared_ptr<const std::byte>> Context::Import(const core::IpcHandle& 
   // CUDA refuses a process its own handles.
   const bool own = handle.process == ThisProcess();
   CUdeviceptr start = handle.address;
-  const CUresult result = own ? CUDA_SUCCESS : Within([&] {
+  const auto open = [&] {
     return cuda_.cuIpcOpenMemHandle(&start, std::bit_cast<CUipcMemHandle>(handle.opaque),
                                     CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
-  });
+  };
+  CUresult result = own ? CUDA_SUCCESS : Within(open);
+  // Some drivers refuse it until an earlier allocation at that address is unmapped.
+  if (result == CUDA_ERROR_ALREADY_MAPPED && blocking_.Await()) result = Within(open);
   if (result != CUDA_SUCCESS) return cuda_.ToStatus(result, "map the peer's memory by CUDA IPC");
   std::shared_ptr<const std::byte> mapping(AsAddress(start), [this, own](const std::byte* address) {
-    if (!own) Within([&] { return cuda_.cuIpcCloseMemHandle(AsDevicePointer(address)); });
+    if (own) return;
+    blocking_.Post([context = handle_, address] {
+      context.Within([&] { return context.cuda.cuIpcCloseMemHandle(AsDevicePointer(address)); });
+    });
   });
   const Pointer pointer = Pointer::Of(cuda_, mapping.get());
   if (pointer.memory_type != CU_MEMORYTYPE_DEVICE || (own && pointer.serial != handle.serial) ||
       handle.size > pointer.size - (start - pointer.start)) {
     return Status(Code::kUnavailable, "the peer has named no such allocation");
   }
+  if (own && pointer.context != handle_.handle) kernel_reaches_imports_ = false;
   return mapping;
 }
 

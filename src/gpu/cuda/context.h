@@ -5,7 +5,9 @@
 #include <vector>
 
 #include "core/memory/gpu.h"
-#include "gpu/cuda/library.h"
+#include "gpu/cuda/blocking_calls.h"
+#include "gpu/cuda/context_handle.h"
+#include "gpu/cuda/copy_kernel.h"
 
 namespace towline::cuda {
 
@@ -13,9 +15,7 @@ namespace towline::cuda {
 // application may reset it at any time, after which every call fails.
 class Context final : public core::Gpu {
  public:
-  using Id = unsigned long long;  // NOLINT(google-runtime-int)
-
-  Context(const Library& cuda, CUcontext handle, Id id);
+  Context(const ContextHandle& handle, BlockingCalls& blocking);
   Context(const Context&) = delete;
   Context& operator=(const Context&) = delete;
   ~Context() override;
@@ -30,8 +30,7 @@ class Context final : public core::Gpu {
   void RunAfter(const Event& copies, absl::AnyInvocable<void()> task) override;
   void Recycle(const Event& event) override;
 
-  Status Pin(MutableBytes memory) override;
-  void Unpin(MutableBytes memory) override;
+  Result<std::shared_ptr<std::byte>> AllocatePinned(std::size_t size) override;
 
   Result<core::IpcHandle> Export(const std::byte* address) override;
   Result<std::shared_ptr<const std::byte>> Import(const core::IpcHandle& handle) override;
@@ -40,19 +39,21 @@ class Context final : public core::Gpu {
   Result<DmaBuf> ExportDmaBuf(Bytes memory) override;
 
  private:
-  template <typename Calls>
-  CUresult Within(Calls calls) const;
+  CUresult Within(auto calls) const { return handle_.Within(calls); }
   CUresult Open(CUstream& stream) const;
-  CUresult Enqueue(const core::CopyList& copies, CUstream stream) const;
+  CUresult Enqueue(Direction direction, const core::CopyList& copies, CUstream stream);
   CUresult Record(CUstream stream, Event& event);
   void DrainCopies() const;
 
   const Library& cuda_;
-  const CUcontext handle_;  // NOLINT(misc-misplaced-const)
-  const Id id_;
+  const ContextHandle handle_;
+  BlockingCalls& blocking_;
+  CopyKernel kernel_{handle_, blocking_};
+  // Memory of another GPU of this process is not mapped when it is imported.
+  bool kernel_reaches_imports_ = true;
   std::string pci_address_;
   // Each is made on first use. A callback holds up its stream, so those have one of their own.
-  std::array<CUstream, 2> for_copies_{};
+  std::array<CUstream, 3> for_copies_{};
   CUstream for_callbacks_ = nullptr;
   std::vector<CUevent> idle_events_;  // It never grows, so that recycling needs no memory.
 };

@@ -10,12 +10,16 @@ namespace {
 
 class Driver final : public core::GpuDriver {
  public:
-  explicit Driver(core::LibraryHandle library) : cuda_(std::move(library)) {}
+  explicit Driver(core::LibraryHandle library)
+      : library_(std::make_shared<Library>(std::move(library))) {}
   Driver(const Driver&) = delete;
   Driver& operator=(const Driver&) = delete;
   ~Driver() override {
     contexts_.clear();
-    for (const auto& [device, context] : retained_) cuda_.cuDevicePrimaryCtxRelease(device);
+    for (const auto& entry : retained_) {
+      blocking_.Post(
+          [&cuda = cuda_, device = entry.first] { cuda.cuDevicePrimaryCtxRelease(device); });
+    }
   }
 
   // A stub that programs link against has this too, and fails it.
@@ -55,11 +59,11 @@ class Driver final : public core::GpuDriver {
   // By its id, since a context that is reset keeps its handle and loses our streams.
   Result<core::Gpu*> Find(CUcontext handle) {
     if (Status status = cuda_.Check(); !status.ok()) return status;
-    Context::Id id = 0;
+    ContextHandle::Id id = 0;
     if (const CUresult result = cuda_.cuCtxGetId(handle, &id); result != CUDA_SUCCESS) {
       return cuda_.ToStatus(result, "use a CUDA context");
     }
-    return &contexts_.try_emplace(id, cuda_, handle, id).first->second;
+    return &contexts_.try_emplace(id, ContextHandle{cuda_, handle, id}, blocking_).first->second;
   }
 
   Result<core::Gpu*> FindPrimary(int ordinal) {
@@ -74,8 +78,10 @@ class Driver final : public core::GpuDriver {
     return cuda_.ToStatus(result, "use a GPU");
   }
 
-  const Library cuda_;
-  std::map<Context::Id, Context> contexts_;
+  const std::shared_ptr<const Library> library_;
+  const Library& cuda_ = *library_;
+  BlockingCalls blocking_{library_};
+  std::map<ContextHandle::Id, Context> contexts_;
   std::map<CUdevice, CUcontext> retained_;
 };
 

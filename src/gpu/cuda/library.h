@@ -56,10 +56,14 @@ class Library {
   TOWLINE_CUDA_IMPORT(cuIpcCloseMemHandle);
   TOWLINE_CUDA_IMPORT(cuIpcGetMemHandle);
   TOWLINE_CUDA_IMPORT(cuIpcOpenMemHandle);
+  TOWLINE_CUDA_IMPORT(cuLaunchKernel);
   TOWLINE_CUDA_IMPORT(cuMemGetHandleForAddressRange);
   TOWLINE_CUDA_IMPORT(cuMemHostRegister);
   TOWLINE_CUDA_IMPORT(cuMemHostUnregister);
   TOWLINE_CUDA_IMPORT(cuMemcpyAsync);
+  TOWLINE_CUDA_IMPORT(cuModuleGetFunction);
+  TOWLINE_CUDA_IMPORT(cuModuleLoadData);
+  TOWLINE_CUDA_IMPORT(cuModuleUnload);
   TOWLINE_CUDA_IMPORT(cuPointerGetAttributes);
   TOWLINE_CUDA_IMPORT(cuPointerSetAttribute);
   TOWLINE_CUDA_IMPORT(cuStreamAddCallback);

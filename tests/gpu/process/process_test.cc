@@ -62,6 +62,11 @@ TEST(Processes, OneThatDoesNotUseCudaNeitherLoadsNorInitialisesIt) {
   EXPECT_EQ(child.Join(), "exit 0");
 }
 
+void AwaitUnmapping(Worker& worker) {
+  for (int i = 0; i < 6000 && cuda::Count("mappings") != 0; ++i) worker.Wait(10ms);
+  EXPECT_EQ(cuda::Count("mappings"), 0);
+}
+
 // Each round frees its buffers, so the next has their addresses.
 void Exchange(const char* transport, Placement senders, Placement receivers) {
   constexpr std::uint64_t kRounds = 3;
@@ -97,8 +102,9 @@ void Exchange(const char* transport, Placement senders, Placement receivers) {
     EXPECT_EQ(IsCudaLoaded(), receivers == Placement::kGpu);
     if (!by_ipc) return;
     EXPECT_EQ(cuda::Count("bytes between GPUs"), 2 * kRounds * kSize);
-    EXPECT_EQ(cuda::Count("cuIpcOpenMemHandle"), kRounds);
-    while (cuda::Count("mappings") != 0) ASSERT_TRUE(side.worker.Wait(60s));
+    // Once for each allocation, and again if its predecessor was still mapped.
+    EXPECT_LT(cuda::Count("cuIpcOpenMemHandle"), 2 * kRounds);
+    AwaitUnmapping(side.worker);
   });
   Introduce(sender, receiver);
   EXPECT_EQ(sender.Join(), "exit 0");
@@ -140,6 +146,73 @@ TEST(Processes, MemoryThatCannotBeMappedIsCopied) {
   Introduce(first, second);
   EXPECT_EQ(first.Join(), "exit 0");
   EXPECT_EQ(second.Join(), "exit 0");
+}
+
+TEST(Processes, UnmappingBehindABusyStreamHoldsUpNoEndpoint) {
+  Child sender([](const Line& parent) {
+    Side side(parent, "shm", Placement::kGpu);
+    const Buffer data = Pattern(kSize);
+    EXPECT_OK(side.peer.Send(1, data).Wait());
+    EXPECT_OK(side.peer.Receive(2).Wait());
+    EXPECT_OK(side.peer.Send(1, Pattern(kSize, 1)).Wait());
+    EXPECT_OK(side.peer.Close().Wait());
+  });
+  Child receiver([](const Line& parent) {
+    Side side(parent, "shm", Placement::kGpu);
+    Buffer buffer(kSize);
+    EXPECT_OK(side.peer.Receive(1, buffer).Wait());
+    {
+      const cuda::HeldStream stream;
+      EXPECT_FALSE(side.peer.Receive(3).WaitFor(800ms));  // By then the mapping is idle.
+      EXPECT_OK(side.peer.Send(2).Wait());
+      EXPECT_OK(side.peer.Receive(1, buffer).Wait());
+    }
+    EXPECT_TRUE(SameBytes(buffer, test::Pattern(kSize, 1)));
+    EXPECT_OK(side.peer.Close().Wait());
+    if (!cuda::IsReal()) AwaitUnmapping(side.worker);
+  });
+  Introduce(sender, receiver);
+  EXPECT_EQ(sender.Join(), "exit 0");
+  EXPECT_EQ(receiver.Join(), "exit 0");
+}
+
+// A real GPU copies too fast to be caught in mid-flight, so this tries many moments.
+TEST(Processes, WheneverASendIsCancelledItsReceiverGetsAllOfItOrFails) {
+  const std::size_t size = cuda::IsReal() ? 1024 * kMiB : kSize;
+  const int rounds = cuda::IsReal() ? 200 : 10;
+  constexpr std::byte kSent{1};
+  Child sender([&](const Line& parent) {
+    Side side(parent, "shm", Placement::kGpu);
+    Buffer data(size);
+    for (int round = 0; round < rounds; ++round) {
+      Fill(data, kSent);
+      EXPECT_OK(side.peer.Receive(2).Wait());
+      Request send = side.peer.Send(1, data);
+      std::ignore = send.WaitFor(round * (cuda::IsReal() ? 5us : 1000us));
+      send.Cancel();
+      Fill(data, std::byte{2});
+    }
+    EXPECT_OK(side.peer.Close().Wait());
+  });
+  Child receiver([&](const Line& parent) {
+    Side side(parent, "shm", Placement::kGpu);
+    Buffer buffer(size);
+    for (int round = 0; round < rounds; ++round) {
+      Fill(buffer, std::byte{0});
+      Request receive = side.peer.Receive(1, buffer);
+      EXPECT_OK(side.peer.Send(2).Wait());
+      const Completion received = receive.Wait();
+      if (!received.ok()) EXPECT_FAILS(received, Code::kWithdrawn);
+      for (std::size_t end = size; end != 0; end -= size / 64) {
+        const std::byte last = FirstOf(Bytes(buffer).subspan(end - 1));
+        EXPECT_TRUE(last == kSent || (last == std::byte{0} && !received.ok())) << round;
+      }
+    }
+    EXPECT_OK(side.peer.Close().Wait());
+  });
+  Introduce(sender, receiver);
+  EXPECT_EQ(sender.Join(), "exit 0");
+  EXPECT_EQ(receiver.Join(), "exit 0");
 }
 
 // The model ends the receiver if its copy reads memory that the sender has freed.
