@@ -12,7 +12,9 @@
 
 namespace towline::provider {
 
-inline bool HasMemory(const iovec& piece) { return piece.iov_base != nullptr || piece.iov_len == 0; }
+inline bool HasMemory(const iovec& piece) {
+  return piece.iov_base != nullptr || piece.iov_len == 0;
+}
 inline bool HasMemory(const fi_ioc& piece) { return piece.addr != nullptr || piece.count == 0; }
 
 // The same as libfabric gives them: iovec or fi_ioc.

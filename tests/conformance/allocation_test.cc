@@ -103,14 +103,18 @@ TEST_P(Allocation, OneSidedOperationsNeedNone) {
 TEST_P(Allocation, AnIdleEndpointTakesAtMostFourKiB) {
   constexpr std::size_t kLinks = 200;
   std::vector<Link> links;
-  links.reserve(kLinks);
+  const auto add = [&](std::size_t count) {
+    for (; count != 0; --count) {
+      Link& added = links.emplace_back(Connect(alice, bob));
+      const Request send = added.client.Send(1);
+      ASSERT_OK(Await(added.server.Receive(1)));
+    }
+    RunUntilQuiet();
+  };
+  links.reserve(2 * kLinks);
+  add(kLinks / 10);  // These fill the workers' pools, which do not grow with the endpoints.
   const std::size_t before = bytes_in_use;
-  while (links.size() < kLinks) {
-    Link& added = links.emplace_back(Connect(alice, bob));
-    const Request send = added.client.Send(1);
-    ASSERT_OK(Await(added.server.Receive(1)));
-  }
-  RunUntilQuiet();
+  add(kLinks);
   const std::size_t each = (bytes_in_use - before) / (2 * kLinks);
   std::cout << "An idle endpoint takes " << each << " bytes.\n";
   EXPECT_GT(each, 0);
