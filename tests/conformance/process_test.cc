@@ -100,7 +100,8 @@ TEST_P(Processes, ASenderKilledAtEachStepOfARendezvousCostsNothing) {
     const auto child = Spawn([step](Endpoint& parent, const Line& line) {
       const Buffer data = Pattern(kHugeSize);
       Request send = step == Step::kConnected ? Request() : parent.Send(1, data);
-      if (step == Step::kStreaming) EXPECT_FALSE(send.Wait().ok());
+      // Only its progress would repeat an offer that is lost.
+      if (step == Step::kStreaming || (send && lossy())) EXPECT_FALSE(send.Wait().ok());
       line.Hear();
     });
     Buffer buffer(kHugeSize);

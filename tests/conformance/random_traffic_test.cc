@@ -1,6 +1,7 @@
 // Seeded traffic in both directions, with cancels and a small budget, held to G1, G2, G3 and G7.
 #include <algorithm>
 #include <list>
+#include <optional>
 
 #include "support/random.h"
 #include "support/testbed.h"
@@ -22,7 +23,7 @@ class Flow {
   void Act() {
     if (random_.OneIn(2) && sent_.size() < kMessages && sends_.size() < kMaxInFlight) Send();
     if (random_.OneIn(3) && receives_.size() < kMaxInFlight) Receive();
-    if (random_.OneIn(40)) Cancel(PickFrom(sends_));
+    if (random_.OneIn(40)) CancelASend();
     if (random_.OneIn(40)) CancelAReceive();
     Reap();
   }
@@ -85,11 +86,19 @@ class Flow {
     if (!victim->request.Wait().ok()) FillWithPoison(victim->buffer);
   }
 
+  void CancelASend() {
+    Pending* victim = PickFrom(sends_);
+    if (victim != nullptr) first_after_withdrawal_ = sent_.size();
+    Cancel(victim);
+  }
+
   void CancelAReceive() {
     Pending* victim = PickFrom(receives_);
     if (victim != nullptr && !victim->request.TryCancel()) {
       // No message twice, because it could then be kept beyond the budget.
       if (!sends_.empty() && sends_.front().number < sent_at_last_return_) return;
+      // One whose send was cancelled can be received until the receiver has heard of that.
+      if (first_after_withdrawal_ && next_number_ <= *first_after_withdrawal_) return;
       sent_at_last_return_ = sent_.size();
       ++returned_;
     }
@@ -135,6 +144,7 @@ class Flow {
   std::list<Pending> receives_;
   std::uint32_t next_number_ = 0;
   std::size_t sent_at_last_return_ = 0;
+  std::optional<std::size_t> first_after_withdrawal_;
   int returned_ = 0;
   bool ended_ = false;
 };

@@ -68,6 +68,14 @@ CUresult Fault(const char* function) {
   return failure.error;
 }
 
+void AwaitBlockingCalls(Lock& lock, const char* function) {
+  const std::string_view name = function;
+  if (name.starts_with("cuMemcpy") || name.starts_with("cuLaunch") ||
+      name.find("Destroy") != std::string_view::npos) {
+    Model().changed.wait(lock, [] { return Model().blocking_calls == 0; });
+  }
+}
+
 CUresult Check(const char* function, bool needs_context) {
   if (!Model().initialized) return CUDA_ERROR_NOT_INITIALIZED;
   if (const CUresult fault = Fault(function); fault != CUDA_SUCCESS || !needs_context) return fault;

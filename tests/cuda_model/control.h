@@ -5,8 +5,8 @@
 //   stream keeps its order, and streams keep none with each other.
 // - A call needs the context that the documentation says. A handle that has been destroyed, or a
 //   copy of memory that has been freed, ends the process.
-// - As seen on a real GPU: unmapping and unpinning wait for all streams of the context, and one
-//   callback runs at a time. Loading a module waits likewise, as the documentation says it may.
+// - As seen on a real GPU: unmapping, unpinning and loading a module wait for all streams of the
+//   context, and hold up other threads' copies meanwhile. One callback runs at a time.
 // - Its only kernel is Towline's for copies, whose code it does not run.
 // - IPC works between processes, and not within one. A forked child cannot use CUDA.
 //

@@ -57,6 +57,7 @@ struct State {
   std::condition_variable changed;
   bool initialized = false;
   bool forked = false;
+  int blocking_calls = 0;
   std::uint64_t last_id = 0;
   std::array<CUctx_st, 2> contexts{{{.device = 0}, {.device = 1}}};
   std::map<std::string, std::int64_t, std::less<>> counts;
@@ -69,12 +70,14 @@ CUcontext CurrentContext();
 // Counts it, and returns the failure that has been ordered for it, if any.
 CUresult Fault(const char* function);
 CUresult Check(const char* function, bool needs_context);
+void AwaitBlockingCalls(Lock& lock, const char* function);
 
 // Runs the body of a call, with the lock.
 enum class Needs : std::uint8_t { kInit, kContext };
 template <typename Body>
 CUresult Call(const char* function, Needs needs, Body body) {
   Lock lock(Model().mutex);
+  AwaitBlockingCalls(lock, function);
   const CUresult checked = Check(function, needs == Needs::kContext);
   if (checked != CUDA_SUCCESS) return checked;
   if constexpr (std::is_invocable_v<Body, Lock&>) {
@@ -88,6 +91,7 @@ CUresult Call(const char* function, Needs needs, Body body) {
 Stream& StreamOf(CUstream handle);
 void Enqueue(Stream& stream, Stream::Work work);
 CUresult Synchronize(Lock& lock, Stream& stream);
+// For a call that blocks, and has others wait for it.
 void SynchronizeAll(Lock& lock, CUcontext context);
 void DestroyStreamsOf(Lock& lock, CUcontext context);
 

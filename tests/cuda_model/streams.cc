@@ -130,10 +130,13 @@ CUresult Synchronize(Lock& lock, Stream& stream) {
 }
 
 void SynchronizeAll(Lock& lock, CUcontext context) {
+  ++Model().blocking_calls;
   if (context->default_stream != nullptr) Synchronize(lock, *context->default_stream);
   for (const auto& [handle, stream] : std::map(Live().streams)) {
     if (stream->context == context) Synchronize(lock, *stream);
   }
+  --Model().blocking_calls;
+  Model().changed.notify_all();
 }
 
 void DestroyStreamsOf(Lock& lock, CUcontext context) {

@@ -159,6 +159,8 @@ TEST_P(Streams, OneThatIsCapturingAGraphIsRefusedAndItsCaptureIsNotSpoilt) {
 TEST(BusyGpu, ItHoldsUpNoWorkerThatEndsAndThenGetsItsMemoryBack) {
   Testbed bed("tcp_cuda");
   const std::int64_t pinned = cuda::IsReal() ? 0 : cuda::Count("bytes pinned");
+  cuda::CountGpus();  // It makes a stream of the tests' own, as does HeldStream.
+  const std::int64_t streams = cuda::IsReal() ? 0 : cuda::Count("streams") + 1;
   Worker& alice = bed.AddWorker();
   Worker& bob = bed.AddWorker();
   {
@@ -170,7 +172,8 @@ TEST(BusyGpu, ItHoldsUpNoWorkerThatEndsAndThenGetsItsMemoryBack) {
   bob = {};
   stream.Release();
   if (cuda::IsReal()) return;
-  bed.RunUntil([pinned] { return cuda::Count("bytes pinned") == pinned; });
+  bed.RunUntil(
+      [&] { return cuda::Count("bytes pinned") == pinned && cuda::Count("streams") == streams; });
 }
 
 }  // namespace

@@ -7,9 +7,10 @@
 
 namespace towline::cuda {
 
-// Unmapping and unpinning memory wait, as cudaFree does, for all work that the application has
-// queued on the GPU. In a worker that would stall every endpoint, and for good if a kernel waits
-// for one of them. So such calls are made here, in order, by a thread that starts with the first.
+// Unmapping, unpinning and loading code wait, as cudaFree does, for all work that the application
+// has queued on the GPU. In a worker that would stall every endpoint, and for good if a kernel
+// waits for one of them. So such calls are made here, in order, by a thread that starts with the
+// first.
 class BlockingCalls {
  public:
   // `kept` lasts until the last call has returned.

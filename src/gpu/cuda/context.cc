@@ -46,23 +46,22 @@ Context::Context(const ContextHandle& handle, BlockingCalls& blocking)
   pci_address_ = absl::AsciiStrToLower(address.data());
 }
 
+// Even these calls would wait behind one that blocks.
 Context::~Context() {
-  Within([this] {
-    for (CUstream stream : for_copies_) {
-      if (stream != nullptr) cuda_.cuStreamDestroy(stream);
-    }
-    for (CUevent event : idle_events_) cuda_.cuEventDestroy(event);
-    return CUDA_SUCCESS;
-  });
-  if (for_callbacks_ == nullptr) return;
-  // This library may be unloaded next, and the callbacks with it. One of the application's may hold
-  // them up, since the driver has one thread for all.
-  blocking_.Post([context = handle_, stream = for_callbacks_] {
-    context.Within([&] {
-      context.cuda.cuStreamSynchronize(stream);
-      return context.cuda.cuStreamDestroy(stream);
+  const auto destroy = [this](auto call) {
+    blocking_.Post(
+        [context = handle_, call] { context.Within([&] { return call(context.cuda); }); });
+  };
+  for (CUevent event : idle_events_) {
+    destroy([event](const Library& cuda) { return cuda.cuEventDestroy(event); });
+  }
+  for (CUstream stream : {for_copies_[0], for_copies_[1], for_copies_[2], for_callbacks_}) {
+    if (stream == nullptr) continue;
+    destroy([stream](const Library& cuda) {
+      cuda.cuStreamSynchronize(stream);  // This library may be unloaded next, with its callbacks.
+      return cuda.cuStreamDestroy(stream);
     });
-  });
+  }
 }
 
 CUresult Context::Open(CUstream& stream) const {
@@ -230,7 +229,7 @@ Result<std::shared_ptr<std::byte>> Context::AllocatePinned(std::size_t size) {
   }
   return std::shared_ptr<std::byte>(memory, [this](std::byte* pinned) {
     blocking_.Post([context = handle_, pinned] {
-      context.Within([&] { return context.cuda.cuMemHostUnregister(pinned); });
+      context.WithinOnceIdle([&] { return context.cuda.cuMemHostUnregister(pinned); });
       ::operator delete(pinned, kAlignment);
     });
   });
@@ -262,7 +261,8 @@ Result<std::shared_ptr<const std::byte>> Context::Import(const core::IpcHandle& 
   std::shared_ptr<const std::byte> mapping(AsAddress(start), [this, own](const std::byte* address) {
     if (own) return;
     blocking_.Post([context = handle_, address] {
-      context.Within([&] { return context.cuda.cuIpcCloseMemHandle(AsDevicePointer(address)); });
+      context.WithinOnceIdle(
+          [&] { return context.cuda.cuIpcCloseMemHandle(AsDevicePointer(address)); });
     });
   });
   const Pointer pointer = Pointer::Of(cuda_, mapping.get());

@@ -1,5 +1,8 @@
 #pragma once
 
+#include <chrono>
+#include <thread>
+
 #include "gpu/cuda/library.h"
 
 namespace towline::cuda {
@@ -25,6 +28,23 @@ struct ContextHandle {
     CUcontext popped = nullptr;
     cuda.cuCtxPopCurrent(&popped);
     return result;
+  }
+
+  // For BlockingCalls. While such a call waits, the driver lets no thread start a copy or a kernel.
+  // So this first waits for the default stream to be idle. There is no asking about all streams:
+  // that would spoil a graph that is being captured.
+  template <typename Calls>
+  void WithinOnceIdle(Calls calls) const {
+    const auto query = [this] {
+      CUstreamCaptureStatus capture = CU_STREAM_CAPTURE_STATUS_NONE;
+      cuda.cuStreamIsCapturing(nullptr, &capture);
+      return capture == CU_STREAM_CAPTURE_STATUS_NONE ? cuda.cuStreamQuery(nullptr)
+                                                      : CUDA_ERROR_NOT_READY;
+    };
+    while (Within(query) == CUDA_ERROR_NOT_READY) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+    Within(calls);
   }
 
   const Library& cuda;

@@ -74,14 +74,14 @@ CopyKernel::~CopyKernel() {
   if (!requested_) return;
   blocking_.Post([context = context_, loaded = loaded_] {
     if (loaded->module == nullptr) return;
-    context.Within([&] { return context.cuda.cuModuleUnload(loaded->module); });
+    context.WithinOnceIdle([&] { return context.cuda.cuModuleUnload(loaded->module); });
   });
 }
 
 bool CopyKernel::IsReady() {
   if (std::exchange(requested_, true)) return loaded_->function != nullptr;
   blocking_.Post([context = context_, loaded = loaded_] {
-    context.Within([&] {
+    context.WithinOnceIdle([&] {
       CUfunction function = nullptr;
       CUresult result = context.cuda.cuModuleLoadData(&loaded->module, kProgram);
       if (result == CUDA_SUCCESS) {

@@ -148,7 +148,7 @@ TEST(Processes, MemoryThatCannotBeMappedIsCopied) {
   EXPECT_EQ(second.Join(), "exit 0");
 }
 
-TEST(Processes, UnmappingBehindABusyStreamHoldsUpNoEndpoint) {
+TEST(Processes, UnmappingBehindABusyDefaultStreamHoldsUpNoEndpoint) {
   Child sender([](const Line& parent) {
     Side side(parent, "shm", Placement::kGpu);
     const Buffer data = Pattern(kSize);
@@ -162,10 +162,10 @@ TEST(Processes, UnmappingBehindABusyStreamHoldsUpNoEndpoint) {
     Buffer buffer(kSize);
     EXPECT_OK(side.peer.Receive(1, buffer).Wait());
     {
-      const cuda::HeldStream stream;
+      const cuda::HeldStream stream(cuda::HeldStream::Which::kDefault);
       EXPECT_FALSE(side.peer.Receive(3).WaitFor(800ms));  // By then the mapping is idle.
       EXPECT_OK(side.peer.Send(2).Wait());
-      EXPECT_OK(side.peer.Receive(1, buffer).Wait());
+      EXPECT_OK(side.peer.Receive(1, buffer, {.stream = kNoStream}).Wait());
     }
     EXPECT_TRUE(SameBytes(buffer, test::Pattern(kSize, 1)));
     EXPECT_OK(side.peer.Close().Wait());
