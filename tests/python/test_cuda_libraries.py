@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+from itertools import pairwise
 
 import numpy as np
 import pytest
@@ -41,18 +42,21 @@ def torch():
 def echo(request):
     transport = request.param[:3]
     environment = os.environ | {"PYTORCH_CUDA_ALLOC_CONF": f"expandable_segments:{'expandable' in request.param}"}
-    with towline.Worker(transports=transport) as worker, worker.listen("127.0.0.1:0") as listener:
-        with subprocess.Popen([sys.executable, "-B", "-c", ECHO, transport, listener.host_port], env=environment) as child:
-            with listener.accept().wait(PATIENCE_S) as peer:
+    with (
+        towline.Worker(transports=transport) as worker,
+        worker.listen("127.0.0.1:0") as listener,
+        subprocess.Popen([sys.executable, "-B", "-c", ECHO, transport, listener.host_port], env=environment) as child,
+        listener.accept().wait(PATIENCE_S) as peer,
+    ):
 
-                def there_and_back(source, destination):
-                    receive = peer.receive_into(destination)
-                    peer.send(source).wait(PATIENCE_S)
-                    receive.wait(PATIENCE_S)
+        def there_and_back(source, destination):
+            receive = peer.receive_into(destination)
+            peer.send(source).wait(PATIENCE_S)
+            receive.wait(PATIENCE_S)
 
-                yield there_and_back
-                peer.send(b"").wait()
-        assert child.returncode == 0
+        yield there_and_back
+        peer.send(b"").wait()
+    assert child.returncode == 0
 
 
 @pytest.mark.parametrize("count", [1, 1000, LONG, 100 * LONG + 1])
@@ -94,7 +98,7 @@ def test_pinned_and_managed_memory_cupy_and_jax(torch, echo):
     buffers = [jax.numpy.asarray(values) + 0, cupy.zeros(LONG, cupy.float32), torch.zeros(LONG).pin_memory(), managed]
     managed.fill(0)
     buffers.append(np.zeros_like(values))
-    for source, destination in zip(buffers, buffers[1:]):
+    for source, destination in pairwise(buffers):
         echo(source, destination)
     assert np.array_equal(buffers[-1], values)
 
