@@ -35,6 +35,7 @@ double MedianMilliseconds(std::size_t size, std::size_t count) {
   towline::Endpoint peer = Must(writer.Connect(Must(owner.Advertise())));
 
   std::vector<towline::PutPiece> pieces;
+  pieces.reserve(count);
   for (std::size_t i = 0; i < count; ++i) {
     pieces.push_back({2 * size * i, {source.get() + (2 * size * (count - 1 - i)), size}});
   }

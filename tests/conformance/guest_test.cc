@@ -74,7 +74,7 @@ TEST_P(Guest, AChildThatLivesOnHidesNoDeathAndHoldsNoPort) {
   EXPECT_EQ(victim.Hear(), "still here");
 }
 
-// libibverbs has a lock for the whole process, which a child must not inherit locked.
+// libibverbs and OpenSSL have locks for the whole process, which a child must not inherit locked.
 TEST_P(Guest, AChildCanMakeAWorkerWhileItsParentWasMakingOne) {
 #if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
   GTEST_SKIP() << "a child inherits the sanitizer's own locks";

@@ -4,6 +4,7 @@
 #include <openssl/err.h>
 #include <openssl/evp.h>
 #include <openssl/hmac.h>
+#include <pthread.h>
 
 #include <new>
 #include <tuple>
@@ -16,6 +17,9 @@
 
 namespace towline::core {
 namespace {
+
+// NOLINTNEXTLINE(*-non-const-global-variables)
+pthread_rwlock_t calls = PTHREAD_RWLOCK_INITIALIZER;
 
 const unsigned char* Octets(Bytes bytes) {
   return reinterpret_cast<const unsigned char*>(bytes.data());
@@ -35,6 +39,18 @@ void RequireMemory(bool succeeded) {
 }
 
 }  // namespace
+
+OpenSslCall::OpenSslCall() {
+  static pthread_once_t once = PTHREAD_ONCE_INIT;
+  pthread_once(&once, [] {
+    // The child cannot unlock it, since its thread has another id.
+    pthread_atfork([] { pthread_rwlock_wrlock(&calls); }, [] { pthread_rwlock_unlock(&calls); },
+                   [] { pthread_rwlock_init(&calls, nullptr); });
+  });
+  pthread_rwlock_rdlock(&calls);
+}
+
+OpenSslCall::~OpenSslCall() { pthread_rwlock_unlock(&calls); }
 
 Status StartCryptography() {
   const ForkLock lock;
@@ -63,6 +79,7 @@ Key Mac(Bytes key, std::string_view label, std::initializer_list<Bytes> parts) {
   add(AsBytes(label));
   for (const Bytes part : parts) add(part);
   Key result{};
+  const OpenSslCall call;
   RequireMemory(Hmac(key, text.bytes(), result));
   return result;
 }
@@ -72,11 +89,15 @@ bool Matches(const Key& expected, Bytes shown) {
          CRYPTO_memcmp(expected.data(), shown.data(), shown.size()) == 0;
 }
 
-void KeyShare::Free::operator()(evp_pkey_st* key) const { EVP_PKEY_free(key); }
+void KeyShare::Free::operator()(evp_pkey_st* key) const {
+  const OpenSslCall call;
+  EVP_PKEY_free(key);
+}
 
 KeyShare::KeyShare() {
   Key drawn{};
   std::ignore = DrawSecret(drawn);  // As for DrawRandom.
+  const OpenSslCall call;
   private_part_.reset(
       EVP_PKEY_new_raw_private_key(EVP_PKEY_X25519, nullptr, Octets(drawn), drawn.size()));
   std::size_t size = public_part_.size();
@@ -86,6 +107,7 @@ KeyShare::KeyShare() {
 }
 
 std::optional<Key> KeyShare::AgreeWith(const Key& public_part) const {
+  const OpenSslCall call;
   const std::unique_ptr<EVP_PKEY, Free> peer(
       EVP_PKEY_new_raw_public_key(EVP_PKEY_X25519, nullptr, Octets(public_part), sizeof(Key)));
   const std::unique_ptr<EVP_PKEY_CTX, void (*)(EVP_PKEY_CTX*)> exchange(

@@ -16,6 +16,17 @@ struct evp_pkey_st;
 
 namespace towline::core {
 
+// While any exists, fork waits. Hold one around OpenSSL's calls that look up algorithms, or make or
+// free its objects: they take locks of the whole process, which a child would inherit locked.
+// Unlike a ForkLock it nests, and holds up no other thread.
+class OpenSslCall {
+ public:
+  OpenSslCall();
+  OpenSslCall(const OpenSslCall&) = delete;
+  OpenSslCall& operator=(const OpenSslCall&) = delete;
+  ~OpenSslCall();
+};
+
 using Key = std::array<std::byte, 32>;
 
 // Must have succeeded before any of the rest is used.

@@ -76,6 +76,7 @@ struct TlsStream::Callbacks {
 
 Result<std::unique_ptr<TlsContext>> TlsContext::Create(std::uint32_t records_per_key) {
   using Callbacks = TlsStream::Callbacks;
+  const core::OpenSslCall call;
   std::unique_ptr<TlsContext> tls(new TlsContext(records_per_key));
   SSL_CTX* context = tls->context_ = SSL_CTX_new(TLS_method());
   BIO_METHOD* buffers = tls->buffers_ = BIO_meth_new(BIO_TYPE_SOURCE_SINK, "towline");
@@ -108,6 +109,7 @@ Result<std::unique_ptr<TlsContext>> TlsContext::Create(std::uint32_t records_per
 }
 
 TlsContext::~TlsContext() {
+  const core::OpenSslCall call;
   SSL_CTX_free(context_);
   BIO_meth_free(buffers_);
 }
@@ -123,6 +125,7 @@ Result<std::unique_ptr<TlsStream>> TlsStream::Start(TlsContext& context, int soc
 }
 
 bool TlsStream::Open(bool is_client) {
+  const core::OpenSslCall call;
   ssl_ = SSL_new(context_->context_);
   if (ssl_ == nullptr || !Attach(*context_)) return false;
   is_client ? SSL_set_connect_state(ssl_) : SSL_set_accept_state(ssl_);
@@ -130,6 +133,7 @@ bool TlsStream::Open(bool is_client) {
 }
 
 bool TlsStream::Attach(TlsContext& context) {
+  const core::OpenSslCall call;
   BIO* bio = BIO_new(context.buffers_);
   if (bio == nullptr) return false;
   BIO_set_data(bio, this);
@@ -140,14 +144,19 @@ bool TlsStream::Attach(TlsContext& context) {
 }
 
 void TlsStream::Detach() {
+  const core::OpenSslCall call;
   SSL_set_bio(ssl_, nullptr, nullptr);
   context_ = nullptr;
 }
 
-TlsStream::~TlsStream() { SSL_free(ssl_); }
+TlsStream::~TlsStream() {
+  const core::OpenSslCall call;
+  SSL_free(ssl_);
+}
 
 // Returns false if it has failed.
 bool TlsStream::ContinueHandshake() {
+  const core::OpenSslCall call;
   starved_ = false;
   const bool done = SSL_do_handshake(ssl_) == 1;
   // A server that shows a certificate in place of the key has proved nothing.
