@@ -102,7 +102,7 @@ target_link_options(whole_stack_test PRIVATE
                     LINKER:--wrap=bind,--wrap=connect,--wrap=getsockopt,--wrap=mmap)
 
 add_library(fuzz_targets OBJECT fuzz/handshake.cc fuzz/names.cc fuzz/packets.cc fuzz/parsers.cc
-                                fuzz/peer.cc fuzz/proofs.cc)
+                                fuzz/peer.cc fuzz/proofs.cc fuzz/records.cc)
 target_link_libraries(fuzz_targets PRIVATE test_support)
 target_precompile_headers(fuzz_targets REUSE_FROM test_support)
 add_test_program(corpus_test fuzz/replay_test.cc)

@@ -12,7 +12,8 @@ namespace towline::test {
 // Parsers, in parsers.cc.
 void FuzzFrames(Bytes bytes);
 void FuzzRing(Bytes bytes);
-void FuzzProofs(Bytes bytes);  // In proofs.cc.
+void FuzzProofs(Bytes bytes);   // In proofs.cc.
+void FuzzRecords(Bytes bytes);  // In records.cc.
 // Against live workers.
 void FuzzNames(Bytes bytes);
 void FuzzHandshake(Bytes bytes);
@@ -26,9 +27,10 @@ struct FuzzTarget {
   void (*run)(Bytes);
 };
 
-inline constexpr std::array<FuzzTarget, 8> kFuzzTargets{{{"frames", FuzzFrames},
+inline constexpr std::array<FuzzTarget, 9> kFuzzTargets{{{"frames", FuzzFrames},
                                                          {"ring", FuzzRing},
                                                          {"proofs", FuzzProofs},
+                                                         {"records", FuzzRecords},
                                                          {"names", FuzzNames},
                                                          {"handshake", FuzzHandshake},
                                                          {"peer", FuzzPeer},

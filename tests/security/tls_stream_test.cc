@@ -1,33 +1,11 @@
 // TLS by itself, on a pair of sockets.
-#include "transport/tcp/tls_stream.h"
-
-#include <sys/socket.h>
-
-#include "support/fixed_gatekeeper.h"
+#include "security/tls_pair.h"
 #include "support/random.h"
-#include "support/testbed.h"
 
 namespace towline::test {
 namespace {
 
-class Tls : public testing::Test {
- protected:
-  // Returns whether the handshake has succeeded.
-  bool Open(const core::Key& clients, const core::Key& servers) {
-    std::array<int, 2> ends{};
-    EXPECT_EQ(socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends.data()), 0);
-    sockets = {core::UniqueFd(ends[0]), core::UniqueFd(ends[1])};
-    client = Must(tcp::TlsStream::Start(*context, ends[0], clients, /*is_client=*/true));
-    server = Must(tcp::TlsStream::Start(*context, ends[1], servers, /*is_client=*/false));
-    for (tcp::TlsStream* side : {server.get(), client.get(), server.get()}) side->Receive({}, 0);
-    return client->established() && server->established();
-  }
-
-  std::unique_ptr<tcp::TlsContext> context = Must(tcp::TlsContext::Create(/*records_per_key=*/7));
-  std::array<core::UniqueFd, 2> sockets;
-  std::unique_ptr<tcp::TlsStream> client;
-  std::unique_ptr<tcp::TlsStream> server;
-};
+class Tls : public testing::Test, public TlsPair {};
 
 TEST_F(Tls, AnotherKeyFailsTheHandshake) {
   EXPECT_FALSE(Open(KeyOf(1), KeyOf(2)));
@@ -35,7 +13,7 @@ TEST_F(Tls, AnotherKeyFailsTheHandshake) {
 }
 
 TEST_F(Tls, PiecesOfAnySizePassAFullSocketAndManyChangesOfKey) {
-  ASSERT_TRUE(Open(KeyOf(1), KeyOf(1)));
+  ASSERT_TRUE(Open());
   Random random(0);
   Buffer data = Pattern(8 * kMiB);
   Buffer buffer(data.size());
@@ -63,6 +41,21 @@ TEST_F(Tls, PiecesOfAnySizePassAFullSocketAndManyChangesOfKey) {
     } while (server->has_input());
   }
   EXPECT_TRUE(SameBytes(buffer, data));
+}
+
+TEST_F(Tls, ARecordThatIsRepeatedOrReflectedIsRefused) {
+  ASSERT_TRUE(Open());
+  ASSERT_EQ(Send(*client, Pattern(10)), 10);
+  Buffer record(10 + tcp::RecordProtection::kOverhead);
+  ASSERT_EQ(recv(sockets[1].get(), record.data(), record.size(), MSG_PEEK), std::ssize(record));
+  Buffer received;
+  ASSERT_TRUE(ReceiveAll(*server, received));
+  for (const core::UniqueFd& socket : sockets) {
+    ASSERT_EQ(send(socket.get(), record.data(), record.size(), 0), std::ssize(record));
+  }
+  EXPECT_FALSE(ReceiveAll(*server, received));
+  EXPECT_FALSE(ReceiveAll(*client, received));
+  EXPECT_TRUE(SameBytes(received, Pattern(10)));
 }
 
 }  // namespace

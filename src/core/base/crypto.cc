@@ -21,24 +21,20 @@ namespace {
 // NOLINTNEXTLINE(*-non-const-global-variables)
 pthread_rwlock_t calls = PTHREAD_RWLOCK_INITIALIZER;
 
-const unsigned char* Octets(Bytes bytes) {
-  return reinterpret_cast<const unsigned char*>(bytes.data());
-}
-unsigned char* OctetsOf(Key& key) { return reinterpret_cast<unsigned char*>(key.data()); }
+unsigned char* OctetsOf(Key& key) { return Octets(MutableBytes(key)); }
 
 bool Hmac(Bytes key, Bytes text, Key& result) {
   return HMAC(EVP_sha256(), key.data(), static_cast<int>(key.size()), Octets(text), text.size(),
               OctetsOf(result), nullptr) != nullptr;
 }
 
-// StartCryptography has shown that nothing else is wrong.
+}  // namespace
+
 void RequireMemory(bool succeeded) {
   if (succeeded) return;
   ERR_clear_error();
   throw std::bad_alloc();
 }
-
-}  // namespace
 
 OpenSslCall::OpenSslCall() {
   static pthread_once_t once = PTHREAD_ONCE_INIT;
@@ -99,7 +95,7 @@ KeyShare::KeyShare() {
   std::ignore = DrawSecret(drawn);  // As for DrawRandom.
   const OpenSslCall call;
   private_part_.reset(
-      EVP_PKEY_new_raw_private_key(EVP_PKEY_X25519, nullptr, Octets(drawn), drawn.size()));
+      EVP_PKEY_new_raw_private_key(EVP_PKEY_X25519, nullptr, Octets(Bytes(drawn)), drawn.size()));
   std::size_t size = public_part_.size();
   RequireMemory(private_part_ != nullptr &&
                 EVP_PKEY_get_raw_public_key(private_part_.get(), OctetsOf(public_part_), &size) ==

@@ -34,6 +34,17 @@ Status StartCryptography();
 // Empties this thread's queue of OpenSSL's errors, which the application may use too.
 Status OpenSslFailure(Code code, std::string_view what, int system_error = 0);
 
+// For a call of OpenSSL's that an earlier trial has shown to fail only for lack of memory.
+void RequireMemory(bool succeeded);
+
+// Bytes as OpenSSL takes them.
+inline const unsigned char* Octets(Bytes bytes) {
+  return reinterpret_cast<const unsigned char*>(bytes.data());
+}
+inline unsigned char* Octets(MutableBytes bytes) {
+  return reinterpret_cast<unsigned char*>(bytes.data());
+}
+
 // HMAC-SHA-256, as a proof or as a key that is derived. Each use has a label of its own, and the
 // sizes of the parts count too, so no result stands for another.
 Key Mac(Bytes key, std::string_view label, std::initializer_list<Bytes> parts = {});

@@ -6,6 +6,7 @@
 #include <cerrno>
 #include <chrono>
 #include <climits>
+#include <new>
 
 #include "core/base/text.h"
 #include "transport/sockets/accept_loop.h"
@@ -78,7 +79,6 @@ std::unique_ptr<core::DetachedLane> TcpLane::Detach() {
   if (output_ != Output::kReady || has_unwritten() || !reader().between_frames()) return nullptr;
   auto detached = std::make_unique<DetachedSocket>(peer_);
   watcher_ = {};
-  if (tls_ != nullptr) tls_->Detach();
   detached->socket = std::move(socket_);
   detached->tls = std::move(tls_);
   return detached;
@@ -89,9 +89,7 @@ Result<core::LanePtr> TcpLane::Attach(LaneSet& lanes, core::DetachedLane& detach
   if (connection.tls != nullptr) {
     const Result<TlsContext*> context = lanes.tls();
     if (!context.ok()) return context.status();
-    if (!connection.tls->Attach(**context)) {
-      return core::OpenSslFailure(Code::kUnavailable, "cannot take over TLS", ENOMEM);
-    }
+    connection.tls->MoveTo(**context);
   }
   Result<core::LanePtr> lane = Adopt(lanes, std::move(connection.socket), connection.peer);
   if (lane.ok()) static_cast<TcpLane&>(**lane).tls_ = std::move(connection.tls);
@@ -325,7 +323,10 @@ void TcpLane::Fail(const Status& cause) {
 
 void TcpLane::Close() {
   if (output_ == Output::kBlocked) output_ = Output::kReady;
-  WriteBatch();
+  try {
+    WriteBatch();
+  } catch (const std::bad_alloc&) {  // NOLINT(*-empty-catch): from TLS. The peer then sees a loss.
+  }
   QuiesceAndDrop();
   liveness_.Stop();
   watcher_ = {};

@@ -1,4 +1,4 @@
-// TLS 1.3 on a socket, under a pre-shared key and with an X25519 exchange for forward secrecy.
+// TLS 1.3 on a socket.
 #pragma once
 
 #include <sys/uio.h>
@@ -6,15 +6,12 @@
 #include <array>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
-#include "core/base/crypto.h"
-#include "towline/status.h"
-
-struct bio_method_st;
-struct ssl_ctx_st;
-struct ssl_st;
+#include "transport/tcp/tls_handshake.h"
+#include "transport/tcp/tls_records.h"
 
 namespace towline::tcp {
 
@@ -26,27 +23,23 @@ class TlsContext {
   static constexpr std::uint32_t kRecordsPerKey = 1 << 22;
 
   static Result<std::unique_ptr<TlsContext>> Create(std::uint32_t records_per_key = kRecordsPerKey);
-  TlsContext(const TlsContext&) = delete;
-  TlsContext& operator=(const TlsContext&) = delete;
-  ~TlsContext();
 
  private:
   friend class TlsStream;
 
-  static constexpr std::size_t kRecordBytes = std::size_t{16} << 10;
-  // For one system call. It stays in the cache between the cipher and the kernel's copy.
-  static constexpr std::size_t kBurstBytes = 16 * kRecordBytes;
-  static constexpr std::size_t kOverhead = 1024;  // Of a burst's records, or of a handshake.
+  // For one system call: 256 KiB with their frames' headers. They stay in the cache between the
+  // cipher and the kernel's copy.
+  static constexpr std::size_t kBurstRecords = 17;
+  using Burst = std::array<std::byte, kBurstRecords * RecordProtection::kMaxRecord>;
 
-  explicit TlsContext(std::uint32_t records_per_key) : records_per_key_(records_per_key) {}
+  TlsContext(TlsHandshake::Settings settings, std::uint32_t records_per_key)
+      : settings_(std::move(settings)), records_per_key_(records_per_key) {}
 
+  const TlsHandshake::Settings settings_;
   const std::uint32_t records_per_key_;
-  ssl_ctx_st* context_ = nullptr;
-  bio_method_st* buffers_ = nullptr;
-  std::size_t outgoing_size_ = 0;
-  std::array<std::byte, kRecordBytes> gathered_;
-  std::array<std::byte, kBurstBytes + kOverhead> outgoing_;
-  std::array<std::byte, kBurstBytes + kOverhead> incoming_;
+  std::vector<Bytes> pieces_;
+  Burst outgoing_;
+  Burst incoming_;
 };
 
 // Send and Receive are as sendmsg and recvmsg on a socket that does not block. Once TLS has failed
@@ -56,15 +49,11 @@ class TlsStream {
  public:
   static Result<std::unique_ptr<TlsStream>> Start(TlsContext& context, int socket,
                                                   const core::Key& key, bool is_client);
-  TlsStream(const TlsStream&) = delete;
-  TlsStream& operator=(const TlsStream&) = delete;
-  ~TlsStream();
 
-  // Between these two, while it has no input, it needs no context. Attach fails for lack of memory.
-  void Detach();
-  [[nodiscard]] bool Attach(TlsContext& context);
+  // Only while it has no input. Until then it does not touch its old context.
+  void MoveTo(TlsContext& context) { context_ = &context; }
 
-  bool established() const { return established_; }
+  bool established() const { return handshake_ == nullptr; }
   const Status& failure() const { return failure_; }
 
   // Once established. Bytes count as sent only when all of their records are in the kernel, so
@@ -73,33 +62,32 @@ class TlsStream {
   // It also runs the handshake. `total` is the vectors' size.
   ssize_t Receive(std::span<const iovec> vectors, std::size_t total);
   // Receive must be called until this is false, before any other stream's.
-  bool has_input() const;
+  bool has_input() const { return !plaintext_.empty() || !input_.empty(); }
 
  private:
-  friend TlsContext;
-  struct Callbacks;
+  TlsStream(TlsContext& context, int socket) : context_(&context), socket_(socket) {}
 
-  TlsStream(TlsContext& context, int socket, const core::Key& key)
-      : context_(&context), socket_(socket), key_(key) {}
-
-  bool Open(bool is_client);
   bool ContinueHandshake();
-  std::size_t Seal(std::span<const iovec> vectors);
-  bool SealRecord(Bytes plaintext);
-  bool Flush();
-  ssize_t Fail(const char* what);
+  Bytes Seal(std::span<const iovec> vectors);
+  bool Write(Bytes& records) const;
+  ssize_t Read(std::size_t wanted);
+  bool OpenRecord();
+  bool Fail(Status cause);
 
   TlsContext* context_;
   const int socket_;
-  const core::Key key_;
-  ssl_st* ssl_ = nullptr;
-  Bytes input_;                     // In the context's buffer.
+  std::unique_ptr<TlsHandshake> handshake_;  // Until it is done, and then these two:
+  std::optional<RecordProtection> outbound_;
+  std::optional<RecordProtection> inbound_;
+
   std::vector<std::byte> backlog_;  // Records that the socket had no room for.
-  std::size_t backlog_sent_ = 0;
-  std::size_t sealed_ = 0;  // The plaintext that is in them.
-  std::uint32_t records_ = 0;
-  bool starved_ = false;  // OpenSSL has asked for input that we lack.
-  bool established_ = false;
+  Bytes unsent_;                    // What is left of them.
+  std::size_t sealed_ = 0;          // The plaintext that is in them.
+
+  // These two are in the context's buffer.
+  Bytes plaintext_;                 // Checked, and not yet received.
+  MutableBytes input_;              // The records behind it.
+  std::vector<std::byte> partial_;  // A record whose end has yet to arrive.
   Status failure_;
 };
 
