@@ -10,14 +10,6 @@ namespace {
 // lanes by an eighth of what has just been sent.
 constexpr std::uint64_t kBytesThatWiden = 8 * std::uint64_t{kDataBytes};
 
-void PrefetchForWrite(const std::byte& line) {
-#ifdef __x86_64__
-  asm volatile("prefetchw %0" : : "m"(line));  // The builtin would need a compiler flag for this.
-#else
-  __builtin_prefetch(&line, 1);
-#endif
-}
-
 }  // namespace
 
 core::FrameSpace RingWriter::Reserve(std::size_t header_size, std::size_t payload_size) {

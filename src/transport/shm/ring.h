@@ -56,6 +56,12 @@ class RingWriter {
   // ahead of time, so that writing them need not wait.
   bool should_prefetch() const { return next_.cell % kCellsPerPrefetch == 0; }
   void Prefetch();
+  // A frame has arrived. If one has left since the last did, an answer is likely, and the reader is
+  // polling its cell. Taking that line back lasts about as long as the answer takes to be made.
+  void PrefetchAnswer() {
+    if (std::exchange(cell_at_arrival_, next_.cell) != next_.cell)
+      PrefetchForWrite(cell().bytes[0]);
+  }
 
   // Writes what there is room for of a frame of any size, and steps `payload` over it. `header` is
   // empty if the frame has begun. Returns whether it wrote anything. If the reader is `waiting`, a
@@ -66,6 +72,14 @@ class RingWriter {
   static constexpr std::uint32_t kCellsPerPrefetch = 8;
   // A stream goes round all of a wide ring, but only this far ahead of its reader.
   static constexpr std::uint32_t kMostAhead = 384 << 10;
+
+  static void PrefetchForWrite(const std::byte& line) {
+#ifdef __x86_64__
+    asm volatile("prefetchw %0" : : "m"(line));  // The builtin would need a compiler flag for this.
+#else
+    __builtin_prefetch(&line, 1);
+#endif
+  }
 
   [[gnu::noinline]] bool LooksForRoom(std::uint32_t piece);
   bool KnowsOfCell() const { return next_.cell - read_.cell < kCells; }
@@ -90,6 +104,7 @@ class RingWriter {
   Position read_;                    // As last seen.
   stream::Prefix piece_prefix_ = 0;  // Of a reserved frame whose payload is in the data ring.
   std::uint32_t data_at_prefetch_ = 0;
+  std::uint32_t cell_at_arrival_ = 0;
   std::uint64_t bytes_written_ = 0;
   std::uint64_t written_at_trim_ = 0;
   bool holds_pages_ = false;

@@ -99,6 +99,7 @@ class ShmLane final : public core::Lane,
   void ShutOutPeer();
 
   [[gnu::always_inline]] void Read() {
+    out_.PrefetchAnswer();
     KeepHot();
     allowance_ = kBytesPerPoll;
     in_.Read(events_);

@@ -90,10 +90,9 @@ void LaneSet::DeferDelete(TcpLane& lane) {
   --size_;
 }
 
-bool LaneSet::Poll(core::Instant now) {
+[[gnu::noinline]] bool LaneSet::PollLanes(core::Instant now) {
   ++batching_.round;
   scheduler_.DeleteDeferred();
-  if (open_.empty()) return false;
   now_ = now;
   bool progressed = scheduler_.ServiceDue();
   if (handshake_turns_ != 0) [[unlikely]] {

@@ -46,7 +46,9 @@ class LaneSet {
   void DeferDelete(TcpLane& lane);
 
   // As Transport's.
-  bool Poll(core::Instant now);
+  bool Poll(core::Instant now) {
+    return (!open_.empty() || scheduler_.has_deferred()) && PollLanes(now);
+  }
   core::Transport::Activity activity() const;
   void Flush();
   bool Arm();
@@ -59,6 +61,7 @@ class LaneSet {
   };
 
   static void Cool(HotLane& hot);
+  bool PollLanes(core::Instant now);
   bool ReadDeferred();
   void OnLinkChanged(std::uint32_t link, bool up);
 
