@@ -25,8 +25,8 @@ void cuda_model_fail(const char* function, int skip, int times, CUresult error);
 // Ends those failures, and returns how many there were.
 int cuda_model_heal();
 // The calls of that function so far. Also "bytes to host", "bytes to GPU", "bytes between GPUs"
-// and "bytes pageable" of the copies, and "bytes pinned", "mappings", "modules", "streams" and
-// "events" now.
+// and "bytes pageable" of the copies, the "handles opened" by IPC, and "bytes pinned", "mappings",
+// "modules", "streams" and "events" now.
 std::int64_t cuda_model_count(const char* what);
 // Where a device on the bus finds that device memory. Null for any other address.
 void* cuda_model_peer_address(const void* pointer);

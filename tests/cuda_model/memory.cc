@@ -342,6 +342,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* pointer, CUipcMemHandle opaque, unsigne
       if (mapped.exporter != handle.process || mapped.context != CurrentContext()) continue;
       if (mapped.serial == handle.serial) {
         ++mapped.opens;
+        ++Model().counts["handles opened"];
         *pointer = start;
         return CUDA_SUCCESS;
       }
@@ -366,6 +367,7 @@ CUresult cuIpcOpenMemHandle(CUdeviceptr* pointer, CUipcMemHandle opaque, unsigne
                                    1};
     close(fd);
     ++Model().counts["mappings"];
+    ++Model().counts["handles opened"];
     return CUDA_SUCCESS;
   });
 }

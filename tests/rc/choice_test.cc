@@ -1,4 +1,6 @@
 // Choosing ports, GIDs and transports, and saying why one cannot be used.
+#include "absl/strings/match.h"
+#include "absl/strings/str_split.h"
 #include "rc/model_test.h"
 
 namespace towline::test {
@@ -139,6 +141,18 @@ TEST_P(Choosing, WhicheverAllocationFailsNothingLeaksAndAutomaticChoiceStillDeli
     EXPECT_GT(failing, 30);
     break;
   }
+}
+
+TEST_P(Choosing, RegionsThatCannotBeRegisteredDoNotFloodTheLog) {
+  Testbed bed = Bed();
+  Worker& worker = bed.AddWorker();
+  bed.fabric().faults().memlock_bytes = bed.fabric().tally().pinned_bytes;
+  for (int i = 0; i < 100; ++i) EXPECT_OK(worker.Allocate(kRendezvousSize));
+  int warnings = 0;
+  for (const absl::string_view line : absl::StrSplit(bed.log(), '\n')) {
+    if (absl::StrContains(line, "warning") && absl::StrContains(line, "op=register")) ++warnings;
+  }
+  EXPECT_EQ(warnings, 10);
 }
 
 TEST_P(Choosing, WithNoMemoryLeftToLockEverythingIsCopied) {

@@ -117,7 +117,9 @@ Status RegionCore::OpenToDevice(TransportId transport, Result<Registration> regi
   if (!registration.ok()) {
     if (key_.atomics_by == AtomicsBy::kNic) return registration.status();
     if (lessor != nullptr && std::exchange(lessor->warned_of_leases_, true)) return {};
-    context_.log(LogLevel::kWarning, "op=register leaves %s to be served by Progress: %s",
+    const bool warn = context_.regions.warnings.Admit(context_.clock->Now());
+    context_.log(warn ? LogLevel::kWarning : LogLevel::kInfo,
+                 "op=register leaves %s to be served by Progress: %s",
                  lessor == nullptr ? "a region" : "a lease, and perhaps later ones of its region,",
                  registration.status().ToString());
     return {};

@@ -1,12 +1,14 @@
 // A worker's regions.
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <map>
 #include <memory>
 #include <optional>
 
 #include "core/base/intrusive_list.h"
+#include "core/base/rate_limit.h"
 #include "core/endpoint/access_frames.h"
 #include "core/endpoint/key_format.h"
 #include "core/lane/execution.h"
@@ -37,6 +39,8 @@ struct RegionTable {
   std::size_t leases = 0;
   std::map<std::uint64_t, RegionCore*> by_token;  // By the token's first word.
   IntrusiveList<RegionUser, RegionUser> users;
+  // Once locked memory has run out, every later region fails to register too.
+  RateLimit warnings{10, std::chrono::minutes(1)};
 };
 
 // What a Region handle owns: a region, or a lease on part of one.

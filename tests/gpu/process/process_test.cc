@@ -102,8 +102,7 @@ void Exchange(const char* transport, Placement senders, Placement receivers) {
     EXPECT_EQ(IsCudaLoaded(), receivers == Placement::kGpu);
     if (!by_ipc) return;
     EXPECT_EQ(cuda::Count("bytes between GPUs"), 2 * kRounds * kSize);
-    // Once for each allocation, and again if its predecessor was still mapped.
-    EXPECT_LT(cuda::Count("cuIpcOpenMemHandle"), 2 * kRounds);
+    EXPECT_EQ(cuda::Count("handles opened"), kRounds);  // Once for each allocation.
     AwaitUnmapping(side.worker);
   });
   Introduce(sender, receiver);
