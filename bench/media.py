@@ -74,6 +74,12 @@ def second_namespace():
         yield holder.pid
 
 
+def set_congestion_control(medium: Medium, name: str) -> None:
+    """For the route between the two namespaces, in both."""
+    for within in entering(medium.server_process), ():
+        output_of(*within, "ip", "route", "replace", "192.0.2.0/24", "dev", "veth", "congctl", name)
+
+
 @contextmanager
 def shaped_links(process: int, megabits: tuple[int, ...]) -> Iterator[None]:
     """Joins the two namespaces by one veth pair for each rate, the first of which exists already."""
