@@ -193,7 +193,8 @@ void PathManager::Drop(Path& path, const Status& cause, bool peer_knows) {
   const PathId id = path.id;
   const Status attributed = cause.WithPeer(path.lane->peer_name(), path.lane->transport());
   channel_.Log(LogLevel::kInfo, "op=lane dropped: %s", attributed.ToString());
-  if (failover_cause_.ok() && (&path == session.primary() || path.is_rail)) {
+  // A rail that the peer never took up was one of two dials that crossed, and has not failed.
+  if (failover_cause_.ok() && (&path == session.primary() || (path.is_rail && path.confirmed))) {
     failover_cause_ = attributed;
   }
   dialer().OnPathLost(path);
