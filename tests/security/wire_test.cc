@@ -128,6 +128,35 @@ TEST_F(OnTheWire, AFlippedBitOfDataIsNeverDeliveredAndTheEndpointGoesOn) {
   EXPECT_CONTAINS(log(), "damaged or forged");
 }
 
+TEST_F(OnTheWire, ARecordWhoseLengthHasGrownOnTheWayHoldsNothingUpForEver) {
+  Listen({.peer_timeout = 3s, .secret = kOldSecret});
+  ASSERT_OK(Dial(AddWorker({.secret = kOldSecret})));
+  relay.value().flips_at[0] = relay.value().recorded[0].size() + 3;
+  ExpectTraffic(link.client, link.server, 8);
+  RunUntil([this] { return link.server.counters().failovers == 1; });
+}
+
+TEST_F(OnTheWire, ASenderThatComputesInTheMiddleOfARecordLosesNothing) {
+  Listen({.peer_timeout = 3s, .secret = kOldSecret});
+  Worker& client = AddWorker({.secret = kOldSecret});
+  ASSERT_OK(Dial(client));
+  const Buffer data = Pattern(kMiB);
+  Buffer buffer(data.size());
+  Request receive = link.server.Receive(1, buffer);
+  const Request send = link.client.Send(1, data);
+  // The relay takes one piece in each turn, which need not end with a record.
+  RunUntil([&] { return buffer[1] == data[1] && buffer[2] == data[2]; });
+  OnTurn([](const Worker&) {});
+  Pause(client);
+  RunFor(4s);
+  EXPECT_TRUE(link.server.lanes().at(0).stalled);
+  EXPECT_OK(link.server.status());
+  Resume(client);
+  OnTurn([this](const Worker&) { relay.value().Pump(); });
+  EXPECT_OK(Await(receive));
+  EXPECT_TRUE(SameBytes(buffer, data));
+}
+
 TEST_F(OnTheWire, RecordedKnocksGetNoTlsAndARealClientGetsPastThem) {
   Listen({.secret = kOldSecret});
   Worker& client = AddWorker({.secret = kOldSecret});

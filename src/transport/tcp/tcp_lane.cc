@@ -103,6 +103,7 @@ TcpLane::TcpLane(LaneSet& lanes, core::UniqueFd socket, const ip::SocketAddress&
       peer_(peer),
       socket_(std::move(socket)),
       liveness_(lanes.runtime().timers, [this] { OnLivenessCheck(); }),
+      record_wait_(lanes.runtime().timers, [this] { Note(record_overdue_, true); }),
       output_(output) {
   if (const auto egress = lanes.links().EgressTo(peer)) link_ = egress->link;
   lanes.Add(*this);
@@ -139,7 +140,7 @@ bool TcpLane::LeadsTo(const core::Contact& contact) const {
 core::LinkState TcpLane::link_state() const {
   using enum core::LinkState;
   if (link_down_) return kDown;
-  return silent_ ? kSilent : kSound;
+  return silent_ || record_overdue_ ? kSilent : kSound;
 }
 
 bool TcpLane::AwaitsLink() const {
@@ -235,6 +236,7 @@ bool TcpLane::Read() {
       break;
     }
   }
+  if (tls_ != nullptr) WatchRecords(total != 0);
   if (awaits_tls_ && encrypted()) [[unlikely]] {
     awaits_tls_ = false;
     events_->OnWritable();
@@ -242,6 +244,19 @@ bool TcpLane::Read() {
   }
   if (total != 0) lanes_.MarkHot(*this);
   return total != 0;
+}
+
+// A record's length is checked only with the rest of it. If that was damaged on the way, the end
+// may never come, while both kernels show life. It may also be that the peer computes with a full
+// socket, so the lane does not fail: the session leaves it once the peer has welcomed another.
+void TcpLane::WatchRecords(bool any_ended) {
+  if (any_ended || !tls_->awaits_end_of_record()) {
+    record_wait_.Stop();
+    Note(record_overdue_, false);
+  }
+  if (tls_->awaits_end_of_record() && !record_wait_.running() && !record_overdue_) {
+    record_wait_.Start(lanes_.runtime().settings.peer_timeout / 4);
+  }
 }
 
 void TcpLane::OnReady(core::FdWatcher::Ready ready) {
@@ -329,6 +344,7 @@ void TcpLane::Close() {
   }
   QuiesceAndDrop();
   liveness_.Stop();
+  record_wait_.Stop();
   watcher_ = {};
   // A child on its way to exec may hold a copy of the descriptor, and then close would tell nobody.
   shutdown(socket_.get(), SHUT_WR);

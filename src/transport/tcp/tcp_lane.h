@@ -82,10 +82,11 @@ class TcpLane final : public stream::StreamLane<TcpLane>,
   void OnReady(core::FdWatcher::Ready ready);
   void OnConnectOutcome();
   core::LinkState link_state() const;
-  // For link_down_ or silent_. The next Service reports a change.
+  // For link_down_, silent_ or record_overdue_. The next Service reports a change.
   void Note(bool& reason, bool holds);
   void WatchLiveness();
   void OnLivenessCheck();
+  void WatchRecords(bool any_ended);
   void SetOutput(Output output);
   void RefuseLeftoversInClear();
   void FailRead(int error);
@@ -97,6 +98,7 @@ class TcpLane final : public stream::StreamLane<TcpLane>,
   std::unique_ptr<TlsStream> tls_;
   core::FdWatcher watcher_;
   core::Timer liveness_;
+  core::Timer record_wait_;
   LivenessMonitor monitor_;
   core::Instant next_verdict_{};
   core::Link link_;
@@ -109,6 +111,7 @@ class TcpLane final : public stream::StreamLane<TcpLane>,
   bool link_was_full_ = false;
   bool link_down_ = false;
   bool silent_ = false;
+  bool record_overdue_ = false;
   core::LinkState reported_state_ = core::LinkState::kSound;
 };
 

@@ -63,6 +63,7 @@ class TlsStream {
   ssize_t Receive(std::span<const iovec> vectors, std::size_t total);
   // Receive must be called until this is false, before any other stream's.
   bool has_input() const { return !plaintext_.empty() || !input_.empty(); }
+  bool awaits_end_of_record() const { return !partial_.empty(); }
 
  private:
   TlsStream(TlsContext& context, int socket) : context_(&context), socket_(socket) {}
