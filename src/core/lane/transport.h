@@ -58,11 +58,12 @@ class Transport {
   struct Activity {
     // Poll reads its busy lanes, so the event loop need not run in every Progress.
     bool bypasses_loop = false;
-    // Poll has busy lanes to read, and is much cheaper than reading the clock, which it does not
-    // need. A wait may then spin on this transport alone, with a `now` that is out of date.
-    bool worth_spinning_on = false;
     bool has_lanes_in_loop = false;  // Which only the event loop can notice.
     bool loop_is_ready = false;
+    // Not 0 if Poll has busy lanes to read, and needs no clock. A wait may then spin on this
+    // transport alone, with a `now` that is out of date. It is the number of queues that one Poll
+    // looks at, each for much less than it costs to read the clock.
+    std::uint32_t queues_to_spin_on = 0;
   };
 
   // Whom it is for, which is all that the choice among transports needs to know.

@@ -1,6 +1,7 @@
 #include "core/worker/engine.h"
 
 #include <algorithm>
+#include <bit>
 #include <cerrno>
 #include <chrono>
 
@@ -16,8 +17,8 @@ constexpr Duration kLoopInterval = std::chrono::microseconds(30);
 // With no quiet lanes, the loop tells only of new connections, hang-ups and devices' events.
 constexpr Duration kIdleLoopInterval = std::chrono::milliseconds(1);
 
-// How often a wait polls one transport between two rounds of Progress. Other busy transports
-// wait for these, well under a microsecond.
+// How many queues of one transport a wait polls between two rounds of Progress. Other busy
+// transports wait for these, well under a microsecond.
 constexpr int kSpinsBesideOthers = 64;
 // With no other transport busy, only timers and new connections wait, for some microseconds.
 constexpr int kSpinsAlone = 2048;
@@ -157,7 +158,7 @@ void Engine::FlushTransports() {
   bool bypass_loop = false;
   Duration interval = kIdleLoopInterval;
   int busy_transports = 0;
-  Transport* spun_on = nullptr;
+  std::uint32_t queues = 0;
   for (const auto& transport : transports_) {
     progressed |= transport->Poll(now_);
     const Transport::Activity activity = transport->TakeActivity();
@@ -165,11 +166,12 @@ void Engine::FlushTransports() {
     if (activity.has_lanes_in_loop) interval = kLoopInterval;
     loop_is_ready_ |= activity.loop_is_ready;
     busy_transports += activity.bypasses_loop || activity.has_lanes_in_loop ? 1 : 0;
-    if (activity.worth_spinning_on && spun_on == nullptr) spun_on = transport.get();
+    if (queues != 0 || activity.queues_to_spin_on == 0) continue;
+    queues = activity.queues_to_spin_on;
+    spun_on_ = transport.get();
   }
-  spun_on_ = spun_on;
-  spins_left_ = busy_transports > 1 || spin_.backing_off() ? kSpinsBesideOthers : kSpinsAlone;
-  if (spun_on == nullptr) spins_left_ = 0;
+  const int spins = busy_transports > 1 || spin_.backing_off() ? kSpinsBesideOthers : kSpinsAlone;
+  spins_left_ = queues == 0 ? 0 : spins >> std::bit_width(queues - 1);  // Cheaper than dividing.
   // The loop prefers an idle round, to stay out of a message's way. But no timeout may fire while
   // the answer that it waits for lies unread.
   const Instant due = loop_polled_ + (progressed ? 2 * interval : interval);

@@ -91,6 +91,7 @@ class Engine {
   }
   template <typename MustYield>
   [[gnu::always_inline]] bool SpinUntil(const Operation& operation, MustYield must_yield) {
+    if (!context_.tasks.empty() && !in_callback_) return false;  // They must not wait out a spin.
     return Guard(false, [&]() __attribute__((always_inline)) {
       do {
         if (!Spin(&operation.done(), &operation.done(), must_yield)) break;

@@ -225,8 +225,8 @@ bool Transport::Poll(core::Instant now) {
 
 core::Transport::Activity Transport::TakeActivity() {
   const bool has_lanes = !lanes_.empty() && !adapter_->halted();
-  return {.bypasses_loop = has_lanes,
-          .worth_spinning_on = has_lanes && is_busy() && !device().quirks().runs_on_our_cpus};
+  const bool spins = has_lanes && is_busy() && !device().quirks().runs_on_our_cpus;
+  return {.bypasses_loop = has_lanes, .queues_to_spin_on = spins ? 1U : 0U};
 }
 
 void Transport::Flush() {

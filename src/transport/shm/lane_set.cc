@@ -29,17 +29,19 @@ Result<core::LanePtr> LaneSet::AddLane(Result<Doorbell> doorbell, bool accepted)
 }
 
 void LaneSet::MarkHot(ShmLane& lane) {
-  if (!hot_.Linked(lane)) hot_.PushBack(lane);
+  if (!hot_.Linked(lane)) {
+    hot_.PushBack(lane);
+    ++hot_count_;
+  }
   if (!sweep_.running()) sweep_.Start(kBetweenSweeps);
 }
 
 void LaneSet::Sweep() {
   for (ShmLane& lane : hot_) {
-    if (lane.dead()) {
-      delete &lane;
-    } else if (!lane.StaysHot()) {
-      hot_.Remove(lane);
-    }
+    if (!lane.dead() && lane.StaysHot()) continue;
+    hot_.Remove(lane);
+    --hot_count_;
+    if (lane.dead()) delete &lane;
   }
   if (!hot_.empty()) sweep_.Start(kBetweenSweeps);
 }

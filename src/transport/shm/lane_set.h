@@ -35,9 +35,8 @@ class LaneSet {
   }
   core::Transport::Activity TakeActivity() {
     const bool rung = rung_.load(std::memory_order_relaxed) != 0 && rung_.exchange(0) != 0;
-    return {.bypasses_loop = !lanes_.empty(),
-            .worth_spinning_on = !hot_.empty(),
-            .loop_is_ready = rung};
+    return {
+        .bypasses_loop = !lanes_.empty(), .loop_is_ready = rung, .queues_to_spin_on = hot_count_};
   }
   bool Arm();
 
@@ -51,6 +50,7 @@ class LaneSet {
   PeerArena::Cache mappings_;
   core::IntrusiveList<ShmLane, ShmLane> lanes_;
   core::IntrusiveList<ShmLane, Hot> hot_;
+  std::uint32_t hot_count_ = 0;
   core::Scheduler<ShmLane> scheduler_;
   core::Timer sweep_;  // Runs while any is hot.
 };
