@@ -56,7 +56,8 @@ TEST_P(Waiting, ASleepingWorkerStaysAsleep) {
 
 TEST_P(Waiting, AForeignLoopIsToldToSpinForAsLongAsTheSettingSays) {
   EXPECT_EQ(alice.SpinTime(), 0s);
-  EXPECT_EQ(AddWorker({.spin = 3ms}).SpinTime(), 3ms);
+  // A progress thread that had waited on a busy CPU would have made the worker back off.
+  EXPECT_EQ(AddWorker({.spin = 3ms, .progress_thread = false}).SpinTime(), 3ms);
   EXPECT_EQ(Worker().SpinTime(), 0s);
 }
 

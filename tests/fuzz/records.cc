@@ -13,7 +13,7 @@ void FuzzRecords(Bytes bytes) {
   for (std::size_t at = 0; at < data.size(); at += record) {
     ASSERT_GT(Send(*pair.client, Bytes(data).subspan(at, std::min(record, data.size() - at))), 0);
   }
-  Buffer sound(2 * data.size() + 1024);
+  Buffer sound((2 * data.size()) + 1024);
   const ssize_t size = recv(pair.sockets[1].get(), sound.data(), sound.size(), 0);
   sound.resize(static_cast<std::size_t>(size));
 

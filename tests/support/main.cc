@@ -5,6 +5,14 @@
 #include <cstdio>
 #include <cstdlib>
 
+#ifdef __SANITIZE_THREAD__
+// glibc keeps the thread-local memory of a thread that has ended with its cached stack. Whichever
+// thread trims that cache frees it, under a lock that ThreadSanitizer cannot see.
+extern "C" [[gnu::visibility("default")]] const char* __tsan_default_suppressions() {
+  return "race:_dl_deallocate_tls";
+}
+#endif
+
 int main(int argc, char** argv) {
   testing::InitGoogleTest(&argc, argv);
   // A test runner may ignore SIGPIPE, and would hide one from the library (G8).

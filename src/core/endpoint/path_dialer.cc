@@ -90,9 +90,15 @@ bool PathDialer::HasOtherTransportThan(const Lane& lane) {
   return std::ranges::any_of(leads_, [&lane](const Lead& lead) { return !lead.IsOn(lane); });
 }
 
-std::ptrdiff_t PathDialer::CountDialsOn(Link link) const {
-  return std::ranges::count_if(
-      leads_, [link](const Lead& lead) { return lead.half_open && lead.link == link; });
+std::ptrdiff_t PathDialer::CountHellosBeside(const Lane& lane) const {
+  return std::ranges::count_if(leads_, [&lane](const Lead& lead) {
+    return lead.awaits_welcome() && lead.link == lane.link() && lead.IsAt(lane);
+  });
+}
+
+bool PathDialer::HasRouteTo(const Lane& one, const Lane& other) const {
+  return std::ranges::any_of(leads_,
+                             [&](const Lead& lead) { return lead.IsAt(one) && lead.IsAt(other); });
 }
 
 Paths& PathDialer::paths() const { return manager_.channel_.session().paths(); }

@@ -34,7 +34,10 @@ class PathDialer {
   // Another port counts as another transport.
   bool HasOtherTransportThan(const Lane& lane);
   bool AwaitsWelcome() const;
-  std::ptrdiff_t CountDialsOn(Link link) const;
+  // Our dials that await their welcome, and join the same two ends as this lane.
+  std::ptrdiff_t CountHellosBeside(const Lane& lane) const;
+  // Whether one of the peer's contacts is at the address of both.
+  bool HasRouteTo(const Lane& one, const Lane& other) const;
 
   // None of these calls the manager.
   void OnPathAdded(const Path& path);

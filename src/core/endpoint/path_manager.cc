@@ -116,10 +116,14 @@ bool PathManager::Suits(Lane& lane) const {
 // When two dials cross, that of the side which dialled first stands.
 bool PathManager::IsRedundant(const Lane& lane) const {
   const Link link = lane.link();
-  if (link.far_end == 0) return false;
-  std::ptrdiff_t lanes =
-      dialled_ && recovery_ != nullptr ? recovery_->dialer.CountDialsOn(link) : 0;
-  for (const Path& path : channel_.session().paths()) lanes += path.lane->link() == link ? 1 : 0;
+  const PathDialer* dialer = recovery_ != nullptr ? &recovery_->dialer : nullptr;
+  std::ptrdiff_t lanes = dialled_ && dialer != nullptr ? dialer->CountHellosBeside(lane) : 0;
+  for (const Path& path : channel_.session().paths()) {
+    // Where routing pairs the ends, two of the peer's links may lead to one of ours.
+    const bool same_far_end =
+        link.far_end != 0 || (dialer != nullptr && dialer->HasRouteTo(lane, *path.lane));
+    lanes += path.lane->link() == link && same_far_end ? 1 : 0;
+  }
   return lanes >= runtime_.settings.lanes_per_link;
 }
 

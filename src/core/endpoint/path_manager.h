@@ -55,7 +55,7 @@ class PathManager final : public Session::Owner {
 
   // Whether the session has a use for this lane.
   bool Suits(Lane& lane) const;
-  // For a lane that the peer offers only as a rail: whether those two ports are joined already.
+  // For a lane that the peer offers only as a rail: whether those two ends are joined already.
   bool IsRedundant(const Lane& lane) const;
   // The welcome to a join, or the start of our own.
   Hello Introduce(FrameType type) const;
