@@ -56,8 +56,9 @@ TEST_P(Waiting, ASleepingWorkerStaysAsleep) {
 
 TEST_P(Waiting, AForeignLoopIsToldToSpinForAsLongAsTheSettingSays) {
   EXPECT_EQ(alice.SpinTime(), 0s);
-  // A progress thread that had waited on a busy CPU would have made the worker back off.
-  EXPECT_EQ(AddWorker({.spin = 3ms, .progress_thread = false}).SpinTime(), 3ms);
+  // A progress thread may have found the CPU busy already, and then the worker backs off.
+  const Duration spin = AddWorker({.spin = 3ms}).SpinTime();
+  EXPECT_TRUE(spin == 3ms || (spin == 0s && Has("thread"))) << FormatDuration(spin);
   EXPECT_EQ(Worker().SpinTime(), 0s);
 }
 

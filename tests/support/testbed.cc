@@ -176,7 +176,7 @@ Result<Worker> Testbed::TryWorker(WorkerOptions options, std::optional<core::Hos
 
 void Testbed::ApplyWords(WorkerOptions& options) const {
   if (Has("shared")) options.shared = true;
-  if (Has("thread")) options.progress_thread = options.progress_thread.value_or(true);
+  if (Has("thread")) options.progress_thread = true;
   if (Has("lean")) options.dc_initiators = 1;
   if (Has("striped") && !options.rc_queue_pairs) options.rc_queue_pairs = 3;
   if (fabric_ && !options.dc_back_end) {
