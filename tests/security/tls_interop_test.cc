@@ -93,11 +93,26 @@ TEST_P(BesideLibssl, AnAlertIsNotTakenForData) {
   EXPECT_TRUE(received.empty());
 }
 
-TEST_P(BesideLibssl, ThePeerCannotMakeUsAnswer) {
-  SSL_key_update(theirs.get(), SSL_KEY_UPDATE_REQUESTED);
-  ASSERT_EQ(SSL_write(theirs.get(), "x", 1), 1);
-  EXPECT_FALSE(ReceiveAll(*ours, received));
-  EXPECT_TRUE(received.empty());
+TEST_P(BesideLibssl, ManyQuestionsGetOneAnswerThatWouldEndAnyRecord) {
+  for (int question = 0; question < 3; ++question) {
+    SSL_key_update(theirs.get(), SSL_KEY_UPDATE_REQUESTED);
+    ASSERT_EQ(SSL_write(theirs.get(), "x", 1), 1);
+  }
+  ASSERT_TRUE(ReceiveAll(*ours, received)) << ours->failure();
+  ASSERT_TRUE(ours->has_output());
+  ASSERT_EQ(ours->Send({}), 0);
+  EXPECT_FALSE(ours->has_output());
+  constexpr std::size_t kLongest = tcp::RecordProtection::kMaxRecord;
+  Buffer buffer(3 * kLongest);
+  const ssize_t size = recv(sockets[1].get(), buffer.data(), buffer.size(), MSG_PEEK);
+  EXPECT_EQ(size / static_cast<ssize_t>(kLongest), 1);
+
+  ours->AskForPadding();
+  ASSERT_EQ(Send(*ours, BytesOf("y")), 1);
+  ASSERT_EQ(SSL_read(theirs.get(), buffer.data(), 2), 1);
+  ASSERT_EQ(SSL_write(theirs.get(), "z", 1), 1);
+  ASSERT_TRUE(ReceiveAll(*ours, received)) << ours->failure();
+  EXPECT_TRUE(SameBytes(received, BytesOf("xxxz")));
 }
 
 }  // namespace

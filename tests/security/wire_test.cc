@@ -129,11 +129,17 @@ TEST_F(OnTheWire, AFlippedBitOfDataIsNeverDeliveredAndTheEndpointGoesOn) {
 }
 
 TEST_F(OnTheWire, ARecordWhoseLengthHasGrownOnTheWayHoldsNothingUpForEver) {
-  Listen({.peer_timeout = 3s, .secret = kOldSecret});
-  ASSERT_OK(Dial(AddWorker({.secret = kOldSecret})));
-  relay.value().flips_at[0] = relay.value().recorded[0].size() + 3;
-  ExpectTraffic(link.client, link.server, 8);
-  RunUntil([this] { return link.server.counters().failovers == 1; });
+  for (const bool both_ways : {false, true}) {
+    Listen({.peer_timeout = 3s, .secret = kOldSecret});
+    ASSERT_OK(Dial(AddWorker({.secret = kOldSecret})));
+    relay.value().flips_at[0] = relay.value().recorded[0].size() + 3;
+    if (both_ways) relay.value().flips_at[1] = relay.value().recorded[1].size() + 3;
+    const Request answer = link.server.Send(9, BytesOf("an answer"));
+    ExpectTraffic(link.client, link.server, 8);
+    RunUntil([this] { return link.server.counters().failovers == 1; });
+  }
+  // So the lane has failed, which does not depend on who can dial.
+  EXPECT_CONTAINS(log(), "damaged or forged");
 }
 
 TEST_F(OnTheWire, ASenderThatComputesInTheMiddleOfARecordLosesNothing) {
@@ -149,12 +155,13 @@ TEST_F(OnTheWire, ASenderThatComputesInTheMiddleOfARecordLosesNothing) {
   OnTurn([](const Worker&) {});
   Pause(client);
   RunFor(4s);
-  EXPECT_TRUE(link.server.lanes().at(0).stalled);
   EXPECT_OK(link.server.status());
   Resume(client);
   OnTurn([this](const Worker&) { relay.value().Pump(); });
   EXPECT_OK(Await(receive));
   EXPECT_TRUE(SameBytes(buffer, data));
+  ExpectTraffic(link.server, link.client, 8);
+  EXPECT_EQ(link.server.counters().failovers, 0);
 }
 
 TEST_F(OnTheWire, RecordedKnocksGetNoTlsAndARealClientGetsPastThem) {

@@ -21,11 +21,9 @@ namespace {
 // NOLINTNEXTLINE(*-non-const-global-variables)
 pthread_rwlock_t calls = PTHREAD_RWLOCK_INITIALIZER;
 
-unsigned char* OctetsOf(Key& key) { return Octets(MutableBytes(key)); }
-
 bool Hmac(Bytes key, Bytes text, Key& result) {
   return HMAC(EVP_sha256(), key.data(), static_cast<int>(key.size()), Octets(text), text.size(),
-              OctetsOf(result), nullptr) != nullptr;
+              Octets(MutableBytes(result)), nullptr) != nullptr;
 }
 
 }  // namespace
@@ -98,8 +96,8 @@ KeyShare::KeyShare() {
       EVP_PKEY_new_raw_private_key(EVP_PKEY_X25519, nullptr, Octets(Bytes(drawn)), drawn.size()));
   std::size_t size = public_part_.size();
   RequireMemory(private_part_ != nullptr &&
-                EVP_PKEY_get_raw_public_key(private_part_.get(), OctetsOf(public_part_), &size) ==
-                    1);
+                EVP_PKEY_get_raw_public_key(private_part_.get(), Octets(MutableBytes(public_part_)),
+                                            &size) == 1);
 }
 
 std::optional<Key> KeyShare::AgreeWith(const Key& public_part) const {
@@ -113,7 +111,7 @@ std::optional<Key> KeyShare::AgreeWith(const Key& public_part) const {
   Key shared{};
   std::size_t size = shared.size();
   if (EVP_PKEY_derive_set_peer_ex(exchange.get(), peer.get(), /*validate_peer=*/0) == 1 &&
-      EVP_PKEY_derive(exchange.get(), OctetsOf(shared), &size) == 1) {
+      EVP_PKEY_derive(exchange.get(), Octets(MutableBytes(shared)), &size) == 1) {
     return shared;
   }
   ERR_clear_error();

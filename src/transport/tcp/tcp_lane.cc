@@ -103,7 +103,7 @@ TcpLane::TcpLane(LaneSet& lanes, core::UniqueFd socket, const ip::SocketAddress&
       peer_(peer),
       socket_(std::move(socket)),
       liveness_(lanes.runtime().timers, [this] { OnLivenessCheck(); }),
-      record_wait_(lanes.runtime().timers, [this] { Note(record_overdue_, true); }),
+      record_wait_(lanes.runtime().timers, [this] { OnRecordOverdue(); }),
       output_(output) {
   if (const auto egress = lanes.links().EgressTo(peer)) link_ = egress->link;
   lanes.Add(*this);
@@ -140,7 +140,7 @@ bool TcpLane::LeadsTo(const core::Contact& contact) const {
 core::LinkState TcpLane::link_state() const {
   using enum core::LinkState;
   if (link_down_) return kDown;
-  return silent_ || record_overdue_ ? kSilent : kSound;
+  return silent_ ? kSilent : kSound;
 }
 
 bool TcpLane::AwaitsLink() const {
@@ -166,11 +166,11 @@ Status TcpLane::Encrypt(const core::Key& key, bool dialled) {
 
 bool TcpLane::WriteBatch() {
   bool wrote = false;
-  while (output_ == Output::kReady && has_unwritten()) {
-    const std::span<const iovec> vectors = writer().unwritten();
+  while (output_ == Output::kReady && (has_unwritten() || has_tls_output())) {
+    const auto vectors = has_unwritten() ? writer().unwritten() : std::span<const iovec>();
     const ssize_t size = tls_ ? tls_->Send(vectors) : SendVectors(socket_.get(), vectors);
     if (size >= 0) {
-      writer().MarkWritten(static_cast<std::size_t>(size));
+      if (size != 0) writer().MarkWritten(static_cast<std::size_t>(size));
       traffic_.sent += static_cast<std::size_t>(size);
       wrote = true;
     } else if (errno == EAGAIN) {
@@ -191,6 +191,7 @@ bool TcpLane::Service() {
     events_->OnLinkState(reported_state_ = link_state());
     return true;
   }
+  if (has_tls_output()) WriteBatch();
   const bool progressed = ServiceOutput();
   if (closed()) return true;
   if (output_ == Output::kBroken) {
@@ -246,17 +247,18 @@ bool TcpLane::Read() {
   return total != 0;
 }
 
-// A record's length is checked only with the rest of it. If that was damaged on the way, the end
-// may never come, while both kernels show life. It may also be that the peer computes with a full
-// socket, so the lane does not fail: the session leaves it once the peer has welcomed another.
 void TcpLane::WatchRecords(bool any_ended) {
-  if (any_ended || !tls_->awaits_end_of_record()) {
-    record_wait_.Stop();
-    Note(record_overdue_, false);
-  }
-  if (tls_->awaits_end_of_record() && !record_wait_.running() && !record_overdue_) {
+  if (any_ended || !tls_->awaits_end_of_record()) record_wait_.Stop();
+  if (tls_->awaits_end_of_record() && !record_wait_.running()) {
     record_wait_.Start(lanes_.runtime().settings.peer_timeout / 4);
   }
+  if (has_tls_output()) Schedule();
+}
+
+// The lane does not fail yet, for the peer may only be computing with a full socket.
+void TcpLane::OnRecordOverdue() {
+  tls_->AskForPadding();
+  Schedule();
 }
 
 void TcpLane::OnReady(core::FdWatcher::Ready ready) {

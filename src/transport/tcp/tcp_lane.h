@@ -82,11 +82,13 @@ class TcpLane final : public stream::StreamLane<TcpLane>,
   void OnReady(core::FdWatcher::Ready ready);
   void OnConnectOutcome();
   core::LinkState link_state() const;
-  // For link_down_, silent_ or record_overdue_. The next Service reports a change.
+  // For link_down_ or silent_. The next Service reports a change.
   void Note(bool& reason, bool holds);
   void WatchLiveness();
   void OnLivenessCheck();
+  bool has_tls_output() const { return tls_ != nullptr && tls_->has_output(); }
   void WatchRecords(bool any_ended);
+  void OnRecordOverdue();
   void SetOutput(Output output);
   void RefuseLeftoversInClear();
   void FailRead(int error);
@@ -111,7 +113,6 @@ class TcpLane final : public stream::StreamLane<TcpLane>,
   bool link_was_full_ = false;
   bool link_down_ = false;
   bool silent_ = false;
-  bool record_overdue_ = false;
   core::LinkState reported_state_ = core::LinkState::kSound;
 };
 

@@ -17,9 +17,10 @@ using core::RequireMemory;
 
 // Every record claims to be application data of TLS 1.2. Its length follows, in network order.
 constexpr std::array kHeaderStart{std::byte{23}, std::byte{3}, std::byte{3}};
-// One that asks the peer for no update of its own.
-constexpr std::array kKeyUpdate{std::byte{24}, std::byte{0}, std::byte{0}, std::byte{1},
-                                std::byte{0}};
+
+constexpr std::array<std::byte, 5> KeyUpdate(bool asks) {
+  return {std::byte{24}, std::byte{0}, std::byte{0}, std::byte{1}, std::byte{asks}};
+}
 
 // HKDF-Expand-Label of section 7.1, with no context.
 void Expand(const core::Key& secret, std::string_view label, MutableBytes result) {
@@ -105,15 +106,18 @@ std::byte* RecordProtection::Apply(Bytes from, std::byte* to) {
   return to + from.size();
 }
 
-std::byte* RecordProtection::Seal(ContentType type, core::Gather content, std::byte* to) {
-  const std::size_t length = content.size() + kOverhead - kHeaderBytes;
+std::byte* RecordProtection::Seal(ContentType type, core::Gather content, std::size_t padding,
+                                  std::byte* to) {
+  const std::size_t length = content.size() + padding + kOverhead - kHeaderBytes;
   std::ranges::copy(kHeaderStart, to);
   to[3] = static_cast<std::byte>(length >> 8);
   to[4] = static_cast<std::byte>(length);
   Begin(to, /*encrypt=*/true);
   to += kHeaderBytes;
   while (!content.empty()) to = Apply(content.Next(), to);
-  to = Apply(std::as_bytes(std::span(&type, 1)), to);
+  to[0] = static_cast<std::byte>(type);
+  std::fill_n(to + 1, padding, std::byte{0});
+  to = Apply({to, 1 + padding}, to);
   int size = 0;
   RequireMemory(EVP_CipherFinal_ex(cipher_.get(), nullptr, &size) == 1 &&
                 EVP_CIPHER_CTX_ctrl(cipher_.get(), EVP_CTRL_AEAD_GET_TAG, kTagBytes, to) == 1);
@@ -121,11 +125,16 @@ std::byte* RecordProtection::Seal(ContentType type, core::Gather content, std::b
 }
 
 std::byte* RecordProtection::Seal(core::Gather data, std::byte* to) {
-  return Seal(ContentType::kApplicationData, data, to);
+  return Seal(ContentType::kApplicationData, data, 0, to);
 }
 
-std::byte* RecordProtection::SealKeyUpdate(std::byte* to) {
-  to = Seal(ContentType::kHandshake, core::Gather(kKeyUpdate), to);
+std::byte* RecordProtection::SealPadding(std::byte* to) {
+  return Seal(ContentType::kApplicationData, {}, kMaxPlaintext, to);
+}
+
+std::byte* RecordProtection::SealKeyUpdate(bool asks, std::byte* to) {
+  const auto message = KeyUpdate(asks);
+  to = Seal(ContentType::kHandshake, core::Gather(message), 0, to);
   UpdateKeys();
   return to;
 }
@@ -144,9 +153,11 @@ std::optional<Bytes> RecordProtection::Open(MutableBytes record) {
   const auto type = static_cast<ContentType>(inner.back());
   const Bytes content = inner.first(inner.size() - 1);
   if (type == ContentType::kApplicationData) return content;
-  if (type != ContentType::kHandshake || !std::ranges::equal(content, kKeyUpdate)) {
+  const bool asks = std::ranges::equal(content, KeyUpdate(true));
+  if (type != ContentType::kHandshake || !(asks || std::ranges::equal(content, KeyUpdate(false)))) {
     return std::nullopt;
   }
+  asked_ |= asks;
   UpdateKeys();
   return Bytes();
 }

@@ -77,12 +77,22 @@ Bytes TlsStream::Seal(std::span<const iovec> vectors) {
     sealed_ = std::min(sealed_ + vector.iov_len, kMostBytes);
     if (sealed_ == kMostBytes) break;
   }
-  std::byte* end = context_->outgoing_.data();
+  std::byte* end = SealOwed(context_->outgoing_.data());
   for (core::Gather rest(pieces, sealed_); !rest.empty();) {
-    if (outbound_->records() >= context_->records_per_key_) end = outbound_->SealKeyUpdate(end);
+    if (outbound_->records() >= context_->records_per_key_)
+      end = outbound_->SealKeyUpdate(/*asks=*/false, end);
     end = outbound_->Seal(rest.Take(RecordProtection::kMaxPlaintext), end);
   }
   return {context_->outgoing_.data(), end};
+}
+
+// The question is a KeyUpdate that asks for another. It follows padding too, since the peer may be
+// waiting for the end of a record just as we are.
+std::byte* TlsStream::SealOwed(std::byte* to) {
+  if (owes_question_ || owes_answer_) to = outbound_->SealPadding(to);
+  if (std::exchange(owes_answer_, false)) to = outbound_->SealKeyUpdate(/*asks=*/false, to);
+  if (std::exchange(owes_question_, false)) to = outbound_->SealKeyUpdate(/*asks=*/true, to);
+  return to;
 }
 
 // Steps `records` over what the kernel takes.
@@ -145,6 +155,7 @@ bool TlsStream::OpenRecord() {
     return Fail(
         core::OpenSslFailure(Code::kPeerLost, "a record of TLS was damaged or forged", EBADMSG));
   }
+  owes_answer_ |= inbound_->TakeAsked();
   plaintext_ = *data;
   input_ = input_.subspan(*size);
   return true;

@@ -30,7 +30,8 @@ class TlsContext {
   // For one system call: 256 KiB with their frames' headers. They stay in the cache between the
   // cipher and the kernel's copy.
   static constexpr std::size_t kBurstRecords = 17;
-  using Burst = std::array<std::byte, kBurstRecords * RecordProtection::kMaxRecord>;
+  // With room for padding and for KeyUpdates.
+  using Burst = std::array<std::byte, (kBurstRecords + 2) * RecordProtection::kMaxRecord>;
 
   TlsContext(TlsHandshake::Settings settings, std::uint32_t records_per_key)
       : settings_(std::move(settings)), records_per_key_(records_per_key) {}
@@ -63,13 +64,20 @@ class TlsStream {
   ssize_t Receive(std::span<const iovec> vectors, std::size_t total);
   // Receive must be called until this is false, before any other stream's.
   bool has_input() const { return !plaintext_.empty() || !input_.empty(); }
+
+  // A record's length is checked only with the rest of it. If that has grown on the way, the end
+  // may never come. So the peer can be asked for enough padding to end any record.
   bool awaits_end_of_record() const { return !partial_.empty(); }
+  void AskForPadding() { owes_question_ = true; }
+  // Whether Send has work even with no vectors.
+  bool has_output() const { return owes_question_ || owes_answer_ || !unsent_.empty(); }
 
  private:
   TlsStream(TlsContext& context, int socket) : context_(&context), socket_(socket) {}
 
   bool ContinueHandshake();
   Bytes Seal(std::span<const iovec> vectors);
+  std::byte* SealOwed(std::byte* to);
   bool Write(Bytes& records) const;
   ssize_t Read(std::size_t wanted);
   bool OpenRecord();
@@ -84,6 +92,8 @@ class TlsStream {
   std::vector<std::byte> backlog_;  // Records that the socket had no room for.
   Bytes unsent_;                    // What is left of them.
   std::size_t sealed_ = 0;          // The plaintext that is in them.
+  bool owes_question_ = false;
+  bool owes_answer_ = false;
 
   // These two are in the context's buffer.
   Bytes plaintext_;                 // Checked, and not yet received.
