@@ -51,6 +51,11 @@ void CopyLong(std::byte* to, Bytes from) {
     return CopyByVectors(to, from);
   }
 #endif
+  if (from.empty()) return;
+  // A last line that only the far end of an unaligned vector touches is not fetched until that
+  // store retires, and then the misses of successive messages no longer overlap.
+  __builtin_prefetch(&from.back());
+  PrefetchForWrite(to[from.size() - 1]);
   std::memcpy(to, from.data(), from.size());
 }
 

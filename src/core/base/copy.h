@@ -8,6 +8,15 @@
 
 namespace towline::core {
 
+// Starts to take a cache line from memory or from another core.
+inline void PrefetchForWrite(const std::byte& line) {
+#ifdef __x86_64__
+  asm volatile("prefetchw %0" : : "m"(line));  // The builtin would need a compiler flag for this.
+#else
+  __builtin_prefetch(&line, 1);
+#endif
+}
+
 // As memcpy. For some KiB and more, libc's uses `rep movsb`, which on AMD Zen is five times slower
 // at some distances between the buffers, such as that from a large malloc to a page.
 void CopyLong(std::byte* to, Bytes from);

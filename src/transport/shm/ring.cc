@@ -79,11 +79,11 @@ void RingWriter::Prefetch() {
   const std::uint32_t data = next_.data - std::exchange(data_at_prefetch_, next_.data);
   if (next_.cell - read_.cell > kCells - (2 * kCellsPerPrefetch)) return;
   for (std::uint32_t ahead = kCellsPerPrefetch; ahead < 2 * kCellsPerPrefetch; ++ahead) {
-    PrefetchForWrite(ours_->cells[(next_.cell + ahead) % kCells].bytes[0]);
+    core::PrefetchForWrite(ours_->cells[(next_.cell + ahead) % kCells].bytes[0]);
   }
   // The next frames most likely take as much data. A longer copy prefetches by itself.
   for (std::uint32_t ahead = data; data <= kMostData && ahead < 2 * data; ahead += kCacheLine) {
-    PrefetchForWrite(ours_->data[(next_.data + ahead) % kDataBytes]);
+    core::PrefetchForWrite(ours_->data[(next_.data + ahead) % kDataBytes]);
   }
 }
 

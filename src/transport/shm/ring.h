@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "core/base/copy.h"
 #include "transport/shm/cost_meter.h"
 #include "transport/shm/piece_copier.h"
 #include "transport/shm/segment.h"
@@ -60,7 +61,7 @@ class RingWriter {
   // polling its cell. Taking that line back lasts about as long as the answer takes to be made.
   void PrefetchAnswer() {
     if (std::exchange(cell_at_arrival_, next_.cell) != next_.cell)
-      PrefetchForWrite(cell().bytes[0]);
+      core::PrefetchForWrite(cell().bytes[0]);
   }
 
   // Writes what there is room for of a frame of any size, and steps `payload` over it. `header` is
@@ -72,14 +73,6 @@ class RingWriter {
   static constexpr std::uint32_t kCellsPerPrefetch = 8;
   // A stream goes round all of a wide ring, but only this far ahead of its reader.
   static constexpr std::uint32_t kMostAhead = 384 << 10;
-
-  static void PrefetchForWrite(const std::byte& line) {
-#ifdef __x86_64__
-    asm volatile("prefetchw %0" : : "m"(line));  // The builtin would need a compiler flag for this.
-#else
-    __builtin_prefetch(&line, 1);
-#endif
-  }
 
   [[gnu::noinline]] bool LooksForRoom(std::uint32_t piece);
   bool KnowsOfCell() const { return next_.cell - read_.cell < kCells; }
