@@ -29,8 +29,11 @@ void CopyLong(std::byte* to, Bytes from);
   };
   if (from.size() - 8 <= 8) [[likely]] {
     copy_ends.operator()<8>();
-  } else if (from.size() - 16 <= 16) {
+  } else if (from.size() - 16 <= 112) {
+    // Even where the call copies them again: on Zen 5 this starts the misses of a cold buffer
+    // early enough to halve the cost of a batched send.
     copy_ends.operator()<16>();
+    if (from.size() > 32) CopyLong(to, from);
   } else if (!from.empty()) {
     CopyLong(to, from);
   }
