@@ -29,8 +29,8 @@ SendOperation::SendOperation(Context& context, Sender& sender, Channel& channel,
 }
 
 void SendOperation::OnSent() {
-  --frames_in_lane;
-  sender.FinishIfSent(*this);
+  // Tested here, or one load of the count and the stage would stall on the store of the count.
+  if (--frames_in_lane == 0) sender.FinishIfSent(*this);
 }
 
 void SendOperation::Interrupt(Code why) { sender.Withdraw(*this, Interruption(why)); }
