@@ -30,6 +30,7 @@ class Relay {
     std::erase_if(pairs_, [this](Pair& pair) { return !Pass(pair, 0) || !Pass(pair, 1); });
   }
 
+  std::size_t bytes_per_pump = 16 * kKiB;  // Of each connection, each way.
   // Each of these is for what the dialers send, and then for what they are sent.
   std::array<Buffer, 2> recorded;
   std::array<std::size_t, 2> flips_at{SIZE_MAX, SIZE_MAX};  // In `recorded`.
@@ -44,7 +45,7 @@ class Relay {
   bool Pass(Pair& pair, std::size_t from) {
     Buffer& unsent = pair.unsent[from];
     if (unsent.empty()) {
-      unsent.resize(16 * kKiB);
+      unsent.resize(bytes_per_pump);
       const ssize_t size =
           recv(pair.sockets[from].get(), unsent.data(), unsent.size(), MSG_DONTWAIT);
       unsent.resize(static_cast<std::size_t>(std::max<ssize_t>(size, 0)));

@@ -237,7 +237,7 @@ bool TcpLane::Read() {
       break;
     }
   }
-  if (tls_ != nullptr) WatchRecords(total != 0);
+  if (tls_ != nullptr) WatchRecords();
   if (awaits_tls_ && encrypted()) [[unlikely]] {
     awaits_tls_ = false;
     events_->OnWritable();
@@ -247,8 +247,8 @@ bool TcpLane::Read() {
   return total != 0;
 }
 
-void TcpLane::WatchRecords(bool any_ended) {
-  if (any_ended || !tls_->awaits_end_of_record()) record_wait_.Stop();
+void TcpLane::WatchRecords() {
+  if (tls_->TakeHeadway()) record_wait_.Stop();
   if (tls_->awaits_end_of_record() && !record_wait_.running()) {
     record_wait_.Start(lanes_.runtime().settings.peer_timeout / 4);
   }

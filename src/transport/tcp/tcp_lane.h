@@ -87,7 +87,7 @@ class TcpLane final : public stream::StreamLane<TcpLane>,
   void WatchLiveness();
   void OnLivenessCheck();
   bool has_tls_output() const { return tls_ != nullptr && tls_->has_output(); }
-  void WatchRecords(bool any_ended);
+  void WatchRecords();
   void OnRecordOverdue();
   void SetOutput(Output output);
   void RefuseLeftoversInClear();

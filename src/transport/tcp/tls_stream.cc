@@ -145,6 +145,7 @@ bool TlsStream::OpenRecord() {
   const std::optional<std::size_t> size = input_.size() < RecordProtection::kHeaderBytes
                                               ? RecordProtection::kHeaderBytes
                                               : RecordProtection::RecordBytes(input_);
+  headway_ |= size <= input_.size() || size == RecordProtection::kMaxRecord;
   if (size > input_.size()) {
     partial_.assign(input_.begin(), input_.end());
     input_ = {};

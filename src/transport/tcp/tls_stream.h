@@ -8,6 +8,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "transport/tcp/tls_handshake.h"
@@ -68,6 +69,9 @@ class TlsStream {
   // A record's length is checked only with the rest of it. If that has grown on the way, the end
   // may never come. So the peer can be asked for enough padding to end any record.
   bool awaits_end_of_record() const { return !partial_.empty(); }
+  // Whether that wait has begun anew since the last call: a record has ended, or more has come of
+  // one that is as long as any. Padding is such a one, and on a slow link must not call for more.
+  bool TakeHeadway() { return std::exchange(headway_, false); }
   void AskForPadding() { owes_question_ = true; }
   // Whether Send has work even with no vectors.
   bool has_output() const { return owes_question_ || owes_answer_ || !unsent_.empty(); }
@@ -99,6 +103,7 @@ class TlsStream {
   Bytes plaintext_;                 // Checked, and not yet received.
   MutableBytes input_;              // The records behind it.
   std::vector<std::byte> partial_;  // A record whose end has yet to arrive.
+  bool headway_ = false;
   Status failure_;
 };
 
