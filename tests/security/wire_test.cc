@@ -169,18 +169,18 @@ TEST_F(OnTheWire, ALinkOnWhichEveryLongRecordIsOverdueComesToRest) {
   ASSERT_OK(Dial(AddWorker({.peer_timeout = 3s, .secret = kOldSecret})));
   OnTurn([](const Worker&) {});
   Relay& slow = relay.value();
-  slow.bytes_per_pump = 2 * kKiB;
+  slow.bytes_per_pump = 12 * kKiB;
   const Buffer data = Pattern(15 * kKiB);
   Buffer buffer(data.size());
   const Request receive = link.server.Receive(1, buffer);
   const Request send = link.client.Send(1, data);
   std::size_t passed = 0;
-  for (int idle_pumps = 0; idle_pumps < 8;) {
+  for (int idle_pumps = 0; idle_pumps < 2;) {
     slow.Pump();
-    RunFor(125ms);
+    RunFor(800ms);
     const std::size_t total = slow.recorded[0].size() + slow.recorded[1].size();
     idle_pumps = std::exchange(passed, total) == total ? idle_pumps + 1 : 0;
-    ASSERT_LT(passed, 515 * kKiB);
+    ASSERT_LT(passed, 128 * kKiB);
   }
   EXPECT_GT(passed, 32 * kKiB) << "no padding was asked for";
   EXPECT_TRUE(SameBytes(buffer, data));

@@ -73,7 +73,7 @@ void OutageJudge::OnSuspicionOver() {
 
 void OutageJudge::OnOutageOver() {
   if (awaits_welcome_()) return outage_.Start(runtime_.settings.peer_timeout);
-  cause_ = {cause_.code(), Formatted("%s; no other lane has worked", cause_.message()),
+  cause_ = {cause_.code(), Formatted("no lane has worked since this: %s", cause_.message()),
             cause_.system_error()};
   GiveUp();
 }

@@ -156,7 +156,10 @@ bool TlsStream::OpenRecord() {
     return Fail(
         core::OpenSslFailure(Code::kPeerLost, "a record of TLS was damaged or forged", EBADMSG));
   }
-  owes_answer_ |= inbound_->TakeAsked();
+  const bool asked = inbound_->TakeAsked();
+  owes_answer_ |= asked;
+  if (after_padding_ && !asked) awaits_answer_ = false;
+  after_padding_ = data->empty() && *size == RecordProtection::kMaxRecord;
   plaintext_ = *data;
   input_ = input_.subspan(*size);
   return true;

@@ -70,9 +70,13 @@ class TlsStream {
   // may never come. So the peer can be asked for enough padding to end any record.
   bool awaits_end_of_record() const { return !partial_.empty(); }
   // Whether that wait has begun anew since the last call: a record has ended, or more has come of
-  // one that is as long as any. Padding is such a one, and on a slow link must not call for more.
+  // one that is as long as any.
   bool TakeHeadway() { return std::exchange(headway_, false); }
-  void AskForPadding() { owes_question_ = true; }
+  // It does nothing while an answer is on its way, so on a slow link padding never calls for more.
+  // Only the answer's last record has no padding behind it.
+  void AskForPadding() {
+    if (!awaits_answer_ || after_padding_) owes_question_ = awaits_answer_ = true;
+  }
   // Whether Send has work even with no vectors.
   bool has_output() const { return owes_question_ || owes_answer_ || !unsent_.empty(); }
 
@@ -98,6 +102,8 @@ class TlsStream {
   std::size_t sealed_ = 0;          // The plaintext that is in them.
   bool owes_question_ = false;
   bool owes_answer_ = false;
+  bool awaits_answer_ = false;
+  bool after_padding_ = false;  // That was the last record to be opened.
 
   // These two are in the context's buffer.
   Bytes plaintext_;                 // Checked, and not yet received.
