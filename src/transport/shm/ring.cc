@@ -17,16 +17,21 @@ core::FrameSpace RingWriter::Reserve(std::size_t header_size, std::size_t payloa
   if (!HasRoom(fits_cell ? 0 : static_cast<std::uint32_t>(payload_size))) return {};
   if (fits_cell) return ReserveCell(header_size, payload_size);
   staged_ = payload_size <= kMaxInlinePayload && NeedsCopier(payload_size);
-  if (staged_ && staging_.empty()) staging_.resize(kMaxInlinePayload);
+  if (staged_ && staging_.empty()) staging_.resize(kMaxInlinePayload + sizeof(Cell::bytes));
   piece_prefix_ = stream::MakePrefix(header_size, payload_size);
-  return {.header = cell().bytes.data(), .payload = staged_ ? staging_.data() : piece()};
+  if (staged_) return {.header = &staging_[kMaxInlinePayload], .payload = staging_.data()};
+  return {.header = cell().bytes.data(), .payload = piece()};
 }
 
 void RingWriter::Commit() {
   if (piece_prefix_ == 0) return CommitCell();
   const stream::Prefix prefix = std::exchange(piece_prefix_, 0);
   const auto size = static_cast<std::uint32_t>(stream::PayloadSize(prefix));
-  if (staged_) copier_.Copy(piece(), Bytes(staging_).first(size));
+  if (staged_) {
+    copier_.Copy(piece(), Bytes(staging_).first(size));
+    // Last, as in Write.
+    std::ranges::copy(Bytes(staging_).last<sizeof(Cell::bytes)>(), cell().bytes.begin());
+  }
   PublishPiece(prefix, size);
 }
 
