@@ -80,7 +80,7 @@ bool RingWriter::Write(Bytes header, core::Gather& payload, bool waiting) {
 }
 
 void RingWriter::Prefetch() {
-  constexpr std::uint32_t kMostData = 2 * kCacheLine * kCellsPerPrefetch;
+  constexpr std::uint32_t kMostData = 4 * kCacheLine * kCellsPerPrefetch;
   const std::uint32_t data = next_.data - std::exchange(data_at_prefetch_, next_.data);
   if (next_.cell - read_.cell > kCells - (2 * kCellsPerPrefetch)) return;
   for (std::uint32_t ahead = kCellsPerPrefetch; ahead < 2 * kCellsPerPrefetch; ++ahead) {

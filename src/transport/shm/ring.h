@@ -31,6 +31,7 @@ class RingWriter {
     return theirs_->wake_for_data.load(std::memory_order_relaxed);
   }
 
+  std::uint32_t cells_written() const { return next_.cell; }
   // In the data ring: all its bytes so far, and what the latest have cost.
   std::uint64_t bytes_written() const { return bytes_written_; }
   Cost cost() const { return meter_.cost(); }
@@ -129,6 +130,13 @@ class RingReader {
     }
   }
   std::uint32_t cells_read() const { return next_.cell; }
+  std::uint32_t data_read() const { return next_.data; }
+  // Whether the writer is more than a stretch between two reports ahead.
+  bool is_far_behind() const {
+    const std::uint32_t ahead = next_.cell + kCellsPerReport;
+    return static_cast<std::uint8_t>(theirs_->cells[ahead % kCells].stamp.load(
+               std::memory_order_relaxed)) == LapOf(ahead);
+  }
   bool at_report() const { return next_.cell % kCellsPerReport == 0; }
   // Until the next Read.
   void ShowNoMore() { read_limit_ = next_.cell; }

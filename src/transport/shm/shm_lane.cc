@@ -137,8 +137,19 @@ void ShmLane::OnRoomMade() {
   if (in_.at_report()) {
     const core::Instant tick = lanes_.runtime().clock->CoarseNow();
     if (std::exchange(tick_, tick) != tick) in_.ShowNoMore();
+    // Frames that fit their cells need no slip.
+    if (std::exchange(data_at_report_, in_.data_read()) != in_.data_read()) SlipIfDue();
   }
   WakeBlockedWriter();
+}
+
+void ShmLane::SlipIfDue() {
+  // In a conversation the writer waits for our answers. A stream gets only credit back.
+  if (out_.cells_written() - std::exchange(written_at_stretch_, out_.cells_written()) > 1) return;
+  const core::Instant now = std::chrono::steady_clock::now();
+  if (!slip_.IsDue(now) || in_.is_far_behind()) return;
+  while (std::chrono::steady_clock::now() < now + Slip::kLength) {
+  }
 }
 
 void ShmLane::WakeBlockedWriter() {

@@ -10,6 +10,7 @@
 #include "transport/shm/doorbell.h"
 #include "transport/shm/mapped_access.h"
 #include "transport/shm/ring.h"
+#include "transport/shm/slip.h"
 #include "transport/shm/window_table.h"
 
 namespace towline::shm {
@@ -109,6 +110,7 @@ class ShmLane final : public core::Lane,
   }
   [[gnu::cold]] void OnNonsense();
   [[gnu::noinline]] void OnRoomMade();
+  void SlipIfDue();
   [[gnu::noinline]] void WakeBlockedWriter();
   [[gnu::noinline]] void WakeReader();
   bool must_wake_reader() const;
@@ -153,6 +155,10 @@ class ShmLane final : public core::Lane,
   std::uint8_t quiet_sweeps_ = 0;
   RingWriter out_;
   RingReader in_;
+  Slip slip_;
+  // The bytes that had been read at the latest report, and the cells written at the latest stretch.
+  std::uint32_t data_at_report_ = 0;
+  std::uint32_t written_at_stretch_ = 0;
   // The peer's requests that we have answered.
   std::uint32_t rung_for_data_ = 0;
   std::uint32_t rung_for_room_ = 0;
