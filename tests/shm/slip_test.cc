@@ -29,7 +29,7 @@ class Slips : public testing::Test {
 TEST_F(Slips, GoOnWhileTheyMakeTheStreamFaster) { EXPECT_GT(Share(7us, 5us), 0.9); }
 
 TEST_F(Slips, AreRareForAWriterThatKeepsItsOwnPace) {
-  for (const Duration pace : {4us, 8us, 32us}) EXPECT_LT(Share(pace, pace), 0.01);
+  for (const Duration pace : {2us, 8us, 32us}) EXPECT_LT(Share(pace, pace), 0.01);
 }
 
 TEST_F(Slips, AreRareForAWriterThatWaitsForTheReader) {
@@ -37,7 +37,7 @@ TEST_F(Slips, AreRareForAWriterThatWaitsForTheReader) {
 }
 
 TEST_F(Slips, NeverHappenInAFastOrASparseStream) {
-  EXPECT_EQ(Share(2us, 2us), 0);
+  EXPECT_EQ(Share(1us, 1us), 0);
   EXPECT_EQ(Share(100us, 100us), 0);
 }
 

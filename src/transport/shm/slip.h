@@ -33,7 +33,7 @@ class Slip {
       slips_left_ = 0;
     }
     if (rest_ != 0) --rest_;
-    if (rest_ != 0 || pace < kLength || pace > 8 * kLength) return false;
+    if (rest_ != 0 || pace < kLength / 2 || pace > 8 * kLength) return false;
     slips_left_ = kSlipsPerTrial;
     allowance_ = pace * 7 / 8;
     deadline_ = now + kLength;
