@@ -79,6 +79,17 @@ void Channel::SendControl(const Control& control) {
   if (congested() || !session_.SendControl(control)) controls_.Push(control);
 }
 
+// In two-way traffic, what falls due while a message is read would take a write of its own, ahead
+// of the answer. Going a little early with the data, it never falls due.
+void Channel::Piggyback() {
+  if (congested()) return;
+  session_.PiggybackAck();
+  if (const std::optional<Control> grant = window_.GrantEarly()) {
+    ++counters_.control_frames;
+    if (!session_.SendControl(*grant, {}, FrameClass::kPiggyback)) controls_.Push(*grant);
+  }
+}
+
 void Channel::OnWritable() {
   for (; congested(); controls_.Pop()) {
     if (!session_.SendControl(controls_.front())) return;

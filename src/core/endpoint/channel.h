@@ -73,6 +73,7 @@ class Channel final : public CreditWindow::Owner {
   template <FrameHeader Header>
   Lane::SendResult SendData(const Header& header, const Gather& payload, SendToken& token,
                             Borrow borrow) {
+    if (session_.CarriesPiggybacks(payload.size())) Piggyback();
     return congested() ? Lane::SendResult::kBusy
                        : session_.SendData(header, payload, token, borrow);
   }
@@ -151,6 +152,7 @@ class Channel final : public CreditWindow::Owner {
 
  private:
   void OnStarved() override { owner_.OnStarved(); }
+  void Piggyback();
   [[nodiscard]] bool OnEnd(std::uint32_t flags);
   [[nodiscard]] bool OnFin();
   void UpdateStatusForPeersClose();

@@ -116,12 +116,20 @@ void CreditWindow::UpdateRegrantAt() {
 void CreditWindow::Regrant() {
   if (stage_ == Stage::kChannelEnded) return Resize(held_ == 0 ? 0 : held_ + kEndedEndpointBytes);
   if (stage_ == Stage::kFinished) return Resize(held_);
+  if (const std::optional<Control> grant = Grant()) return owner_.SendControl(*grant);
+  if (request_) KeepSenderWaiting();
+}
 
+std::optional<Control> CreditWindow::GrantEarly() {
+  return stage_ == Stage::kOpen && !request_ && owed() >= size_ / 8 ? Grant() : std::nullopt;
+}
+
+// Fits the window to the demand and the budget, and grants what is free of it, if that is of use.
+std::optional<Control> CreditWindow::Grant() {
   const std::uint64_t desired = request_ ? std::max(2 * size_, held_ + request_->ideal) : size_;
   Resize(std::max(std::min(desired, FairLimit()), held_ + granted_));
   const std::uint64_t grant = owed();
-  if (request_ && granted_ + grant < request_->minimal) return KeepSenderWaiting();
-  if (!request_ && grant == 0) return;
+  if (request_ ? granted_ + grant < request_->minimal : grant == 0) return std::nullopt;
 
   granted_ += grant;
   const Control credit{.type = FrameType::kCreditGrant,
@@ -129,7 +137,7 @@ void CreditWindow::Regrant() {
                        .id = request_ ? request_->number : 0,
                        .value = grant};
   EndRequest();
-  owner_.SendControl(credit);
+  return credit;
 }
 
 void CreditWindow::KeepSenderWaiting() {

@@ -87,6 +87,9 @@ class CreditWindow {
     }
   }
 
+  // The same for half as much, if the frame costs nothing. The caller must send it.
+  [[nodiscard]] std::optional<Control> GrantEarly();
+
   // For memory that the application has asked for, and the peer has spent no credit on.
   void Overdraw(std::uint64_t bytes);
   void Repay(std::uint64_t bytes);
@@ -114,6 +117,7 @@ class CreditWindow {
   void Resize(std::uint64_t size);
   void UpdateRegrantAt();
   void Regrant();
+  std::optional<Control> Grant();
   void KeepSenderWaiting();
   void EndRequest();
 

@@ -50,6 +50,8 @@ enum class FrameClass : std::uint8_t {
   // peer may be waiting. So it is never batched past the end of a poll, and a lane takes it even
   // when it refuses data.
   kControl,
+  // The same, but sent early only because a data frame follows at once, whose write it may share.
+  kPiggyback,
 };
 
 // Room for one outgoing frame, in the lane's own memory.

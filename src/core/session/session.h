@@ -102,9 +102,10 @@ class Session {
 
   // Returns false if it is busy.
   template <FrameHeader Header>
-  bool SendControl(const Header& header, Bytes payload = {}) {
+  bool SendControl(const Header& header, Bytes payload = {},
+                   FrameClass frame_class = FrameClass::kControl) {
     const auto copy = [payload](std::byte* to) { Copy(to, payload); };
-    return Write(FrameClass::kControl, header, payload.size(), copy) != SendResult::kBusy;
+    return Write(frame_class, header, payload.size(), copy) != SendResult::kBusy;
   }
 
   // For a payload of any size. If the frame is pending, the token hears when the session has done
@@ -157,8 +158,14 @@ class Session {
   bool AwaitAcknowledgement();
   // On the paths in use, or on this one. Even if it has said the same before, which may have been
   // lost with a path.
-  void Acknowledge();
-  void SendAck(Path& path);
+  void Acknowledge(FrameClass frame_class = FrameClass::kControl);
+  void SendAck(Path& path, FrameClass frame_class = FrameClass::kControl);
+  // Whether control frames can share the write of a data frame with this payload.
+  bool CarriesPiggybacks(std::size_t payload_size) const {
+    return resumable() && payload_size > lane_->max_inline_payload() && !has_several_paths();
+  }
+  // Before such a frame.
+  void PiggybackAck();
 
  private:
   friend Path;

@@ -10,6 +10,9 @@ namespace {
 
 // With one path an acknowledgement only frees the sender's memory, so it can wait.
 constexpr std::size_t kBytesPerAck = std::size_t{1} << 20;
+// One that costs no write goes sooner, so that the sender's copies reuse memory that is in its
+// cache.
+constexpr std::size_t kBytesPerPiggybackAck = std::size_t{128} << 10;
 constexpr Duration kAckDelay = std::chrono::milliseconds(100);
 
 }  // namespace
@@ -138,24 +141,28 @@ void Session::OnAckThreshold() {
   if (!delayed_ack_.running()) delayed_ack_.Start(kAckDelay);
 }
 
+void Session::PiggybackAck() {
+  if (unacknowledged_ >= kBytesPerPiggybackAck) Acknowledge(FrameClass::kPiggyback);
+}
+
 // On each path that has brought something, since any of the others may have fallen silent.
-void Session::Acknowledge() {
+void Session::Acknowledge(FrameClass frame_class) {
   unacknowledged_ = acknowledge_at_ = 0;
   if (reading_ != nullptr) reading_->position = received_;
   bool sent = false;
   for (Path& path : paths_) {
     if (path.position == path.acknowledged) continue;
-    SendAck(path);
+    SendAck(path, frame_class);
     sent = true;
   }
-  if (!sent && primary_ != nullptr) SendAck(*primary_);
+  if (!sent && primary_ != nullptr) SendAck(*primary_, frame_class);
   delayed_ack_.Stop();
 }
 
-void Session::SendAck(Path& path) {
+void Session::SendAck(Path& path, FrameClass frame_class) {
   if (&path == reading_) path.position = received_;
   const EncodedHeader ack(SessionFrame{SessionFrame::Type::kAck, received_, path.position});
-  path.owes_ack = !WriteFrame(*path.lane, FrameClass::kControl, ack.bytes());
+  path.owes_ack = !WriteFrame(*path.lane, frame_class, ack.bytes());
   path.acknowledged = path.position;
 }
 

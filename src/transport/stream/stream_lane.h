@@ -51,7 +51,9 @@ class StreamLane : public core::Lane {
       return {};
     }
     const Prefix prefix = MakePrefix(header_size, payload_size);
-    batches_frame_ = frame_class == core::FrameClass::kData ? IsInBurst() : in_upcall_ != kNone;
+    batches_frame_ = frame_class == core::FrameClass::kData
+                         ? IsInBurst()
+                         : in_upcall_ != kNone || frame_class == core::FrameClass::kPiggyback;
     // A padded frame would fit in no packet.
     if (!writer_ && !batches_frame_ && payload_size < kMinAlignedPayload) [[likely]] {
       if (std::byte* room = self().ReserveUnbatched(sizeof prefix + header_size + payload_size)) {
