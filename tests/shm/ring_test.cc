@@ -131,6 +131,24 @@ TEST_F(Ring, IsWideOnlyWhileMuchIsSent) {
   EXPECT_FALSE(writer.holds_pages());
 }
 
+// A wide ring tries both ways of copying in its first laps, and each needs a piece in one run.
+TEST_F(Ring, AWideOneCarriesPayloadsThatLieInSeveralBuffers) {
+  Random random;
+  const Buffer payload = Pattern(100 * kKiB);
+  while (writer.bytes_written() < 24 * std::uint64_t{shm::kDataBytes}) {
+    std::vector<Bytes> buffers;
+    for (Bytes rest = payload; !rest.empty(); rest = rest.subspan(buffers.back().size())) {
+      buffers.push_back(rest.first(std::min<std::size_t>(rest.size(), random.Skewed(64 * kKiB))));
+    }
+    core::Gather rest(buffers, payload.size());
+    for (writer.Write(BytesOf("h"), rest); !rest.empty(); writer.Write({}, rest)) {
+      ASSERT_TRUE(ReadAll());
+    }
+    ASSERT_TRUE(ReadAll());
+    ASSERT_TRUE(SameBytes(std::exchange(received, {}).at(0).payload, payload));
+  }
+}
+
 TEST_F(Ring, AWriterThatDiesBeforeItsStampHasWrittenNothing) {
   ASSERT_TRUE(WriteInPlace(BytesOf("h"), BytesOf("whole")));
   ASSERT_TRUE(WriteInPlace(BytesOf("h"), Pattern(1000)));

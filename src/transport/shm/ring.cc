@@ -9,6 +9,8 @@ namespace {
 // Between two trims. That pays for touching the wide ring's pages, and bounds their sum over all
 // lanes by an eighth of what has just been sent.
 constexpr std::uint64_t kBytesThatWiden = 8 * std::uint64_t{kDataBytes};
+// Any nearer, and the reader's own prefetcher would take the lines back before they are written.
+constexpr std::uint32_t kStreamPrefetchDistance = 1024;
 
 }  // namespace
 
@@ -17,10 +19,23 @@ core::FrameSpace RingWriter::Reserve(std::size_t header_size, std::size_t payloa
   if (!HasRoom(fits_cell ? 0 : static_cast<std::uint32_t>(payload_size))) return {};
   if (fits_cell) return ReserveCell(header_size, payload_size);
   staged_ = payload_size <= kMaxInlinePayload && NeedsCopier(payload_size);
-  if (staged_ && staging_.empty()) staging_.resize(kMaxInlinePayload + sizeof(Cell::bytes));
+  const core::FrameSpace space =
+      staged_ ? core::FrameSpace{.header = &Staging()[kMaxPiece], .payload = staging_.data()}
+              : core::FrameSpace{.header = cell().bytes.data(), .payload = piece()};
   piece_prefix_ = stream::MakePrefix(header_size, payload_size);
-  if (staged_) return {.header = &staging_[kMaxInlinePayload], .payload = staging_.data()};
-  return {.header = cell().bytes.data(), .payload = piece()};
+  return space;
+}
+
+Bytes RingWriter::InOneRun(core::Gather piece) {
+  if (const Bytes run = core::Gather(piece).Next(); run.size() == piece.size()) return run;
+  core::Flatten(piece, Staging().data());
+  return Bytes(staging_).first(piece.size());
+}
+
+// Room for a piece and then a header, since the copier needs its source in one run.
+MutableBytes RingWriter::Staging() {
+  staging_.resize(kMaxPiece + sizeof(Cell::bytes));
+  return staging_;
 }
 
 void RingWriter::Commit() {
@@ -41,8 +56,10 @@ void RingWriter::PublishPiece(stream::Prefix prefix, std::uint32_t size) {
   const std::uint32_t end = (next_.data % kDataBytes) + size;
   const bool wraps = end > (wide_ ? kDataBytes : kNarrowDataBytes) - kMaxPiece;
   const std::uint32_t stamp = (size << 8) | (wraps ? kDataWraps : 0);
+  const bool answers = at_arrival_.cell == next_.cell;
   Publish(stamp);
   next_.data = PlaceAfter(next_.data, stamp);
+  if (!answers) PrefetchData(kStreamPrefetchDistance, size);
   holds_pages_ = true;
   bytes_written_ += size;
   wide_ = wide_ || bytes_written_ - written_at_trim_ >= kBytesThatWiden;
@@ -66,8 +83,8 @@ bool RingWriter::Write(Bytes header, core::Gather& payload, bool waiting) {
     if (!HasRoom(size)) break;
     const auto prefix = header.empty() ? 0 : stream::MakePrefix(header.size(), payload.size());
     meter_.Run(size, [&] {
-      if (core::Gather(payload).Next(size).size() == size && NeedsCopier(size)) {
-        copier_.Copy(piece(), payload.Next(size));
+      if (NeedsCopier(size)) {
+        copier_.Copy(piece(), InOneRun(payload.Take(size)));
       } else {
         core::Flatten(payload.Take(size), piece());
       }
@@ -80,15 +97,17 @@ bool RingWriter::Write(Bytes header, core::Gather& payload, bool waiting) {
 }
 
 void RingWriter::Prefetch() {
-  constexpr std::uint32_t kMostData = 4 * kCacheLine * kCellsPerPrefetch;
-  const std::uint32_t data = next_.data - std::exchange(data_at_prefetch_, next_.data);
-  if (next_.cell - read_.cell > kCells - (2 * kCellsPerPrefetch)) return;
+  const auto are_free = [&] { return next_.cell - read_.cell <= kCells - (2 * kCellsPerPrefetch); };
+  if (!are_free() && !(LooksForRoom(0) && are_free())) return;
   for (std::uint32_t ahead = kCellsPerPrefetch; ahead < 2 * kCellsPerPrefetch; ++ahead) {
     core::PrefetchForWrite(ours_->cells[(next_.cell + ahead) % kCells].bytes[0]);
   }
-  // The next frames most likely take as much data. A longer copy prefetches by itself.
-  for (std::uint32_t ahead = data; data <= kMostData && ahead < 2 * data; ahead += kCacheLine) {
-    core::PrefetchForWrite(ours_->data[(next_.data + ahead) % kDataBytes]);
+}
+
+void RingWriter::PrefetchData(std::uint32_t ahead, std::uint32_t size) {
+  if (size >= PieceCopier::kLeastBytes) return;  // That may not want the lines in our cache.
+  for (std::uint32_t at = ahead; at < ahead + size; at += kCacheLine) {
+    core::PrefetchForWrite(ours_->data[(next_.data + at) % kDataBytes]);
   }
 }
 

@@ -54,15 +54,19 @@ class RingWriter {
     return {.header = next.bytes.data(), .payload = next.bytes.data() + header_size};
   }
   void CommitCell() { Publish(0); }
-  // Now and then in a stream, it pays to take the lines of the next frames from the reader's cache
-  // ahead of time, so that writing them need not wait.
+  // Now and then in a stream, it pays to take the next cells from the reader's cache ahead of time,
+  // so that writing them need not wait.
   bool should_prefetch() const { return next_.cell % kCellsPerPrefetch == 0; }
   void Prefetch();
   // A frame has arrived. If one has left since the last did, an answer is likely, and the reader is
   // polling its cell. Taking that line back lasts about as long as the answer takes to be made.
+  // The same goes for the lines of its piece, which is likely to be as long as the last.
   void PrefetchAnswer() {
-    if (std::exchange(cell_at_arrival_, next_.cell) != next_.cell)
-      core::PrefetchForWrite(cell().bytes[0]);
+    if (std::exchange(at_arrival_.cell, next_.cell) == next_.cell) return;
+    core::PrefetchForWrite(cell().bytes[0]);
+    if (at_arrival_.data != next_.data) {
+      PrefetchData(0, next_.data - std::exchange(at_arrival_.data, next_.data));
+    }
   }
 
   // Writes what there is room for of a frame of any size, and steps `payload` over it. `header` is
@@ -86,6 +90,9 @@ class RingWriter {
   bool NeedsCopier(std::size_t size) {
     return wide_ && size >= PieceCopier::kLeastBytes && copier_.Wants(piece());
   }
+  [[gnu::noinline]] void PrefetchData(std::uint32_t ahead, std::uint32_t size);
+  Bytes InOneRun(core::Gather piece);
+  MutableBytes Staging();
   void PublishPiece(stream::Prefix prefix, std::uint32_t size);
   void Publish(std::uint32_t stamp) {
     Cell& next = cell();
@@ -97,8 +104,7 @@ class RingWriter {
   Position next_;
   Position read_;                    // As last seen.
   stream::Prefix piece_prefix_ = 0;  // Of a reserved frame whose payload is in the data ring.
-  std::uint32_t data_at_prefetch_ = 0;
-  std::uint32_t cell_at_arrival_ = 0;
+  Position at_arrival_;              // What next_ was when the latest frame arrived.
   std::uint64_t bytes_written_ = 0;
   std::uint64_t written_at_trim_ = 0;
   bool holds_pages_ = false;
