@@ -23,9 +23,9 @@ class GuardedAccess : public testing::Test {
 };
 
 TEST_F(GuardedAccess, CopiesExactlyItsBytesAtEverySizeAndAlignment) {
-  const Buffer source = Pattern(300);
+  const Buffer source = Pattern(700);
   for (const shm::Stores stores : {shm::Stores::kThroughCache, shm::Stores::kPastCache}) {
-    for (std::size_t size = 0; size < 200; ++size) {
+    for (std::size_t size = 0; size < 600; ++size) {
       for (std::size_t start = 0; start < 33; ++start) {
         Buffer actual = Poison(source.size());
         Buffer expected = actual;
@@ -39,14 +39,19 @@ TEST_F(GuardedAccess, CopiesExactlyItsBytesAtEverySizeAndAlignment) {
 }
 
 TEST_F(GuardedAccess, ACopyStopsAtTheStoreThatShutsItsGuard) {
-  std::array<std::atomic<std::uint64_t>, 512> words{};
-  words[256] = 7;
-  const Buffer ones(sizeof words, std::byte{1});
-  EXPECT_EQ(shm::GuardedCopy({words[256], 7, ended}, reinterpret_cast<std::byte*>(words.data()),
-                             ones.data(), ones.size()),
-            shm::Guarded::kCutShort);
-  EXPECT_NE(words[255], 0);
-  EXPECT_EQ(words[260], 0);
+  for (const shm::Stores stores : {shm::Stores::kThroughCache, shm::Stores::kPastCache}) {
+    for (std::size_t word = 0; word < 100; ++word) {
+      alignas(64) std::array<std::atomic<std::uint64_t>, 512> words{};
+      words[word] = 7;
+      const Buffer ones(sizeof words, std::byte{1});
+      ASSERT_EQ(shm::GuardedCopy({words[word], 7, ended}, reinterpret_cast<std::byte*>(&words),
+                                 ones.data(), ones.size(), stores),
+                shm::Guarded::kCutShort);
+      const auto is_written = [](const auto& stored) { return stored != 0; };
+      // One store takes four words.
+      ASSERT_EQ(std::ranges::count_if(words, is_written), (word / 4 + 1) * 4) << word;
+    }
+  }
 }
 
 TEST_F(GuardedAccess, NothingIsTouchedOnceEitherWordHasChanged) {

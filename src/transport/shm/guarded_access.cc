@@ -7,6 +7,8 @@
 #include <chrono>
 #include <thread>
 
+#include "absl/cleanup/cleanup.h"
+
 #if defined(__x86_64__) && __has_include(<sys/rseq.h>)
 #include <immintrin.h>
 #include <sys/rseq.h>
@@ -82,19 +84,48 @@ template <typename Word>
 }
 
 [[gnu::target("avx")]] bool CopyVectors(const Guard& guard, std::byte* to, const std::byte* from,
-                                        std::size_t& done, std::size_t limit, Stores stores) {
+                                        std::size_t& done, std::size_t limit) {
   std::size_t at = done;
   const std::size_t end = limit - ((limit - at) % sizeof(__m256i));
+  if (at == end) return true;
   std::uint64_t shut = 0;
   __m256i value{};
-  if (stores == Stores::kPastCache) {
-    TOWLINE_GUARDED_MOVES("vmovdqu", "vmovntdq", "=&x");
-    _mm_sfence();  // A release store does not wait for these.
-  } else {
-    TOWLINE_GUARDED_MOVES("vmovdqu", "vmovdqa", "=&x");
-  }
+  TOWLINE_GUARDED_MOVES("vmovdqu", "vmovdqa", "=&x");
   done = at;
   return shut == 0;
+}
+
+// A block's loads all come first: one that follows such a store to the same offset of another page
+// would wait for it. A load is harmless, as its store still checks the guard.
+[[gnu::target("avx")]] bool CopyPastCache(const Guard& guard, std::byte* to, const std::byte* from,
+                                          std::size_t& done, std::size_t limit) {
+  constexpr std::size_t kVectors = 8;
+  constexpr std::size_t kAhead = 2048;  // The processor's own prefetcher stops at each page's end.
+  const absl::Cleanup fence = [] { _mm_sfence(); };  // A release store does not wait for these.
+  std::size_t at = done;
+  for (; limit - at >= kVectors * sizeof(__m256i); done = at) {
+    __m256i block[kVectors];  // NOLINT(*-c-arrays): std::array would drop its attributes.
+#pragma GCC unroll 8
+    for (std::size_t i = 0; i < kVectors; ++i) {
+      const std::byte* const source = from + at + (i * sizeof(__m256i));
+      __builtin_prefetch(source + kAhead);
+      block[i] = _mm256_loadu_si256(reinterpret_cast<const __m256i*>(source));
+    }
+#pragma GCC unroll 8
+    for (const __m256i value : block) {
+      std::uint64_t shut = 0;
+      asm volatile(TOWLINE_GUARDED("vmovntdq %[value], (%[to], %[at])\n", "")
+                   : TOWLINE_GUARD_OUTPUTS
+                   : TOWLINE_GUARD_INPUTS, [value] "x"(value), [to] "r"(to), [at] "r"(at)
+                   : "cc", "memory");
+      if (shut != 0) {
+        done = at;
+        return false;
+      }
+      at += sizeof value;
+    }
+  }
+  return true;
 }
 
 [[gnu::always_inline]] inline bool CopyShort(const Guard& guard, std::byte* to,
@@ -143,8 +174,9 @@ Guarded GuardedCopy(const Guard& guard, std::byte* to, const std::byte* from, st
   bool open = true;
   if (size > kMostForWords && __builtin_cpu_supports("avx")) {
     const std::size_t unaligned = -reinterpret_cast<std::uintptr_t>(to) % sizeof(__m256i);
-    open =
-        CopyShort(guard, to, from, at, unaligned) && CopyVectors(guard, to, from, at, size, stores);
+    open = CopyShort(guard, to, from, at, unaligned) &&
+           (stores == Stores::kThroughCache || CopyPastCache(guard, to, from, at, size)) &&
+           CopyVectors(guard, to, from, at, size);
   }
   if (open && CopyShort(guard, to, from, at, size)) return Guarded::kDone;
   return at == 0 ? Guarded::kRefused : Guarded::kCutShort;

@@ -13,8 +13,9 @@ using Kind = core::Work::Kind;
 // for more.
 constexpr std::size_t kBudgetPerRound = std::size_t{1} << 20;
 constexpr std::size_t kLeastWorkCost = 4096;
-// What lies further from the end of an access would leave the cache anyway, and push out the rest.
-constexpr std::size_t kMostThroughCache = std::size_t{8} << 20;
+// What an access may count on of the cache. All of its source passes through there, so only as much
+// of its end as fits beside that is stored there too. More would push out the rest.
+constexpr std::size_t kCacheBytes = std::size_t{16} << 20;
 // Through the kernel, parts of a quarter the size cost a tenth of the rate.
 constexpr std::size_t kWeightOfYielding = 4;
 
@@ -87,7 +88,9 @@ std::size_t MappedAccess::Post(const core::Work& work, core::WorkToken& token) {
   part.size = std::min(work.size, kBudgetPerRound / weight);
   spent_ += std::max(part.size * weight, kLeastWorkCost);
   std::uint64_t fetched = 0;
-  const Stores stores = work.size > kMostThroughCache ? Stores::kPastCache : Stores::kThroughCache;
+  if (std::exchange(unposted_, work.size - part.size) != work.size) whole_ = work.size;
+  const Stores stores =
+      whole_ + work.size > kCacheBytes ? Stores::kPastCache : Stores::kThroughCache;
   Status status = of_window ? windows_.Read(part) : Execute(part, stores, fetched);
   // If the peer has gone meanwhile, the work fails with the lane, which knows the cause.
   if (!status.ok() && !owner_.CheckPeerIsThere()) return part.size;

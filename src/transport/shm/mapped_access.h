@@ -62,6 +62,9 @@ class MappedAccess final : public core::RemoteAccess {
   WindowReader windows_;
   std::vector<Outcome> outcomes_;
   std::size_t spent_ = 0;  // Since the last report.
+  // The size of the latest access, and what is left of it, by which its next part is known.
+  std::size_t whole_ = 0;
+  std::size_t unposted_ = 0;
   bool turned_away_ = false;
 };
 
