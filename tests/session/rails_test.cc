@@ -90,11 +90,12 @@ TEST_P(Rails, AMuchSlowerLinkStandsBy) {
 }
 
 TEST_P(Rails, ALinkThatAllButStopsHoldsUpTheOthersOnlyForAMoment) {
-  for (const int slow : {0, 1}) {
+  // Each round meets the timers of acknowledgements and of the check in another phase.
+  for (int round = 0; round < 6; ++round) {
     Open({kRate, kRate});
-    Transfer();
-    network().Shape(static_cast<std::uint8_t>(slow), kRate / 200);
-    EXPECT_GT(Transfer(), 0.6);
+    for (int warm = 0; warm <= round / 2; ++warm) Transfer();
+    network().Shape(static_cast<std::uint8_t>(round % 2), kRate / 200);
+    EXPECT_GT(Transfer(), 0.63) << "that is a pause of over 150 ms, in round " << round;
     EXPECT_EQ(link.client.counters().failovers, 0);
   }
 }

@@ -118,7 +118,10 @@ inline constexpr Duration kLeastLag = std::chrono::milliseconds(50);
 // delivered nothing for far longer than a stripe should take. Null if there is none.
 inline Path* FindLagging(Paths& paths, Instant now) {
   bool any_idle = false;
-  for (const Path& path : paths) any_idle |= path.is_rail && path.meter.in_flight() == 0;
+  for (const Path& path : paths) {
+    // A smaller rest has most likely arrived, and waits only for a delayed acknowledgement.
+    any_idle |= path.is_rail && path.meter.in_flight() < RateMeter::kLeastSample;
+  }
   const double best_rate = BestRate(paths, now);
   const double usual = best_rate == 0 ? 0 : static_cast<double>(kStripeBytes) / best_rate;
   const Duration limit =
