@@ -15,6 +15,7 @@ namespace {
 constexpr std::size_t kLeastForVectors = 2048;
 constexpr std::size_t kMostForVectors = std::size_t{8} << 20;
 constexpr std::size_t kBlock = 4 * sizeof(__m256i);
+constexpr std::size_t kFetchDistance = 4096;
 
 // All loads come first: a load that follows a store to the same offset of another page would wait.
 [[gnu::target("avx2")]] void CopyBlock(std::byte* to, const std::byte* from) {
@@ -31,11 +32,15 @@ constexpr std::size_t kBlock = 4 * sizeof(__m256i);
 }
 
 // The first and the last block overlap their neighbours, so that all between store whole lines.
-[[gnu::target("avx2")]] void CopyByVectors(std::byte* to, Bytes from) {
+[[gnu::target("avx2")]] void CopyByVectors(std::byte* to, Bytes from, FetchAhead ahead) {
   const std::size_t last = from.size() - kBlock;
   CopyBlock(to, from.data());
   for (std::size_t at = kBlock - (reinterpret_cast<std::uintptr_t>(to) % 64); at < last;
        at += kBlock) {
+    for (const std::size_t line : {at + kFetchDistance, at + kFetchDistance + 64}) {
+      if (ahead == FetchAhead::kInSource) __builtin_prefetch(from.data() + line);
+      if (ahead == FetchAhead::kInDestination) PrefetchForWrite(to[line]);
+    }
     CopyBlock(to + at, &from[at]);
   }
   CopyBlock(to + last, &from[last]);
@@ -44,11 +49,13 @@ constexpr std::size_t kBlock = 4 * sizeof(__m256i);
 }  // namespace
 #endif
 
-void CopyLong(std::byte* to, Bytes from) {
+void CopyLong(std::byte* to, Bytes from) { CopyPiece(to, from, FetchAhead::kNowhere); }
+
+void CopyPiece(std::byte* to, Bytes from, [[maybe_unused]] FetchAhead ahead) {
 #ifdef __x86_64__
   if (from.size() >= kLeastForVectors && from.size() <= kMostForVectors &&
       __builtin_cpu_supports("avx2")) {
-    return CopyByVectors(to, from);
+    return CopyByVectors(to, from, ahead);
   }
 #endif
   if (from.empty()) return;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <cstring>
 
 #include "towline/types.h"
@@ -21,7 +22,13 @@ inline void PrefetchForWrite(const std::byte& line) {
 // at some distances between the buffers, such as that from a large malloc to a page.
 void CopyLong(std::byte* to, Bytes from);
 
-// The same, but with no call for the sizes that headers and small messages have.
+// The same for one piece of a long copy through a ring. It fetches ahead in the buffer at the other
+// end, even past the piece, since the processor's own prefetcher stops at the end of each page.
+// Fetching ahead in the ring would take lines from the core that is still at work on them.
+enum class FetchAhead : std::uint8_t { kNowhere, kInSource, kInDestination };
+void CopyPiece(std::byte* to, Bytes from, FetchAhead ahead);
+
+// As CopyLong, but with no call for the sizes that headers and small messages have.
 [[gnu::always_inline]] inline void Copy(std::byte* to, Bytes from) {
   const auto copy_ends = [to, from]<std::size_t kBytes>() {
     std::memcpy(to, from.data(), kBytes);

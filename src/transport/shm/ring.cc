@@ -85,6 +85,8 @@ bool RingWriter::Write(Bytes header, core::Gather& payload, bool waiting) {
     meter_.Run(size, [&] {
       if (NeedsCopier(size)) {
         copier_.Copy(piece(), InOneRun(payload.Take(size)));
+      } else if (size == kMaxPiece && payload.HasRun(size)) {
+        core::CopyPiece(piece(), payload.Next(size), core::FetchAhead::kInSource);
       } else {
         core::Flatten(payload.Take(size), piece());
       }
@@ -166,6 +168,13 @@ void RingReader::FreeRoom() {
   }
 }
 
+void RingReader::Append(Bytes piece) {
+  const core::Scatter& destination = payload_.destination();
+  if (piece.size() != kMaxPiece || !destination.HasRun(kMaxPiece)) return payload_.Append(piece);
+  core::CopyPiece(destination.data(), piece, core::FetchAhead::kInDestination);
+  payload_.MarkArrived(kMaxPiece);
+}
+
 // Reads the cells that continue a payload, and the frames after it for as long as they have such.
 void RingReader::ReadLargeFrames(core::LaneEvents* const& events) {
   for (std::uint32_t cells = 0; cells < kPiecesPerRead; ++cells) {
@@ -176,7 +185,7 @@ void RingReader::ReadLargeFrames(core::LaneEvents* const& events) {
       RejectCell();
       return;
     }
-    if (meter_.Run(piece.size(), [&] { payload_.Append(piece); })) {
+    if (meter_.Run(piece.size(), [&] { Append(piece); })) {
       ours_->ring_cost.store(meter_.cost(), std::memory_order_relaxed);
     }
     piece_stamp_ = stamp;

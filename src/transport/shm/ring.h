@@ -203,6 +203,7 @@ class RingReader {
   [[gnu::noinline]] core::Frame ShowPiece(std::uint32_t stamp);
   [[gnu::noinline]] void FreeRoom();
   [[gnu::noinline]] void ReadLargeFrames(core::LaneEvents* const& events);
+  void Append(Bytes piece);
   bool FindPiece(std::uint32_t stamp, Bytes& piece);
   core::Frame RejectCell() {
     met_nonsense_ = true;
